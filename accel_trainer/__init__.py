@@ -1,0 +1,63 @@
+"""The public API. Names load on first use, so that reading flags does not wait for torch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from accel_trainer.config import (
+        BelowOne,
+        CheckpointConfig,
+        Config,
+        Count,
+        EmaConfig,
+        EvalConfig,
+        GuardConfig,
+        LogConfig,
+        Natural,
+        NonNegative,
+        OptimConfig,
+        Positive,
+        ScheduleConfig,
+        Share,
+        WandbConfig,
+    )
+    from accel_trainer.errors import DivergedError, RunError, UsageError, missing_extra
+    from accel_trainer.factories import build_user_model
+    from accel_trainer.files import read_json
+    from accel_trainer.settings.flags import parse
+    from accel_trainer.spans import Span
+    from accel_trainer.task import (
+        Batch,
+        BatchDataset,
+        Dataset,
+        Draw,
+        Evaluator,
+        Loss,
+        ParameterGroup,
+        Progress,
+        Split,
+        Task,
+    )
+    from accel_trainer.text import BinaryFileError, printable, read_text
+    from accel_trainer.trainer import train
+
+_MODULES = {
+    "config": "BelowOne CheckpointConfig Config Count EmaConfig EvalConfig GuardConfig LogConfig Natural NonNegative "
+    "OptimConfig Positive ScheduleConfig Share WandbConfig",
+    "errors": "DivergedError RunError UsageError missing_extra",
+    "factories": "build_user_model",
+    "files": "read_json",
+    "settings.flags": "parse",
+    "spans": "Span",
+    "task": "Batch BatchDataset Dataset Draw Evaluator Loss ParameterGroup Progress Split Task",
+    "text": "BinaryFileError printable read_text",
+    "trainer": "train",
+}
+__all__ = [name for names in _MODULES.values() for name in names.split()]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

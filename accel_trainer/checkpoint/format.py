@@ -1,0 +1,137 @@
+"""One folder: its files, and a manifest with the format's version and each file's checksum."""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from accel_trainer.errors import RunError, UsageError
+from accel_trainer.files import read_json, sync, to_json, writing
+
+VERSION = 1
+MANIFEST = "manifest.json"
+
+Tensors = dict[str, Tensor]
+Files = Mapping[str, Tensors | bytes]
+
+
+class DamagedError(RunError):
+    """A folder's files are not the ones that were written."""
+
+
+def write_folder(folder: Path, files: Files) -> None:
+    """Write aside, sync, then rename. A crash leaves the old folder or the new, once `recover` has run."""
+    aside, replaced = _sibling(folder, "partial"), _sibling(folder, "replaced")
+    with writing(folder):
+        try:
+            shutil.rmtree(aside, ignore_errors=True)
+            aside.mkdir(parents=True)
+            entries = {name: _write_file(aside / name, content) for name, content in files.items()}
+            _write_file(aside / MANIFEST, to_json({"format_version": VERSION, "files": entries}))
+            sync(aside)
+            if folder.exists():
+                shutil.rmtree(replaced, ignore_errors=True)
+                folder.rename(replaced)
+            aside.rename(folder)
+            sync(folder.parent)
+        finally:
+            shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(replaced, ignore_errors=True)
+
+
+def remove_folder(folder: Path) -> None:
+    """Rename first, so that a crash cannot leave half a checkpoint under a checkpoint's name."""
+    removed = _sibling(folder, "removed")
+    with writing(folder):
+        shutil.rmtree(removed, ignore_errors=True)
+        folder.rename(removed)
+    shutil.rmtree(removed, ignore_errors=True)
+
+
+def recover(parent: Path) -> list[Path]:
+    """Clear up after a crash in `write_folder` or `remove_folder`. Returns the folders that were left unfinished."""
+    unfinished = []
+    for path in sorted(parent.glob(".*")):
+        if match := re.fullmatch(r"\.(best|last|step-\d+)\.(partial|replaced|removed)", path.name):
+            folder = parent / match[1]
+            with writing(folder):
+                if match[2] == "replaced" and not folder.exists():
+                    path.rename(folder)
+            unfinished += [folder] if match[2] == "partial" else []
+            shutil.rmtree(path, ignore_errors=True)
+    return unfinished
+
+
+def current(folder: Path) -> Path:
+    """For readers, which change nothing: where `folder`'s content is, if a crash came between the two renames."""
+    replaced = _sibling(folder, "replaced")
+    return replaced if not folder.exists() and replaced.exists() else folder
+
+
+def verify(folder: Path) -> None:
+    """Raise DamagedError unless every file is as it was written, or UsageError if the format is too new."""
+    for path in (folder, folder / MANIFEST):
+        if path.exists() and not os.access(path, os.R_OK):
+            raise UsageError(f"Cannot read {path}: permission denied.")
+    try:
+        manifest = read_json(folder / MANIFEST)
+    except UsageError:
+        raise DamagedError(f"{MANIFEST} is missing or unreadable") from None
+    version, files = manifest.get("format_version"), manifest.get("files")
+    if isinstance(version, int) and version > VERSION:
+        raise UsageError(
+            f"{folder} has format version {version}, but this accel_trainer reads up to version {VERSION}. "
+            "Upgrade accel_trainer to open it."
+        )
+    if version != VERSION or not isinstance(files, dict) or "model.safetensors" not in files:
+        raise DamagedError(f"{MANIFEST} is not a manifest")
+    for name, entry in files.items():
+        path = folder / name
+        if path.name != name or not path.is_file():
+            raise DamagedError(f"{name} is missing")
+        try:
+            found = _describe(path)
+        except PermissionError:
+            raise UsageError(f"Cannot read {path}: permission denied.") from None
+        except OSError as error:
+            raise DamagedError(f"{name} cannot be read: {error.strerror}") from None
+        if found != entry:
+            raise DamagedError(f"{name} does not match its size and checksum")
+
+
+def read_tensors(path: Path) -> Tensors:
+    try:
+        return safetensors.torch.load_file(path, device="cpu")
+    except (SafetensorError, OSError) as error:
+        raise UsageError(f"Cannot read {path} as safetensors: {error}.") from None
+
+
+def _sibling(folder: Path, state: str) -> Path:
+    return folder.with_name(f".{folder.name}.{state}")
+
+
+def _write_file(path: Path, content: Tensors | bytes) -> dict[str, int | str]:
+    path.write_bytes(content if isinstance(content, bytes) else b"")
+    if not isinstance(content, bytes):
+        mode = path.stat().st_mode  # What the umask allows; safetensors always writes 0600.
+        try:
+            safetensors.torch.save_file(content, path, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error).rpartition("I/O error: ")[2]) from error
+        path.chmod(mode)
+    sync(path)
+    return _describe(path)
+
+
+def _describe(path: Path) -> dict[str, int | str]:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**23):  # Large blocks, since each one takes the GIL from the training thread.
+            digest.update(block)
+        return {"bytes": file.tell(), "sha256": digest.hexdigest()}

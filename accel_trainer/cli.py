@@ -1,0 +1,100 @@
+"""The command line. Heavy libraries load only after the flags have been read."""
+
+import importlib
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from accel_trainer.errors import RunError, UsageError
+from accel_trainer.runtime import launcher
+from accel_trainer.text import printable
+
+#: For each recipe, its settings in accel_trainer.tasks.NAME.config and its task in accel_trainer.tasks.NAME.task.
+RECIPES = {"lm": ("LanguageModelConfig", "LanguageModelTask")}
+
+HELP = """\
+usage: accel-trainer COMMAND ...
+
+  lm [FLAGS]                 train a causal language model; the same command again resumes it
+  evaluate RUN [FLAGS]       score a run's best weights; with --data.path, on other data
+  predict RUN INPUT [FLAGS]  continue a prompt; --max-tokens, --temperature, --top-k and --seed set the sampling
+  verify RUN                 check every checkpoint against its checksums
+
+RUN is a run folder, or its best/, last/ or one of its checkpoints. `accel-trainer lm --help` lists the flags."""
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except RunError as error:
+        if launcher.local_rank():
+            time.sleep(5)  # If process 0 has the same complaint, the launcher ends this one before it repeats it.
+        print(printable(f"error: {error}"), file=sys.stderr)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _dispatch(argv: list[str]) -> None:
+    command, *rest = argv or ["--help"]
+    if command in RECIPES:
+        _train(command, rest)
+    elif command in ("-h", "--help") or rest[:1] in (["-h"], ["--help"]):
+        print(HELP)
+    elif command not in ("evaluate", "predict", "verify"):
+        from accel_trainer.settings.tree import suggestion
+
+        hint = suggestion(command, [*RECIPES, "evaluate", "predict", "verify"])
+        raise UsageError(f"Unknown command '{command}'.{hint or ' `accel-trainer --help` lists them.'}")
+    elif not rest or (command == "verify" and len(rest) > 1):
+        raise UsageError(f"`accel-trainer {command}` takes one run folder first. See `accel-trainer --help`.")
+    else:
+        _use_run(command, Path(rest[0]).expanduser(), rest[1:])
+
+
+def _load(recipe: str, part: str) -> Any:
+    module = importlib.import_module(f"accel_trainer.tasks.{recipe}.{part}")
+    return getattr(module, RECIPES[recipe][part == "task"])
+
+
+def _train(recipe: str, argv: list[str]) -> None:
+    from accel_trainer.settings.flags import parse
+
+    config = parse(_load(recipe, "config"), argv, f"accel-trainer {recipe}")
+    from accel_trainer.trainer import train
+
+    train(_load(recipe, "task")(config))
+
+
+def _use_run(command: str, run: Path, argv: list[str]) -> None:
+    from accel_trainer import commands
+    from accel_trainer.settings.flags import parse, take_option
+    from accel_trainer.stored import StoredWeights
+
+    if command == "verify":
+        commands.verify_run(run)
+        return
+    weights = StoredWeights.open(run)
+    if (recipe := weights.task_name) not in RECIPES:
+        raise UsageError(
+            f"{run} was trained by the task '{recipe}', which is not built in. Load it from your own code."
+        )
+    other_data = take_option(argv, "--data.path")
+    flags = argv
+    if command == "predict":  # The rest of the line is the task's own.
+        flags = ["--trust-code"] * ("--trust-code" in argv)
+        argv = [word for word in argv if word != "--trust-code"]
+        for name in ("--model.name", "--device", "--precision", "--threads"):
+            flags += [] if (value := take_option(argv, name)) is None else [name, value]
+    # How the run was trained says nothing about this machine, or about how much of a split to score.
+    reset = ["--device=auto", "--precision=auto", "--threads=None", "--workers=0", "--eval.max-examples=None"]
+    config = parse(
+        _load(recipe, "config"), reset + flags, f"accel-trainer {command} RUN", weights.folder / "config.json"
+    )
+    task = _load(recipe, "task")(config)
+    if command == "evaluate":
+        commands.evaluate(task, weights, other_data)
+    else:
+        commands.predict(task, weights, argv)

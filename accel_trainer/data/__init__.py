@@ -1,0 +1,1 @@
+"""Which examples come when, and getting them to the device."""

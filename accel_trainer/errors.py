@@ -1,0 +1,23 @@
+"""The errors that are shown as a message, without a traceback."""
+
+
+class RunError(Exception):
+    """The run cannot go on, for a reason that the message explains in full."""
+
+    exit_status = 1
+
+
+class UsageError(RunError):
+    """A mistake in a flag or an input file. The message names the place, the cause and the remedy."""
+
+    exit_status = 2
+
+
+class DivergedError(RunError):
+    """Training kept going wrong, and rolling back did not help."""
+
+    exit_status = 3
+
+
+def missing_extra(needed_for: str, extra: str) -> UsageError:
+    return UsageError(f"{needed_for} needs the '{extra}' extra. In the checkout, run: pip install '.[{extra}]'")

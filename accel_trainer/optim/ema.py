@@ -1,0 +1,69 @@
+"""An exponential moving average of a model's weights and buffers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from accel_trainer.config import EmaConfig
+from accel_trainer.optim.buffers import Buffers
+
+
+class Ema:
+    """With a decay of zero it holds nothing, and `weights` and `applied` give the model's own."""
+
+    def __init__(self, model: nn.Module, config: EmaConfig) -> None:
+        self.model, self.config = model, config
+        self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._buffers = Buffers(model)
+        self.load({}, 0)
+
+    def _live(self) -> dict[str, Tensor]:
+        if not self.config.decay:
+            return {}
+        return {**self._trained, **dict(zip(self._buffers.names, self._buffers.tensors(), strict=True))}
+
+    @torch.no_grad()
+    def load(self, averages: dict[str, Tensor], updates: int) -> None:
+        """Take stored averages. Where there are none, start from the model's present values."""
+        self.updates = updates
+        self.averages = {name: torch.empty_like(t).copy_(averages.get(name, t)) for name, t in self._live().items()}
+
+    @torch.no_grad()
+    def update(self) -> None:
+        if not self.averages:
+            return
+        self.updates += 1
+        decay = self.config.decay
+        if self.config.warmup:
+            decay = min(decay, (1 + self.updates) / (10 + self.updates))
+        averages, values = [], []
+        for name, value in self._live().items():
+            if value.is_floating_point():
+                averages.append(self.averages[name])
+                values.append(value)
+            else:
+                self.averages[name].copy_(value)
+        torch._foreach_lerp_(averages, values, 1 - decay)
+
+    def weights(self) -> dict[str, Tensor]:
+        """The model's state dict with averages in place of values, under every name of a tied weight."""
+        averages = {id(value): self.averages[name] for name, value in self._live().items()}
+        state = self.model.state_dict(keep_vars=True)
+        return {name: averages.get(id(value), value).detach() for name, value in state.items()}
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for name, value in self._live().items():
+            held = value.clone()
+            value.copy_(self.averages[name])
+            self.averages[name].copy_(held)

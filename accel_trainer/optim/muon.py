@@ -1,0 +1,57 @@
+"""Muon: momentum whose update is made nearly orthogonal (Jordan et al., 2024).
+
+torch.optim.Muon always iterates in bf16, which on most CPUs costs more than the rest of the update.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def orthogonalise(matrices: Tensor, steps: int) -> Tensor:
+    """Move the singular values of each of (n, rows, columns) near 1, by a quintic Newton-Schulz iteration."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return x.mT if tall else x
+
+
+class Muon(torch.optim.Optimizer):
+    """A parameter with more than two axes is taken as the matrix (first axis, the rest)."""
+
+    def __init__(self, groups: list[dict[str, Any]], momentum: float, nesterov: bool, steps: int, bf16: bool) -> None:
+        super().__init__(groups, {})
+        self.momentum, self.nesterov, self.steps, self.bf16 = momentum, nesterov, steps, bf16
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    by_shape[parameter.shape].append(parameter)
+            for parameters in by_shape.values():
+                self._update(parameters, group["lr"], group["weight_decay"])
+
+    def _update(self, parameters: list[Any], lr: float, weight_decay: float) -> None:
+        for parameter in parameters:
+            if not self.state[parameter]:
+                self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        gradients = [parameter.grad for parameter in parameters]
+        buffers = [self.state[parameter]["momentum_buffer"] for parameter in parameters]
+        torch._foreach_lerp_(buffers, gradients, 1 - self.momentum)
+        stacked = torch.stack(
+            list(torch._foreach_lerp(gradients, buffers, self.momentum)) if self.nesterov else buffers
+        )
+
+        matrices = stacked.flatten(2).to(torch.bfloat16 if self.bf16 else stacked.dtype)
+        updates = orthogonalise(matrices, self.steps).to(stacked.dtype).reshape(stacked.shape).contiguous()
+        if weight_decay:
+            torch._foreach_mul_(parameters, 1 - lr * weight_decay)
+        rows, columns = matrices.shape[1:]
+        torch._foreach_add_(parameters, updates.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)

@@ -1,0 +1,74 @@
+"""A run's arithmetic: how many updates it has, how each is split, and when things fall due."""
+
+import logging
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+from accel_trainer.config import Config
+from accel_trainer.errors import UsageError
+from accel_trainer.spans import Span, is_time, parse_span
+from accel_trainer.task import Progress
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Every:
+    """Due once per `period` updates. The period is a fraction, so that epochs do not drift; zero is never due."""
+
+    period: Fraction
+
+    def due(self, step: int) -> bool:
+        return bool(self.period) and step > 0 and self.passed(step) > self.passed(step - 1)
+
+    def passed(self, step: int) -> int:
+        return step * self.period.denominator // self.period.numerator
+
+
+class Plan:
+    def __init__(self, config: Config, examples: int, world_size: int, accumulation: int = 1) -> None:
+        """`accumulation` is the launcher's wish, which counts when no micro-batch size is given."""
+        self.examples = examples
+        self.batch_size = config.batch_size
+        self.micro_batch_size = _micro_batch_size(config, world_size, accumulation)
+        self.accumulation = config.batch_size // (world_size * self.micro_batch_size)
+        self.epoch = Every(Fraction(examples, config.batch_size))
+        self.total_steps = self.updates(config.duration)
+        self.log = Every(self._exact(config.log.every))
+        self.evaluation = Every(self._exact(config.eval.every))
+        self.checkpoint = Every(self._exact(0 if is_time(config.checkpoint.every) else config.checkpoint.every))
+
+    def updates(self, span: Span) -> int:
+        return math.ceil(self._exact(span))
+
+    def progress(self, step: int) -> Progress:
+        return Progress(step, self.epoch.passed(step), self.total_steps)
+
+    def _exact(self, span: Span) -> Fraction:
+        amount, unit = parse_span(span)
+        if unit == "%":
+            return amount * self.total_steps / 100
+        return amount * self.epoch.period if unit == "ep" else amount
+
+
+def _micro_batch_size(config: Config, world_size: int, accumulation: int) -> int:
+    batch, asked = config.batch_size, config.micro_batch_size
+    ways = world_size * (accumulation if asked is None else 1)
+    if batch % ways:
+        among = f"{world_size} process{'es' * (world_size > 1)}"
+        among += f" with --gradient_accumulation_steps {accumulation}" if ways != world_size else ""
+        nearest = " or ".join(str(n) for n in (batch // ways * ways, (batch // ways + 1) * ways) if n)
+        raise UsageError(f"--batch-size {batch} cannot be split evenly over {among}. Use {nearest}.")
+    share = batch // ways
+    if asked is None:
+        return share
+    # The size is an upper bound, so that the same command also works on a process count that it does not divide.
+    fitting = next(size for size in range(min(asked, share), 0, -1) if share % size == 0)
+    if asked < batch and batch % asked:
+        raise UsageError(
+            f"--batch-size {batch} cannot be split into micro-batches of {asked}. Use --micro-batch-size {fitting}."
+        )
+    if fitting != asked:
+        log.info("Each process has %d examples an update, so micro-batches hold %d, not %d.", share, fitting, asked)
+    return fitting

@@ -1,0 +1,1 @@
+"""Everything that observes a run. Nothing here changes it."""

@@ -1,0 +1,227 @@
+"""Turns what happens in the loop into log lines, rows of metrics and summary.json."""
+
+import logging
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from accel_trainer.counters import Counters, Sums
+from accel_trainer.files import finite, replace_file, to_json
+from accel_trainer.plan import Plan
+from accel_trainer.reporting.console import ProgressBar, Transcript
+from accel_trainer.reporting.jsonl import MetricsFile, Row
+from accel_trainer.reporting.page import write_page
+from accel_trainer.reporting.record import introduce
+from accel_trainer.reporting.resources import Resources
+from accel_trainer.reporting.trackers import Trackers
+from accel_trainer.runtime.devices import Runtime
+from accel_trainer.spans import format_seconds
+from accel_trainer.step import Measurement
+from accel_trainer.task import Task
+
+log = logging.getLogger(__name__)
+
+# A job log gets a line of progress this often at most; metrics.jsonl has every row.
+LINE_SECONDS = 5.0
+
+
+class Reporter:
+    """Every process has one and keeps the same summary; only process 0's writes anything."""
+
+    def __init__(self, task: Task[Any], plan: Plan, runtime: Runtime, folder: Path, record: dict[str, Any]) -> None:
+        self.task, self.plan, self.runtime, self.folder, self.record = task, plan, runtime, folder, record
+        self._writes = runtime.is_main and not task.config.debug
+        self._metrics: MetricsFile | None = None
+        self._trackers: Trackers | None = None
+        self._bar: ProgressBar | None = None
+        self._began = time.perf_counter()
+        self._printed_at = -LINE_SECONDS
+        # Of this start alone, and of the time since the last row.
+        self._updates, self._seconds, self._eval_batches, self._eval_seconds = 0, 0.0, 0, 0.0
+        self._recent_updates, self._recent_units, self._recent_seconds = 0, 0.0, 0.0
+        self.summary: dict[str, Any] = {}
+
+    def open(self, model: nn.Module, counters: Counters, run_id: str, transcript: Transcript, **facts: Any) -> None:
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        self.summary = {
+            "status": "running",
+            "stop_reason": None,
+            "step": counters.step,
+            "task": self.task.name,
+            **facts,
+        }
+        self.summary |= {
+            "world_size": self.runtime.world_size,
+            "parameters": parameters,
+            "local_parameters": parameters,
+        }
+        self.summary["metrics"] = {}
+        self._resources = Resources(self.runtime.device)
+        introduce(self.record, model)
+        if self._writes:
+            replace_file(self.folder / "config.json", to_json(self.record))
+            transcript.write_to(self.folder / "train.log")
+            self._metrics = MetricsFile(self.folder / "metrics.jsonl")
+            self._metrics.rewind(counters.step)
+            self.write_summary(counters)
+            self._trackers = Trackers(self.task.config, self.folder, run_id, self.record, counters.step)
+        if self.runtime.is_main:
+            self._bar = ProgressBar(counters.step, self.plan.total_steps)
+
+    def update(self, counters: Counters, update: Measurement, lr: float, seconds: float, fault: str | None) -> None:
+        step = counters.step
+        self._updates, self._seconds = self._updates + 1, self._seconds + seconds
+        self._recent_updates += 1
+        self._recent_units += update.sums.count
+        self._recent_seconds += seconds
+        if fault is not None:
+            scale = {} if update.loss_scale is None else {"loss_scale": update.loss_scale}
+            # Strings, because JSON has no NaN and the event must say which it was.
+            self.event(
+                step, "skip", reason=fault, loss=f"{update.loss:.6g}", grad_norm=f"{update.grad_norm:.6g}", **scale
+            )
+            detail = "".join(f", loss scale {value:g}" for value in scale.values())
+            log.warning(
+                "Update %d skipped: %s (loss %.4g, gradient norm %.4g%s).",
+                step,
+                fault,
+                update.loss,
+                update.grad_norm,
+                detail,
+            )
+        if self.plan.log.due(step) or step == self.plan.total_steps:
+            self._training_row(counters, update, lr)
+        if self.plan.epoch.due(step):
+            self._epoch_row(counters)
+        if self._bar is not None:
+            self._bar.show(step)
+
+    def _training_row(self, counters: Counters, update: Measurement, lr: float) -> None:
+        step, unit, seconds = counters.step, self.task.unit, self._recent_seconds
+        values = counters.since_log.means() | {"lr": lr, "grad_norm": update.grad_norm}
+        values["examples_per_second"] = self._recent_updates * self.plan.batch_size / seconds
+        values |= {f"{unit}_per_second": self._recent_units / seconds} if unit else {}
+        values |= {} if update.loss_scale is None else {"loss_scale": update.loss_scale}
+        memory = {name: value for name, value in self._resources.now.items() if name.endswith("_mib")}
+        self.write({"step": step, **_prefixed("train", values), **_prefixed("system", memory)})
+
+        unit = unit or "examples"
+        left = (self.plan.total_steps - step) * seconds / self._recent_updates
+        status = (
+            f"loss {values['loss']:.4f}  lr {lr:.2e}  {values[f'{unit}_per_second']:,.0f} {unit}/s  "
+            f"{memory.get('gpu_memory_mib', memory['memory_mib']):,.0f} MiB  {format_seconds(left)} left"
+        )
+        if self._bar is not None and self._bar.visible:
+            self._bar.show(step, status)
+        elif time.perf_counter() - self._printed_at >= LINE_SECONDS or step == self.plan.total_steps:
+            self._printed_at = time.perf_counter()
+            log.info("update %d/%d  %s", step, self.plan.total_steps, status)
+        counters.since_log = Sums()
+        self._recent_updates, self._recent_units, self._recent_seconds = 0, 0.0, 0.0
+
+    def _epoch_row(self, counters: Counters) -> None:
+        epoch, seconds = self.plan.epoch.passed(counters.step), counters.train_seconds - counters.epoch_began
+        means = counters.this_epoch.means()
+        self.write({"step": counters.step, **_prefixed("epoch", {"number": epoch, **means, "seconds": seconds})})
+        log.info("epoch %d  mean %s  in %s", epoch, _listed(means), format_seconds(seconds))
+        counters.this_epoch, counters.epoch_began = Sums(), counters.train_seconds
+
+    def scores(self, step: int, metrics: dict[str, float], batches: int, seconds: float, best: bool = False) -> None:
+        self._eval_batches, self._eval_seconds = self._eval_batches + batches, self._eval_seconds + seconds
+        self.write({"step": step, **metrics})
+        log.info("update %d  %s%s", step, _listed(metrics), "  (best)" * best)
+        if best:
+            self.summary["metrics"] = metrics
+
+    def rollback(self, from_step: int, to_step: int, reason: str, examples_passed: int) -> None:
+        if self._metrics is not None:
+            self._metrics.rewind(to_step, keep_events=True)
+        self.event(to_step, "rollback", from_step=from_step, reason=reason, examples_passed_over=examples_passed)
+        log.warning(
+            "Rolled back from update %d to %d (%s). The %d examples in between are passed over.",
+            *(from_step, to_step, reason, examples_passed),
+        )
+
+    def event(self, step: int, name: str, **details: Any) -> None:
+        self.write({"step": step, "event": name, **details})
+
+    def write(self, row: Row) -> None:
+        for sink in (self._metrics, self._trackers):
+            if sink is not None:
+                sink.write(row)
+
+    def write_summary(self, counters: Counters) -> None:
+        examples = counters.step * self.plan.batch_size
+        self.summary |= {
+            "step": counters.step,
+            "total_steps": self.plan.total_steps,
+            "examples_seen": examples,
+            **({f"{self.task.unit}_seen": round(counters.units_seen)} if self.task.unit else {}),
+            "epochs": examples / self.plan.examples,
+            "train_seconds": counters.train_seconds,
+            "skipped_updates": counters.health.skipped,
+            "rollbacks": counters.health.rollbacks,
+        }
+        if self._writes:
+            replace_file(self.folder / "summary.json", to_json(self.summary))
+
+    def close(self, counters: Counters, status: str, reason: str) -> dict[str, Any]:
+        if self._bar is not None:
+            self._bar.close()
+        usage = {
+            "total_seconds": time.perf_counter() - self._began,
+            "updates_per_second": self._updates / self._seconds if self._updates else None,
+            "mean_train_step_ms": 1000 * self._seconds / self._updates if self._updates else None,
+            "mean_inference_step_ms": 1000 * self._eval_seconds / self._eval_batches if self._eval_batches else None,
+            **self._resources.close(),
+        }
+        self.summary |= {"status": status, "stop_reason": reason, "usage": usage}
+        try:
+            if status not in ("finished", "early_stopped"):
+                self.event(counters.step, status, reason=reason)
+        finally:
+            self.write_summary(counters)
+        if status not in ("failed", "diverged"):
+            self._conclude(counters, usage)
+        if self._metrics is not None:
+            self._metrics.close()
+            self._metrics = None
+            write_page(self.folder, self.summary)
+        if self._trackers is not None:
+            self._trackers.close(finite(self.summary))
+        return finite(self.summary)
+
+    def _conclude(self, counters: Counters, usage: dict[str, Any]) -> None:
+        status, reason, metrics = (self.summary[key] for key in ("status", "stop_reason", "metrics"))
+        log.info("%s at update %d (%s).", status.replace("_", " ").capitalize(), counters.step, reason)
+        if metrics:
+            log.info("  results  %s", _listed(metrics))
+        speeds = {
+            "updates_per_second": "{:.1f} updates/s",
+            "mean_train_step_ms": "{:.1f} ms a training step",
+            "mean_inference_step_ms": "{:.1f} ms an inference step",
+        }
+        parts = [text.format(usage[key]) for key, text in speeds.items() if usage[key] is not None]
+        log.info("  time     %s", ", ".join([f"{format_seconds(usage['total_seconds'])} in all", *parts]))
+        for label, key, unit in (
+            ("CPU", "cpu_percent", "%"),
+            ("memory", "memory_mib", " MiB"),
+            ("GPU", "gpu_memory_mib", " MiB"),
+        ):
+            if f"mean_{key}" in usage:
+                log.info(
+                    "  %-8s mean %.0f%s, peak %.0f%s", label, usage[f"mean_{key}"], unit, usage[f"peak_{key}"], unit
+                )
+        if self._writes:
+            log.info("  folder   %s%s", self.folder, "; the same command resumes it" * (status == "preempted"))
+
+
+def _prefixed(prefix: str, values: dict[str, float]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in values.items()}
+
+
+def _listed(values: Mapping[str, float | None]) -> str:
+    return "  ".join(f"{name} {float('nan') if value is None else value:.4f}" for name, value in values.items())

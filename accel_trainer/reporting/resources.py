@@ -1,0 +1,56 @@
+"""CPU and memory use of this process, sampled on a thread."""
+
+import threading
+import time
+
+import psutil
+import torch
+
+MIB = 2**20
+SAMPLE_SECONDS = 0.5
+
+
+class Resources:
+    def __init__(self, device: torch.device) -> None:
+        self._gpu = device if device.type == "cuda" else None
+        self._process = psutil.Process()
+        self._began = time.perf_counter(), time.process_time()
+        self._totals: dict[str, float] = {}
+        self._peaks: dict[str, float] = {}
+        self._samples = 0
+        self.now: dict[str, float] = {}
+        if self._gpu is not None:
+            torch.cuda.reset_peak_memory_stats(device)
+        self._sample()
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="resources", daemon=True)
+        self._thread.start()
+
+    def _watch(self) -> None:
+        while not self._done.wait(SAMPLE_SECONDS):
+            self._sample()
+
+    def _sample(self) -> None:
+        now = {"cpu_percent": self._process.cpu_percent(), "memory_mib": self._process.memory_info().rss / MIB}
+        if self._gpu is not None:
+            now["gpu_memory_mib"] = torch.cuda.memory_allocated(self._gpu) / MIB
+        for name, value in now.items():
+            self._totals[name] = self._totals.get(name, 0.0) + value
+            self._peaks[name] = max(self._peaks.get(name, 0.0), value)
+        self.now = now
+        self._samples += 1
+
+    def close(self) -> dict[str, float]:
+        """Means and peaks. 100 percent is one core."""
+        self._done.set()
+        self._thread.join()
+        self._sample()
+        usage = {f"mean_{name}": total / self._samples for name, total in self._totals.items()}
+        usage |= {f"peak_{name}": peak for name, peak in self._peaks.items()}
+        usage["mean_cpu_percent"] = (
+            100 * (time.process_time() - self._began[1]) / (time.perf_counter() - self._began[0])
+        )
+        usage["peak_cpu_percent"] = max(usage["peak_cpu_percent"], usage["mean_cpu_percent"])
+        if self._gpu is not None:
+            usage["peak_gpu_memory_mib"] = torch.cuda.max_memory_allocated(self._gpu) / MIB
+        return usage

@@ -1,0 +1,139 @@
+"""W&B and TensorBoard. They get a copy of every row, and no fault of theirs ends a run."""
+
+import contextlib
+import importlib.util
+import itertools
+import logging
+import netrc
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+from accel_trainer.config import Config, WandbConfig
+from accel_trainer.errors import missing_extra
+from accel_trainer.reporting.jsonl import Row, rows_backwards
+
+log = logging.getLogger(__name__)
+
+WANDB_TIMEOUT_SECONDS = 30.0
+
+
+def require_libraries(config: Config) -> None:
+    if config.log.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise missing_extra("--log.tensorboard", "tensorboard")
+
+
+def wandb_mode(config: WandbConfig) -> str:
+    mode = os.environ.get("WANDB_MODE", "auto").lower() if config.mode == "auto" else config.mode
+    if mode == "disabled" or (config.mode == "auto" and os.environ.get("WANDB_DISABLED", "").lower() in ("true", "1")):
+        return "disabled"
+    if mode in ("offline", "dryrun"):
+        return "offline"
+    if _logged_in():
+        return "online"
+    if mode == "online":
+        log.warning("W&B is not logged in, so it logs offline. Run `wandb login`, or set WANDB_API_KEY.")
+    return "offline"
+
+
+def _logged_in() -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    server = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai"))
+    try:
+        hosts = netrc.netrc(os.environ.get("NETRC") or str(Path.home() / ".netrc")).hosts
+    except (OSError, netrc.NetrcParseError, UnicodeError):
+        return False
+    return server.netloc in hosts or server.hostname in hosts
+
+
+class Trackers:
+    def __init__(self, config: Config, folder: Path, run_id: str, record: dict[str, Any], step: int) -> None:
+        """`step` is the update at which this start begins."""
+        self._wandb: Any = None
+        self._board: Any = None
+        self._step = step
+        # W&B buffers its offline file and loses the buffer to SIGKILL. This holds the last step known to be safe.
+        self._flushed = folder / "wandb" / "flushed-step"
+        mode = wandb_mode(config.wandb)
+        for attempt in {"online": ["online", "offline"], "offline": ["offline"], "disabled": []}[mode]:
+            if self._wandb is None:
+                with self._surviving("W&B"):
+                    self._wandb = _start_wandb(config.wandb, attempt, folder, run_id, record)
+                    log.info("W&B: %s", self._wandb.url if attempt == "online" else f"offline, in {folder / 'wandb'}")
+                    self._resend(folder / "metrics.jsonl")
+        if config.log.tensorboard:
+            with self._surviving("TensorBoard"):
+                from torch.utils.tensorboard import SummaryWriter
+
+                self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1 if step else None)
+
+    def _resend(self, metrics: Path) -> None:
+        text = self._flushed.read_text() if self._flushed.exists() else ""
+        safe = int(text) if text.isdigit() else 0
+        rows = itertools.takewhile(lambda row: row["step"] > safe, (row for _, row in rows_backwards(metrics)))
+        for row in reversed(list(rows)):
+            self._wandb.log(row)
+
+    def write(self, row: Row) -> None:
+        self._step = row["step"]
+        if self._wandb is not None:
+            with self._surviving("W&B"):
+                self._wandb.log(row)  # With `step=`, W&B would drop the rows that follow a resume or a rollback.
+        if self._board is not None:
+            with self._surviving("TensorBoard"):
+                for name, value in row.items():
+                    if "/" in name and isinstance(value, int | float):
+                        self._board.add_scalar(name, value, row["step"])
+
+    def close(self, summary: dict[str, Any]) -> None:
+        if self._board is not None:
+            with self._surviving("TensorBoard"):
+                self._board.close()
+        if self._wandb is not None:
+            with self._surviving("W&B"):
+                self._wandb.summary.update(
+                    {**{k: v for k, v in summary.items() if k != "metrics"}, **summary["metrics"]}
+                )
+                if summary["status"] == "preempted":
+                    self._wandb.mark_preempting()
+                self._wandb.finish(exit_code=int(summary["status"] in ("failed", "diverged")))
+                self._flushed.write_text(str(self._step))
+
+    @contextlib.contextmanager
+    def _surviving(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            log.warning("%s failed, and the run goes on without it: %s", name, str(error).partition("\n")[0])
+            if name == "W&B":
+                self._wandb = None
+            else:
+                self._board = None
+
+
+def _start_wandb(config: WandbConfig, mode: str, folder: Path, run_id: str, record: dict[str, Any]) -> Any:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    timeout = float(os.environ.get("WANDB_INIT_TIMEOUT", WANDB_TIMEOUT_SECONDS))
+    settings = wandb.Settings(silent=True, console="off", init_timeout=timeout, finish_timeout=2 * timeout)
+    init: Any = wandb.init
+    run = init(
+        mode=mode,
+        dir=folder,
+        id=os.environ.get("WANDB_RUN_ID", run_id),
+        resume="allow" if mode == "online" else None,
+        reinit="create_new",
+        project=config.project or os.environ.get("WANDB_PROJECT", "accel-trainer"),
+        entity=config.entity,
+        name=config.name or os.environ.get("WANDB_NAME", folder.resolve().name),
+        tags=config.tags or None,
+        config=record,
+        allow_val_change=True,
+        settings=settings,
+    )
+    run.define_metric("*", step_metric="step")
+    return run

@@ -1,0 +1,1 @@
+"""The machine and the other processes: devices, precision, launchers, signals and failures."""

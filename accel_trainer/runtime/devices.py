@@ -1,0 +1,175 @@
+"""The Accelerator, set up as the flags and the launcher ask, and the few collectives that the loop needs."""
+
+import logging
+import os
+import platform
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import DynamoBackend, TorchDynamoPlugin
+from torch import Tensor, nn
+
+from accel_trainer.config import Config
+from accel_trainer.errors import UsageError
+from accel_trainer.runtime import launcher
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+COMPILE_FROM_STEPS = 5000
+
+
+class Runtime:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        cuda = _uses_cuda(config)
+        self.precision = _precision(config, cuda)
+        self.threads = config.threads or launcher.threads()
+        torch.set_num_threads(self.threads)
+        _configure_kernels(config, cuda)
+
+        # Accelerate keeps its settings in globals, which would otherwise outlive an earlier run in this process.
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+        self._owns_group = not dist.is_initialized()
+        self.accelerator = Accelerator(
+            cpu=not cuda,
+            mixed_precision="no" if self.precision == "fp32" else self.precision,
+            # Besides allowing unused parameters, this keeps DDP from regrouping gradients after its first update.
+            # Regrouping changes the order of sums, so a resumed run on three processes would not be bit-identical.
+            kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],
+        )
+        self.device: torch.device = self.accelerator.device if cuda else torch.device("cpu")
+        self.rank: int = self.accelerator.process_index
+        self.world_size: int = self.accelerator.num_processes
+        self.is_main = self.rank == 0
+        self._check_processes()
+
+        if self.precision == "fp16" and not cuda:  # Accelerate reports fp16 on a CPU, but neither casts nor scales.
+            self.accelerator.native_amp = True
+            self.accelerator.scaler = torch.amp.GradScaler("cpu")
+        self.scaler: torch.amp.GradScaler = self.accelerator.scaler or torch.amp.GradScaler("cpu", enabled=False)
+        self.has_fast_bf16 = self.precision == "bf16" and (cuda or _cpu_has_matrix_units())
+        self.compiled = False
+
+    def _check_processes(self) -> None:
+        if self.world_size != launcher.world_size():
+            raise UsageError(
+                f"WORLD_SIZE is {launcher.world_size()}, but {self.world_size} process(es) joined. "
+                "Start the run with torchrun, `accelerate launch` or launch/cpu.sh."
+            )
+        if self.world_size == 1 and (asked := launcher.option("num_processes")) not in (None, "1"):
+            log.warning("The launcher started 1 process, not %s. For CPU processes use launch/cpu.sh %s.", asked, asked)
+
+    def prepare(self, model: nn.Module, total_steps: int = 0) -> nn.Module:
+        """Move `model` to the device and make it autocast; return it wrapped for DDP and compiled, as asked."""
+        state, choice = self.accelerator.state, self.config.compile
+        pays = self.device.type == "cuda" and total_steps >= COMPILE_FROM_STEPS
+        if choice == "off":
+            state.dynamo_plugin = TorchDynamoPlugin(backend="no")
+        elif state.dynamo_plugin.backend == DynamoBackend.NO and (choice == "on" or pays):
+            state.dynamo_plugin = TorchDynamoPlugin(backend="inductor")
+        self.compiled = state.dynamo_plugin.backend != DynamoBackend.NO
+        return self.accelerator.prepare_model(model.to(self.device), device_placement=False)
+
+    def reducing_gradients(self, model: nn.Module, enabled: bool) -> AbstractContextManager[None]:
+        return nullcontext() if enabled else self.accelerator.no_sync(model)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Add `values` over all processes, in place."""
+        if self.world_size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any process has it set."""
+        if self.world_size == 1:
+            return list(flags)
+        return self.sum(torch.tensor(flags, dtype=torch.int32, device=self.device)).bool().tolist()
+
+    def wait_for_all(self) -> None:
+        self.any(False)
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's `value`, in rank order."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def on_main(self, function: Callable[[], T]) -> T:
+        """Call `function` on process 0 and give its result to all, so that all take the same decision."""
+        result: list[Any] = [function() if self.is_main else None]
+        if self.world_size > 1:
+            dist.broadcast_object_list(result)
+        return result[0]
+
+    def copy_from_main(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors if self.world_size > 1 else ():
+            dist.broadcast(tensor, src=0)
+
+    def describe(self) -> dict[str, Any]:
+        cuda = self.device.type == "cuda"
+        return {
+            "device": self.device.type,
+            "hardware": torch.cuda.get_device_name(self.device) if cuda else f"{platform.machine()} CPU",
+            "world_size": self.world_size,
+            "threads": self.threads,
+            "precision": self.precision,
+            "compiled": self.compiled,
+        }
+
+    def close(self) -> None:
+        if self._owns_group and dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def _uses_cuda(config: Config) -> bool:
+    for variable, name in (("ACCELERATE_USE_FSDP", "FSDP"), ("ACCELERATE_USE_DEEPSPEED", "DeepSpeed")):
+        if os.environ.get(variable, "").lower() == "true":
+            raise UsageError(f"The launcher asks for {name}, which is not supported. Launch without it to use DDP.")
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise UsageError("--device cuda: torch finds no CUDA device. Use --device cpu or auto.")
+    cuda = config.device == "cuda" or (
+        config.device == "auto" and torch.cuda.is_available() and not launcher.wants_cpu()
+    )
+    if cuda and launcher.local_world_size() > torch.cuda.device_count():
+        raise UsageError(
+            f"{launcher.local_world_size()} processes were started on a machine with {torch.cuda.device_count()} "
+            "GPU(s). Start one for each GPU, or use --device cpu."
+        )
+    if cuda:
+        os.environ.pop("ACCELERATE_USE_CPU", None)
+    return cuda
+
+
+def _precision(config: Config, cuda: bool) -> str:
+    asked = launcher.precision() if config.precision == "auto" else config.precision
+    if asked not in (None, "fp32", "bf16", "fp16"):
+        raise UsageError(f"The launcher asks for {asked}, which is not supported. Use bf16, fp16 or no.")
+    if asked:
+        return asked
+    if cuda:
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if _cpu_has_matrix_units() else "fp32"
+
+
+def _cpu_has_matrix_units() -> bool:
+    """Without them, bf16 on a CPU is slower than fp32, by up to 30 times."""
+    return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+
+
+def _configure_kernels(config: Config, cuda: bool) -> None:
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if config.deterministic != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(config.deterministic)
+    if cuda:
+        torch.backends.cuda.matmul.allow_tf32 = True
+        torch.backends.cudnn.allow_tf32 = True
+        torch.backends.cudnn.benchmark = not config.deterministic

@@ -1,0 +1,85 @@
+"""What the launcher, if there is one, has told this process. Importing this does not import torch."""
+
+import itertools
+import os
+from pathlib import Path
+
+import psutil
+
+# Read early, so that a launcher that dies while torch loads is still noticed.
+_PARENT = os.getppid()
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def local_world_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def launched() -> bool:
+    """Whether torchrun or `accelerate launch` started this process."""
+    return "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_MODE" in os.environ
+
+
+def died() -> bool:
+    return launched() and os.getppid() != _PARENT
+
+
+def wants_cpu() -> bool:
+    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
+
+
+def accumulation() -> int:
+    value = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "")
+    return max(int(value), 1) if value.isdigit() else 1
+
+
+def option(name: str) -> str | None:
+    """A flag on the launcher's own command line. Its variables cannot tell `no` or `1` from a flag left out."""
+    try:
+        words = psutil.Process(_PARENT).cmdline() if launched() else []
+    except psutil.Error:
+        return None
+    words = [part for word in words for part in word.split("=", 1)]
+    return next(
+        (value for word, value in itertools.pairwise(words) if word.replace("-", "_") == f"__{name}"), None
+    )
+
+
+def precision() -> str | None:
+    """The precision that the launcher was asked for, if any."""
+    value = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    if value != "no":
+        return value
+    return "fp32" if option("mixed_precision") == "no" else None
+
+
+def threads() -> int:
+    """OMP_NUM_THREADS, unless it is the 1 that launchers set unasked; then this process's share of the cores."""
+    value = os.environ.get("OMP_NUM_THREADS", "")
+    unasked = value == "1" and launched() and option("num_cpu_threads_per_process") is None
+    if value.isdigit() and int(value) > 0 and not unasked:
+        return int(value)
+    return max(1, _cores() // local_world_size())
+
+
+def _cores() -> int:
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(max(1, int(quota) // int(period)))
+    except (OSError, ValueError):
+        pass  # No container limit.
+    return min(limits)

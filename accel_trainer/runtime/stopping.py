@@ -1,0 +1,71 @@
+"""Requests to stop: signals, the time limit, the STOP file and the death of the launcher."""
+
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+from types import FrameType
+from typing import Any, Self
+
+from accel_trainer.runtime import launcher
+from accel_trainer.runtime.devices import Runtime
+from accel_trainer.spans import parse_seconds
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+# One Ctrl-C arrives twice, from the terminal and from the launcher. A later one is the user insisting.
+INSIST_AFTER_SECONDS = 2.0
+
+
+class StopRequests:
+    """Notes this process's own reason to stop. The loop asks at points where all processes can stop together."""
+
+    def __init__(self, runtime: Runtime, folder: Path, time_limit: str | None) -> None:
+        self.runtime = runtime
+        self._file = folder / "STOP"
+        self._deadline = time.monotonic() + parse_seconds(time_limit) if time_limit else None
+        self._reason: str | None = None
+        self._interrupted_at: float | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in SIGNALS}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self._reason = self._reason or signal.Signals(number).name
+        if number == signal.SIGINT:
+            self._interrupted_at = self._interrupted_at or time.monotonic()
+            if time.monotonic() - self._interrupted_at > INSIST_AFTER_SECONDS:
+                raise KeyboardInterrupt
+
+    def requested_here(self) -> bool:
+        if self._reason is None:
+            if self._deadline is not None and time.monotonic() > self._deadline:
+                self._reason = "time limit"
+            elif self.runtime.is_main and os.access(self._file, os.F_OK):
+                self._reason = "STOP file"
+            elif launcher.died():
+                self._reason = "launcher died"
+        return self._reason is not None
+
+    def requested(self) -> bool:
+        """Whether any process wants to stop. All must call this together."""
+        return self.runtime.any(self.requested_here())[0]
+
+    def accept(self) -> str:
+        """The reason for stopping, now that the state is saved. All must call this together."""
+        if self.runtime.is_main and not self.runtime.config.debug:
+            self._file.unlink(missing_ok=True)
+        return next(reason for reason in self.runtime.gather(self._reason) if reason)
+
+
+def ignore_stop_signals(worker_id: int) -> None:
+    """For loader workers: one that died of a signal meant for the job would interrupt the save."""
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,75 @@
+"""Everything that changes during a run, and its form in a checkpoint."""
+
+import secrets
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import torch
+from torch import Tensor, nn
+
+from accel_trainer.checkpoint.format import Files, Tensors, read_tensors
+from accel_trainer.checkpoint.values import pack, unpack
+from accel_trainer.counters import Counters
+from accel_trainer.errors import UsageError
+from accel_trainer.files import read_json, to_json
+from accel_trainer.optim.ema import Ema
+from accel_trainer.optim.optimizer import Optimizer
+from accel_trainer.task import Task
+
+
+class TrainState:
+    """There are no generator states: every random draw is seeded from the seed and the data position."""
+
+    def __init__(
+        self,
+        task: Task[Any],
+        model: nn.Module,
+        optimizer: Optimizer,
+        scaler: torch.amp.GradScaler,
+        identity: dict[str, Any],
+    ) -> None:
+        self.task, self.model, self.optimizer, self.scaler, self.identity = task, model, optimizer, scaler, identity
+        if others := [name for name, value in model.state_dict().items() if not isinstance(value, Tensor)]:
+            raise UsageError(f"The model's {others[0]} is not a tensor. Keep such values in the task's state_dict.")
+        self.ema = Ema(model, task.config.ema)
+        self.counters = Counters()
+        self.run_id = secrets.token_hex(6)
+
+    def files(self, weights: Tensors) -> Files:
+        """The files of a checkpoint, still sharing memory with the live state. `weights` is the model's state dict."""
+        extras: Tensors = {}
+        document = {
+            "run_id": self.run_id,
+            "identity": self.identity,
+            "counters": asdict(self.counters),
+            "scaler": self.scaler.state_dict(),
+            "ema_updates": self.ema.updates,
+            "task": self.task.state_dict(),
+        }
+        files: dict[str, Tensors | bytes] = {
+            "state.json": to_json(pack(document, extras)),
+            "model.safetensors": weights,
+            "optimizer.safetensors": self.optimizer.state_dict(),
+        }
+        return files | ({"extras.safetensors": extras} if extras else {})
+
+    def restore(self, folder: Path) -> None:
+        document = read_state(folder)
+        self.model.load_state_dict(read_tensors(folder / "model.safetensors"))
+        self.optimizer.load_state_dict(read_tensors(folder / "optimizer.safetensors"))
+        self.ema.load(_optional_tensors(folder / "ema.safetensors"), document["ema_updates"])
+        if document["scaler"] and self.scaler.is_enabled():
+            self.scaler.load_state_dict(document["scaler"])
+        self.counters = pydantic.TypeAdapter(Counters).validate_python(document["counters"])
+        self.run_id = document["run_id"]
+        self.task.load_state_dict(document["task"])
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    return unpack(read_json(folder / "state.json"), _optional_tensors(folder / "extras.safetensors"))
+
+
+def _optional_tensors(path: Path) -> Tensors:
+    return read_tensors(path) if path.exists() else {}

@@ -1,0 +1,204 @@
+"""What a task gives the loop. A task knows nothing of devices, processes or checkpoints."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from accel_trainer.config import Config
+from accel_trainer.counters import Sums
+from accel_trainer.errors import UsageError
+
+Split = Literal["train", "val", "test"]
+Batch = Any
+ConfigT = TypeVar("ConfigT", bound=Config)
+
+
+@dataclass
+class Loss:
+    """A sum, and what it is a sum over: tokens, readings, matched boxes. The count may be zero.
+
+    `parts` are further sums over the same count, logged beside the loss. Every batch must give the same names.
+    """
+
+    total: Tensor
+    count: Tensor | float
+    parts: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int  # Updates taken before this one.
+    epoch: int  # Whole passes over the data before this update.
+    total_steps: int
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The examples of one micro-batch. Random augmentation must depend on `seeds` alone, one for each example."""
+
+    indices: NDArray[np.int64]
+    epochs: NDArray[np.int64]
+    seeds: NDArray[np.uint64]
+    progress: Progress
+
+
+class Dataset(Protocol):
+    """A BatchDataset, or anything with a length and `__getitem__(index)`, which may use the global generators."""
+
+    def __len__(self) -> int: ...
+
+
+class BatchDataset(ABC):
+    """A data set that fetches a whole micro-batch at once, which is much faster for data held in arrays."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def batch(self, draw: Draw) -> Batch: ...
+
+
+@dataclass
+class ParameterGroup:
+    parameters: list[nn.Parameter]
+    decay: bool = True
+    hidden: bool = False  # Matrices between hidden layers: those that Muon takes.
+    lr_scale: float = 1.0
+
+
+class Evaluator(ABC):
+    """Scores one split. Every process updates its own on a part of the examples; process 0 merges them."""
+
+    @abstractmethod
+    def update(self, model: nn.Module, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def state(self) -> Any:
+        """This process's sums, on the CPU. There may have been no update."""
+
+    @abstractmethod
+    def compute(self, states: Sequence[Any]) -> dict[str, float]:
+        """The metrics, from the states of all processes."""
+
+
+class Task(ABC, Generic[ConfigT]):
+    """Subclasses write `build_model`, `dataset` and `loss`, and leave slow work out of the constructor."""
+
+    name: ClassVar[str] = "task"
+    #: What Loss.count counts, such as "tokens", if its total and rate are worth reporting.
+    unit: ClassVar[str | None] = None
+
+    def __init__(self, config: ConfigT) -> None:
+        self.config = config
+
+    @abstractmethod
+    def build_model(self) -> nn.Module: ...
+
+    @abstractmethod
+    def dataset(self, split: Split) -> Dataset | None:
+        """The split's examples, or None if there is no such split."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Batch, progress: Progress) -> Loss:
+        """Call `model` once, since it may be wrapped for DDP or compiled. The batch is on its device."""
+
+    def collate(self, examples: list[Any]) -> Batch:
+        return default_collate(examples)
+
+    def evaluator(self, split: Split, progress: Progress) -> Evaluator:
+        return LossEvaluator(self, progress)
+
+    def eval_batch_size(self, micro_batch_size: int) -> int:
+        return micro_batch_size
+
+    def default_lr(self) -> float:
+        return {"adamw": 1e-3, "adam": 1e-3, "sgd": 0.05, "muon": 0.02}[self.config.optim.name]
+
+    def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
+        """Hidden matrices; other matrices (embeddings, the last layer, thin filters); and norms and biases."""
+        layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.modules.conv._ConvNd)]
+        ends = [*layers[-1:], *(m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))]
+        outer = {id(p) for module in ends for p in module.parameters()}
+        norms = {id(p) for m in model.modules() if "Norm" in type(m).__name__ for p in m.parameters(recurse=False)}
+        hidden, other, vectors = ParameterGroup([], hidden=True), ParameterGroup([]), ParameterGroup([], decay=False)
+        for name, p in model.named_parameters():
+            if p.squeeze().ndim == 0 or p.ndim < 2 or name.endswith("bias") or id(p) in norms:
+                vectors.parameters.append(p)
+            elif id(p) in outer or min(len(p), p[0].numel()) < 8:
+                other.parameters.append(p)
+            else:
+                hidden.parameters.append(p)
+        return [hidden, other, vectors]
+
+    def identity(self) -> dict[str, Any]:
+        """JSON values that must not change when a run resumes. Override it to put a digest of the data for its path."""
+        settings = asdict(self.config)
+        return {section: settings[section] for section in ("data", "model") if section in settings}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Values to keep in checkpoints: tensors, arrays and plain data, nested at will. Process 0's are kept."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave, on a resume or a rollback."""
+
+    def assets(self) -> dict[str, bytes]:
+        """Files that prediction needs beside the weights, such as a tokenizer, by name."""
+        return {}
+
+    def load_assets(self, folder: Path, training: bool) -> None:
+        """Read them back, before the model is built: to train on (a resume or a new stage), or to score and predict."""
+
+    def load_weights(self, model: nn.Module, weights: dict[str, Tensor]) -> None:
+        """Load the weights of another run. Override it to adapt them, say to a larger vocabulary."""
+        own = {name: tuple(value.shape) for name, value in model.state_dict().items()}
+        given = {name: tuple(value.shape) for name, value in weights.items()}
+        if different := [name for name in own | given if own.get(name) != given.get(name)]:
+            lines = [f"  {n}: stored {given.get(n, 'absent')}, model {own.get(n, 'absent')}" for n in different[:8]]
+            raise UsageError("\n".join(["The stored weights do not fit this model; check the --model flags.", *lines]))
+        model.load_state_dict(weights)
+
+    def score_on(self, path: str) -> None:
+        """Make all the data at `path` the only split to score, for `accel-trainer evaluate RUN --data.path`."""
+        raise UsageError(f"The {self.name} task cannot be scored on other data.")
+
+    def predict(self, model: nn.Module, argv: list[str]) -> None:
+        """`accel-trainer predict RUN ...`: parse the rest of the command line, and print or write predictions."""
+        raise UsageError(f"The {self.name} task has no predict command.")
+
+    def conclude(self, model: nn.Module) -> dict[str, Any]:
+        """Called on process 0 with the best weights when training ends. The result joins summary.json."""
+        return {}
+
+
+class LossEvaluator(Evaluator):
+    """The mean of the task's loss, and of its parts, over the split."""
+
+    def __init__(self, task: Task[Any], progress: Progress) -> None:
+        self.task, self.progress = task, progress
+        self.sums: dict[str, Tensor] = {}
+        self.count: Tensor | float = 0.0
+
+    def update(self, model: nn.Module, batch: Batch) -> None:
+        loss = self.task.loss(model, batch, self.progress)
+        self.count = self.count + (loss.count.double() if isinstance(loss.count, Tensor) else loss.count)
+        for name, value in {"loss": loss.total, **loss.parts}.items():
+            self.sums[name] = self.sums.get(name, 0.0) + torch.as_tensor(value).double()
+
+    def state(self) -> Sums:
+        sums = {name: value.item() for name, value in self.sums.items()}
+        return Sums(sums.pop("loss", 0.0), float(self.count), sums)
+
+    def compute(self, states: Sequence[Sums]) -> dict[str, float]:
+        merged = Sums()
+        for state in states:
+            merged.add(state)
+        return merged.means()

@@ -1,0 +1,71 @@
+"""Sampling text."""
+
+import argparse
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from accel_trainer import UsageError
+from accel_trainer.tasks.lm.decoder import Cache, Decoder
+from accel_trainer.tasks.lm.own_model import caller
+
+
+class NoLogitsError(UsageError):
+    """The model cannot be sampled from."""
+
+
+@dataclass
+class Sampling:
+    max_tokens: int = 300
+    temperature: float = 0.8
+    top_k: int = 0
+    seed: int = 0
+
+
+def parse_request(argv: list[str]) -> tuple[str, Sampling]:
+    parser = argparse.ArgumentParser("accel-trainer predict RUN", description="Continue a prompt.")
+    parser.add_argument("prompt")
+    parser.add_argument("--max-tokens", type=int, default=Sampling.max_tokens, help="how many tokens to add")
+    parser.add_argument("--temperature", type=float, default=Sampling.temperature, help="0 takes the likeliest token")
+    parser.add_argument("--top-k", type=int, default=Sampling.top_k, help="sample among this many; 0 for all")
+    parser.add_argument("--seed", type=int, default=Sampling.seed)
+    options = vars(parser.parse_args(argv))
+    prompt = options.pop("prompt")
+    for name, value in options.items():
+        if not 0 <= value < 2**63:
+            raise UsageError(f"--{name.replace('_', '-')} {value}: expected a finite number, zero or more.")
+    return prompt, Sampling(**options)
+
+
+def generate(model: nn.Module, prompt: list[int], vocab_size: int, context: int, sampling: Sampling) -> list[int]:
+    """The tokens that follow a non-empty `prompt`."""
+    device = next(model.parameters()).device
+    generator = torch.Generator().manual_seed(sampling.seed)
+    tokens = list(prompt)
+    cache: Cache = {}
+    start = fed = max(0, len(tokens) - context)  # The cache holds tokens[start:fed].
+    for _ in range(sampling.max_tokens):
+        if isinstance(model, Decoder):
+            if len(tokens) - start > context:  # The cache is full: begin again from its later half.
+                cache, start = {}, len(tokens) - math.ceil(context / 2)
+                fed = start
+            output = model(torch.tensor([tokens[fed:]], device=device), cache=cache)
+            fed = len(tokens)
+        else:
+            window = torch.tensor([tokens[-context:]], device=device)
+            output = caller(model)(model, window, window)
+        if not isinstance(output, Mapping) or "logits" not in output:
+            raise NoLogitsError("To generate text, the model must also return `logits`, (batch, time, vocabulary).")
+        tokens.append(_choose(output["logits"][0, -1, :vocab_size].double().cpu(), sampling, generator))
+    return tokens[len(prompt) :]
+
+
+def _choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+    if sampling.temperature == 0 or not logits.max().isfinite():
+        return int(logits.argmax())
+    values, tokens = logits.topk(min(sampling.top_k or len(logits), len(logits)))
+    weights = ((values - values[0]) / sampling.temperature).softmax(0)
+    return int(tokens[torch.multinomial(weights, 1, generator=generator)])

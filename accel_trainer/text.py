@@ -1,0 +1,71 @@
+"""Decoding text files as users save them, and showing users' text safely."""
+
+import codecs
+import re
+from pathlib import Path
+
+from accel_trainer.errors import UsageError
+
+MAX_TEXT_BYTES = 2**30
+
+# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class BinaryFileError(UsageError):
+    """The file is not text."""
+
+
+def read_text(
+    path: Path, encoding: str | None = None, *, encoding_flag: str | None = None, limit: int = MAX_TEXT_BYTES
+) -> str:
+    """The file's text with "\\n" line ends. A byte order mark decides the encoding, then `encoding`, then UTF-8."""
+    try:
+        if path.stat().st_size > limit:
+            raise UsageError(f"{path} is larger than {limit / 2**20:,.0f} MiB, the limit for this kind of file.")
+        with path.open("rb") as file:
+            raw = file.read(limit)
+    except FileNotFoundError:
+        raise UsageError(f"{path} does not exist. Check the path.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), encoding or "utf-8")
+    remedy = "Save it as UTF-8" + (f", or name its encoding with {encoding_flag}" if encoding_flag else "")
+    try:
+        if b"\0" not in "a".encode(encoding) and _looks_binary(raw):
+            if _looks_like_utf16(raw):
+                raise UsageError(f"{path} seems to be UTF-16 without a byte order mark. {remedy} (utf-16-le or -be).")
+            raise BinaryFileError(f"{path} is a binary file, not text. Unpack or convert it first.")
+        text = raw.decode(encoding)
+    except LookupError:
+        raise UsageError(f"{encoding_flag} {encoding}: unknown encoding. Try cp1252, latin-1 or shift_jis.") from None
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].decode(encoding, "ignore").count("\n") + 1
+        raise UsageError(f"{path}, line {line}: byte {raw[error.start]:#04x} is not {encoding}. {remedy}.") from None
+    # Marks also turn up inside files that were joined with `cat`.
+    return text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _looks_binary(raw: bytes) -> bool:
+    head = raw[:8192]
+    controls = sum(byte < 8 or 13 < byte < 27 for byte in head)
+    return b"\0" in raw or controls > max(2, len(head) // 50)
+
+
+def _looks_like_utf16(raw: bytes) -> bool:
+    head = raw[:4096]
+    fewer, more = sorted((head[0::2].count(0), head[1::2].count(0)))
+    return fewer == 0 and more > len(head) // 4
+
+
+def printable(text: str) -> str:
+    """`text` with terminal control characters spelled out."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
