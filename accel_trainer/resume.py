@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from accel_trainer.checkpoint.store import Store
 from accel_trainer.errors import UsageError
 from accel_trainer.files import read_json
+from accel_trainer.reporting.jsonl import rows_backwards
 from accel_trainer.settings.tree import defining, differences, flag, to_tree
 from accel_trainer.state import read_state
 from accel_trainer.task import Task
@@ -26,8 +27,9 @@ def find_checkpoint(store: Store) -> Path | None:
     if config.exists() and not store.root.exists() and "resolved" not in read_json(config):
         raise UsageError(f"{store.run} holds a config.json that is not a run's. Choose another --out.")
     folder = store.first_whole(store.steps()[::-1])
-    metrics = store.run / "metrics.jsonl"
-    trained = metrics.exists() and metrics.stat().st_size > 0
+    trained = any(
+        row["step"] or row.get("event") == "rollback" for _, row in rows_backwards(store.run / "metrics.jsonl")
+    )
     if not trained and not any((store.run / name).exists() for name in ("best", "last", "damaged")):
         # A run that ended before it had any result holds nothing worth keeping, and its mended command may differ.
         return None if folder == store.folder(0) else folder

@@ -60,7 +60,7 @@ class Saver:
             averaged = bool(state.ema.averages)
             files = {**state.files(state.model.state_dict() if averaged else evaluated), **beside}
             folders[self.store.folder(counters.step)] = files | ({"ema.safetensors": evaluated} if averaged else {})
-        if checkpoint and counters.step:
+        if checkpoint and (counters.step or (self.store.run / "last").exists()):
             folders[self.store.run / "last"] = {"model.safetensors": evaluated, **beside}
         self.writer.write(folders)
         self.retain()

@@ -245,15 +245,15 @@ class Trainer:
         failed = self.state.counters
         if self.config.debug:
             raise DivergedError(f"The run diverged at update {failed.step}: {reason}.")
+        self.saver.restore_good()
+        counters = self.state.counters
         if failed.health.rollbacks >= self.config.guard.max_rollbacks:
-            self.saver.restore_good()
-            good, self.state.counters = self.store.folder(self.state.counters.step), failed
+            self.saver.save(checkpoint=True)  # So that last/ is good too.
+            good, self.state.counters = self.store.folder(counters.step), failed
             raise DivergedError(
                 f"The run diverged at update {failed.step}, after {failed.health.rollbacks} rollback(s): {reason}. "
                 f"The last good checkpoint is {good}; the same command with a lower --optim.lr goes on from it."
             )
-        self.saver.restore_good()
-        counters = self.state.counters
         self.reporter.rollback(failed.step, counters.step, reason, failed.position - counters.position)
         counters.position = failed.position
         counters.health.rollbacks += 1

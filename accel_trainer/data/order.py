@@ -6,6 +6,7 @@ every constant in this file.
 
 import hashlib
 import random
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ def seed_globals(seed: int, device: torch.device | None = None) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _mix(x: NDArray[Any]) -> NDArray[Any]:
     """SplitMix64's finaliser."""
     x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
@@ -67,8 +68,10 @@ class ExampleOrder:
             pending = pending[values[pending] >= self.size]
         return values.astype(np.int64)
 
-    def _feistel(self, values: NDArray[np.uint64], keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    def _feistel(self, values: NDArray[Any], keys: NDArray[Any]) -> NDArray[Any]:
         mask = np.uint64(2**self._half_bits - 1)
+        left: NDArray[Any]
+        right: NDArray[Any]
         left, right = values >> self._half_bits, values & mask
         for round_ in range(_ROUNDS):
             left, right = right, left ^ (_mix(keys + (right << 8) + np.uint64(round_)) & mask)

@@ -18,7 +18,7 @@ class Optimizer:
         self, model: nn.Module, groups: list[ParameterGroup], config: OptimConfig, lr: float, bf16: bool = False
     ) -> None:
         self.lr = lr
-        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        self._names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         muon = config.name == "muon"
         hidden: list[dict[str, Any]] = []
         others: list[dict[str, Any]] = []

@@ -51,9 +51,7 @@ def option(name: str) -> str | None:
     except psutil.Error:
         return None
     words = [part for word in words for part in word.split("=", 1)]
-    return next(
-        (value for word, value in itertools.pairwise(words) if word.replace("-", "_") == f"__{name}"), None
-    )
+    return next((value for word, value in itertools.pairwise(words) if word.replace("-", "_") == f"__{name}"), None)
 
 
 def precision() -> str | None:

@@ -88,7 +88,8 @@ def updated(config: ConfigT, changes: Mapping[str, Any], source: Path | None = N
         if isinstance(value, float) and not math.isfinite(value):
             raise UsageError(f"{_place(key, source)} is {value}; expected a finite number.")
     try:
-        return _adapter(type(config)).validate_json(json.dumps(tree, default=str), strict=True)
+        kind: type = type(config)
+        return _adapter(kind).validate_json(json.dumps(tree, default=str), strict=True)
     except pydantic.ValidationError as error:
         first, known = error.errors()[0], flatten(tree)
         key = next((key for key in known if f"{'.'.join(map(str, first['loc']))}.".startswith(f"{key}.")), "settings")

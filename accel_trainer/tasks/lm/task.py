@@ -66,7 +66,9 @@ class LanguageModelTask(Task[LanguageModelConfig]):
                 python_documentation() if data.path is None else read_corpus(data.path, "--data.path", data.encoding)
             )
             cut = len(whole) if data.val_path is not None else int(len(whole) * (1 - data.val_fraction))
-            texts = {"train": whole[:cut]} | ({"val": whole[cut:]} if cut < len(whole) else {})
+            texts["train"] = whole[:cut]
+            if cut < len(whole):
+                texts["val"] = whole[cut:]
         if data.val_path is not None:
             texts["val"] = read_corpus(data.val_path, "--data.val-path", data.encoding)
         if data.test_path is not None:

@@ -1,0 +1,222 @@
+"""Real processes, started quickly: a server imports torch once, and each process is a fork of it."""
+
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+TIMEOUT = 240
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["torch._dynamo", "accel_trainer.trainer", "accel_trainer.settings.flags", "pytest"])
+
+
+def real_data(name):
+    path = Path(os.environ.get("ACCEL_TRAINER_DATA", "missing")) / name
+    if not path.exists():
+        pytest.skip(f"{name} is not under ACCEL_TRAINER_DATA")
+    return path.resolve()
+
+
+def free_port():
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        return server.getsockname()[1]
+
+
+def wait_until(condition, timeout=TIMEOUT):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def _child(program, argv, environment, folder, cwd, before):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd)
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_APPEND), descriptor)
+    if before is not None:
+        before()
+    if program == "toy":
+        from toy import main
+    else:
+        from accel_trainer.cli import main
+    main(argv)
+
+
+@dataclass
+class Result:
+    codes: list
+    stdout: str
+    stderr: str
+
+    @property
+    def output(self):
+        return self.stdout + self.stderr
+
+    def refused(self, *words):
+        """Assert that this was a user's mistake, explained in these words."""
+        assert set(self.codes) == {2}, self.output
+        assert "Traceback" not in self.output
+        for word in words:
+            assert str(word) in self.stderr
+        return self
+
+
+class Job:
+    def __init__(self, program, argv, processes=1, faults=None, env=None, before=None):
+        self._folder = tempfile.TemporaryDirectory()
+        for name in ("stdout", "stderr"):
+            Path(self._folder.name, name).touch()
+        shared = {**os.environ, "TOY_FAULTS": json.dumps(faults or {}), **(env or {})}
+        if processes > 1:
+            shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+            shared |= {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes)}
+        self.processes = []
+        for rank in range(processes):
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if processes > 1 else {}
+            environment = {key: str(value) for key, value in (shared | own).items() if value is not None}
+            arguments = program, [str(word) for word in argv], environment, self._folder.name, Path.cwd(), before
+            self.processes.append(FORKS.Process(target=_child, args=arguments))
+            self.processes[-1].start()
+
+    def wait(self, timeout=TIMEOUT):
+        deadline = time.monotonic() + timeout
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+        hung = [process for process in self.processes if process.exitcode is None]
+        for process in hung:
+            process.kill()
+        texts = [Path(self._folder.name, name).read_text() for name in ("stdout", "stderr")]
+        self._folder.cleanup()
+        assert not hung, "".join(["the job hung\n", *texts])
+        return Result([process.exitcode for process in self.processes], *texts)
+
+
+def _words(flags):
+    return [word for flag in flags for word in (flag.split() if isinstance(flag, str) else [flag])]
+
+
+def _finish(job, ok):
+    result = job.wait()
+    assert not ok or set(result.codes) == {0}, result.output
+    return result
+
+
+def start_toy(out, *flags, **options):
+    return Job("toy", ["--out", out, *_words(flags)], **options)
+
+
+def toy(out, *flags, ok=True, **options):
+    """Run the toy task to its end. A string holds any number of words; anything else is one word."""
+    return _finish(start_toy(out, *flags, **options), ok)
+
+
+def cli(*argv, ok=True, **options):
+    return _finish(Job("cli", _words(argv), **options), ok)
+
+
+class Word:
+    """One word of a command line, spaces and all."""
+
+    def __init__(self, text):
+        self.text = text
+
+    def __str__(self):
+        return self.text
+
+
+def summary(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+def rows(run):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return [json.loads(line, parse_constant=refuse) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def series(run, name):
+    """A metric by step. No step may have it twice."""
+    pairs = [(row["step"], row[name]) for row in rows(run) if name in row]
+    assert len(dict(pairs)) == len(pairs), f"{name} stands twice: {pairs}"
+    return dict(pairs)
+
+
+def events(run, name):
+    return [row for row in rows(run) if row.get("event") == name]
+
+
+def weights(run, name="last"):
+    return load_file(run / name / "model.safetensors")
+
+
+def steps_saved(run):
+    return sorted(int(path.name[5:]) for path in run.glob("checkpoints/step-*"))
+
+
+def checkpoint(run, step):
+    return run / "checkpoints" / f"step-{step:08d}"
+
+
+def traced(path, training=True):
+    """The example ids of each update, in rank order, from the files that TOY_TRACE made."""
+    ids = {}
+    for file in sorted(path.parent.glob(f"{path.name}.*")):
+        for in_training, step, batch, _ in map(json.loads, file.read_text().splitlines()):
+            if in_training == training:
+                ids.setdefault(step, []).extend(batch)
+    return ids
+
+
+def snapshot(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same_tensors(actual, expected, tolerance=0.0):
+    assert actual.keys() == expected.keys()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
+
+
+def assert_same_run(run, reference):
+    """The final checkpoints, best weights and logged numbers are equal, with no tolerance."""
+    last = steps_saved(reference)[-1]
+    assert steps_saved(run)[-1] == last
+    names = [path.relative_to(reference) for path in checkpoint(reference, last).glob("*.safetensors")]
+    for name in [*names, *(path.relative_to(reference) for path in reference.glob("[bl]*st/model.safetensors"))]:
+        assert_same_tensors(load_file(run / name), load_file(reference / name))
+    assert _state(run, last) == _state(reference, last)
+    for name in (
+        "train/loss",
+        "train/lr",
+        "train/grad_norm",
+        "train/loss_scale",
+        "epoch/loss",
+        "val/loss",
+        "test/loss",
+    ):
+        assert series(run, name) == series(reference, name), name
+    for key in ("status", "step", "examples_seen", "metrics"):
+        assert summary(run)[key] == summary(reference)[key]
+
+
+def _state(run, step):
+    state = json.loads((checkpoint(run, step) / "state.json").read_text())
+    counters = state["counters"]
+    # These depend on the clock, or on where checkpoints happened to be written.
+    del state["run_id"], counters["train_seconds"], counters["epoch_began"], counters["health"]["good_step"]
+    return state
