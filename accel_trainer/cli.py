@@ -1,6 +1,7 @@
 """The command line. Heavy libraries load only after the flags have been read."""
 
 import importlib
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ RUN is a run folder, or its best/, last/ or one of its checkpoints. `accel-train
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if launcher.world_size() > 1:  # DDP would warn that it found no unused parameters, which no user can act on.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
     except RunError as error:
@@ -54,7 +57,7 @@ def _dispatch(argv: list[str]) -> None:
         _use_run(command, Path(rest[0]).expanduser(), rest[1:])
 
 
-def _load(recipe: str, part: str) -> Any:
+def load_recipe(recipe: str, part: str) -> Any:
     module = importlib.import_module(f"accel_trainer.tasks.{recipe}.{part}")
     return getattr(module, RECIPES[recipe][part == "task"])
 
@@ -62,10 +65,10 @@ def _load(recipe: str, part: str) -> Any:
 def _train(recipe: str, argv: list[str]) -> None:
     from accel_trainer.settings.flags import parse
 
-    config = parse(_load(recipe, "config"), argv, f"accel-trainer {recipe}")
+    config = parse(load_recipe(recipe, "config"), argv, f"accel-trainer {recipe}")
     from accel_trainer.trainer import train
 
-    train(_load(recipe, "task")(config))
+    train(load_recipe(recipe, "task")(config))
 
 
 def _use_run(command: str, run: Path, argv: list[str]) -> None:
@@ -91,9 +94,9 @@ def _use_run(command: str, run: Path, argv: list[str]) -> None:
     # How the run was trained says nothing about this machine, or about how much of a split to score.
     reset = ["--device=auto", "--precision=auto", "--threads=None", "--workers=0", "--eval.max-examples=None"]
     config = parse(
-        _load(recipe, "config"), reset + flags, f"accel-trainer {command} RUN", weights.folder / "config.json"
+        load_recipe(recipe, "config"), reset + flags, f"accel-trainer {command} RUN", weights.folder / "config.json"
     )
-    task = _load(recipe, "task")(config)
+    task = load_recipe(recipe, "task")(config)
     if command == "evaluate":
         commands.evaluate(task, weights, other_data)
     else:

@@ -64,6 +64,7 @@ def test_a_resume_after_a_rollback_passes_over_the_same_data(run, reference):
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_run_that_keeps_failing_ends_as_diverged_with_its_good_checkpoint(run, processes):
     flags = "--duration 30 --checkpoint.every 2 --checkpoint.keep 1 --guard.max-bad-updates 5 --guard.max-rollbacks 2"
+    flags += " --eval.every 0"
     faults = {"nan_loss": list(range(8, 31)), "rank": processes - 1}
     for _ in range(2):  # A scheduler that tries again gets the same answer.
         result = toy(run, flags, processes=processes, faults=faults, ok=False)

@@ -17,9 +17,8 @@ from accel_trainer.tasks.lm.decoder import Decoder
 TEXT = "".join(
     f"Größe {n} of 猫 is {n * n % 97}.\n" for n in range(300)
 )  # Synthetic, with 1, 2 and 3 bytes a character.
-SMALL = (
-    "--model.width 16 --model.layers 2 --model.bigrams 53 --data.context 16 --duration 40 --device cpu --precision fp32"
-)
+SMALL = "--model.width 16 --model.layers 2 --model.bigrams 53 --data.context 16 --duration 150"
+SMALL += " --device cpu --precision fp32"
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +50,7 @@ def test_metrics_match_a_plain_computation_over_the_last_tenth(trained):
     loss, bits = plain_scores(trained, TEXT[int(0.9 * len(TEXT)) :])
     expected = {"val/loss": loss, "val/perplexity": math.exp(loss), "val/bits_per_byte": bits}
     assert summary(trained)["metrics"] == pytest.approx(expected, rel=1e-5)
-    assert loss < 1.5 and summary(trained)["tokens_seen"] == 40 * 12 * 16
+    assert loss < 1.5 and summary(trained)["tokens_seen"] == 150 * 12 * 16
     assert min(series(trained, "train/tokens_per_second").values()) > 0
 
 
@@ -118,7 +117,7 @@ def test_bytes_with_separate_validation_and_test_files(run, text):
     metrics = summary(run)["metrics"]
     assert metrics["val/bits_per_byte"] == pytest.approx(metrics["val/loss"] / math.log(2))
     assert metrics["test/loss"] > metrics["val/loss"]
-    assert summary(run)["epochs"] == 40 * 12 / ((len(TEXT.encode()) - 1) // 16)
+    assert summary(run)["epochs"] == 150 * 12 / ((len(TEXT.encode()) - 1) // 16)
 
 
 @pytest.mark.parametrize("name", ["Bigram", "ShiftingBigram"])

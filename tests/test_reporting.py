@@ -166,19 +166,21 @@ def test_wandb_online_without_a_login_goes_offline_without_a_prompt(run):
 class Refusing(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.asked = True
-        self.send_error(401)
+        self.send_error(self.server.status)
 
     def log_message(self, *arguments):
         pass
 
 
-def test_a_wandb_server_that_refuses_does_not_fail_the_run(run):
+@pytest.mark.parametrize("status", [401, 503])
+def test_a_wandb_server_that_refuses_or_is_down_does_not_fail_the_run(run, status):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Refusing) as server:
+        server.status = status
         threading.Thread(target=server.serve_forever, daemon=True).start()
         login = {"WANDB_API_KEY": "0" * 40, "WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}"}
         result = toy(run, env={**OFFLINE, **login, "WANDB_INIT_TIMEOUT": "5"})
         server.shutdown()
-    assert server.asked and "W&B failed" in result.stdout and summary(run)["status"] == "finished"
+    assert server.asked and "W&B (online) failed" in result.stdout and summary(run)["status"] == "finished"
     (path,) = run.glob("wandb/offline-run-*/*.wandb")
     assert wandb_losses(path) == series(run, "train/loss")
 

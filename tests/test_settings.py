@@ -62,10 +62,10 @@ def test_a_wrong_flag_is_named(flags, message):
     ("text", "message"),
     [
         ("[optim]\nweight_decya = 1", "unknown setting 'optim.weight_decya'. Did you mean optim.weight_decay?"),
-        ("[model]\nbatch_size = 1", "Did you mean batch_size?"),
+        ("[model]\nbatch_size = 1", "Did you mean batch_size or eval.batch_size?"),
         ("model = 'decoder'", "is a section"),
         ("batch_size = true", "a.toml: batch_size is True"),
-        ("seed = 1\nseed = ", "line 2"),
+        ("seed = 1\nseed = = 2\n", "line 2"),
         ("seed = " + "[" * 20 + "]" * 20, "nested"),
         ("seed = " + "[" * 5000 + "]" * 5000, "nested"),
         ("#" * 2**21, "larger than"),
@@ -122,7 +122,8 @@ def test_presets_load(preset):
 
 
 def test_help_does_not_wait_for_torch():
-    code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); from accel_trainer.cli import main; main()"
+    code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); "
+    code += "from accel_trainer.cli import main; main()"
     output = subprocess.run(
         [sys.executable, "-c", code, "lm", "--help"], capture_output=True, text=True, check=True
     ).stdout

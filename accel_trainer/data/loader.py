@@ -1,6 +1,7 @@
 """Fetching batches: in this process or in workers, and ahead of time on a GPU."""
 
 import itertools
+import sys
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
@@ -72,6 +73,7 @@ def load(
             collate_fn=_unchanged,
             num_workers=task.config.workers,
             worker_init_fn=ignore_stop_signals,
+            multiprocessing_context="fork" if sys.platform == "linux" else None,  # Shares the data, and starts at once.
             pin_memory=cuda,
             generator=torch.Generator(),
         )

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-_ROUNDS = 8
+_ROUNDS = 12
 _BLOCK = 8192
 
 
@@ -74,5 +74,5 @@ class ExampleOrder:
         right: NDArray[Any]
         left, right = values >> self._half_bits, values & mask
         for round_ in range(_ROUNDS):
-            left, right = right, left ^ (_mix(keys + (right << 8) + np.uint64(round_)) & mask)
+            left, right = right, (left + _mix(keys + (right << 8) + np.uint64(round_))) & mask
         return (left << self._half_bits) | right

@@ -6,6 +6,7 @@ import itertools
 import logging
 import netrc
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,9 @@ class Trackers:
         mode = wandb_mode(config.wandb)
         for attempt in {"online": ["online", "offline"], "offline": ["offline"], "disabled": []}[mode]:
             if self._wandb is None:
-                with self._surviving("W&B"):
+                with self._surviving(f"W&B ({attempt})"):
+                    if attempt != mode:
+                        sys.modules["wandb"].teardown()  # The failed attempt still holds the run's id.
                     self._wandb = _start_wandb(config.wandb, attempt, folder, run_id, record)
                     log.info("W&B: %s", self._wandb.url if attempt == "online" else f"offline, in {folder / 'wandb'}")
                     self._resend(folder / "metrics.jsonl")
@@ -107,8 +110,8 @@ class Trackers:
         try:
             yield
         except Exception as error:
-            log.warning("%s failed, and the run goes on without it: %s", name, str(error).partition("\n")[0])
-            if name == "W&B":
+            log.warning("%s failed, and the run goes on without it: %s", name, str(error).partition("\n")[0][:200])
+            if name.startswith("W&B"):
                 self._wandb = None
             else:
                 self._board = None

@@ -19,6 +19,7 @@ from accel_trainer.runtime.devices import Runtime
 from accel_trainer.text import printable
 
 POLL_SECONDS = 0.5
+PATIENCE_SECONDS = 3.0
 # How long a process whose launcher has died may take to reach the end of an update and save.
 ORPHAN_GRACE_SECONDS = 60.0
 
@@ -55,7 +56,8 @@ class FailureWatch:
         self._store = dist.distributed_c10d._get_default_store() if runtime.world_size > 1 else None
         self._key = f"accel_trainer/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self._done = threading.Event()
-        self._leaving = threading.Lock()
+        self._first: Failure | None = None
+        self._store_gone = False
         self._thread = threading.Thread(target=self._watch, name="failure-watch", daemon=True)
 
     def __enter__(self) -> Self:
@@ -64,24 +66,28 @@ class FailureWatch:
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self._done.set()
-        if error is None:
-            self._thread.join()
-        elif self._store is None:
+        self._thread.join()
+        if error is not None and self._store is None:
             self.record(Failure.of(error))
-        else:
-            self._leave(self._post(self._store, Failure.of(error, self.runtime.rank)))
+        elif error is not None and self._store is not None:
+            self._leave(self._first or self._post(self._store, Failure.of(error, self.runtime.rank)))
 
     def _post(self, store: dist.Store, own: Failure) -> Failure:
+        """The first failure of any process. If that is `own`, it is printed."""
         posted = json.dumps([self.runtime.rank, asdict(own)])
         try:
             first = store.compare_set(self._key, "", posted).decode()
-        except RuntimeError:  # The store went with the process or launcher that failed first.
-            first, own.details = posted, f"Process {self.runtime.rank} lost the others: {own.reason.splitlines()[0]}"
+        except RuntimeError:  # The store went with a process or launcher that was killed.
+            print(printable(f"Process {self.runtime.rank} lost the others: {own.reason}"), file=sys.stderr, flush=True)
+            return own
         if first == posted:
             print(printable(own.details), file=sys.stderr, flush=True)
-        else:
-            time.sleep(POLL_SECONDS)  # Leaving makes the launcher end the first, which may not have printed yet.
-        return Failure(**json.loads(first)[1])
+        return self._acknowledge(store, first)
+
+    def _acknowledge(self, store: dist.Store, posted: str) -> Failure:
+        self._first = Failure(**json.loads(posted)[1])
+        store.add(f"{self._key}/seen", 1)
+        return self._first
 
     def _watch(self) -> None:
         orphaned_for = 0.0
@@ -90,21 +96,26 @@ class FailureWatch:
                 orphaned_for += POLL_SECONDS
                 if orphaned_for > ORPHAN_GRACE_SECONDS:
                     self._leave(Failure("preempted", "launcher died", "The last checkpoint stands.", 1))
-            elif (failure := self._posted()) and not self._done.wait(3):
+            elif (failure := self._posted()) and not self._done.wait(PATIENCE_SECONDS):
                 self._leave(failure)
 
     def _posted(self) -> Failure | None:
         try:
-            if self._store is not None and self._store.check([self._key]):
-                return Failure(**json.loads(self._store.get(self._key))[1])
+            if self._store is not None and not self._store_gone and self._store.check([self._key]):
+                return self._acknowledge(self._store, self._store.get(self._key).decode())
         except RuntimeError:
-            self._done.wait()  # The store is gone, and the next collective will say so.
+            self._store_gone = True  # The next collective will say so.
         return None
 
     def _leave(self, failure: Failure) -> NoReturn:
-        with self._leaving:
-            try:
-                self.record(failure)
-                sys.stdout.flush()
-            finally:
-                os._exit(failure.exit_status)
+        try:
+            self.record(failure)
+            sys.stdout.flush()
+            # Process 0 may be hosting the store. And once one process leaves, the launcher ends those yet to print.
+            deadline = time.monotonic() + (PATIENCE_SECONDS if self.runtime.is_main else POLL_SECONDS)
+            while self._store is not None and time.monotonic() < deadline:
+                if self.runtime.is_main and self._store.add(f"{self._key}/seen", 0) >= self.runtime.world_size:
+                    break
+                time.sleep(0.05)
+        finally:
+            os._exit(failure.exit_status)

@@ -40,7 +40,7 @@ def wants_cpu() -> bool:
 
 
 def accumulation() -> int:
-    value = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "")
+    value = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS") or option("gradient_accumulation_steps") or ""
     return max(int(value), 1) if value.isdigit() else 1
 
 

@@ -121,7 +121,7 @@ def suggestion(word: str, choices: list[str]) -> str:
     """` Did you mean ...?`, for a misspelling or a right name in the wrong section."""
     leaf = word.rpartition(".")[2].lstrip("-")
     moved = [choice for choice in choices if choice.rpartition(".")[2].lstrip("-") == leaf]
-    close = difflib.get_close_matches(word, choices, n=1, cutoff=0.8) or moved[:3]
+    close = moved[:3] or difflib.get_close_matches(word, choices, n=1, cutoff=0.8)
     close = close or difflib.get_close_matches(word, choices, n=2, cutoff=0.5)
     return f" Did you mean {' or '.join(close)}?" if close else ""
 

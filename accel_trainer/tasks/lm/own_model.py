@@ -14,9 +14,15 @@ Call = Callable[[nn.Module, Tensor, Tensor], Any]
 
 def caller(model: nn.Module) -> Call:
     """Labels go by keyword if they can, since a transformers model's second argument is the attention mask."""
-    if "labels" in inspect.signature(model.forward).parameters:
-        return lambda module, input_ids, labels: module(input_ids, labels=labels)
-    return lambda module, input_ids, labels: module(input_ids, labels)
+    return _by_keyword if "labels" in inspect.signature(model.forward).parameters else _by_position
+
+
+def _by_keyword(model: nn.Module, input_ids: Tensor, labels: Tensor) -> Any:
+    return model(input_ids, labels=labels)
+
+
+def _by_position(model: nn.Module, input_ids: Tensor, labels: Tensor) -> Any:
+    return model(input_ids, labels)
 
 
 def mean_loss(output: Any) -> Tensor:
@@ -42,9 +48,7 @@ def expects_shifted_labels(model: nn.Module, vocab_size: int, context: int) -> b
             # Gradients as well, because under an output layer that starts at zero every label has the same loss.
             trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
             gradients = torch.autograd.grad(loss, trained, allow_unused=True) if loss.requires_grad else ()
-        return torch.stack(
-            [loss.detach().reshape(()).double(), *(g.double().norm() for g in gradients if g is not None)]
-        )
+        return torch.cat([value.detach().to_dense().flatten() for value in (loss, *gradients) if value is not None])
 
     plain, first, last = response(None), response(0), response(-1)
     first_matters, last_matters = ((other - plain).nan_to_num().abs().max().item() for other in (first, last))
