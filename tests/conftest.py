@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 import pytest
@@ -24,6 +25,9 @@ def _isolated(request, tmp_path, monkeypatch):
         monkeypatch.setenv("ACCELERATE_USE_CPU", "1")
     elif not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    yield
+    for process in multiprocessing.active_children():  # Those of a test that failed before it had waited for them.
+        process.kill()
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from accel_trainer.data.order import ExampleOrder, example_seeds, seed_globals
 from accel_trainer.errors import UsageError
 from accel_trainer.plan import Plan
 from accel_trainer.runtime.devices import Runtime
-from accel_trainer.runtime.stopping import ignore_stop_signals
+from accel_trainer.runtime.stopping import follow_trainer
 from accel_trainer.task import Batch, BatchDataset, Dataset, Draw, Split, Task
 
 
@@ -72,7 +72,7 @@ def load(
             sampler=draws,
             collate_fn=_unchanged,
             num_workers=task.config.workers,
-            worker_init_fn=ignore_stop_signals,
+            worker_init_fn=follow_trainer,
             multiprocessing_context="fork" if sys.platform == "linux" else None,  # Shares the data, and starts at once.
             pin_memory=cuda,
             generator=torch.Generator(),

@@ -65,7 +65,15 @@ class StopRequests:
         return next(reason for reason in self.runtime.gather(self._reason) if reason)
 
 
-def ignore_stop_signals(worker_id: int) -> None:
-    """For loader workers: one that died of a signal meant for the job would interrupt the save."""
+def follow_trainer(worker_id: int) -> None:
+    """Make a loader worker end with its trainer, and not of a signal meant for the job, which would spoil the save."""
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    trainer = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == trainer:
+            time.sleep(0.5)
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
