@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     )
     from accel_trainer.errors import DivergedError, RunError, UsageError, missing_extra
     from accel_trainer.factories import build_user_model
-    from accel_trainer.files import read_json
+    from accel_trainer.files import read_json, replace_file, writing
     from accel_trainer.settings.flags import parse
-    from accel_trainer.spans import Span
+    from accel_trainer.spans import Span, parse_seconds
     from accel_trainer.task import (
         Batch,
         BatchDataset,
@@ -46,9 +46,9 @@ _MODULES = {
     "OptimConfig Positive ScheduleConfig Share WandbConfig",
     "errors": "DivergedError RunError UsageError missing_extra",
     "factories": "build_user_model",
-    "files": "read_json",
+    "files": "read_json replace_file writing",
     "settings.flags": "parse",
-    "spans": "Span",
+    "spans": "Span parse_seconds",
     "task": "Batch BatchDataset Dataset Draw Evaluator Loss ParameterGroup Progress Split Task",
     "text": "BinaryFileError printable read_text",
     "trainer": "train",

@@ -13,17 +13,19 @@ from accel_trainer.runtime import launcher
 from accel_trainer.text import printable
 
 #: For each recipe, its settings in accel_trainer.tasks.NAME.config and its task in accel_trainer.tasks.NAME.task.
-RECIPES = {"lm": ("LanguageModelConfig", "LanguageModelTask")}
+RECIPES = {"lm": ("LanguageModelConfig", "LanguageModelTask"), "traffic": ("TrafficConfig", "TrafficTask")}
 
 HELP = """\
 usage: accel-trainer COMMAND ...
 
   lm [FLAGS]                 train a causal language model; the same command again resumes it
+  traffic [FLAGS]            train a traffic forecaster, likewise
   evaluate RUN [FLAGS]       score a run's best weights; with --data.path, on other data
-  predict RUN INPUT [FLAGS]  continue a prompt; --max-tokens, --temperature, --top-k and --seed set the sampling
+  predict RUN INPUT [FLAGS]  continue a prompt, or forecast from a file of recent readings
   verify RUN                 check every checkpoint against its checksums
 
-RUN is a run folder, or its best/, last/ or one of its checkpoints. `accel-trainer lm --help` lists the flags."""
+RUN is a run folder, or its best/, last/ or one of its checkpoints.
+`accel-trainer lm --help` and `accel-trainer predict RUN --help` list the flags."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:

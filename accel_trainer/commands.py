@@ -67,13 +67,15 @@ def _load_model(task: Task[Any], weights: StoredWeights, runtime: Runtime) -> nn
     task.load_weights(model, weights.tensors())
     runtime.prepare(model)
     log.info("Using the weights of update %d, from %s.", weights.record["step"], weights.folder)
+    if weights.record.get("chosen_on") == "test":
+        log.warning("These weights were chosen on test data, so their test scores are not a fair result.")
     return model
 
 
 def verify_run(run: Path) -> None:
     """Check every checkpoint, best/ and last/ against their checksums, changing nothing."""
     store = Store(run)
-    named = [folder for name in ("best", "last") if (folder := current(run / name)).exists()]
+    named = [folder for name in ("best", "best_test", "last") if (folder := current(run / name)).exists()]
     folders = [*map(store.folder, store.steps()), *named] or [run] * (run / "model.safetensors").exists()
     if not folders:
         raise UsageError(f"{run} holds no checkpoints or weights. Give a run folder.")

@@ -86,6 +86,8 @@ class EvalConfig:
     """Whether a lower or a higher metric is better."""
     patience: Count | None = None
     """Stop after this many evaluations in a row without improvement."""
+    track_test: bool = False
+    """Also score the test split each time, and keep its best weights in best_test/. They are never the result."""
 
 
 @dataclass

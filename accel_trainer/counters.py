@@ -65,6 +65,7 @@ class Counters:
     since_log: Sums = field(default_factory=Sums)
     this_epoch: Sums = field(default_factory=Sums)
     best: Best = field(default_factory=Best)
+    best_on_test: Best = field(default_factory=Best)
     health: Health = field(default_factory=Health)
 
     def advance(self, examples: int, sums: Sums, applied: bool) -> None:

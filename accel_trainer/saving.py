@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,32 +37,35 @@ class Saver:
         self.writer.check()
         return time.monotonic() - self._saved_at >= self._interval
 
-    def save(self, *, checkpoint: bool, best: bool = False, metrics: dict[str, float] | None = None) -> None:
-        """Begin writing best/, or a checkpoint and last/, or all three. `metrics` are those of the present weights."""
+    def save(self, *, checkpoint: bool, beaten: Sequence[str] = (), metrics: dict[str, float] | None = None) -> None:
+        """Begin writing a checkpoint with last/, and the `beaten` folders. `metrics` are the present weights'."""
         state, counters = self.state, self.state.counters
         if checkpoint:
             self._saved_at = time.monotonic()
             if counters.step != counters.health.good_step:
                 counters.health.unproven_step = counters.step
-        if not self._writes or not (checkpoint or best):
+        if not self._writes or not (checkpoint or beaten):
             return
 
-        evaluated = state.ema.weights()
-        described = {
-            "config.json": self._record,
-            "weights.json": to_json({"step": counters.step, "metrics": metrics or {}}),
-        }
-        beside = {**state.task.assets(), **described}
+        evaluated, run = state.ema.weights(), self.store.run
+        validated = {name: value for name, value in (metrics or {}).items() if name.startswith("val/")}
+
+        def beside(**facts: Any) -> Files:
+            described = to_json({"step": counters.step, "metrics": validated, **facts})
+            return {**state.task.assets(), "config.json": self._record, "weights.json": described}
+
         # best/ goes first, so that no checkpoint ever names best weights that are not on disk.
-        folders: dict[Path, Files] = (
-            {self.store.run / "best": {"model.safetensors": evaluated, **beside}} if best else {}
-        )
+        folders: dict[Path, Files] = {}
+        if "best" in beaten:
+            folders[run / "best"] = {"model.safetensors": evaluated, **beside(chosen_on="val")}
+        if "best_test" in beaten:
+            folders[run / "best_test"] = {"model.safetensors": evaluated, **beside(chosen_on="test", metrics=metrics)}
         if checkpoint:
             averaged = bool(state.ema.averages)
-            files = {**state.files(state.model.state_dict() if averaged else evaluated), **beside}
+            files = {**state.files(state.model.state_dict() if averaged else evaluated), **beside()}
             folders[self.store.folder(counters.step)] = files | ({"ema.safetensors": evaluated} if averaged else {})
-        if checkpoint and (counters.step or (self.store.run / "last").exists()):
-            folders[self.store.run / "last"] = {"model.safetensors": evaluated, **beside}
+        if checkpoint and (counters.step or (run / "last").exists()):
+            folders[run / "last"] = {"model.safetensors": evaluated, **beside()}
         self.writer.write(folders)
         self.retain()
 

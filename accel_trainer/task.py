@@ -86,7 +86,7 @@ class Evaluator(ABC):
 
     @abstractmethod
     def compute(self, states: Sequence[Any]) -> dict[str, float]:
-        """The metrics, from the states of all processes."""
+        """The metrics, from the states of all processes. Names with a slash, like `mae/3`, stay off the screen."""
 
 
 class Task(ABC, Generic[ConfigT]):
@@ -109,6 +109,10 @@ class Task(ABC, Generic[ConfigT]):
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch, progress: Progress) -> Loss:
         """Call `model` once, since it may be wrapped for DDP or compiled. The batch is on its device."""
+
+    def training_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """What to log, given the mean loss and parts over some updates. The place to take a root or a ratio."""
+        return means
 
     def collate(self, examples: list[Any]) -> Batch:
         return default_collate(examples)
@@ -174,8 +178,11 @@ class Task(ABC, Generic[ConfigT]):
         """`accel-trainer predict RUN ...`: parse the rest of the command line, and print or write predictions."""
         raise UsageError(f"The {self.name} task has no predict command.")
 
-    def conclude(self, model: nn.Module) -> dict[str, Any]:
-        """Called on process 0 with the best weights when training ends. The result joins summary.json."""
+    def conclude(self, model: nn.Module, metrics: dict[str, float], folder: Path | None) -> dict[str, Any]:
+        """Called on process 0 with the best weights and their metrics. The result joins summary.json.
+
+        `folder` is the run folder, or None if nothing may be written.
+        """
         return {}
 
 

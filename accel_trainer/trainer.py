@@ -27,6 +27,7 @@ from accel_trainer.runtime.devices import Runtime
 from accel_trainer.runtime.failures import Failure, FailureWatch
 from accel_trainer.runtime.stopping import StopRequests
 from accel_trainer.saving import Saver
+from accel_trainer.selection import HeldOut, Selection
 from accel_trainer.settings.tree import check, run_folder
 from accel_trainer.state import TrainState
 from accel_trainer.step import Step
@@ -82,9 +83,7 @@ class Trainer:
         dataset = get_dataset(task, "train")
         if dataset is None:
             raise UsageError("The training data set is empty.")
-        self.train_data, self.val_data, self.test_data = dataset, get_dataset(task, "val"), get_dataset(task, "test")
-        if self.val_data is None and config.eval.patience:
-            raise UsageError("--eval.patience needs validation data, and there is none.")
+        self.train_data, self.held_out = dataset, HeldOut.of(task)
         self.plan = plan = Plan(config, len(dataset), runtime.world_size, launcher.accumulation())
 
         seed_globals(derive_seed(config.seed, "model"), runtime.device)
@@ -108,6 +107,7 @@ class Trainer:
         record = make_record(task, plan, runtime, lr)
         self.saver = Saver(self.state, store, runtime, record)
         self.reporter = Reporter(task, plan, runtime, store.run, record)
+        self.selection = Selection(self.held_out, self.evaluation, self.state, plan, self.reporter)
 
     def run(self, transcript: Transcript) -> dict[str, Any]:
         if self.checkpoint is None:
@@ -128,7 +128,7 @@ class Trainer:
             reporter.event(state.counters.step, "resume", world_size=self.runtime.world_size)
         if best := self.saver.best():
             reporter.summary["metrics"] = best.record["metrics"]
-        if self.val_data is None:
+        if self.held_out.val is None:
             log.warning("There is no validation data, so there are no best weights; the last ones are the result.")
 
         if self._train() and self._test():
@@ -156,7 +156,9 @@ class Trainer:
         """Load the checkpoint. If the run has nothing left to do, return its summary."""
         self.state.restore(checkpoint)
         step, total = self.state.counters.step, self.plan.total_steps
-        summary = self.runtime.on_main(lambda: resume.completed(self.store.run, step, total, self._out_of_patience()))
+        summary = self.runtime.on_main(
+            lambda: resume.completed(self.store.run, step, total, self.selection.out_of_patience())
+        )
         if summary is None:
             changes = resume.changed_settings(checkpoint, self.task)
             resume.announce(checkpoint, step, total, self.state.optimizer.lr * self.schedule(step), changes)
@@ -167,7 +169,7 @@ class Trainer:
     def _train(self) -> bool:
         """Take updates until the run is done; False if it was asked to stop first. Either way it is saved."""
         # A stop may have interrupted the evaluation of the checkpoint's own update.
-        if self.checkpoint and (self._evaluation_due() or self._done()) and not self._after_update():
+        if self.checkpoint and (self.selection.due() or self._done()) and not self._after_update():
             return False
         while not self._done():
             counters = self.state.counters
@@ -203,43 +205,20 @@ class Trainer:
     def _after_update(self) -> bool:
         """Evaluate and save, as due. False means that the run must stop."""
         counters = self.state.counters
-        metrics, improved = self._validate() if self._evaluation_due() else (None, False)
+        metrics, beaten = self.selection.validate() if self.selection.due() else ({}, [])
         stopping, overdue = self.runtime.any(self.stop.requested_here(), self.saver.overdue())
         checkpoint = stopping or overdue or self._done() or self.plan.checkpoint.due(counters.step)
-        self.saver.save(checkpoint=checkpoint, best=improved, metrics=metrics)
+        self.saver.save(checkpoint=checkpoint, beaten=beaten, metrics=metrics)
         # With a moving average, validation says nothing about the weights that are being trained.
         if (
-            metrics
+            "val/loss" in metrics
             and not self.config.ema.decay
-            and guard.is_sane(metrics.get("val/loss", float("nan")), self.config.guard)
+            and guard.is_sane(metrics["val/loss"], self.config.guard)
         ):
             self.saver.prove()
-        if (checkpoint or improved) and not stopping:
+        if (checkpoint or beaten) and not stopping:
             self.reporter.write_summary(counters)
         return not stopping
-
-    def _evaluation_due(self) -> bool:
-        step = self.state.counters.step
-        due = self.plan.evaluation.due(step) or self._done()
-        return due and self.val_data is not None and self.state.counters.evaluated_step != step
-
-    def _validate(self) -> tuple[dict[str, float] | None, bool]:
-        """The metrics, unless a stop interrupted them, and whether they are the best so far."""
-        counters, settings = self.state.counters, self.config.eval
-        assert self.val_data is not None
-        with self.state.ema.applied():
-            scores = self.evaluation.score(
-                "val", self.val_data, self.plan.progress(counters.step), settings.max_examples
-            )
-        if scores is None:
-            return None, False
-        value = scores.metrics.get(settings.metric if "/" in settings.metric else f"val/{settings.metric}")
-        if value is None:
-            raise UsageError(f"--eval.metric {settings.metric} is not one of the task's: {', '.join(scores.metrics)}.")
-        counters.evaluated_step = counters.step
-        improved = counters.best.consider(counters.step, value, settings.mode)
-        self.reporter.scores(counters.step, scores.metrics, scores.batches, scores.seconds, improved)
-        return scores.metrics, improved
 
     def _roll_back(self, reason: str) -> None:
         failed = self.state.counters
@@ -267,25 +246,22 @@ class Trainer:
         self.model.load_state_dict(best.tensors() if best else self.state.ema.weights())
         if best:
             summary["metrics"], summary["best_step"] = best.record["metrics"], best.record["step"]
-        elif self.val_data is not None and not self.config.debug:
+        elif self.held_out.val is not None and not self.config.debug:
             log.warning("No validation gave a finite %s, so the last weights are the result.", self.config.eval.metric)
-        if self.test_data is not None and not self.config.debug:
-            scores = self.evaluation.score("test", self.test_data, self.plan.progress(counters.step))
+        if self.held_out.test is not None and not self.config.debug:
+            scores = self.evaluation.score("test", self.held_out.test, self.plan.progress(counters.step))
             if scores is None:
                 return False
             self.reporter.scores(counters.step, scores.metrics, scores.batches, scores.seconds)
             summary["metrics"] = summary["metrics"] | scores.metrics
         seed_globals(derive_seed(self.config.seed, "conclude"), self.runtime.device)
+        folder = None if self.config.debug else self.store.run
         with inference(self.model):
-            summary |= self.runtime.on_main(lambda: self.task.conclude(self.model))
+            summary |= self.runtime.on_main(lambda: self.task.conclude(self.model, summary["metrics"], folder))
         return True
 
-    def _out_of_patience(self) -> bool:
-        patience = self.config.eval.patience
-        return patience is not None and self.state.counters.best.stale >= patience
-
     def _done(self) -> bool:
-        return self.state.counters.step >= self.plan.total_steps or self._out_of_patience()
+        return self.state.counters.step >= self.plan.total_steps or self.selection.out_of_patience()
 
     def _ending(self) -> tuple[str, str]:
         if self.state.counters.step >= self.plan.total_steps:

@@ -129,6 +129,12 @@ def cli(*argv, ok=True, **options):
     return _finish(Job("cli", _words(argv), **options), ok)
 
 
+def stop_soon():
+    """As `before`: the run in ./run stops after its first update."""
+    Path("run").mkdir(exist_ok=True)
+    Path("run/STOP").touch()
+
+
 class Word:
     """One word of a command line, spaces and all."""
 

@@ -1,4 +1,4 @@
-"""Language models as users write them."""
+"""Models as users write them."""
 
 import torch.nn.functional as F
 from torch import nn
@@ -33,3 +33,12 @@ def gpt2(vocab_size, context):
 
 def needy(depth):
     return nn.Linear(depth, depth)
+
+
+class LinearForecaster(nn.Module):
+    def __init__(self, input_length, horizon):
+        super().__init__()
+        self.layer = nn.Linear(input_length, horizon)
+
+    def forward(self, inputs):
+        return self.layer(inputs[..., 0].mT).mT

@@ -2,11 +2,21 @@
 
 import json
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
-from harness import assert_same_run, assert_same_tensors, cli, events, free_port, series, summary, toy, weights
+from harness import (
+    assert_same_run,
+    assert_same_tensors,
+    cli,
+    events,
+    free_port,
+    series,
+    stop_soon,
+    summary,
+    toy,
+    weights,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -53,9 +63,7 @@ def test_deterministic_resume_is_bit_identical(run, reference, flags):
 def test_deterministic_resume_of_the_language_model_is_bit_identical(run, reference):
     flags = f"{LM} --deterministic --model.dropout 0.1 --data.context 256"
     cli(flags, "--out", reference)
-    run.mkdir()
-    Path(run, "STOP").touch()
-    cli(flags, "--out", run)
+    cli(flags, "--out", run, before=stop_soon)
     cli(flags, "--out", run)
     assert summary(run)["resumed_from"] == 1
     assert_same_run(run, reference)
@@ -90,3 +98,12 @@ def test_an_update_waits_for_the_device_once(tmp_path, precision):
     ]
     short, long = (output.count("called a synchronizing CUDA operation") for output in outputs)
     assert long - short == 20
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("name", ["stid", "mixer", "agcrn", "stgncde", "dcrnn"])
+def test_each_forecaster_learns(run, name, precision):
+    flags = "--duration 40 --model.width 16 --log.every 10 --eval.every 0 --eval.batch-size 512 --loss.units scaled"
+    cli(f"traffic --model.name {name} --precision {precision} {flags} --out", run)
+    assert summary(run)["metrics"]["test/mae"] < series(run, "train/mae")[10]
+    assert summary(run)["skipped_updates"] < (10 if precision == "fp16" else 1)

@@ -8,7 +8,19 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import ROOT, Word, assert_same_run, assert_same_tensors, cli, real_data, series, snapshot, summary, weights
+from harness import (
+    ROOT,
+    Word,
+    assert_same_run,
+    assert_same_tensors,
+    cli,
+    real_data,
+    series,
+    snapshot,
+    stop_soon,
+    summary,
+    weights,
+)
 
 from accel_trainer import parse
 from accel_trainer.tasks.lm.config import DecoderConfig, LanguageModelConfig
@@ -81,11 +93,6 @@ def test_predict_needs_only_the_weights_folder(trained):
     assert cli("predict copy G --seed 1").stdout != cli("predict copy G --seed 2").stdout
     cli("predict copy Ω", ok=False).refused("'Ω'")
     cli("predict copy G --temperature -1", ok=False).refused("--temperature")
-
-
-def stop_soon():
-    Path("run").mkdir(exist_ok=True)
-    Path("run/STOP").touch()
 
 
 def test_resume_is_exact_and_follows_the_text_and_not_its_path(run, reference, text):

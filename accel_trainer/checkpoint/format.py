@@ -58,7 +58,7 @@ def recover(parent: Path) -> list[Path]:
     """Clear up after a crash in `write_folder` or `remove_folder`. Returns the folders that were left unfinished."""
     unfinished = []
     for path in sorted(parent.glob(".*")):
-        if match := re.fullmatch(r"\.(best|last|step-\d+)\.(partial|replaced|removed)", path.name):
+        if match := re.fullmatch(r"\.(best|best_test|last|step-\d+)\.(partial|replaced|removed)", path.name):
             folder = parent / match[1]
             with writing(folder):
                 if match[2] == "replaced" and not folder.exists():

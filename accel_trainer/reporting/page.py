@@ -20,9 +20,10 @@ STYLE = (
 def write_page(folder: Path, summary: dict[str, Any]) -> None:
     title = html.escape(folder.resolve().name)
     facts = {key: value for key, value in summary.items() if not isinstance(value, dict) and value is not None}
+    results = {name: value for name, value in summary["metrics"].items() if name.count("/") < 2}
     page = (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><style>{STYLE}</style>'
-        f"<h1>{title}</h1>{_table(summary['metrics'])}{_chart(folder / 'metrics.jsonl')}{_table(facts)}</html>\n"
+        f"<h1>{title}</h1>{_table(results)}{_chart(folder / 'metrics.jsonl')}{_table(facts)}</html>\n"
     )
     replace_file(folder / "report.html", page.encode(errors="backslashreplace"))
 

@@ -1,6 +1,7 @@
 """Turns what happens in the loop into log lines, rows of metrics and summary.json."""
 
 import logging
+import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -101,7 +102,7 @@ class Reporter:
 
     def _training_row(self, counters: Counters, update: Measurement, lr: float) -> None:
         step, unit, seconds = counters.step, self.task.unit, self._recent_seconds
-        values = counters.since_log.means() | {"lr": lr, "grad_norm": update.grad_norm}
+        values = self.task.training_metrics(counters.since_log.means()) | {"lr": lr, "grad_norm": update.grad_norm}
         values["examples_per_second"] = self._recent_updates * self.plan.batch_size / seconds
         values |= {f"{unit}_per_second": self._recent_units / seconds} if unit else {}
         values |= {} if update.loss_scale is None else {"loss_scale": update.loss_scale}
@@ -124,7 +125,7 @@ class Reporter:
 
     def _epoch_row(self, counters: Counters) -> None:
         epoch, seconds = self.plan.epoch.passed(counters.step), counters.train_seconds - counters.epoch_began
-        means = counters.this_epoch.means()
+        means = self.task.training_metrics(counters.this_epoch.means())
         self.write({"step": counters.step, **_prefixed("epoch", {"number": epoch, **means, "seconds": seconds})})
         log.info("epoch %d  mean %s  in %s", epoch, _listed(means), format_seconds(seconds))
         counters.this_epoch, counters.epoch_began = Sums(), counters.train_seconds
@@ -224,4 +225,5 @@ def _prefixed(prefix: str, values: dict[str, float]) -> dict[str, float]:
 
 
 def _listed(values: Mapping[str, float | None]) -> str:
-    return "  ".join(f"{name} {float('nan') if value is None else value:.4f}" for name, value in values.items())
+    shown = {name: math.nan if value is None else value for name, value in values.items() if name.count("/") < 2}
+    return "  ".join(f"{name} {value:.4f}" for name, value in shown.items())

@@ -199,7 +199,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
             raise UsageError(f"The prompt has characters that this model never saw: {unknown}. Leave them out.")
         print(printable(self._continue(model, prompt, sampling)))
 
-    def conclude(self, model: nn.Module) -> dict[str, Any]:
+    def conclude(self, model: nn.Module, metrics: dict[str, float], folder: Path | None) -> dict[str, Any]:
         try:
             sample = self._continue(model, "", Sampling(seed=self.config.seed % 2**63))
         except NoLogitsError as error:

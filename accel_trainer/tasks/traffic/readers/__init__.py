@@ -1,0 +1,79 @@
+"""Files of readings and of road graphs. pandas and h5py load only for the formats that need them."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from accel_trainer import UsageError, missing_extra
+from accel_trainer.tasks.traffic.config import FileConfig
+from accel_trainer.tasks.traffic.readers.arrays import read_array
+from accel_trainer.tasks.traffic.series import (
+    ASSUMED_INTERVAL,
+    ASSUMED_START,
+    Floats,
+    Series,
+    show_interval,
+    without_timestamps,
+)
+
+log = logging.getLogger(__name__)
+
+
+def read_series(
+    path: Path, config: FileConfig, sensors: list[str] | None = None, interval: int | None = None
+) -> Series:
+    """`sensors` and `interval` are those of a trained run, which settle what a short file leaves open."""
+    usual = show_interval(interval) if interval else None
+    with _reading(path, "--data.path"):
+        if path.suffix.lower() in (".npz", ".npy"):
+            array = read_array(path, config.key)
+            if array.ndim not in (1, 2, 3) or not array.size:
+                raise UsageError(
+                    f"{path} has shape {array.shape}; expected (steps, sensors) or (steps, sensors, channels)."
+                )
+            found: Series | tuple[Floats, list[str] | None] = array.reshape((*array.shape, 1, 1)[:3]), None
+        else:
+            from accel_trainer.tasks.traffic.readers.layouts import read_table
+
+            found = read_table(path, config, sensors or [], interval)
+
+    if isinstance(found, Series):
+        series = found
+    else:
+        series = without_timestamps(*found, dataclasses.replace(config, interval=config.interval or usual))
+        assumed = [f"--data.start {ASSUMED_START} (a Monday at midnight)"] * (config.start is None)
+        assumed += [f"--data.interval {ASSUMED_INTERVAL}"] * (config.interval is None and usual is None)
+        if assumed and usual is None:
+            log.warning("%s has no timestamps, so this is assumed: %s.", path, " and ".join(assumed))
+    with np.errstate(over="ignore"):
+        series.values = np.require(series.values, np.float32, ["C", "W"])
+    if np.isinf(series.values).any():
+        step, sensor, _ = np.argwhere(np.isinf(series.values))[0]
+        raise UsageError(f"{path}: sensor {series.sensors[sensor]} is infinite at step {step}. Make that reading NaN.")
+    return series
+
+
+def read_graph(path: Path, sensors: list[str], named: bool) -> Floats:
+    """Edge weights, (sensors, sensors), in the order of `sensors`."""
+    with _reading(path, "--data.graph"):
+        from accel_trainer.tasks.traffic.readers.graphs import read_weights
+
+        weights = read_weights(path, sensors, named).astype(np.float32)
+    log.info("%s: %d directed edges.", path, np.count_nonzero(weights) - np.count_nonzero(weights.diagonal()))
+    return weights
+
+
+@contextmanager
+def _reading(path: Path, flag: str) -> Iterator[None]:
+    if not path.is_file():
+        raise UsageError(f"{flag} {path} {'is a folder; name the file in it' if path.is_dir() else 'does not exist'}.")
+    if not path.stat().st_size:
+        raise UsageError(f"{flag} {path} is empty.")
+    try:
+        yield
+    except ModuleNotFoundError:
+        raise missing_extra(f"Reading {path}", "traffic") from None

@@ -1,0 +1,256 @@
+"""The traffic recipe and its commands, end to end, on synthetic readings unless a test says otherwise."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+import torch
+from harness import (
+    ROOT,
+    assert_same_run,
+    assert_same_tensors,
+    cli,
+    events,
+    real_data,
+    series,
+    stop_soon,
+    summary,
+    weights,
+)
+
+from accel_trainer import Draw, Progress, parse
+from accel_trainer.tasks.traffic.config import SeriesConfig, TrafficConfig
+from accel_trainer.tasks.traffic.task import TrafficTask
+from accel_trainer.tasks.traffic.windows import split_windows
+
+pd = pytest.importorskip("pandas")
+
+SMALL = "traffic --model.width 8 --device cpu --precision fp32 --duration 8 --log.every 1 --data.path flow.csv"
+IDS = ["north", "=1+1", "$x^$", "7"]
+
+
+def readings():
+    random = np.random.RandomState(0)
+    values = (100 + 50 * np.sin(np.arange(300)[:, None] / 9 + np.arange(4)) + 5 * random.randn(300, 4)).round(1)
+    values[40:70] = values[255:275, :3] = 0
+    values[282:286, 3] = np.nan
+    return pd.DataFrame(values, pd.date_range("2024-05-13", periods=300, freq="1h", name="time"), IDS)
+
+
+@pytest.fixture(autouse=True)
+def _flow(_isolated):
+    readings().to_csv("flow.csv")
+    np.save("graph.npy", np.eye(4) + np.eye(4, k=1) / 2)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("traffic")
+    readings().to_csv(folder / "flow.csv")
+    cli(
+        SMALL,
+        "--duration 3ep --eval.every 1ep --eval.track-test --data.path",
+        folder / "flow.csv",
+        "--out",
+        folder / "run",
+    )
+    return folder / "run"
+
+
+def plain_metrics(forecast, truth):
+    error, truth = (np.nan_to_num(forecast).astype(float) - truth)[truth > 0], truth[truth > 0]
+    return {"mae": np.abs(error).mean(), "rmse": np.sqrt((error**2).mean()), "mape": 100 * np.abs(error / truth).mean()}
+
+
+def windows_of_the_test_split():
+    return np.lib.stride_tricks.sliding_window_view(readings().fillna(0).to_numpy(np.float32), 24, 0)[-56:].swapaxes(
+        1, 2
+    )
+
+
+def test_results_and_baselines_equal_whole_array_numpy(trained):
+    forecast, truth = (np.load(trained / f"predictions/test_{name}.npy") for name in ("pred", "true"))
+    windows, result = windows_of_the_test_split(), summary(trained)
+    np.testing.assert_array_equal(truth, windows[:, 12:])
+    for suffix, part in (("", slice(None)), ("/1", 0), ("/12", 11)):
+        for name, value in plain_metrics(forecast[:, part], truth[:, part]).items():
+            assert result["metrics"][f"test/{name}{suffix}"] == pytest.approx(value, rel=1e-6)
+
+    known = readings().replace(0, np.nan)[: 166 + 11]
+    average = known.groupby(known.index.hour).mean().to_numpy()[(np.arange(233, 289)[:, None] + np.arange(12)) % 24]
+    expected = {"last_value": windows[:, 11:12], "last_window": windows[:, :12], "historical_average": average}
+    for name, baseline in expected.items():
+        assert result["baselines"][name] == pytest.approx(plain_metrics(baseline, truth), rel=1e-6)
+    assert all(len(series(trained, f"epoch/{name}")) == 3 for name in ("mae", "rmse", "mape"))
+    assert {path.name for path in trained.glob("predictions/*.png")} == {"forecast.png", "error_by_horizon.png"}
+    assert "historical_average" in (trained / "train.log").read_text()
+
+
+@pytest.mark.parametrize(("batch", "processes"), [(1, 1), (7, 2), (64, 1)])
+def test_masked_metrics_do_not_depend_on_batch_size_or_processes(trained, batch, processes):
+    scores = json.loads(
+        cli("evaluate", trained, f"--precision fp32 --eval.batch-size {batch}", processes=processes).stdout
+    )
+    assert scores == pytest.approx(summary(trained)["metrics"], rel=1e-6)
+
+
+def test_thresholds_leave_out_small_truths(trained):
+    flags = "--precision fp32 --metrics.threshold 90 --metrics.mape-threshold 120"
+    scores = json.loads(cli("evaluate", trained, flags).stdout)
+    forecast, truth = (np.load(trained / f"predictions/test_{name}.npy") for name in ("pred", "true"))
+    for name, above in (("rmse", 90), ("mape", 120)):
+        assert scores[f"test/{name}"] == pytest.approx(plain_metrics(forecast, truth * (truth > above))[name], rel=1e-6)
+
+
+def test_weights_chosen_on_test_data_are_marked_and_are_not_the_result(trained):
+    record, tracked = json.loads((trained / "best_test/weights.json").read_text()), series(trained, "tracked_test/mae")
+    assert len(tracked) == 3 and (record["chosen_on"], record["step"]) == ("test", min(tracked, key=tracked.get))
+    assert all(name.startswith(("val/", "test/")) for name in summary(trained)["metrics"])
+    assert "chosen on test data" in cli("evaluate", trained / "best_test").stderr
+
+
+def test_the_test_span_never_reaches_the_scaler_or_the_weights(run, reference):
+    cli(SMALL, "--out", reference)
+    frame = readings()
+    frame.iloc[-56:] *= 100
+    frame.to_csv("flow.csv")
+    cli(SMALL, "--out", run)
+    assert_same_tensors(weights(run, "best"), weights(reference, "best"))
+    known = readings().replace(0, np.nan).to_numpy()[: 166 + 11]
+    assert (run / "best/scaler.json").read_text() == (reference / "best/scaler.json").read_text()
+    expected = {"mean": [pytest.approx(np.nanmean(known))], "std": [pytest.approx(np.nanstd(known))]}
+    assert json.loads((run / "best/scaler.json").read_text()) == expected
+
+
+def test_predict_matches_sensors_by_id_and_gives_timestamps(trained):
+    readings()[-24:-12].assign(other=1.0).iloc[:, ::-1].to_csv("recent.csv", sep=";", decimal=",")
+    table = pd.read_csv(
+        io.StringIO(cli("predict", trained, "recent.csv --precision fp32").stdout), index_col=0, parse_dates=True
+    )
+    assert list(table.columns) == ["north", "'=1+1", "$x^$", "7"] and list(table.index) == list(readings().index[-12:])
+    np.testing.assert_allclose(table, np.load(trained / "predictions/test_pred.npy")[-1], rtol=1e-5)
+
+    for frame, cause in ((readings()[IDS[1:]], "north"), (readings()[-5:], "last 12"), (readings()[::2], "every 2h")):
+        frame.to_csv("recent.csv")
+        cli("predict", trained, "recent.csv", ok=False).refused("recent.csv", cause)
+
+
+@pytest.mark.parametrize("name", ["stid", "mixer", "agcrn", "stgncde", "dcrnn"])
+def test_every_model_runs_on_two_processes_and_resumes_exactly(run, reference, name):
+    flags = f"{SMALL} --duration 4 --eval.every 0 --data.split 6 1 0 --model.name {name} --data.graph graph.npy"
+    flags += " --model.dropout 0.1 --data.gain-jitter 0.05 --model.sampling-decay 2 --loss.weight-penalty 0.01"
+    cli(flags, "--out", reference, processes=2)
+    cli(flags, "--out", run, processes=2, before=stop_soon)
+    cli(flags, "--out", run, processes=2)
+    assert summary(run)["resumed_from"] == 1 and not events(run, "skip")
+    assert_same_run(run, reference)
+    assert len(cli("predict", run, "flow.csv").stdout.splitlines()) == 13
+
+
+@pytest.mark.parametrize("name", ["stid", "mixer", "agcrn", "stgncde", "dcrnn", "own_models:LinearForecaster"])
+def test_lengths_and_channels_are_settings_and_every_model_takes_bf16(run, name):
+    np.save("three.npy", np.stack([readings().to_numpy() * n for n in (1, 2, 3)], 2))
+    outputs = "2" if ":" in name else "2 0"
+    flags = f"--data.input-length 5 --data.horizon 3 --data.input-channels 2 1 0 --data.output-channels {outputs}"
+    result = cli(
+        SMALL, flags, f"--data.path three.npy --data.graph graph.npy --model.name {name} --precision bf16 --out", run
+    )
+    assert "assumed" in result.stdout and not events(run, "skip")
+    assert np.load(run / "predictions/test_pred.npy").shape == (58, 3, 4, 2)[: 3 if ":" in name else 4]
+
+
+def test_a_batch_with_nothing_observed_is_harmless(run):
+    cli(SMALL, "--batch-size 1 --duration 1ep --data.sampling windows --data.split 6 2 0 --out", run)
+    assert None in series(run, "train/loss").values() and not events(run, "skip")
+    assert all(tensor.isfinite().all() for tensor in weights(run).values())
+
+
+def task_for(flags):
+    return TrafficTask(parse(TrafficConfig, f"{SMALL} {flags}".split()[1:]))
+
+
+def batch_of(dataset, indices, epoch=0):
+    return dataset.batch(Draw(indices, np.full_like(indices, epoch), indices.astype(np.uint64), Progress(0, 0, 1)))
+
+
+@pytest.mark.parametrize("units", ["raw", "scaled"])
+@pytest.mark.parametrize(
+    ("name", "formula"),
+    [("mae", np.abs), ("mse", np.square), ("huber", lambda e: np.where(abs(e) < 1, e**2 / 2, abs(e) - 0.5))],
+)
+def test_losses_follow_their_formulas(name, formula, units):
+    task = task_for(
+        f"--loss.name {name} --loss.units {units} --loss.weight-penalty 0.5 --model.name own_models:LinearForecaster"
+    )
+    model, batch = task.build_model(), batch_of(task.dataset("test"), np.arange(56))
+    loss, (mean,), (std,) = (
+        task.loss(model, batch, Progress(0, 0, 1)),
+        task.network.scaler.mean,
+        task.network.scaler.std,
+    )
+    truth = windows_of_the_test_split()[:, 12:]
+    error = (model(batch["inputs"]).detach().numpy() * std + mean - truth)[truth != 0] / (
+        std if units == "scaled" else 1
+    )
+    expected = formula(error).mean() + 0.5 * torch.linalg.norm(model.layer.weight).item()
+    assert (loss.total / loss.count).item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_epoch_of_pairs_has_each_window_of_each_sensor_once():
+    pairs, whole = (task_for(f"--data.sampling {kind}").dataset("train") for kind in ("pairs", "windows"))
+    mixed, plain = (batch_of(dataset, np.arange(166), epoch=3) for dataset in (pairs, whole))
+    assert not torch.equal(mixed["truth"], plain["truth"])
+    for sensor in range(4):
+        found, expected = (
+            sorted(
+                torch.cat(
+                    [batch[key][:, :, sensor].flatten(1) for key in ("inputs", "truth", "time_of_day")], 1
+                ).tolist()
+            )
+            for batch in (mixed, plain)
+        )
+        assert found == expected
+
+
+def test_zero_can_be_a_real_count_but_nan_never_is(run):
+    assert "--data.no-zero-is-missing" in cli(SMALL, "--debug").stdout
+    batch = batch_of(task_for("--data.no-zero-is-missing").dataset("test"), np.arange(56))
+    assert batch["scored"][..., :3, 0].all() and not batch["scored"][..., 3, 0].all()
+
+
+@pytest.mark.parametrize(
+    ("steps", "settings", "sizes"),
+    [
+        (17856, {}, [10700, 3567, 3566]),
+        (17856, {"split_by": "series"}, [10691, 3548, 3548]),
+        (34272, {"split": (7, 1, 2)}, [23974, 3425, 6850]),
+    ],
+)
+def test_the_published_splits(steps, settings, sizes):
+    assert [len(starts) for starts in split_windows(steps, SeriesConfig(**settings)).values()] == sizes
+
+
+def test_mistakes_are_refused_before_anything_is_written(run):
+    cli(SMALL, "--data.horizon 288 --out", run, ok=False).refused("too short", "300 steps")
+    cli(SMALL, "--model.name dcrnn --out", run, ok=False).refused("--data.graph")
+    cli(SMALL, "--data.output-channels 1 --out", run, ok=False).refused("1 channel")
+    assert not run.exists()
+
+
+def test_with_no_data_it_beats_the_baselines_on_a_synthetic_network(run):
+    assert "synthetic" in cli("traffic --duration 300 --eval.every 0 --out", run).stdout
+    assert summary(run)["metrics"]["test/mae"] < min(scores["mae"] for scores in summary(run)["baselines"].values())
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_the_baselines_on_pems08_are_the_published_ones(run, processes):
+    flags = (
+        "--config",
+        ROOT / "recipes/configs/traffic_pems08.toml",
+        "--data.path",
+        real_data("traffic/pems08/PEMS08.npz"),
+    )
+    cli("traffic", *flags, "--duration 1 --model.width 2 --eval.max-examples 4 --out", run, processes=processes)
+    scores = {name: [round(value, 4) for value in found.values()] for name, found in summary(run)["baselines"].items()}
+    assert scores["last_window"] == [34.6608, 50.4515, 21.6314] and scores["last_value"] == [25.2806, 38.6368, 15.6245]

@@ -1,0 +1,82 @@
+"""The forecasters, against references and published sizes."""
+
+import math
+
+import pytest
+import torch
+import traffic_references as references
+from harness import ROOT
+
+from accel_trainer import parse
+from accel_trainer.tasks.traffic.config import ForecasterConfig, TrafficConfig
+from accel_trainer.tasks.traffic.models import build_forecaster, stgncde
+from accel_trainer.tasks.traffic.models.agcrn import Agcrn
+from accel_trainer.tasks.traffic.models.dcrnn import Dcrnn, diffusion_supports, truth_probability
+from accel_trainer.tasks.traffic.models.shape import Shape
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "sensors", "count"),
+    [
+        ("stid", "", 170, 116_684),
+        ("stid", "--model.no-clock-inputs", 170, 115_916),
+        ("agcrn", "", 170, 150_112),
+        ("agcrn", "--model.node-dim 10", 307, 748_810),
+        ("stgncde", "", 170, 374_164 - 170 * 10),
+        ("stgncde", "--model.width 128 --model.layers 3", 170, 2_547_284 - 170 * 10),
+        ("dcrnn", "", 207, 372_352),
+    ],
+)
+def test_presets_have_the_published_parameter_counts(name, flags, sensors, count):
+    config = parse(TrafficConfig, ["--config", str(ROOT / f"recipes/configs/traffic_{name}.toml"), *flags.split()])
+    model = build_forecaster(config, Shape(sensors), torch.eye(sensors).numpy())
+    assert sum(p.numel() for p in model.parameters()) == count
+
+
+def assert_same_outputs_and_gradients(model, ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-5)
+    direction = torch.randn_like(ours)
+    gradients = [torch.autograd.grad((y * direction).mean(), list(model.parameters())) for y in (ours, theirs)]
+    assert all(gradient.any() for gradient in gradients[0])
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("order", "channels"), [(2, 1), (3, 2)])
+def test_agcrn_matches_its_equations(order, channels):
+    torch.manual_seed(0)
+    model = Agcrn(ForecasterConfig(width=8, node_dim=3, order=order), Shape(7, 12, 5, channels, channels))
+    inputs = torch.randn(4, 12, 7, channels)
+    assert_same_outputs_and_gradients(model, model(inputs), references.agcrn(model, inputs))
+
+
+@pytest.mark.parametrize(("missing", "steps", "channels"), [(0.0, 12, 1), (0.3, 12, 1), (0.5, 5, 2)])
+def test_stgncde_matches_torchcde(monkeypatch, missing, steps, channels):
+    pytest.importorskip("torchcde")
+    monkeypatch.setattr(stgncde, "_block_rows", lambda weight: 6)  # Several blocks, and a short last one.
+    torch.manual_seed(0)
+    model = stgncde.StgNcde(ForecasterConfig(width=8, node_dim=3), Shape(5, steps, 4, channels))
+    inputs = torch.randn(4, steps, 5, channels)
+    observed = torch.rand_like(inputs) >= missing
+    if missing:
+        observed[0, :, 0] = observed[1, :3, 1] = observed[2, -2:, 2] = observed[3, 1:, 3] = False
+    path = references.spline(torch.where(observed, inputs, torch.nan))
+    assert_same_outputs_and_gradients(model, model(inputs, observed), references.stgncde(model, path, adjoint=False))
+
+
+def test_diffusion_runs_along_and_against_the_edges():
+    graph = torch.tensor([[0.0, 1, 3], [0, 0, 2], [0, 0, 0]])
+    along = torch.tensor([[0, 0.25, 0.75], [0, 0, 1], [0, 0, 0]]).T
+    against = torch.tensor([[0, 0, 0], [1, 0, 0], [0.6, 0.4, 0]]).T
+    expected = [term for walk in (along, against) for term in (walk, 2 * walk @ walk - torch.eye(3))]
+    torch.testing.assert_close(diffusion_supports(graph, 2), torch.stack(expected))
+
+
+def test_dcrnn_is_fed_the_truth_early_in_training_and_not_late():
+    assert truth_probability(15_000, 2000) == pytest.approx(2000 / (2000 + math.exp(7.5)))
+    torch.manual_seed(0)
+    model = Dcrnn(ForecasterConfig(width=4), Shape(3), torch.ones(3, 3))
+    inputs, clock, targets = torch.randn(2, 12, 3, 1), torch.rand(2, 12, 3), torch.randn(2, 12, 3, 1)
+    free, fed = model(inputs, clock), model(inputs, clock, targets, 0)
+    assert torch.equal(fed[:, 0], free[:, 0]) and not torch.isclose(fed[:, 1], free[:, 1]).all()
+    assert torch.equal(model(inputs, clock, targets, 10**9), free)
+    assert torch.equal(model(inputs, clock, targets * torch.nan, 0), free)
