@@ -43,7 +43,9 @@ def read_text(
         if b"\0" not in "a".encode(encoding) and _looks_binary(raw):
             if _looks_like_utf16(raw):
                 raise UsageError(f"{path} seems to be UTF-16 without a byte order mark. {remedy} (utf-16-le or -be).")
-            raise BinaryFileError(f"{path} is a binary file, not text. Unpack or convert it first.")
+            raise BinaryFileError(
+                f"{path} is a binary file: it holds NUL or control bytes. Unpack or convert it first."
+            )
         text = raw.decode(encoding)
     except LookupError:
         raise UsageError(f"{encoding_flag} {encoding}: unknown encoding. Try cp1252, latin-1 or shift_jis.") from None

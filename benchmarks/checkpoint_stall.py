@@ -5,13 +5,14 @@ import io
 import itertools
 import shutil
 import statistics
+import sys
 import tempfile
 import time
 
 import psutil
 import torch
 from accelerate import Accelerator
-from common import spread
+from common import spread, timed
 from torch import Tensor, nn
 
 from accel_trainer import CheckpointConfig, Config, Loss, Progress, Split, Task, WandbConfig, train
@@ -45,12 +46,13 @@ class Large(Task[Config]):
         entered = time.perf_counter()
         self.memory.append(psutil.Process().memory_info().rss / 2**20)
         if progress.step % EVERY == EVERY - 2:
-            self.theirs.append(time_save_state(batch.device))
+            self.theirs.append(float(timed(__file__, "--peer")[0]))  # In a process of its own, with its own memory.
         self.marks.append((entered, time.perf_counter()))
         return Loss((model(batch) - batch).square().mean(1).sum(), len(batch))
 
 
-def time_save_state(device: torch.device) -> float:
+def time_save_state() -> float:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     model = large_model().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     accelerator = Accelerator()
@@ -82,10 +84,9 @@ def main() -> None:
     print(f"stall / save_state {spread([ours / theirs for ours, theirs in zip(stalls, task.theirs, strict=False)])}")
     print(f"later updates slowed, in all, by {spread(slowed)} s")
     # Before the first of these saves the process already holds the copy of the weights from update 0.
-    quiet = [mib for step, mib in enumerate(task.memory) if step > EVERY and 2 <= step % EVERY < EVERY - 2]
-    extra = max(quiet) - statistics.median(task.memory[2 : EVERY - 2]) + STATE_MIB / 3
+    extra = max(task.memory[EVERY:]) - statistics.median(task.memory[2 : EVERY - 2]) + STATE_MIB / 3
     print(f"extra memory {extra:.0f} MiB, {extra / STATE_MIB:.2f} copies of the state")
 
 
 if __name__ == "__main__":
-    main()
+    print(time_save_state()) if "--peer" in sys.argv else main()

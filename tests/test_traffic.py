@@ -123,6 +123,13 @@ def test_the_test_span_never_reaches_the_scaler_or_the_weights(run, reference):
     assert json.loads((run / "best/scaler.json").read_text()) == expected
 
 
+def test_predict_takes_a_wide_file_after_training_on_a_long_one(run):
+    readings().reset_index().melt("time", var_name="where").to_csv("long.csv", index=False)
+    cli(SMALL, "--data.path long.csv --data.sensor-column where --data.split 6 1 0 --out", run)
+    cli("predict", run, "flow.csv --to next.csv")
+    assert Path("next.csv").read_text() == cli("predict", run, "long.csv").stdout
+
+
 def test_predict_matches_sensors_by_id_and_gives_timestamps(trained):
     readings()[-24:-12].assign(other=1.0).iloc[:, ::-1].to_csv("recent.csv", sep=";", decimal=",")
     table = pd.read_csv(

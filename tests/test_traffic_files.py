@@ -74,6 +74,7 @@ def test_any_csv_dialect_gives_the_same_series(tmp_path_factory, marks, dates, e
         ("a.xlsx", lambda frame, path: frame.to_excel(path, startrow=2, startcol=1)),
         ("a.csv", lambda frame, path: frame.rename_axis(None).to_csv(path)),
         ("a.csv", lambda frame, path: frame.reset_index().to_csv(path)),
+        ("a.csv", lambda frame, path: frame.assign(remarks="checked").to_csv(path)),
         ("a.csv", lambda frame, path: long(frame).to_csv(path)),
         ("a.csv", lambda frame, path: long(frame).to_csv(path, header=False, index=False)),
         ("a.csv", lambda frame, path: pd.concat([frame, frame]).to_csv(path)),
@@ -156,6 +157,7 @@ def test_several_value_columns_become_channels():
         ("t,a\n1970-01-01 00:00,1\n2024-01-01 00:00,1\n2024-01-01 00:05,1\n2024-01-01 00:10,1\n", "line 2: .*missing"),
         ("a;b\n1,234;5\n2,345;6\n", "--data.decimal"),
         ("a,b\n1,2\n,\n3,4\n", "line 3.*--data.empty-rows"),
+        ("time,id,v\n2024-01-01,x,1\n2024-01-02,X,2\n", "line 3: sensor 'X' looks like 'x' of line 2"),
         ("a,a\n1,2\n3,4\n", "more than one column"),
         ("\n\n", "empty"),
     ],
@@ -199,6 +201,7 @@ def test_a_graph_is_the_same_in_every_form_and_follows_the_ids():
     backwards.to_csv("labelled.csv")
     backwards.to_csv("headed.csv", index=False)
     Path("edges.csv").write_text("from;to;weight\na2;a10;0,5\na10;b 1;0,25\nb 1;a2;0,125\na2;a10;0,5\n")
+    Path("reordered.csv").write_text("weight,note,to,from\n0.5,x,a10,a2\n0.25,y,b 1,a10\n0.125,z,a2,b 1\n")
     for protocol in (0, 2, 5):
         Path(f"{protocol}.pkl").write_bytes(pickle.dumps([IDS[::-1], {}, backwards.to_numpy().copy()], protocol))
     for path in Path().iterdir():

@@ -130,8 +130,8 @@ def _write_file(path: Path, content: Tensors | bytes) -> dict[str, int | str]:
 
 
 def _describe(path: Path) -> dict[str, int | str]:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**23):  # Large blocks, since each one takes the GIL from the training thread.
-            digest.update(block)
+    digest, block = hashlib.sha256(), memoryview(bytearray(2**21))
+    with path.open("rb", buffering=0) as file:
+        while size := file.readinto(block):
+            digest.update(block[:size])
         return {"bytes": file.tell(), "sha256": digest.hexdigest()}

@@ -57,7 +57,7 @@ def flag(key: str) -> str:
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """`was -> is` for each changed value. A key that only one side has, as between versions, is no change."""
-    old, new = flatten(before), flatten(json.loads(json.dumps(now, default=str)))
+    old, new = (flatten(json.loads(json.dumps(tree, default=str))) for tree in (before, now))
     return {key: f"{old[key]} -> {value}" for key, value in new.items() if key in old and old[key] != value}
 
 

@@ -15,8 +15,8 @@ from accel_trainer.tasks.traffic.config import FileConfig, SeriesConfig
 from accel_trainer.tasks.traffic.series import Floats, Series, show_time
 
 
-def parse_request(argv: list[str], trained: SeriesConfig) -> tuple[str, str | None, SeriesConfig]:
-    """The file to read, the file to write, and how to read."""
+def parse_request(argv: list[str], trained: SeriesConfig) -> tuple[str, str | None, list[SeriesConfig]]:
+    """The file to read, the file to write, and the ways to try reading: as the training file was, then afresh."""
     parser = argparse.ArgumentParser("accel-trainer predict RUN", description="Forecast the steps after a file's last.")
     parser.add_argument("recent", help="the latest readings, in any format that training takes")
     parser.add_argument("--to", "--out", help="write the CSV here, and not to standard output")
@@ -25,11 +25,10 @@ def parse_request(argv: list[str], trained: SeriesConfig) -> tuple[str, str | No
         flag = f"--data.{setting.name.replace('_', '-')}"
         parser.add_argument(flag, dest=setting.name, choices=choices, help="as in training")
     given = {name: value for name, value in vars(parser.parse_args(argv)).items() if value is not None}
-    options: dict[str, typing.Any] = {"start": None}
-    options |= {name: None if value == "None" else value for name, value in given.items()}
-    recent, to = options.pop("recent"), options.pop("to", None)
-    # The file is taken to be laid out as the training file was, but it begins at another time.
-    return recent, to, dataclasses.replace(trained, **options)
+    recent, to = given.pop("recent"), given.pop("to", None)
+    afresh = dataclasses.asdict(FileConfig(timezone=trained.timezone))
+    as_trained: dict[str, typing.Any] = {"start": None, "interval": None}
+    return recent, to, [dataclasses.replace(trained, **base | given) for base in (as_trained, afresh)]
 
 
 def forecast_csv(series: Series, forecast: Floats, channels: tuple[int, ...], zone_name: str | None) -> str:

@@ -200,8 +200,11 @@ class TrafficTask(Task[TrafficConfig]):
 
     def predict(self, model: nn.Module, argv: list[str]) -> None:
         data, network = self.config.data, self.network
-        path, to, reading = predict.parse_request(argv, data)
-        series = load_series(path, reading, network)
+        path, to, (reading, afresh) = predict.parse_request(argv, data)
+        try:
+            series = load_series(path, reading, network)
+        except UsageError:
+            series = load_series(path, afresh, network)
         if not series.dated:
             raise UsageError(f"{path} has no timestamps. Give the time of its first row with --data.start.")
         series = network.adapt(series, path)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -102,7 +103,7 @@ def _text_rows(path: Path, encoding: str | None) -> tuple[list[tuple[int, list[s
     # Readings repeat, so sharing equal strings saves most of the memory.
     shared: dict[str, str] = {}
     try:
-        rows = [(reader.line_num, [shared.get(c) or shared.setdefault(c, c.strip()) for c in row]) for row in reader]
+        rows = [(reader.line_num, [shared.get(c) or shared.setdefault(c, as_text(c)) for c in row]) for row in reader]
     except csv.Error as error:
         raise UsageError(f"{path}, line {reader.line_num}: {error}. Is a quote left open?") from None
     return [(line, row) for line, row in rows if len(row) > 1 or any(row)], separator
@@ -146,7 +147,7 @@ def as_text(value: Any) -> str:
         return value.isoformat()
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    return "" if value is None or value != value else str(value).strip()
+    return "" if value is None or value != value else unicodedata.normalize("NFC", str(value).strip())
 
 
 def to_numbers(cells: NDArray[np.object_], where: Cells, names: Sequence[str], decimal: str) -> NDArray[np.float64]:

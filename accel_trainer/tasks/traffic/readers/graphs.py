@@ -32,8 +32,8 @@ def read_weights(path: Path, sensors: list[str], named: bool) -> Matrix:
         matrix = _from_arrays(path, len(sensors))
     else:
         cells = read_cells(path, FileConfig())
-        if _is_edge_list(cells, len(sensors)):
-            return _from_edges(cells, sensors)
+        if (columns := _edge_columns(cells, len(sensors))) is not None:
+            return _from_edges(replace(cells, grid=cells.grid[:, columns]), sensors)
         matrix, ids = _from_dense(cells)
 
     _require_size(path, matrix.shape, len(sensors))
@@ -72,10 +72,19 @@ def _closeness(distances: Matrix) -> Matrix:
     return weights
 
 
-def _is_edge_list(cells: Cells, sensors: int) -> bool:
+def _edge_columns(cells: Cells, sensors: int) -> list[int] | None:
+    """Where an edge list has its two ends and its value, or None for a dense matrix."""
     rows, columns = cells.grid.shape
-    headed = re.match(r"from|source|src|origin|start", cells.grid[0, 0], re.IGNORECASE)
-    return columns in (2, 3) and bool(headed or not {rows, columns} <= {sensors, sensors + 1})
+    names = "from|source|src|origin", "to|target|dst|dest(ination)?", "cost|dist(ance)?|length|weight"
+    found = [
+        [i for i, cell in enumerate(cells.grid[0]) if re.match(rf"({name})(_|\b)", cell.lower())] for name in names
+    ]
+    if found[0] and found[1]:
+        ends = [found[0][0], found[1][0]]
+        if len(values := found[2] or [column for column in range(columns) if column not in ends]) > 1:
+            raise UsageError(f"The graph {cells.path} needs exactly one column named cost, distance or weight.")
+        return ends + values
+    return list(range(columns)) if columns in (2, 3) and not {rows, columns} <= {sensors, sensors + 1} else None
 
 
 def _from_edges(cells: Cells, sensors: list[str]) -> Matrix:

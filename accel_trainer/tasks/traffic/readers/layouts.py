@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -86,11 +87,13 @@ def read_table(
                     "readings or nothing at all. Give --data.empty-rows missing or skip."
                 )
             table = _load(path, config, known, keep_empty_rows=True)
+        columns = _without_notes(table, columns)
         return table.numbers(columns, config.decimal)[..., None], _sensor_ids(table, columns)
 
     if config.start is not None:
         log.warning("%s has timestamps, so --data.start is not used.", path)
     if (sensor_column := _sensor_column(table, times, columns, config)) is None:
+        columns = _without_notes(table, columns)
         ids, which = _sensor_ids(table, columns), np.zeros(len(times), np.int64)
         readings = table.numbers(columns, config.decimal)
     else:
@@ -223,6 +226,23 @@ def _value_columns(table: Table, others: list[int], config: FileConfig) -> list[
     return numeric or others
 
 
+def _without_notes(table: Table, columns: list[int]) -> list[int]:
+    """In a wide table, a column that has words and never a digit is no sensor."""
+    if table.names is None:
+        return columns
+    worded = (
+        c for c in columns if table.frame[c].dtype.kind not in "biuf" and not any(map(NUMBER.match, table.sample(c)))
+    )
+    texts = {c: "".join(t for t in map(as_text, table.frame[c].unique()) if t.lower() not in MISSING) for c in worded}
+    notes = [column for column, text in texts.items() if text and not re.search(r"\d", text)]
+    if not notes or notes == columns:
+        return columns
+    log.warning(
+        "%s: column %s holds no numbers, and is left out.", table.source.path, ", ".join(map(table.name, notes))
+    )
+    return [column for column in columns if column not in notes]
+
+
 def _sensor_ids(table: Table, columns: list[int]) -> list[str] | None:
     if table.names is None:
         return None
@@ -240,6 +260,14 @@ def _long_ids(table: Table, column: int) -> tuple[list[str], Integers]:
     texts = [re.sub(r"^(\d+)\.0$", r"\1", as_text(value)) for value in unique]
     if "" in texts:
         raise UsageError(f"{table.place(int(np.argmax(codes == texts.index(''))))}: there is no sensor id. Add it.")
+    alike: dict[str, int] = {}
+    for index, text in enumerate(texts):
+        first = alike.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), index)
+        if texts[first] != text:
+            raise UsageError(
+                f"{table.place(int(np.argmax(codes == index)))}: sensor {text!r} looks like {texts[first]!r} of line "
+                f"{table.source.lines[np.argmax(codes == first)]}. Spell them alike, or make them plainly different."
+            )
     ids = sorted(set(texts), key=lambda text: (re.sub(r"\d+", lambda digits: digits[0].zfill(30), text), text))
     places = {sensor: index for index, sensor in enumerate(ids)}
     return ids, np.array([places[text] for text in texts])[codes]
