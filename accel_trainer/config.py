@@ -26,8 +26,8 @@ class OptimConfig:
     """Peak learning rate. The default suits the optimizer and the task."""
     adam_lr: NonNegative = 0.003
     """Under Muon, the peak learning rate of the parameters left to AdamW."""
-    weight_decay: NonNegative = 0.01
-    """Decoupled for adamw and muon, L2 for adam and sgd. Never applied to norms and biases."""
+    weight_decay: NonNegative | None = None
+    """Decoupled for adamw and muon (default: the task's), L2 for adam and sgd (default: 0). Spares norms and biases."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     """Adam's decay rates."""
     eps: Positive = 1e-8

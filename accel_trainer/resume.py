@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 
 
 def find_checkpoint(store: Store) -> Path | None:
-    """Lock the run folder, if it exists, and return the checkpoint to resume from. None means a fresh start."""
-    if not store.run.exists():
+    """Lock the run folder, unless it is new, and return the checkpoint to resume from. None means a fresh start."""
+    if not any(store.run.glob("*")):
         return None
     store.lock()
     config = store.run / "config.json"

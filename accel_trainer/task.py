@@ -95,6 +95,8 @@ class Task(ABC, Generic[ConfigT]):
     name: ClassVar[str] = "task"
     #: What Loss.count counts, such as "tokens", if its total and rate are worth reporting.
     unit: ClassVar[str | None] = None
+    #: The default for optimizers that decouple it. As L2 the same number would be far too strong.
+    weight_decay: ClassVar[float] = 0.01
 
     def __init__(self, config: ConfigT) -> None:
         self.config = config

@@ -96,15 +96,14 @@ class Trainer:
             resume.require_same_run(self.checkpoint, identity)
 
         wrapped = runtime.prepare(model, plan.total_steps)
-        lr = task.default_lr() if config.optim.lr is None else config.optim.lr
-        optimizer = Optimizer(model, task.parameter_groups(model), config.optim, lr, runtime.has_fast_bf16)
+        optimizer = Optimizer.for_task(task, model, runtime.has_fast_bf16)
         self.schedule = Schedule(config.schedule, plan)
         self.step = Step(task, model, wrapped, optimizer, runtime)
         self.state = TrainState(task, model, optimizer, runtime.scaler, identity)
         eval_batch_size = config.eval.batch_size or task.eval_batch_size(plan.micro_batch_size)
         self.evaluation = Evaluation(task, model, runtime, eval_batch_size, stop.requested)
 
-        record = make_record(task, plan, runtime, lr)
+        record = make_record(task, plan, runtime, optimizer.lr)
         self.saver = Saver(self.state, store, runtime, record)
         self.reporter = Reporter(task, plan, runtime, store.run, record)
         self.selection = Selection(self.held_out, self.evaluation, self.state, plan, self.reporter)

@@ -32,10 +32,7 @@ class BareLoop:
         self.task, self.model, config = task, task.build_model().to(device), task.config
         self.dtype = {"bf16": torch.bfloat16, "fp32": None}[config.precision]
         self.device = device
-        groups = task.parameter_groups(self.model)
-        self.optimizer = Optimizer(
-            self.model, groups, config.optim, config.optim.lr or task.default_lr(), bool(self.dtype)
-        )
+        self.optimizer = Optimizer.for_task(task, self.model, bool(self.dtype))
         dataset: Any = task.dataset("train")
         indices = np.random.default_rng(0).integers(len(dataset), size=(TURN, config.batch_size))
         self.progress = Progress(0, 0, 1)

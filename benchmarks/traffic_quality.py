@@ -11,10 +11,10 @@ from common import ROOT, real_data, run_recipe
 # Reduced sizes, so that each takes under a minute.
 LOS_LOOP = {
     "stid": "--duration 300",
-    "agcrn": "--duration 150 --batch-size 8 --model.width 16 --optim.name adam --optim.lr 0.02",
-    "stgncde": "--duration 100 --batch-size 4 --model.width 12 --model.node-dim 4 --optim.name adam --optim.lr 0.01",
+    "agcrn": "--duration 150 --batch-size 8 --model.width 16 --optim.name adamw --optim.lr 0.02",
+    "stgncde": "--duration 100 --batch-size 4 --model.width 12 --model.node-dim 4 --optim.name adamw --optim.lr 0.01",
     "dcrnn": "--duration 120 --batch-size 4 --model.width 16 --model.layers 1 --model.sampling-decay 5 "
-    "--optim.name adam --optim.lr 0.02",
+    "--optim.name adamw --optim.lr 0.02",
 }
 
 

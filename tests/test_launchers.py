@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+from importlib.metadata import version
 
 import psutil
 import pytest
@@ -89,6 +90,8 @@ def test_the_launchers_own_flags_are_honoured(run, tmp_path):
     ],
 )
 def test_stopping_the_launcher_saves_the_run_and_leaves_no_process(run, tmp_path, name, how, reason):
+    if (name, how) == ("accelerate", "SIGTERM") and version("accelerate").startswith("1.15."):
+        reason = "launcher died"  # That version does not pass the signal on.
     flags = ["--out", run, "--duration", "1000000", "--eval.every", "0", "--workers", "1"]
     with launched([*launcher(name), TOY, *flags], tmp_path / "log") as process:
         wait_until(lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size)

@@ -45,6 +45,12 @@ def test_optimizer_matches_torch_and_spares_norms_and_biases_from_decay(name, bu
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
+@pytest.mark.parametrize(("name", "decay"), [("adamw", 0.01), ("muon", 0.01), ("adam", 0), ("sgd", 0)])
+def test_the_default_weight_decay_is_never_applied_as_l2(name, decay):
+    optimizer = Optimizer.for_task(Toy(ToyConfig(optim=OptimConfig(name))), Net(ToyModel()), bf16=False)
+    assert max(group["weight_decay"] for part in optimizer.parts for group in part.param_groups) == decay
+
+
 def test_muon_takes_hidden_matrices_only():
     model = nn.Sequential(nn.Embedding(9, 16), nn.Linear(16, 16), nn.LayerNorm((16, 16)), nn.Linear(16, 9))
     optimizer = Optimizer(model, Toy(ToyConfig()).parameter_groups(model), OptimConfig("muon"), 0.02)

@@ -2,6 +2,7 @@
 
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -218,6 +219,14 @@ def test_an_epoch_of_pairs_has_each_window_of_each_sensor_once():
             for batch in (mixed, plain)
         )
         assert found == expected
+
+
+@pytest.mark.parametrize(("interval", "days"), [("3h", set(range(7))), ("1h", {0, 5}), ("30m", {0})])
+def test_weekdays_are_merged_when_training_sees_too_few_of_them(interval, days):
+    np.save("flow.npy", readings().to_numpy())
+    task = task_for(f"--data.path flow.npy --data.start 2024-05-13 --data.interval {interval}")
+    batches = [batch_of(task.dataset(split), np.arange(55)) for split in ("train", "val", "test")]
+    assert {day for batch in batches for day in batch["weekday"].unique().tolist()} == days
 
 
 def test_zero_can_be_a_real_count_but_nan_never_is(run):

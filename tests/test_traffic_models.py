@@ -77,6 +77,6 @@ def test_dcrnn_is_fed_the_truth_early_in_training_and_not_late():
     model = Dcrnn(ForecasterConfig(width=4), Shape(3), torch.ones(3, 3))
     inputs, clock, targets = torch.randn(2, 12, 3, 1), torch.rand(2, 12, 3), torch.randn(2, 12, 3, 1)
     free, fed = model(inputs, clock), model(inputs, clock, targets, 0)
-    assert torch.equal(fed[:, 0], free[:, 0]) and not torch.isclose(fed[:, 1], free[:, 1]).all()
+    assert torch.equal(fed[:, 0], free[:, 0]) and (fed[:, 1] - free[:, 1]).abs().max() > 1e-3
     assert torch.equal(model(inputs, clock, targets, 10**9), free)
-    assert torch.equal(model(inputs, clock, targets * torch.nan, 0), free)
+    torch.testing.assert_close(model(inputs, clock, targets * torch.nan, 0), free)

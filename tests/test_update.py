@@ -141,6 +141,7 @@ def test_loss_scale_never_reaches_zero(run):
     [("--batch-size 7", 2, "6 or 8"), ("--batch-size 10 --micro-batch-size 4", 1, "--micro-batch-size 2")],
 )
 def test_batch_that_cannot_be_split_is_refused_before_anything_is_written(run, flags, processes, remedy):
+    run.mkdir()
     result = toy(run, flags, processes=processes, ok=False).refused("cannot be split", remedy)
     assert result.output.count("cannot be split") == 1
-    assert not run.exists()
+    assert not list(run.iterdir())

@@ -1,6 +1,7 @@
 """The optimizer that the settings ask for, with its state keyed by parameter name."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from accel_trainer.config import OptimConfig
 from accel_trainer.errors import UsageError
 from accel_trainer.optim.muon import Muon
-from accel_trainer.task import ParameterGroup
+from accel_trainer.task import ParameterGroup, Task
 
 
 class Optimizer:
@@ -25,7 +26,7 @@ class Optimizer:
         for group in groups:
             if parameters := [parameter for parameter in group.parameters if parameter.requires_grad]:
                 peak = group.lr_scale * (config.adam_lr if muon and not group.hidden else lr)
-                decay = config.weight_decay if group.decay else 0.0
+                decay = (config.weight_decay or 0.0) if group.decay else 0.0
                 settings = {"params": parameters, "lr": peak, "peak_lr": peak, "weight_decay": decay}
                 (hidden if muon and group.hidden else others).append(settings)
         if not hidden and not others:
@@ -41,6 +42,16 @@ class Optimizer:
             adam = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW
             self.parts.append(adam(others, betas=config.betas, eps=config.eps, fused=True))
         self.parameters: list[Tensor] = [p for part in self.parts for p in _parameters(part)]
+
+    @classmethod
+    def for_task(cls, task: Task[Any], model: nn.Module, bf16: bool) -> Self:
+        """With the task's defaults for what the settings leave open."""
+        config = task.config.optim
+        if config.weight_decay is None and config.name in ("adamw", "muon"):
+            config = replace(config, weight_decay=task.weight_decay)
+        return cls(
+            model, task.parameter_groups(model), config, task.default_lr() if config.lr is None else config.lr, bf16
+        )
 
     def step(self, lr_factor: float) -> None:
         for part in self.parts:

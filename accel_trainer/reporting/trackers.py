@@ -19,6 +19,8 @@ from accel_trainer.reporting.jsonl import Row, rows_backwards
 log = logging.getLogger(__name__)
 
 WANDB_TIMEOUT_SECONDS = 30.0
+# A killed job loses only the end of its W&B file, so resuming late need not cost more than resuming early.
+MAX_RESENT_ROWS = 1000
 
 
 def require_libraries(config: Config) -> None:
@@ -77,7 +79,7 @@ class Trackers:
         text = self._flushed.read_text() if self._flushed.exists() else ""
         safe = int(text) if text.isdigit() else 0
         rows = itertools.takewhile(lambda row: row["step"] > safe, (row for _, row in rows_backwards(metrics)))
-        for row in reversed(list(rows)):
+        for row in reversed(list(itertools.islice(rows, MAX_RESENT_ROWS))):
             self._wandb.log(row)
 
     def write(self, row: Row) -> None:

@@ -60,7 +60,7 @@ class LanguageModelConfig(Config):
     batch_size: Count = 12
     """Examples per update, over all processes."""
     optim: OptimConfig = field(
-        default_factory=lambda: OptimConfig("muon", adam_lr=0.006, weight_decay=0.06, betas=(0.8, 0.95), momentum=0.85)
+        default_factory=lambda: OptimConfig("muon", adam_lr=0.006, betas=(0.8, 0.95), momentum=0.85)
     )
     schedule: ScheduleConfig = field(default_factory=lambda: ScheduleConfig(warmup="1%", decay="80%"))
     data: TextConfig = field(default_factory=TextConfig)

@@ -64,7 +64,7 @@ def generate(model: nn.Module, prompt: list[int], vocab_size: int, context: int,
 
 
 def _choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
-    if sampling.temperature == 0 or not logits.max().isfinite():
+    if sampling.temperature == 0 or sampling.top_k == 1 or not logits.max().isfinite():
         return int(logits.argmax())
     values, tokens = logits.topk(min(sampling.top_k or len(logits), len(logits)))
     weights = ((values - values[0]) / sampling.temperature).softmax(0)

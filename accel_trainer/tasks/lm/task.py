@@ -48,6 +48,7 @@ CONVOLUTION_LR_SCALE = 3.0
 class LanguageModelTask(Task[LanguageModelConfig]):
     name = "lm"
     unit = "tokens"
+    weight_decay = 0.06
 
     def __init__(self, config: LanguageModelConfig) -> None:
         super().__init__(config)

@@ -143,7 +143,7 @@ class TrafficConfig(Config):
     """Updates (500) or epochs (3ep)."""
     batch_size: Count = 12
     """Windows per update, over all processes."""
-    optim: OptimConfig = field(default_factory=lambda: OptimConfig("muon", adam_lr=0.006, weight_decay=0.06, clip=5.0))
+    optim: OptimConfig = field(default_factory=lambda: OptimConfig("muon", adam_lr=0.006, clip=5.0))
     schedule: ScheduleConfig = field(default_factory=lambda: ScheduleConfig(decay="80%"))
     eval: EvalConfig = field(default_factory=lambda: EvalConfig(metric="mae"))
     log: LogConfig = field(default_factory=lambda: LogConfig(every=20))

@@ -13,7 +13,7 @@ import numpy as np
 from accel_trainer import UsageError, read_json
 from accel_trainer.tasks.traffic.config import SeriesConfig
 from accel_trainer.tasks.traffic.readers import read_graph, read_series
-from accel_trainer.tasks.traffic.series import Floats, Series, show_interval, show_time
+from accel_trainer.tasks.traffic.series import DAY_MS, Floats, Series, show_interval, show_time, weekday
 from accel_trainer.tasks.traffic.synthetic import road_network
 from accel_trainer.tasks.traffic.windows import Scaler
 
@@ -56,6 +56,15 @@ def load_series(path: str | None, config: SeriesConfig, known: "Network | None" 
     return series
 
 
+def _learnable_weekdays(series: Series, training_steps: int) -> list[int]:
+    """A weekday that training saw once is memorised, and one that it never saw is noise. Such days are merged."""
+    if training_steps * series.interval >= 14 * DAY_MS:
+        return list(range(7))
+    weekend = weekday(series.clock[:training_steps]) >= 5
+    both = min(weekend.sum(), (~weekend).sum()) * series.interval >= DAY_MS
+    return [0, 0, 0, 0, 0, 5, 5] if both and series.dated else [0] * 7
+
+
 @dataclass
 class Network:
     sensors: list[str]
@@ -63,6 +72,7 @@ class Network:
     interval: int
     scaler: Scaler
     graph: Floats | None
+    weekdays: list[int]  # The day that the model is told, for each day from Monday.
 
     @classmethod
     def of(cls, series: Series, config: SeriesConfig, training_steps: int, earlier: "Network | None") -> Self:
@@ -80,9 +90,9 @@ class Network:
             graph: Floats | None = read_graph(Path(config.graph).expanduser(), series.sensors, series.named)
         else:
             graph = road_network()[1] if config.path is None else (earlier.graph if earlier else None)
-        return cls(
-            series.sensors, series.named, series.interval, earlier.scaler if earlier else Scaler.fit(known), graph
-        )
+        scaler = earlier.scaler if earlier else Scaler.fit(known)
+        weekdays = earlier.weekdays if earlier else _learnable_weekdays(series, training_steps)
+        return cls(series.sensors, series.named, series.interval, scaler, graph, weekdays)
 
     @cached_property
     def files(self) -> dict[str, bytes]:
@@ -91,6 +101,7 @@ class Network:
             sources, targets = self.graph.nonzero()
             edges = [sources.tolist(), targets.tolist(), self.graph[sources, targets].tolist()]
         network = {"sensors": self.sensors, "named": self.named, "interval_ms": self.interval, "edges": edges}
+        network["weekdays"] = self.weekdays
         documents: dict[str, Any] = {"network.json": network, "scaler.json": dataclasses.asdict(self.scaler)}
         return {name: json.dumps(document).encode() for name, document in documents.items()}
 
@@ -102,7 +113,7 @@ class Network:
             graph = np.zeros((len(stored["sensors"]),) * 2, np.float32)
             graph[sources, targets] = weights
         scaler = Scaler(**read_json(folder / "scaler.json"))
-        return cls(stored["sensors"], stored["named"], stored["interval_ms"], scaler, graph)
+        return cls(stored["sensors"], stored["named"], stored["interval_ms"], scaler, graph, stored["weekdays"])
 
     def adapt(self, series: Series, path: str) -> Series:
         """Other readings, with this network's sensors in this network's order."""

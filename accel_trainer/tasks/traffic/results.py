@@ -71,7 +71,7 @@ def plot_forecast(folder: Path, test: Windows) -> None:
         for h in sorted({1, config.horizon}):
             axes.plot(times[h - 1 :][: len(forecast)], forecast[:, h - 1, sensor], linewidth=1, label=f"horizon {h}")
         axes.set_title(f"sensor {series.sensors[sensor]}", loc="left", parse_math=False)
-    figure.axes[0].legend(ncols=3)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=3)
     figure.autofmt_xdate()
     _save(figure, folder / "forecast.png")
 
@@ -82,6 +82,7 @@ def plot_errors(folder: Path, metrics: dict[str, Any], baselines: Baselines, hor
         axes.plot(steps, [metrics[f"test/{name}/{h}"] for h in steps], marker="o", label="model")
         for index, (baseline, scores) in enumerate(baselines.items(), 1):
             axes.axhline(scores[name], color=f"C{index}", linestyle=":", label=f"{baseline}, pooled")
+        axes.xaxis.get_major_locator().set_params(integer=True)
         axes.set(xlabel="horizon", title=f"test {name.upper()}" + " (%)" * (name == "mape"), ylim=(0, None))
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     _save(figure, folder / "error_by_horizon.png")

@@ -44,6 +44,7 @@ EVAL_PAIRS = 4096
 
 class TrafficTask(Task[TrafficConfig]):
     name = "traffic"
+    weight_decay = 0.06
 
     def __init__(self, config: TrafficConfig) -> None:
         super().__init__(config)
@@ -80,12 +81,18 @@ class TrafficTask(Task[TrafficConfig]):
     def dataset(self, split: Split) -> Windows | None:
         if split not in self.splits:
             return None
-        data, scaler = self.config.data, self.network.scaler
+        data, scaler, weekdays = self.config.data, self.network.scaler, self.network.weekdays
         if split != "train":
-            return Windows(self.series, self.splits[split], data, scaler)
+            return Windows(self.series, self.splits[split], data, scaler, weekdays)
         pairs = data.sampling == "pairs" or (data.sampling == "auto" and self.config.model.name == "stid")
         return Windows(
-            self.series, self.splits[split], data, scaler, self.config.seed if pairs else None, data.gain_jitter
+            self.series,
+            self.splits[split],
+            data,
+            scaler,
+            weekdays,
+            self.config.seed if pairs else None,
+            data.gain_jitter,
         )
 
     def build_model(self) -> nn.Module:
@@ -213,7 +220,7 @@ class TrafficTask(Task[TrafficConfig]):
                 f"{path} has {len(series.values)} steps, and the model needs the last {data.input_length}."
             )
         start, zero = len(series.values) - data.input_length, np.zeros(1, np.int64)
-        windows = Windows(series, range(start, start + 1), data, network.scaler)
+        windows = Windows(series, range(start, start + 1), data, network.scaler, network.weekdays)
         batch = windows.batch(Draw(zero, zero, zero.astype(np.uint64), Progress(0, 0, 0)))
         if silent := int((~batch["observed"][0].any(0).any(1)).sum()):
             log.warning("%d sensor(s) have no reading in the last %d steps.", silent, data.input_length)

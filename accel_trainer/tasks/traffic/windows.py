@@ -59,6 +59,7 @@ class Windows(BatchDataset):
         starts: range,
         config: SeriesConfig,
         scaler: Scaler,
+        weekdays: list[int],
         pair_seed: int | None = None,
         jitter: float = 0.0,
     ) -> None:
@@ -68,7 +69,7 @@ class Windows(BatchDataset):
         self._mean, self._std = (np.array(values, np.float32)[self._inputs] for values in (scaler.mean, scaler.std))
         # A gap looks as it does in the files that mark gaps with zero. Where zero is a count, it looks like the mean.
         self._filler = -self._mean / self._std if config.zero_is_missing else np.zeros_like(self._mean)
-        self._time_of_day, self._weekday = time_of_day(series.clock), weekday(series.clock)
+        self._time_of_day, self._weekday = time_of_day(series.clock), np.array(weekdays)[weekday(series.clock)]
         self._offsets: dict[int, Integers] = {}
 
     def __len__(self) -> int:
