@@ -107,5 +107,5 @@ class Windows(BatchDataset):
         if epoch not in self._offsets:
             random = np.random.RandomState([(self.pair_seed or 0) % 2**32, epoch])
             self._offsets = {k: v for k, v in self._offsets.items() if k == epoch - 1}
-            self._offsets[epoch] = random.randint(len(self), size=self.series.values.shape[1]).astype(np.int64)
+            self._offsets[epoch] = random.randint(len(self), size=self.series.values.shape[1:2], dtype=np.int64)
         return self._offsets[epoch]
