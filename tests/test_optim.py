@@ -53,7 +53,7 @@ def test_the_default_weight_decay_is_never_applied_as_l2(name, decay):
 
 def test_muon_takes_hidden_matrices_only():
     model = nn.Sequential(nn.Embedding(9, 16), nn.Linear(16, 16), nn.LayerNorm((16, 16)), nn.Linear(16, 9))
-    optimizer = Optimizer(model, Toy(ToyConfig()).parameter_groups(model), OptimConfig("muon"), 0.02)
+    optimizer = Optimizer(model, Toy(ToyConfig()).parameter_groups(model), OptimConfig("muon", weight_decay=0.1), 0.02)
     muon, adamw = optimizer.parts
     assert [id(p) for group in muon.param_groups for p in group["params"]] == [id(model[1].weight)]
     decayed = {id(p) for group in adamw.param_groups if group["weight_decay"] for p in group["params"]}
