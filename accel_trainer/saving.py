@@ -47,12 +47,12 @@ class Saver:
         if not self._writes or not (checkpoint or beaten):
             return
 
-        evaluated, run = state.ema.weights(), self.store.run
+        evaluated, assets, run = state.ema.weights(), state.task.assets(), self.store.run
         validated = {name: value for name, value in (metrics or {}).items() if name.startswith("val/")}
 
         def beside(**facts: Any) -> Files:
             described = to_json({"step": counters.step, "metrics": validated, **facts})
-            return {**state.task.assets(), "config.json": self._record, "weights.json": described}
+            return {**assets, "config.json": self._record, "weights.json": described}
 
         # best/ goes first, so that no checkpoint ever names best weights that are not on disk.
         folders: dict[Path, Files] = {}

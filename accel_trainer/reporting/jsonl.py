@@ -2,13 +2,18 @@
 
 import json
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from accel_trainer.files import finite, writing
 
 Row = dict[str, Any]
+
+
+def headline(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the breakdowns, such as test/mae/3, which are stored but not shown."""
+    return {name: value for name, value in metrics.items() if name.count("/") < 2}
 
 
 class MetricsFile:

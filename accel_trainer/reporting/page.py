@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer.files import replace_file
-from accel_trainer.reporting.jsonl import rows_backwards
+from accel_trainer.reporting.jsonl import headline, rows_backwards
 
 MAX_POINTS = 600
 WIDTH, HEIGHT, MARGIN = 720, 300, 48
@@ -20,7 +20,7 @@ STYLE = (
 def write_page(folder: Path, summary: dict[str, Any]) -> None:
     title = html.escape(folder.resolve().name)
     facts = {key: value for key, value in summary.items() if not isinstance(value, dict) and value is not None}
-    results = {name: value for name, value in summary["metrics"].items() if name.count("/") < 2}
+    results = headline(summary["metrics"])
     page = (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><style>{STYLE}</style>'
         f"<h1>{title}</h1>{_table(results)}{_chart(folder / 'metrics.jsonl')}{_table(facts)}</html>\n"

@@ -13,7 +13,7 @@ from accel_trainer.counters import Counters, Sums
 from accel_trainer.files import finite, replace_file, to_json
 from accel_trainer.plan import Plan
 from accel_trainer.reporting.console import ProgressBar, Transcript
-from accel_trainer.reporting.jsonl import MetricsFile, Row
+from accel_trainer.reporting.jsonl import MetricsFile, Row, headline
 from accel_trainer.reporting.page import write_page
 from accel_trainer.reporting.record import introduce
 from accel_trainer.reporting.resources import Resources
@@ -225,5 +225,5 @@ def _prefixed(prefix: str, values: dict[str, float]) -> dict[str, float]:
 
 
 def _listed(values: Mapping[str, float | None]) -> str:
-    shown = {name: math.nan if value is None else value for name, value in values.items() if name.count("/") < 2}
+    shown = {name: math.nan if value is None else value for name, value in headline(values).items()}
     return "  ".join(f"{name} {value:.4f}" for name, value in shown.items())

@@ -79,7 +79,7 @@ class Baselines:
         # The historical average is the training mean for the sensor and time of day and, given two weeks, the
         # weekday. Where that has no readings, the mean before it in this list stands.
         groupings = [np.zeros_like(slot), slot]
-        if training_steps * series.interval >= 14 * DAY_MS:
+        if series.repeats_every_weekday(training_steps):
             groupings.append(weekday(series.clock) * slots + slot)
         known = self.values[:training_steps]
         self.average = np.broadcast_to(np.nanmean(known, axis=(0, 1)), self.values.shape).astype(np.float32)

@@ -58,7 +58,7 @@ def load_series(path: str | None, config: SeriesConfig, known: "Network | None" 
 
 def _learnable_weekdays(series: Series, training_steps: int) -> list[int]:
     """A weekday that training saw once is memorised, and one that it never saw is noise. Such days are merged."""
-    if training_steps * series.interval >= 14 * DAY_MS:
+    if series.repeats_every_weekday(training_steps):
         return list(range(7))
     weekend = weekday(series.clock[:training_steps]) >= 5
     both = min(weekend.sum(), (~weekend).sum()) * series.interval >= DAY_MS

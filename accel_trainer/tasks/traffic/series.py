@@ -28,6 +28,10 @@ class Series:
     dated: bool = True  # Whether the clock is known, from the file or --data.start.
     end_instant: int | None = None  # The last step in UTC, if the zone is known.
 
+    def repeats_every_weekday(self, steps: int) -> bool:
+        """Whether so many steps hold each weekday twice, which is what telling weekdays apart takes."""
+        return steps * self.interval >= 14 * DAY_MS
+
     def digest(self) -> str:
         content = hashlib.sha256(np.ascontiguousarray(self.values).data)
         content.update(self.clock.tobytes() + "\0".join(self.sensors).encode())
