@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from accel_trainer.cache import built_once, stamp
     from accel_trainer.config import (
         BelowOne,
         CheckpointConfig,
@@ -21,9 +22,10 @@ if TYPE_CHECKING:
         Share,
         WandbConfig,
     )
-    from accel_trainer.errors import DivergedError, RunError, UsageError, missing_extra
+    from accel_trainer.errors import DivergedError, RunError, UsageError, missing_extra, require_extra
     from accel_trainer.factories import build_user_model
-    from accel_trainer.files import read_json, replace_file, writing
+    from accel_trainer.files import read_json, replace_file, walk, writing
+    from accel_trainer.plots import new_figure, to_png
     from accel_trainer.settings.flags import parse
     from accel_trainer.spans import Span, parse_seconds
     from accel_trainer.task import (
@@ -32,7 +34,9 @@ if TYPE_CHECKING:
         Dataset,
         Draw,
         Evaluator,
+        Exhibits,
         Loss,
+        Moment,
         ParameterGroup,
         Progress,
         Split,
@@ -42,14 +46,16 @@ if TYPE_CHECKING:
     from accel_trainer.trainer import train
 
 _MODULES = {
+    "cache": "built_once stamp",
     "config": "BelowOne CheckpointConfig Config Count EmaConfig EvalConfig GuardConfig LogConfig Natural NonNegative "
     "OptimConfig Positive ScheduleConfig Share WandbConfig",
-    "errors": "DivergedError RunError UsageError missing_extra",
+    "errors": "DivergedError RunError UsageError missing_extra require_extra",
     "factories": "build_user_model",
-    "files": "read_json replace_file writing",
+    "files": "read_json replace_file walk writing",
+    "plots": "new_figure to_png",
     "settings.flags": "parse",
     "spans": "Span parse_seconds",
-    "task": "Batch BatchDataset Dataset Draw Evaluator Loss ParameterGroup Progress Split Task",
+    "task": "Batch BatchDataset Dataset Draw Evaluator Exhibits Loss Moment ParameterGroup Progress Split Task",
     "text": "BinaryFileError printable read_text",
     "trainer": "train",
 }

@@ -13,15 +13,22 @@ from accel_trainer.runtime import launcher
 from accel_trainer.text import printable
 
 #: For each recipe, its settings in accel_trainer.tasks.NAME.config and its task in accel_trainer.tasks.NAME.task.
-RECIPES = {"lm": ("LanguageModelConfig", "LanguageModelTask"), "traffic": ("TrafficConfig", "TrafficTask")}
+RECIPES = {
+    "lm": ("LanguageModelConfig", "LanguageModelTask"),
+    "traffic": ("TrafficConfig", "TrafficTask"),
+    "detection": ("DetectionConfig", "DetectionTask"),
+}
+RUN_COMMANDS = ("evaluate", "predict", "export", "verify")
 
 HELP = """\
 usage: accel-trainer COMMAND ...
 
   lm [FLAGS]                 train a causal language model; the same command again resumes it
+  detection [FLAGS]          train an object detector, likewise
   traffic [FLAGS]            train a traffic forecaster, likewise
   evaluate RUN [FLAGS]       score a run's best weights; with --data.path, on other data
-  predict RUN INPUT [FLAGS]  continue a prompt, or forecast from a file of recent readings
+  predict RUN INPUT [FLAGS]  continue a prompt, find objects in images, or forecast from recent readings
+  export RUN --to DIR        write a detector as ONNX, or a language model as transformers loads it
   verify RUN                 check every checkpoint against its checksums
 
 RUN is a run folder, or its best/, last/ or one of its checkpoints.
@@ -48,10 +55,10 @@ def _dispatch(argv: list[str]) -> None:
         _train(command, rest)
     elif command in ("-h", "--help") or rest[:1] in (["-h"], ["--help"]):
         print(HELP)
-    elif command not in ("evaluate", "predict", "verify"):
+    elif command not in RUN_COMMANDS:
         from accel_trainer.settings.tree import suggestion
 
-        hint = suggestion(command, [*RECIPES, "evaluate", "predict", "verify"])
+        hint = suggestion(command, [*RECIPES, *RUN_COMMANDS])
         raise UsageError(f"Unknown command '{command}'.{hint or ' `accel-trainer --help` lists them.'}")
     elif not rest or (command == "verify" and len(rest) > 1):
         raise UsageError(f"`accel-trainer {command}` takes one run folder first. See `accel-trainer --help`.")
@@ -88,7 +95,7 @@ def _use_run(command: str, run: Path, argv: list[str]) -> None:
         )
     other_data = take_option(argv, "--data.path")
     flags = argv
-    if command == "predict":  # The rest of the line is the task's own.
+    if command != "evaluate":  # The rest of the line is the task's own.
         flags = ["--trust-code"] * ("--trust-code" in argv)
         argv = [word for word in argv if word != "--trust-code"]
         for name in ("--model.name", "--device", "--precision", "--threads"):
@@ -101,5 +108,9 @@ def _use_run(command: str, run: Path, argv: list[str]) -> None:
     task = load_recipe(recipe, "task")(config)
     if command == "evaluate":
         commands.evaluate(task, weights, other_data)
-    else:
+    elif command == "predict":
         commands.predict(task, weights, argv)
+    elif (folder := take_option(argv, "--to")) is None:
+        raise UsageError("`accel-trainer export RUN` needs --to DIR, the folder to write.")
+    else:
+        commands.export(task, weights, Path(folder).expanduser(), argv)

@@ -1,4 +1,4 @@
-"""What can be done with a stored run: evaluate, predict and verify."""
+"""What can be done with a stored run: evaluate, predict, export and verify."""
 
 import json
 import logging
@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from accel_trainer.checkpoint.format import DamagedError, current, verify
+from accel_trainer.checkpoint.format import MANIFEST, DamagedError, current, verify
 from accel_trainer.checkpoint.store import Store
 from accel_trainer.data.loader import get_dataset
 from accel_trainer.errors import RunError, UsageError
 from accel_trainer.evaluation import Evaluation, inference
-from accel_trainer.files import finite
+from accel_trainer.files import finite, writing
 from accel_trainer.reporting.console import start_logging
 from accel_trainer.runtime import launcher
 from accel_trainer.runtime.devices import Runtime
@@ -54,6 +54,18 @@ def predict(task: Task[Any], weights: StoredWeights, argv: list[str]) -> None:
     model = _load_model(task, weights, runtime)
     with inference(model):
         task.predict(model, argv)
+
+
+def export(task: Task[Any], weights: StoredWeights, folder: Path, argv: list[str]) -> None:
+    if folder.is_file() or any((folder / name).exists() for name in (MANIFEST, "checkpoints")):
+        raise UsageError(f"--to {folder} is a file, or holds a run's own files. Name another folder.")
+    task.config.device, task.config.precision = "cpu", "fp32"
+    runtime = _start(task)
+    task.load_assets(weights.folder, training=False)
+    model = _load_model(task, weights, runtime)
+    with inference(model), writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        task.export(model, folder, argv)
 
 
 def _start(task: Task[Any]) -> Runtime:

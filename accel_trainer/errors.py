@@ -1,5 +1,7 @@
 """The errors that are shown as a message, without a traceback."""
 
+import importlib.util
+
 
 class RunError(Exception):
     """The run cannot go on, for a reason that the message explains in full."""
@@ -21,3 +23,9 @@ class DivergedError(RunError):
 
 def missing_extra(needed_for: str, extra: str) -> UsageError:
     return UsageError(f"{needed_for} needs the '{extra}' extra. In the checkout, run: pip install '.[{extra}]'")
+
+
+def require_extra(needed_for: str, extra: str, *modules: str) -> None:
+    """Raise `missing_extra` unless the modules are installed. None is imported."""
+    if not all(map(importlib.util.find_spec, modules)):
+        raise missing_extra(needed_for, extra)

@@ -68,8 +68,8 @@ class Evaluation:
                     seed_globals(derive_seed(int(fetched[0].seeds[0]), "forward"), runtime.device)
                     evaluator.update(self.model, fetched[1])
         states = runtime.gather(evaluator.state())
-        seconds = time.perf_counter() - began
         metrics = runtime.on_main(lambda: evaluator.compute(states))
+        seconds = time.perf_counter() - began
         return Scores({f"{split}/{name}": float(value) for name, value in metrics.items()}, examples, rounds, seconds)
 
     def _draws(self, split: Split, size: int, examples: int, progress: Progress) -> Iterator[Draw]:

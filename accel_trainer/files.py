@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves either the old content or the new."""
+"""Finding and reading files, and writing them so that a crash leaves either the old content or the new."""
 
 import errno
 import json
@@ -13,6 +13,8 @@ from accel_trainer.errors import RunError, UsageError
 from accel_trainer.text import read_text
 
 MAX_JSON_BYTES = 64 * 2**20
+MAX_DEPTH, MAX_FOLDERS = 32, 200_000
+CLUTTER = ("desktop.ini", "thumbs.db")
 
 
 @contextmanager
@@ -43,11 +45,33 @@ def replace_file(path: Path, content: bytes) -> None:
     aside = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
+            path.parent.mkdir(parents=True, exist_ok=True)
             aside.write_bytes(content)
             sync(aside)
             aside.replace(path)
         finally:
             aside.unlink(missing_ok=True)
+
+
+def walk(root: Path) -> Iterator[Path]:
+    """The files below `root`, through links, without hidden ones, what archivers add, and the folders of runs."""
+
+    def refuse(error: OSError) -> None:
+        raise UsageError(f"Cannot read {error.filename}: {error.strerror}.")
+
+    above: dict[Path, set[Path]] = {}  # Where each folder and its parents really are, to end a loop of links.
+    for name, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        folder = Path(name)
+        real, parents = folder.resolve(), above.get(folder.parent, set())
+        if real in parents or (".lock" in names and "checkpoints" in subfolders):
+            subfolders.clear()
+            continue
+        above[folder] = parents | {real}
+        if len(parents) > MAX_DEPTH or len(above) > MAX_FOLDERS:
+            raise UsageError(f"{root} has over {MAX_FOLDERS:,} folders, or over {MAX_DEPTH} levels. Name a part of it.")
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name != "__MACOSX")
+        files = (folder / name for name in sorted(names) if not name.startswith(".") and name.lower() not in CLUTTER)
+        yield from (file for file in files if file.is_file() or not file.exists())  # A broken link is reported later.
 
 
 def finite(value: Any) -> Any:

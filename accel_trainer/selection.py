@@ -53,6 +53,8 @@ class Selection:
             val = test = self.evaluation.score("val", self.data.val, progress, self.config.max_examples)
             if val is not None and self.config.track_test and self.data.test is not None:
                 test = self.evaluation.score("test", self.data.test, progress, self.config.max_examples)
+            if test is not None:
+                self.reporter.exhibit(self.state.model, "evaluation", counters.step)
         if val is None or test is None:
             return {}, []
 

@@ -1,6 +1,7 @@
 """One update: accumulate the gradient of the whole batch, then apply it or throw it away."""
 
 import math
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,7 @@ class Measurement:
     sums: Sums
     grad_norm: float
     loss_scale: float | None
+    data_seconds: float = 0.0  # Except this: how long this process waited for its batches.
 
     @property
     def loss(self) -> float:
@@ -61,8 +63,11 @@ class Step:
         if self._buffers_before:
             torch._foreach_copy_(self._buffers_before, self._buffers.tensors())
         sums = divisor = self._one
+        waited = 0.0
         for index in range(micro_batches):
+            asked = time.perf_counter()
             draw, batch = next(batches)
+            waited += time.perf_counter() - asked
             seed_globals(derive_seed(int(draw.seeds[0]), "forward"), runtime.device)
             with runtime.reducing_gradients(self.wrapped, index == micro_batches - 1):
                 loss = self.task.loss(self.wrapped, batch, draw.progress)
@@ -83,7 +88,7 @@ class Step:
         extras = torch.stack([norm.float(), self.scaler.scale(self._one)])
         count, total, *parts, grad_norm, scale = torch.cat([sums, extras]).tolist()
         named = dict(zip(sorted(loss.parts), parts, strict=True))
-        return Measurement(Sums(total, count, named), grad_norm, scale if self.scaler.is_enabled() else None)
+        return Measurement(Sums(total, count, named), grad_norm, scale if self.scaler.is_enabled() else None, waited)
 
     def apply(self, measurement: Measurement, lr_factor: float) -> None:
         clip = self.task.config.optim.clip

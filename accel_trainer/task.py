@@ -17,7 +17,10 @@ from accel_trainer.counters import Sums
 from accel_trainer.errors import UsageError
 
 Split = Literal["train", "val", "test"]
+Moment = Literal["start", "evaluation", "end"]
 Batch = Any
+#: Files for the run folder, by their path in it. A PNG also goes to W&B and the report; so does a str, which is logged.
+Exhibits = Mapping[str, bytes | str]
 ConfigT = TypeVar("ConfigT", bound=Config)
 
 
@@ -179,6 +182,14 @@ class Task(ABC, Generic[ConfigT]):
     def predict(self, model: nn.Module, argv: list[str]) -> None:
         """`accel-trainer predict RUN ...`: parse the rest of the command line, and print or write predictions."""
         raise UsageError(f"The {self.name} task has no predict command.")
+
+    def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
+        """`accel-trainer export RUN --to DIR ...`: write the model in `folder` for use without this package."""
+        raise UsageError(f"The {self.name} task has no export command. Its weights are in best/model.safetensors.")
+
+    def exhibits(self, model: nn.Module, moment: Moment) -> Exhibits:
+        """Pictures and samples: before the first update, after each validation, and after `conclude`. On process 0."""
+        return {}
 
     def conclude(self, model: nn.Module, metrics: dict[str, float], folder: Path | None) -> dict[str, Any]:
         """Called on process 0 with the best weights and their metrics. The result joins summary.json.

@@ -129,6 +129,7 @@ class Trainer:
             reporter.summary["metrics"] = best.record["metrics"]
         if self.held_out.val is None:
             log.warning("There is no validation data, so there are no best weights; the last ones are the result.")
+        reporter.exhibit(self.model, "start", state.counters.step)
 
         if self._train() and self._test():
             status, reason = self._ending()
@@ -257,6 +258,7 @@ class Trainer:
         folder = None if self.config.debug else self.store.run
         with inference(self.model):
             summary |= self.runtime.on_main(lambda: self.task.conclude(self.model, summary["metrics"], folder))
+        self.reporter.exhibit(self.model, "end", counters.step)
         return True
 
     def _done(self) -> bool:

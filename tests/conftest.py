@@ -20,6 +20,7 @@ torch.set_num_threads(1)
 def _isolated(request, tmp_path, monkeypatch):
     """Each test has its own working folder, and all but the GPU tests run on the CPU on any machine."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ACCEL_TRAINER_CACHE", str(tmp_path / ".cache"))
     if request.node.get_closest_marker("gpu") is None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setenv("ACCELERATE_USE_CPU", "1")

@@ -42,3 +42,16 @@ class LinearForecaster(nn.Module):
 
     def forward(self, inputs):
         return self.layer(inputs[..., 0].mT).mT
+
+
+class Strided(nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.levels = nn.ModuleList(nn.Conv2d(3, outputs, stride, stride) for stride in (8, 16, 32))
+
+    def forward(self, images):
+        return [level(images) for level in self.levels]
+
+
+def detector(outputs):
+    return Strided(outputs)

@@ -10,6 +10,8 @@ from typing import Any
 from torch import nn
 
 from accel_trainer.counters import Counters, Sums
+from accel_trainer.data.order import derive_seed, seed_globals
+from accel_trainer.evaluation import inference
 from accel_trainer.files import finite, replace_file, to_json
 from accel_trainer.plan import Plan
 from accel_trainer.reporting.console import ProgressBar, Transcript
@@ -21,12 +23,13 @@ from accel_trainer.reporting.trackers import Trackers
 from accel_trainer.runtime.devices import Runtime
 from accel_trainer.spans import format_seconds
 from accel_trainer.step import Measurement
-from accel_trainer.task import Task
+from accel_trainer.task import Moment, Task
 
 log = logging.getLogger(__name__)
 
 # A job log gets a line of progress this often at most; metrics.jsonl has every row.
 LINE_SECONDS = 5.0
+MAX_EPOCH_LINES = 100
 
 
 class Reporter:
@@ -43,6 +46,7 @@ class Reporter:
         # Of this start alone, and of the time since the last row.
         self._updates, self._seconds, self._eval_batches, self._eval_seconds = 0, 0.0, 0, 0.0
         self._recent_updates, self._recent_units, self._recent_seconds = 0, 0.0, 0.0
+        self._data_seconds = 0.0
         self.summary: dict[str, Any] = {}
 
     def open(self, model: nn.Module, counters: Counters, run_id: str, transcript: Transcript, **facts: Any) -> None:
@@ -78,6 +82,7 @@ class Reporter:
         self._recent_updates += 1
         self._recent_units += update.sums.count
         self._recent_seconds += seconds
+        self._data_seconds += update.data_seconds
         if fault is not None:
             scale = {} if update.loss_scale is None else {"loss_scale": update.loss_scale}
             # Strings, because JSON has no NaN and the event must say which it was.
@@ -127,7 +132,8 @@ class Reporter:
         epoch, seconds = self.plan.epoch.passed(counters.step), counters.train_seconds - counters.epoch_began
         means = self.task.training_metrics(counters.this_epoch.means())
         self.write({"step": counters.step, **_prefixed("epoch", {"number": epoch, **means, "seconds": seconds})})
-        log.info("epoch %d  mean %s  in %s", epoch, _listed(means), format_seconds(seconds))
+        if epoch % math.ceil(self.plan.epoch.passed(self.plan.total_steps) / MAX_EPOCH_LINES) == 0:
+            log.info("epoch %d  mean %s  in %s", epoch, _listed(means), format_seconds(seconds))
         counters.this_epoch, counters.epoch_began = Sums(), counters.train_seconds
 
     def scores(self, step: int, metrics: dict[str, float], batches: int, seconds: float, best: bool = False) -> None:
@@ -136,6 +142,25 @@ class Reporter:
         log.info("update %d  %s%s", step, _listed(metrics), "  (best)" * best)
         if best:
             self.summary["metrics"] = metrics
+
+    def exhibit(self, model: nn.Module, moment: Moment, step: int) -> None:
+        """Ask the task what it has to show. All processes call this together."""
+
+        def show() -> None:
+            seed_globals(derive_seed(self.task.config.seed, "exhibits"), self.runtime.device)
+            with inference(model):
+                exhibits = self.task.exhibits(model, moment)
+            for name, content in exhibits.items():
+                path, text = self.folder / name, content if isinstance(content, str) else None
+                if text is not None:
+                    log.info("%s:\n%s\n", path.stem.replace("_", " ").capitalize(), text)
+                if self._trackers is not None:
+                    replace_file(path, content.encode(errors="replace") if isinstance(content, str) else content)
+                    if text is not None or path.suffix == ".png":
+                        self._trackers.show(step, path, text)
+                        self.summary["exhibits"] = list(dict.fromkeys([*self.summary.get("exhibits", ()), name]))
+
+        self.runtime.on_main(show)
 
     def rollback(self, from_step: int, to_step: int, reason: str, examples_passed: int) -> None:
         if self._metrics is not None:
@@ -174,6 +199,8 @@ class Reporter:
             self._bar.close()
         usage = {
             "total_seconds": time.perf_counter() - self._began,
+            "data_seconds": self._data_seconds,
+            "evaluation_seconds": self._eval_seconds,
             "updates_per_second": self._updates / self._seconds if self._updates else None,
             "mean_train_step_ms": 1000 * self._seconds / self._updates if self._updates else None,
             "mean_inference_step_ms": 1000 * self._eval_seconds / self._eval_batches if self._eval_batches else None,

@@ -1,7 +1,7 @@
 """W&B and TensorBoard. They get a copy of every row, and no fault of theirs ends a run."""
 
 import contextlib
-import importlib.util
+import html
 import itertools
 import logging
 import netrc
@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 from accel_trainer.config import Config, WandbConfig
-from accel_trainer.errors import missing_extra
+from accel_trainer.errors import require_extra
 from accel_trainer.reporting.jsonl import Row, rows_backwards
 
 log = logging.getLogger(__name__)
@@ -24,8 +24,8 @@ MAX_RESENT_ROWS = 1000
 
 
 def require_libraries(config: Config) -> None:
-    if config.log.tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise missing_extra("--log.tensorboard", "tensorboard")
+    if config.log.tensorboard:
+        require_extra("--log.tensorboard", "tensorboard", "tensorboard")
 
 
 def wandb_mode(config: WandbConfig) -> str:
@@ -92,6 +92,14 @@ class Trackers:
                 for name, value in row.items():
                     if "/" in name and isinstance(value, int | float):
                         self._board.add_scalar(name, value, row["step"])
+
+    def show(self, step: int, path: Path, text: str | None) -> None:
+        """Send the picture at `path`, or the text that it holds."""
+        if self._wandb is not None:
+            with self._surviving("W&B"):
+                wandb = sys.modules["wandb"]
+                media = wandb.Image(str(path)) if text is None else wandb.Html(f"<pre>{html.escape(text)}</pre>")
+                self._wandb.log({"step": step, f"media/{path.stem}": media})
 
     def close(self, summary: dict[str, Any]) -> None:
         if self._board is not None:

@@ -1,5 +1,6 @@
 """The Accelerator, set up as the flags and the launcher ask, and the few collectives that the loop needs."""
 
+import ctypes
 import logging
 import os
 import platform
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 COMPILE_FROM_STEPS = 5000
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 
 class Runtime:
@@ -173,3 +175,8 @@ def _configure_kernels(config: Config, cuda: bool) -> None:
         torch.backends.cuda.matmul.allow_tf32 = True
         torch.backends.cudnn.allow_tf32 = True
         torch.backends.cudnn.benchmark = not config.deterministic
+    elif platform.libc_ver()[0] == "glibc":
+        # By default malloc gives large blocks back after each update, and the next one pays a fault for every page.
+        malloc = ctypes.CDLL(None)
+        malloc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
+        malloc.mallopt(M_TRIM_THRESHOLD, 2**30)

@@ -6,6 +6,8 @@ import functools
 import hashlib
 import json
 import math
+import os
+import re
 import typing
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,7 +35,9 @@ def to_tree(config: Config) -> Tree:
 
 
 def _absolute(path: str | None) -> str | None:
-    return path and str(Path(path).expanduser().absolute())
+    """What is neither a file nor a pattern stays as it is, since it may be a name on a hub."""
+    local = path and (os.path.lexists(Path(path).expanduser()) or re.search(r"[*?[]", path))
+    return str(Path(path).expanduser().absolute()) if path and local else path
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:

@@ -2,12 +2,10 @@
 
 import inspect
 import logging
-import os
 import unicodedata
-from collections.abc import Iterator
 from pathlib import Path
 
-from accel_trainer import BinaryFileError, UsageError, read_text
+from accel_trainer import BinaryFileError, UsageError, read_text, walk
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +17,7 @@ def read_corpus(path: str, flag: str, encoding: str | None) -> str:
     root = Path(path).expanduser()
     if not path or not root.exists():
         raise UsageError(f"{flag} {path} does not exist. Give a text file, or a folder of them.")
-    files = sorted(_walk(root), key=lambda file: file.parts) if root.is_dir() else [root]
+    files = sorted({file.resolve(): file for file in walk(root)}.values()) if root.is_dir() else [root]
     if sum(file.stat().st_size for file in files if file.exists()) > MAX_CORPUS_BYTES:
         raise UsageError(f"{flag} {path} is larger than 1 GiB, the limit for text held in memory. Use a part of it.")
     texts = []
@@ -37,22 +35,6 @@ def read_corpus(path: str, flag: str, encoding: str | None) -> str:
         raise UsageError(f"{flag} {path} is empty: it holds no text.")
     # macOS tools write accents as separate marks; the same text must give the same tokens.
     return unicodedata.normalize("NFC", "".join(t if t.endswith("\n") else t + "\n" for t in texts[:-1]) + texts[-1])
-
-
-def _walk(root: Path) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
-        raise UsageError(f"Cannot read {error.filename}: {error.strerror}.")
-
-    seen = set()
-    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        real = Path(folder).resolve()
-        if real in seen:
-            subfolders.clear()
-            continue
-        seen.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name != "__MACOSX")
-        files = (Path(folder, name) for name in names if not name.startswith(".") and name.lower() != "desktop.ini")
-        yield from (file for file in files if file.is_file() or not file.exists())  # A broken link is reported later.
 
 
 def python_documentation() -> str:

@@ -1,0 +1,1 @@
+"""Object detection: an anchor-free detector, its data and its COCO metrics."""

@@ -1,0 +1,160 @@
+"""The detector's settings."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from accel_trainer import (
+    BelowOne,
+    Config,
+    Count,
+    EmaConfig,
+    EvalConfig,
+    Natural,
+    NonNegative,
+    OptimConfig,
+    Positive,
+    ScheduleConfig,
+    Share,
+    Span,
+    UsageError,
+)
+
+STRIDES = (8, 16, 32)
+SIZES = ("pico", "nano", "small", "medium", "large")
+METRICS = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "loss")
+SYNTHETIC_SIZE, DEFAULT_SIZE, MAX_SIZE = 128, 320, 4096
+
+
+@dataclass
+class ImagesConfig:
+    """The images and their boxes."""
+
+    path: str | None = None
+    """A folder, a data.yaml, an annotation file, a split list or a `datasets` set. Default: synthetic shapes."""
+    val_path: str | None = None
+    """Validation data, in place of any in --data.path."""
+    test_path: str | None = None
+    """Test data, in place of any in --data.path."""
+    val_fraction: BelowOne = 0.15
+    """Where there is no validation split, the share of the training images that become one; 0 for none."""
+    split_seed: Natural = 0
+    """Decides that split."""
+    size: Count | None = None
+    """Pixels along an image's longer side, a multiple of 32. Default: 320, or 128 for the synthetic shapes."""
+    format: Literal["auto", "coco", "yolo", "voc", "datasets"] = "auto"
+    """Which labels to read, in a folder that has several kinds."""
+    voc_origin: Literal["auto", "0", "1"] = "auto"
+    """The number of the first pixel in VOC files. auto: 1, unless some box begins at 0."""
+    box_format: Literal["xywh", "xyxy", "cxcywh"] = "xywh"
+    """The four numbers of a box in a `datasets` set, in pixels."""
+    skip_bad: bool = False
+    """Leave out images that are corrupt or wrongly labelled, in place of stopping."""
+    cache_mib: Natural = 512
+    """Memory for decoded images in each process; 0 turns the cache off."""
+
+    @property
+    def pixels(self) -> int:
+        return self.size or (SYNTHETIC_SIZE if self.path is None else DEFAULT_SIZE)
+
+
+@dataclass
+class AugmentConfig:
+    """Random changes to the training images."""
+
+    mosaic: Share = 0.5
+    """The share of examples that are made of four images."""
+    mosaic_until: Share = 0.7
+    """The share of the run after which there are no more mosaics."""
+    scale: NonNegative = 0.3
+    """Images are enlarged or reduced by up to 1 + this."""
+    shift: Share = 0.1
+    """Images move by up to this share of their size."""
+    flip: Share = 0.5
+    """How often left and right are swapped."""
+    flip_vertical: Share = 0.0
+    """How often top and bottom are; 0.5 suits microscopy and aerial views."""
+    colour: Share = 0.25
+    """The largest relative change of brightness, contrast and saturation."""
+    hue: NonNegative = 5.0
+    """The largest turn of the hue, in degrees."""
+
+
+@dataclass
+class DetectorConfig:
+    """The model."""
+
+    name: str = "nano"
+    """pico, nano, small, medium, large, or your own model as module:factory."""
+    backbone: str | None = None
+    """A timm model, such as resnet18.a1_in1k, in place of the built-in backbone."""
+    pretrained: bool = True
+    """Download the timm backbone's weights."""
+    backbone_lr: NonNegative = 0.1
+    """A pretrained backbone's learning rate, as a share of the rest's. 0 freezes it."""
+
+
+@dataclass
+class DetectionLossConfig:
+    """The three losses, and which positions answer for which box."""
+
+    box: NonNegative = 2.5
+    """Weight of the generalised IoU loss."""
+    dfl: NonNegative = 0.5
+    """Weight of the distribution focal loss."""
+    cls: NonNegative = 1.0
+    """Weight of the class loss."""
+    top_k: Count = 10
+    """Positions per box."""
+    alpha: NonNegative = 0.5
+    """A position's alignment with a box is score^alpha * IoU^beta."""
+    beta: Positive = 4.0
+    """See alpha."""
+
+
+@dataclass
+class NmsConfig:
+    """Which predictions are kept for scoring."""
+
+    min_score: BelowOne = 0.002
+    """Lower scores are dropped."""
+    iou: Share = 0.6
+    """Of two boxes of one class that overlap by more than this, the better stays."""
+    max_boxes: Count = 300
+    """Per image."""
+
+
+@dataclass
+class DetectionConfig(Config):
+    inherited = ("model", "data.size")
+    paths = (*Config.paths, "data.path", "data.val_path", "data.test_path")
+
+    duration: Span = 1250
+    """Updates (500) or epochs (3ep)."""
+    batch_size: Count = 8
+    """Images per update, over all processes."""
+    optim: OptimConfig = field(default_factory=lambda: OptimConfig("muon", betas=(0.9, 0.99), clip=10.0))
+    schedule: ScheduleConfig = field(default_factory=lambda: ScheduleConfig(warmup="2%", decay="70%"))
+    ema: EmaConfig = field(default_factory=lambda: EmaConfig(decay=0.99))
+    eval: EvalConfig = field(default_factory=lambda: EvalConfig(every="20%", metric="ap", mode="max"))
+    data: ImagesConfig = field(default_factory=ImagesConfig)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+    model: DetectorConfig = field(default_factory=DetectorConfig)
+    loss: DetectionLossConfig = field(default_factory=DetectionLossConfig)
+    nms: NmsConfig = field(default_factory=NmsConfig)
+
+    def check(self) -> None:
+        super().check()
+        name, size, metric = self.model.name, self.data.pixels, self.eval.metric.removeprefix("val/")
+        if name not in SIZES and ":" not in name:
+            raise UsageError(
+                f"--model.name {name}: expected {', '.join(SIZES)} or module:factory. "
+                "A timm model goes in --model.backbone."
+            )
+        if name not in SIZES and self.model.backbone:
+            raise UsageError("--model.backbone is for the built-in detector. Leave it out with your own model.")
+        if size % STRIDES[-1] or not 2 * STRIDES[-1] <= size <= MAX_SIZE:
+            raise UsageError(f"--data.size {size}: expected a multiple of 32 from 64 to {MAX_SIZE}, such as 320.")
+        if metric.partition("/")[0] not in METRICS:
+            raise UsageError(f"--eval.metric {metric}: expected one of {', '.join(METRICS)}.")
+        if self.eval.mode != (better := "min" if metric == "loss" else "max"):
+            raise UsageError(f"--eval.metric {metric} needs --eval.mode {better}.")

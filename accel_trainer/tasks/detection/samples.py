@@ -1,0 +1,52 @@
+"""Labelled images, in the one form that every reader's result is brought to."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from accel_trainer import Split
+
+Floats = NDArray[np.floating]
+Pixels = NDArray[np.uint8]  # (height, width, 3), RGB.
+
+
+class Source(Protocol):
+    """Where an image file's bytes are: a path, or a row of a table. Its text names it in messages."""
+
+    def read_bytes(self) -> bytes: ...
+
+
+@dataclass
+class Sample:
+    name: str  # The `file_name` in predictions.
+    source: Source
+    width: int
+    height: int
+    boxes: Floats = field(default_factory=lambda: np.zeros((0, 4)))  # Left, top, right, bottom, in pixels.
+    labels: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    crowd: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, bool))
+    areas: Floats = field(default_factory=lambda: np.zeros(0))  # They decide what COCO calls small, medium and large.
+    image_id: int | str = 0
+    turned: bool = True  # Whether the EXIF orientation applies. It does not if the boxes were drawn without it.
+    digest: str = ""  # Of the file.
+    pixel_digest: str = ""
+    category_ids: dict[str, int] = field(default_factory=dict)  # By class name, in the file that labelled this image.
+
+
+@dataclass
+class LabelledImages:
+    classes: list[str]
+    splits: dict[Split, list[Sample]]
+
+    def digest(self, split: Split) -> str | None:
+        if (samples := self.splits.get(split)) is None:
+            return None
+        content = hashlib.sha256()
+        for sample in samples:
+            content.update(
+                sample.digest.encode() + sample.boxes.round(3).tobytes() + (sample.labels * 2 + sample.crowd).tobytes()
+            )
+        return f"{len(samples):,} images, sha256 {content.hexdigest()[:12]}"
