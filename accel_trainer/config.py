@@ -199,6 +199,10 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
+    def suited_defaults(self) -> dict[str, object]:
+        """Defaults that follow from other settings, by dotted name. Files and flags still override them."""
+        return {}
+
     def check(self) -> None:
         """Raise UsageError for what the field types cannot express. Subclasses add their own rules."""
         spans = [

@@ -33,9 +33,12 @@ def parse(kind: type[ConfigT], argv: Sequence[str], prog: str | None = None, sto
             config = updated(config, read_settings(path), path)
         return _apply_flags(dataclasses.replace(config, trust_code=False), argv, prog)
 
-    config = resolve(kind())
+    defaults = kind()
+    config = resolve(defaults)
     if config.init_from and stored is None:
-        config = resolve(_inherit(kind(), config))
+        config = resolve(defaults := _inherit(defaults, config))
+    if suited := config.suited_defaults():
+        config = resolve(updated(defaults, suited))
     check(config)
 
     name = getattr(getattr(config, "model", None), "name", "")

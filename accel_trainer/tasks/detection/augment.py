@@ -39,15 +39,21 @@ def compose(
     height, width = canvas.shape[:2]
     tiles, scale = [(0, 0, width, height)], 1.0
     if len(samples) > 1:
-        x, y = (random.uniform(0.25, 0.75, 2) * (width, height)).astype(int)
+        x, y = (int(side * random.uniform(0.25, 0.75)) for side in (width, height))
         tiles, scale = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)], MOSAIC_SCALE
-    placed = [
-        _place(canvas, tile, sample, pixels(sample), scale, config, random)
-        for tile, sample in zip(tiles, samples, strict=True)
-    ]
+    boxes, bounds = [], []
+    for tile, sample in zip(tiles, samples, strict=True):
+        boxes.append(_place(canvas, tile, sample, pixels(sample), scale, config, random))
+        bounds += [tile] * len(sample.boxes)
     if config.colour or config.hue:
         cv2.transform(canvas, _colour_matrix(config, random), dst=canvas)
-    return Objects(*map(np.concatenate, zip(*placed, strict=True)))
+
+    corners, limits = np.sort(np.concatenate(boxes), 1), np.array(bounds).reshape(-1, 2, 2)
+    visible = np.minimum(np.maximum(corners, limits[:, :1]), limits[:, 1:])
+    whole, left = ((points[:, 1] - points[:, 0]).prod(1) for points in (corners, visible))
+    ignored = np.concatenate([sample.crowd for sample in samples]) | (left < MIN_VISIBLE * whole)
+    labels, kept = np.concatenate([sample.labels for sample in samples]), left > 0
+    return Objects(visible.reshape(-1, 4)[kept], labels[kept], ignored[kept])
 
 
 def _place(
@@ -58,25 +64,29 @@ def _place(
     base_scale: float,
     config: AugmentConfig,
     random: np.random.Generator,
-) -> Objects:
-    corner, room, size = np.array(tile[:2]), np.subtract(tile[2:], tile[:2]), np.array(image.shape[1::-1])
-    zoom, stretch = random.uniform(-1, 1, 2) * math.log1p(config.scale)
-    scale = base_scale * np.exp(zoom + np.array([0.5, -0.5]) * STRETCH * stretch)
-    # Anywhere that the image covers the tile or lies within it, and then a little further.
-    offset = random.random(2) * (room - size * scale) + random.uniform(-1, 1, 2) * config.shift * room
-    flipped = random.random(2) < (config.flip, config.flip_vertical)
-    offset, scale = offset + flipped * size * scale, np.where(flipped, -scale, scale)
+) -> Floats:
+    """Draw the image in its tile. Returns where its boxes' corners land on the canvas, (boxes, 2, 2)."""
+    left, top, right, bottom = tile
+    (height, width), most = image.shape[:2], math.log1p(config.scale)
+    zoom, stretch, *chances = random.random(8).tolist()
+    zoom, stretch = most * (2 * zoom - 1), most * STRETCH * (stretch - 0.5)
 
+    def axis(
+        size: int, room: int, scale: float, flip: float, place: float, shift: float, coin: float
+    ) -> tuple[float, float]:
+        # Anywhere that the image covers the tile or lies within it, and then a little further.
+        offset = place * (room - size * scale) + (2 * shift - 1) * config.shift * room
+        return (-scale, offset + size * scale) if coin < flip else (scale, offset)
+
+    across, x = axis(width, right - left, base_scale * math.exp(zoom + stretch), config.flip, *chances[:3])
+    down, y = axis(height, bottom - top, base_scale * math.exp(zoom - stretch), config.flip_vertical, *chances[3:])
     # OpenCV counts from the middle of the first pixel, and boxes from its corner.
-    matrix = np.column_stack([np.diag(scale), offset + (scale - 1) / 2])
-    canvas[tile[1] : tile[3], tile[0] : tile[2]] = cv2.warpAffine(image, matrix, room.tolist(), borderValue=(GREY,) * 3)
-
-    corners = np.sort(sample.boxes.reshape(-1, 2, 2) * (size / (sample.width, sample.height) * scale) + offset, 1)
-    visible = corners.clip(0, room)
-    whole, left = (np.prod(points[:, 1] - points[:, 0], 1) for points in (corners, visible))
-    kept = left > 0
-    ignored = sample.crowd | (left < MIN_VISIBLE * whole)
-    return Objects((visible + corner).reshape(-1, 4)[kept], sample.labels[kept], ignored[kept])
+    matrix = np.array([[across, 0, x + (across - 1) / 2], [0, down, y + (down - 1) / 2]])
+    canvas[top:bottom, left:right] = cv2.warpAffine(
+        image, matrix, (right - left, bottom - top), borderValue=(GREY,) * 3
+    )
+    scale = across * width / sample.width, down * height / sample.height
+    return sample.boxes.reshape(-1, 2, 2) * scale + (x + left, y + top)
 
 
 def _colour_matrix(config: AugmentConfig, random: np.random.Generator) -> Floats:

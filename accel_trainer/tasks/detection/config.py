@@ -61,11 +61,11 @@ class ImagesConfig:
 class AugmentConfig:
     """Random changes to the training images."""
 
-    mosaic: Share = 0.5
+    mosaic: Share = 0.6
     """The share of examples that are made of four images."""
     mosaic_until: Share = 0.7
     """The share of the run after which there are no more mosaics."""
-    scale: NonNegative = 0.3
+    scale: NonNegative = 0.45
     """Images are enlarged or reduced by up to 1 + this."""
     shift: Share = 0.1
     """Images move by up to this share of their size."""
@@ -73,7 +73,7 @@ class AugmentConfig:
     """How often left and right are swapped."""
     flip_vertical: Share = 0.0
     """How often top and bottom are; 0.5 suits microscopy and aerial views."""
-    colour: Share = 0.25
+    colour: Share = 0.3
     """The largest relative change of brightness, contrast and saturation."""
     hue: NonNegative = 5.0
     """The largest turn of the hue, in degrees."""
@@ -90,7 +90,7 @@ class DetectorConfig:
     pretrained: bool = True
     """Download the timm backbone's weights."""
     backbone_lr: NonNegative = 0.1
-    """A pretrained backbone's learning rate, as a share of the rest's. 0 freezes it."""
+    """A pretrained backbone's learning rate, as a share of the rest's; under Muon, of --optim.adam-lr. 0 freezes it."""
 
 
 @dataclass
@@ -129,10 +129,10 @@ class DetectionConfig(Config):
     paths = (*Config.paths, "data.path", "data.val_path", "data.test_path")
 
     duration: Span = 1250
-    """Updates (500) or epochs (3ep)."""
+    """Updates (500) or epochs (3ep). The synthetic shapes take 500."""
     batch_size: Count = 8
     """Images per update, over all processes."""
-    optim: OptimConfig = field(default_factory=lambda: OptimConfig("muon", betas=(0.9, 0.99), clip=10.0))
+    optim: OptimConfig = field(default_factory=lambda: OptimConfig("muon", adam_lr=0.005, betas=(0.9, 0.99), clip=10.0))
     schedule: ScheduleConfig = field(default_factory=lambda: ScheduleConfig(warmup="2%", decay="70%"))
     ema: EmaConfig = field(default_factory=lambda: EmaConfig(decay=0.99))
     eval: EvalConfig = field(default_factory=lambda: EvalConfig(every="20%", metric="ap", mode="max"))
@@ -141,6 +141,9 @@ class DetectionConfig(Config):
     model: DetectorConfig = field(default_factory=DetectorConfig)
     loss: DetectionLossConfig = field(default_factory=DetectionLossConfig)
     nms: NmsConfig = field(default_factory=NmsConfig)
+
+    def suited_defaults(self) -> dict[str, object]:
+        return {"duration": 500} if self.data.path is None else {}
 
     def check(self) -> None:
         super().check()

@@ -105,14 +105,15 @@ class DetectionTask(Task[DetectionConfig]):
             model = Detector(config.name, classes)
         else:
             backbone = TimmBackbone(config.backbone, download=config.pretrained and self._stored_ids is None)
-            model = Detector(config.name, classes, backbone.requires_grad_(self._backbone_lr > 0))
+            model = Detector(
+                config.name, classes, backbone.requires_grad_(not self._pretrained or config.backbone_lr > 0)
+            )
             self._check_maps(model, f"--model.backbone {config.backbone}")
         return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @property
-    def _backbone_lr(self) -> float:
-        config = self.config.model
-        return config.backbone_lr if config.backbone and config.pretrained else 1.0
+    def _pretrained(self) -> bool:
+        return self.config.model.backbone is not None and self.config.model.pretrained
 
     @torch.no_grad()
     def _check_maps(self, model: nn.Module, flag: str) -> None:
@@ -137,15 +138,16 @@ class DetectionTask(Task[DetectionConfig]):
         outputs = {m.weight for head in model.modules() if isinstance(head, Head) for m in (head.sides, head.classes)}
         other.parameters += [p for p in hidden.parameters if p in outputs]
         hidden.parameters = [p for p in hidden.parameters if p not in outputs]
-        inner = set(model.backbone.parameters())
-        return [
-            ParameterGroup([p for p in group.parameters if (p in inner) == inside], group.decay, group.hidden, scale)
-            for inside, scale in (((True, self._backbone_lr), (False, 1.0)))
-            for group in groups
-        ]
+        # Pretrained weights are left to AdamW, whose steps are gentler and, for large filters, far cheaper.
+        trained = set(model.backbone.parameters() if self._pretrained else ())
+        scale = self.config.model.backbone_lr
+        backbone = [ParameterGroup([p for p in g.parameters if p in trained], g.decay, False, scale) for g in groups]
+        for group in groups:
+            group.parameters = [p for p in group.parameters if p not in trained]
+        return groups + backbone
 
     def default_lr(self) -> float:
-        return {"muon": 0.02, "sgd": 0.02}.get(self.config.optim.name, 0.003)
+        return {"muon": 0.03, "sgd": 0.02}.get(self.config.optim.name, 0.003)
 
     def evaluator(self, split: Split, progress: Progress) -> Evaluator:
         return DetectionEvaluator(self, split)
