@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from accel_trainer.plots import new_figure, to_png
     from accel_trainer.settings.flags import parse
     from accel_trainer.spans import Span, parse_seconds
+    from accel_trainer.splits import SPLITS, Split, named_split
     from accel_trainer.task import (
         Batch,
         BatchDataset,
@@ -39,10 +40,10 @@ if TYPE_CHECKING:
         Moment,
         ParameterGroup,
         Progress,
-        Split,
+        Stream,
         Task,
     )
-    from accel_trainer.text import BinaryFileError, printable, read_text
+    from accel_trainer.text import BinaryFileError, decode, printable, read_text, reading
     from accel_trainer.trainer import train
 
 _MODULES = {
@@ -55,8 +56,9 @@ _MODULES = {
     "plots": "new_figure to_png",
     "settings.flags": "parse",
     "spans": "Span parse_seconds",
-    "task": "Batch BatchDataset Dataset Draw Evaluator Exhibits Loss Moment ParameterGroup Progress Split Task",
-    "text": "BinaryFileError printable read_text",
+    "splits": "SPLITS Split named_split",
+    "task": "Batch BatchDataset Dataset Draw Evaluator Exhibits Loss Moment ParameterGroup Progress Stream Task",
+    "text": "BinaryFileError decode printable read_text reading",
     "trainer": "train",
 }
 __all__ = [name for names in _MODULES.values() for name in names.split()]

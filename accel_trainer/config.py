@@ -24,8 +24,8 @@ class OptimConfig:
     """Muon takes the hidden matrices, and leaves embeddings, the output layer and vectors to AdamW."""
     lr: NonNegative | None = None
     """Peak learning rate. The default suits the optimizer and the task."""
-    adam_lr: NonNegative = 0.003
-    """Under Muon, the peak learning rate of the parameters left to AdamW."""
+    adam_lr: NonNegative | None = 0.003
+    """Under Muon, the peak learning rate of the parameters left to AdamW. None: 0.3 times --optim.lr."""
     weight_decay: NonNegative | None = None
     """Decoupled for adamw and muon (default: the task's), L2 for adam and sgd (default: 0). Spares norms and biases."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
@@ -128,6 +128,8 @@ class LogConfig:
     """Updates, epochs (1ep) or a share of the run between rows of training metrics."""
     tensorboard: bool = False
     """Also write TensorBoard events, under the run folder."""
+    peak_tflops: Positive | None = None
+    """One process's peak TFLOP/s, for train/share_of_peak. Default: known for common GPUs in 16 bits."""
 
 
 @dataclass
@@ -186,7 +188,7 @@ class Config:
     stage: str | None = None
     """This stage's name in the results. Default: train, or finetune with --init-from."""
     trust_code: bool = False
-    """Allow a `module:factory` model that is named in a file and not on the command line."""
+    """Allow a `module:factory` model that is named in a file and not on the command line, and remote code."""
     debug: bool = False
     """Take a few updates and one short evaluation, and write nothing."""
 

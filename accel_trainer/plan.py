@@ -8,7 +8,7 @@ from fractions import Fraction
 from accel_trainer.config import Config
 from accel_trainer.errors import UsageError
 from accel_trainer.spans import Span, is_time, parse_span
-from accel_trainer.task import Progress
+from accel_trainer.task import Progress, Stream
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Every:
 class Plan:
     def __init__(self, config: Config, examples: int, world_size: int, accumulation: int = 1) -> None:
         """`accumulation` is the launcher's wish, which counts when no micro-batch size is given."""
-        self.examples = examples
+        self.examples, self.endless = examples, examples == Stream.ENDLESS
         self.batch_size = config.batch_size
         self.micro_batch_size = _micro_batch_size(config, world_size, accumulation)
         self.accumulation = config.batch_size // (world_size * self.micro_batch_size)
@@ -49,6 +49,8 @@ class Plan:
         amount, unit = parse_span(span)
         if unit == "%":
             return amount * self.total_steps / 100
+        if unit == "ep" and self.endless:
+            raise UsageError(f"A stream has no epochs, so {span} has no meaning. Give a number of updates.")
         return amount * self.epoch.period if unit == "ep" else amount
 
 

@@ -28,7 +28,9 @@ class Measurement:
     sums: Sums
     grad_norm: float
     loss_scale: float | None
-    data_seconds: float = 0.0  # Except this: how long this process waited for its batches.
+    # These are this process's own.
+    data_seconds: float = 0.0
+    flops: float = 0.0
 
     @property
     def loss(self) -> float:
@@ -63,7 +65,7 @@ class Step:
         if self._buffers_before:
             torch._foreach_copy_(self._buffers_before, self._buffers.tensors())
         sums = divisor = self._one
-        waited = 0.0
+        waited = flops = 0.0
         for index in range(micro_batches):
             asked = time.perf_counter()
             draw, batch = next(batches)
@@ -71,7 +73,7 @@ class Step:
             seed_globals(derive_seed(int(draw.seeds[0]), "forward"), runtime.device)
             with runtime.reducing_gradients(self.wrapped, index == micro_batches - 1):
                 loss = self.task.loss(self.wrapped, batch, draw.progress)
-                values = runtime.sum(self._values(loss))
+                values, flops = runtime.sum(self._values(loss)), flops + loss.flops
                 sums = sums + values if index else values
                 estimate = torch.where(sums[0] > 0, sums[0], 1.0).mul(micro_batches / (index + 1)).float()
                 if index:
@@ -88,7 +90,9 @@ class Step:
         extras = torch.stack([norm.float(), self.scaler.scale(self._one)])
         count, total, *parts, grad_norm, scale = torch.cat([sums, extras]).tolist()
         named = dict(zip(sorted(loss.parts), parts, strict=True))
-        return Measurement(Sums(total, count, named), grad_norm, scale if self.scaler.is_enabled() else None, waited)
+        return Measurement(
+            Sums(total, count, named), grad_norm, scale if self.scaler.is_enabled() else None, waited, flops
+        )
 
     def apply(self, measurement: Measurement, lr_factor: float) -> None:
         clip = self.task.config.optim.clip

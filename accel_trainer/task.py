@@ -15,8 +15,8 @@ from torch.utils.data import default_collate
 from accel_trainer.config import Config
 from accel_trainer.counters import Sums
 from accel_trainer.errors import UsageError
+from accel_trainer.splits import Split
 
-Split = Literal["train", "val", "test"]
 Moment = Literal["start", "evaluation", "end"]
 Batch = Any
 #: Files for the run folder, by their path in it. A PNG also goes to W&B and the report; so does a str, which is logged.
@@ -34,6 +34,7 @@ class Loss:
     total: Tensor
     count: Tensor | float
     parts: Mapping[str, Tensor] = field(default_factory=dict)
+    flops: float = 0.0  # Of the forward and backward pass, if the share of the hardware's peak is to be logged.
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,18 @@ class BatchDataset(ABC):
 
     @abstractmethod
     def batch(self, draw: Draw) -> Batch: ...
+
+
+class Stream(BatchDataset):
+    """Examples without end, and so without epochs. A draw's indices are positions, which never go down.
+
+    The stream orders its examples itself, and the task keeps its cursor in `state_dict`.
+    """
+
+    ENDLESS = 2**62
+
+    def __len__(self) -> int:
+        return self.ENDLESS
 
 
 @dataclass

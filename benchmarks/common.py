@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -19,13 +21,24 @@ def real_data(name: str) -> Path:
     return path.resolve()
 
 
+def measured(*arguments: object) -> tuple[str, float, float]:
+    """Run Python in a new process. Returns what it printed, its seconds from start to exit, and its peak MiB."""
+    began, peak = time.perf_counter(), 0.0
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=errors)
+        while process.poll() is None:
+            # The kernel's high-water mark. getrusage would start from this process's own size.
+            found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+            peak = int(found[1]) / 1024 if found else peak
+            time.sleep(0.05)
+        output.seek(0), errors.seek(0)
+        if process.returncode:
+            sys.exit(output.read() + errors.read())
+        return output.read(), time.perf_counter() - began, peak
+
+
 def timed(*arguments: object) -> tuple[str, float]:
-    """Run Python in a new process. Returns what it printed, and its seconds from start to exit."""
-    began = time.perf_counter()
-    result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, check=False)
-    if result.returncode:
-        sys.exit(result.stdout + result.stderr)
-    return result.stdout, time.perf_counter() - began
+    return measured(*arguments)[:2]
 
 
 def run_recipe(recipe: str, out: Path, *flags: object) -> dict[str, Any]:

@@ -19,7 +19,17 @@ BIN = Path(sys.executable).parent
 TIMEOUT = 240
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["torch._dynamo", "accel_trainer.trainer", "accel_trainer.settings.flags", "pytest"])
+FORKS.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "accel_trainer.trainer",
+        "accel_trainer.settings.flags",
+        "pytest",
+        "transformers.modeling_utils",
+        "transformers.models.auto.tokenization_auto",
+        "transformers.models.auto.modeling_auto",
+    ]
+)
 
 
 def real_data(name):

@@ -11,9 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel_trainer import Draw, Progress, UsageError
-from accel_trainer.tasks.lm.corpus import python_documentation, read_corpus
+from accel_trainer.tasks.lm.config import TextConfig
+from accel_trainer.tasks.lm.packing import IGNORED, Packer
+from accel_trainer.tasks.lm.sources import open_sources, python_documentation
 from accel_trainer.tasks.lm.tokenizer import ByteTokenizer, CharTokenizer
-from accel_trainer.tasks.lm.windows import IGNORED, Windows
+from accel_trainer.tasks.lm.windows import Windows
+
+
+def read_corpus(path, flag, encoding):
+    return "".join(text for _, text in open_sources(path, flag, TextConfig(encoding=encoding))["train"].rows())
+
 
 letters = st.characters(categories=["L", "N", "P", "S"])
 lines = st.lists(st.text(letters, min_size=1), min_size=1, max_size=4)
@@ -79,11 +86,14 @@ def test_an_unusable_file_is_refused_before_anything_is_written(run, content, ca
     assert not run.exists()
 
 
-def test_a_file_past_the_limit_is_refused_without_being_read():
-    with Path("huge.txt").open("wb") as file:
-        file.truncate(2**30 + 1)
-    with pytest.raises(UsageError, match="larger than 1 GiB"):
-        read_corpus("huge.txt", "--data.path", None)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_text_of_many_blocks_is_read_whole_and_a_late_error_has_its_line(encoding):
+    text = "Größe 猫e\u0301 and so\r\n" * 150_000
+    Path("a.txt").write_bytes(text.encode(encoding))
+    assert read_corpus("a.txt", "--data.path", None) == "Größe 猫é and so\n" * 150_000
+    Path("a.txt").write_bytes(text.encode() + b"caf\xe9 \n")
+    with pytest.raises(UsageError, match="line 150001"):
+        read_corpus("a.txt", "--data.path", None)
 
 
 def everything(windows, epoch=0):
@@ -91,17 +101,17 @@ def everything(windows, epoch=0):
     return windows.batch(Draw(indices, np.full_like(indices, epoch), indices.astype(np.uint64), Progress(0, 0, 1)))
 
 
-@given(st.integers(2, 200), st.integers(2, 20), st.booleans())
-def test_validation_windows_score_every_token_but_the_first_once(length, context, shifted):
-    batch = everything(Windows(np.arange(length), context, shifted, training=False))
-    assert batch["input_ids"].shape[1] == batch["labels"].shape[1] == context
+@given(st.integers(2, 200), st.integers(1, 20))
+def test_validation_windows_score_every_token_but_the_first_once(length, context):
+    batch = everything(Windows(np.arange(length), None, Packer(context), training=False))
+    assert batch["input_ids"].shape[1] == batch["targets"].shape[1] == context
     scored = batch["targets"] != IGNORED
     assert batch["targets"][scored].tolist() == list(range(1, length))
     assert (batch["input_ids"][:, : scored.shape[1]][scored] + 1 == batch["targets"][scored]).all()
 
 
 def test_training_windows_are_cut_at_new_places_each_epoch():
-    windows = Windows(np.arange(1000), 16, shifted=True, training=True)
+    windows = Windows(np.arange(1000), None, Packer(16), training=True)
     assert len({int(everything(windows, epoch)["input_ids"][0, 0]) for epoch in range(4)}) == 4
     assert len(set(everything(windows, 3)["targets"].flatten().tolist())) == len(windows) * 16
 

@@ -16,7 +16,7 @@ from accel_trainer.errors import UsageError
 from accel_trainer.plan import Plan
 from accel_trainer.runtime.devices import Runtime
 from accel_trainer.runtime.stopping import follow_trainer
-from accel_trainer.task import Batch, BatchDataset, Dataset, Draw, Split, Task
+from accel_trainer.task import Batch, BatchDataset, Dataset, Draw, Split, Stream, Task
 
 
 def get_dataset(task: Task[Any], split: Split) -> Dataset | None:
@@ -35,7 +35,8 @@ def training_draws(plan: Plan, seed: int, rank: int, step: int, position: int) -
         for start in range(first + rank * share, first + (rank + 1) * share, size):
             positions = np.arange(start, start + size)
             seeds = example_seeds(seed, "train", positions)
-            yield Draw(order.indices(start, start + size), positions // plan.examples, seeds, plan.progress(update))
+            indices = positions if plan.endless else order.indices(start, start + size)
+            yield Draw(indices, positions // plan.examples, seeds, plan.progress(update))
 
 
 class _Fetcher(torch.utils.data.Dataset[tuple[Draw, Batch]]):
@@ -61,7 +62,7 @@ def load(
 ) -> Generator[tuple[Draw, Batch], None, None]:
     """Each draw with its batch, on the device. Close the generator to end its workers."""
     fetcher, cuda = _Fetcher(task, dataset), runtime.device.type == "cuda"
-    if not task.config.workers:
+    if not task.config.workers or isinstance(dataset, Stream):  # A worker's cursor could not be saved.
         fetched: Iterator[tuple[Draw, Batch]] = map(fetcher.__getitem__, draws)
         yield from _prefetch(((d, pin_memory(b)) for d, b in fetched), runtime.device) if cuda else fetched
         return

@@ -20,12 +20,12 @@ class Optimizer:
     ) -> None:
         self.lr = lr
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-        muon = config.name == "muon"
+        muon, adam_lr = config.name == "muon", 0.3 * lr if config.adam_lr is None else config.adam_lr
         hidden: list[dict[str, Any]] = []
         others: list[dict[str, Any]] = []
         for group in groups:
             if parameters := [parameter for parameter in group.parameters if parameter.requires_grad]:
-                peak = group.lr_scale * (config.adam_lr if muon and not group.hidden else lr)
+                peak = group.lr_scale * (adam_lr if muon and not group.hidden else lr)
                 decay = (config.weight_decay or 0.0) if group.decay else 0.0
                 settings = {"params": parameters, "lr": peak, "peak_lr": peak, "weight_decay": decay}
                 (hidden if muon and group.hidden else others).append(settings)

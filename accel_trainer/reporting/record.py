@@ -23,7 +23,7 @@ MAX_MODEL_LINES = 40
 def make_record(task: Task[Any], plan: Plan, runtime: Runtime, lr: float) -> dict[str, Any]:
     resolved = {
         "total_steps": plan.total_steps,
-        "training_examples": plan.examples,
+        "training_examples": None if plan.endless else plan.examples,
         "micro_batch_size": plan.micro_batch_size,
         "accumulation": plan.accumulation,
         "lr": lr,

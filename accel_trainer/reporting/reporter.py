@@ -18,7 +18,7 @@ from accel_trainer.reporting.console import ProgressBar, Transcript
 from accel_trainer.reporting.jsonl import MetricsFile, Row, headline
 from accel_trainer.reporting.page import write_page
 from accel_trainer.reporting.record import introduce
-from accel_trainer.reporting.resources import Resources
+from accel_trainer.reporting.resources import Resources, peak_tflops
 from accel_trainer.reporting.trackers import Trackers
 from accel_trainer.runtime.devices import Runtime
 from accel_trainer.spans import format_seconds
@@ -46,7 +46,7 @@ class Reporter:
         # Of this start alone, and of the time since the last row.
         self._updates, self._seconds, self._eval_batches, self._eval_seconds = 0, 0.0, 0, 0.0
         self._recent_updates, self._recent_units, self._recent_seconds = 0, 0.0, 0.0
-        self._data_seconds = 0.0
+        self._data_seconds = self._recent_flops = 0.0
         self.summary: dict[str, Any] = {}
 
     def open(self, model: nn.Module, counters: Counters, run_id: str, transcript: Transcript, **facts: Any) -> None:
@@ -83,6 +83,7 @@ class Reporter:
         self._recent_units += update.sums.count
         self._recent_seconds += seconds
         self._data_seconds += update.data_seconds
+        self._recent_flops += update.flops
         if fault is not None:
             scale = {} if update.loss_scale is None else {"loss_scale": update.loss_scale}
             # Strings, because JSON has no NaN and the event must say which it was.
@@ -111,6 +112,10 @@ class Reporter:
         values["examples_per_second"] = self._recent_updates * self.plan.batch_size / seconds
         values |= {f"{unit}_per_second": self._recent_units / seconds} if unit else {}
         values |= {} if update.loss_scale is None else {"loss_scale": update.loss_scale}
+        if self._recent_flops:
+            values["tflops"] = self._recent_flops / seconds / 1e12
+            peak = self.task.config.log.peak_tflops or peak_tflops(self.record["resolved"])
+            values |= {"share_of_peak": values["tflops"] / peak} if peak else {}
         memory = {name: value for name, value in self._resources.now.items() if name.endswith("_mib")}
         self.write({"step": step, **_prefixed("train", values), **_prefixed("system", memory)})
 
@@ -125,7 +130,7 @@ class Reporter:
         elif time.perf_counter() - self._printed_at >= LINE_SECONDS or step == self.plan.total_steps:
             self._printed_at = time.perf_counter()
             log.info("update %d/%d  %s", step, self.plan.total_steps, status)
-        counters.since_log = Sums()
+        counters.since_log, self._recent_flops = Sums(), 0.0
         self._recent_updates, self._recent_units, self._recent_seconds = 0, 0.0, 0.0
 
     def _epoch_row(self, counters: Counters) -> None:
@@ -186,7 +191,7 @@ class Reporter:
             "total_steps": self.plan.total_steps,
             "examples_seen": examples,
             **({f"{self.task.unit}_seen": round(counters.units_seen)} if self.task.unit else {}),
-            "epochs": examples / self.plan.examples,
+            "epochs": None if self.plan.endless else examples / self.plan.examples,
             "train_seconds": counters.train_seconds,
             "skipped_updates": counters.health.skipped,
             "rollbacks": counters.health.rollbacks,

@@ -1,13 +1,27 @@
-"""CPU and memory use of this process, sampled on a thread."""
+"""CPU and memory use of this process, sampled on a thread, and what the hardware could do."""
 
+import re
 import threading
 import time
+from typing import Any
 
 import psutil
 import torch
 
 MIB = 2**20
 SAMPLE_SECONDS = 0.5
+#: The makers' figures for dense 16-bit matrix products. The first name that fits counts.
+PEAK_TFLOPS = {
+    **{"B200": 2250, "H200 NVL": 835, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989, "A100": 312},
+    **{"L40S": 362, "L4": 121, "A10": 125, "V100-SXM2": 125, "T4": 65, "RTX 4090": 165, "RTX 3090": 71},
+}
+
+
+def peak_tflops(resolved: dict[str, Any]) -> float | None:
+    hardware = resolved["hardware"]
+    if resolved["precision"] == "fp32" or re.search("MIG|Laptop", hardware):
+        return None
+    return next((peak for name, peak in PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", hardware)), None)
 
 
 class Resources:

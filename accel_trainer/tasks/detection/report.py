@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from accel_trainer import Split
+from accel_trainer import SPLITS
 from accel_trainer.tasks.detection.readers.entries import Findings, listed
 from accel_trainer.tasks.detection.samples import LabelledImages
 
 SHOWN_CLASSES = 100
-SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
 def describe(source: str, data: LabelledImages, findings: Findings, brief: bool) -> str:

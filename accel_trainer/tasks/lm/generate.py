@@ -2,15 +2,18 @@
 
 import argparse
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.lm.decoder import Cache, Decoder
+from accel_trainer.tasks.lm.decoder import Decoder
 from accel_trainer.tasks.lm.own_model import caller
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class NoLogitsError(UsageError):
@@ -40,26 +43,34 @@ def parse_request(argv: list[str]) -> tuple[str, Sampling]:
     return prompt, Sampling(**options)
 
 
-def generate(model: nn.Module, prompt: list[int], vocab_size: int, context: int, sampling: Sampling) -> list[int]:
-    """The tokens that follow a non-empty `prompt`."""
+def generate(
+    model: nn.Module, prompt: list[int], vocab_size: int, context: int, sampling: Sampling, stop: Collection[int] = ()
+) -> list[int]:
+    """The tokens that follow a non-empty `prompt`, up to one of `stop`."""
     device = next(model.parameters()).device
     generator = torch.Generator().manual_seed(sampling.seed)
     tokens = list(prompt)
-    cache: Cache = {}
+    cache: dict[Any, Any] = {}
     start = fed = max(0, len(tokens) - context)  # The cache holds tokens[start:fed].
     for _ in range(sampling.max_tokens):
+        if len(tokens) - start > context:  # The cache is full: begin again from its later half.
+            cache, start = {}, len(tokens) - math.ceil(context / 2)
+            fed = start
+        fresh, fed = torch.tensor([tokens[fed:]], device=device), len(tokens)
         if isinstance(model, Decoder):
-            if len(tokens) - start > context:  # The cache is full: begin again from its later half.
-                cache, start = {}, len(tokens) - math.ceil(context / 2)
-                fed = start
-            output = model(torch.tensor([tokens[fed:]], device=device), cache=cache)
-            fed = len(tokens)
+            output = model(fresh, cache=cache)
+        elif hasattr(model, "can_generate"):  # transformers' models hand their cache back, each under its own name.
+            output = model(fresh, use_cache=True, **cache)
+            cache = {name: output[name] for name in CACHE_NAMES if output.get(name) is not None}
+            fed = fed if cache else start
         else:
             window = torch.tensor([tokens[-context:]], device=device)
             output = caller(model)(model, window, window)
         if not isinstance(output, Mapping) or "logits" not in output:
             raise NoLogitsError("To generate text, the model must also return `logits`, (batch, time, vocabulary).")
         tokens.append(_choose(output["logits"][0, -1, :vocab_size].double().cpu(), sampling, generator))
+        if tokens[-1] in stop:
+            return tokens[len(prompt) : -1]
     return tokens[len(prompt) :]
 
 

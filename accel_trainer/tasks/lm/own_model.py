@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_trainer import UsageError
+from accel_trainer.tasks.lm.packing import IGNORED, TextBatch
 
 Call = Callable[[nn.Module, Tensor, Tensor], Any]
 
@@ -23,6 +24,15 @@ def _by_keyword(model: nn.Module, input_ids: Tensor, labels: Tensor) -> Any:
 
 def _by_position(model: nn.Module, input_ids: Tensor, labels: Tensor) -> Any:
     return model(input_ids, labels)
+
+
+def arguments(batch: TextBatch, shifted: bool, filler: int) -> tuple[Tensor, Tensor]:
+    """A model that shifts its labels gets one token more, so that it scores the same ones."""
+    inputs, targets = batch["input_ids"], batch["targets"]
+    if shifted:
+        return inputs, targets
+    last = targets[:, -1:].where(targets[:, -1:] != IGNORED, filler)
+    return torch.cat([inputs, last], 1), torch.cat([inputs[:, :1], targets], 1)
 
 
 def mean_loss(output: Any) -> Tensor:

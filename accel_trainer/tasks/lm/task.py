@@ -1,12 +1,11 @@
 """The language-modelling task."""
 
-import hashlib
+import argparse
+import json
 import logging
-import math
 import unicodedata
-from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from accel_trainer import (
+    Dataset,
     Evaluator,
+    Exhibits,
     Loss,
+    Moment,
     ParameterGroup,
     Progress,
     Split,
@@ -23,26 +25,27 @@ from accel_trainer import (
     UsageError,
     build_user_model,
     printable,
+    read_json,
 )
 from accel_trainer.tasks.lm import own_model
 from accel_trainer.tasks.lm.config import LanguageModelConfig
-from accel_trainer.tasks.lm.corpus import python_documentation, read_corpus
+from accel_trainer.tasks.lm.corpus import Corpus, unknown_characters
 from accel_trainer.tasks.lm.decoder import Decoder, ShortConvolution
+from accel_trainer.tasks.lm.flops import Flops
 from accel_trainer.tasks.lm.generate import NoLogitsError, Sampling, generate, parse_request
-from accel_trainer.tasks.lm.tokenizer import (
-    FILE_NAME,
-    UNKNOWN,
-    ByteTokenizer,
-    CharTokenizer,
-    Tokenizer,
-    Tokens,
-    load_tokenizer,
-)
-from accel_trainer.tasks.lm.windows import IGNORED, Windows
+from accel_trainer.tasks.lm.metrics import TextEvaluator
+from accel_trainer.tasks.lm.packing import IGNORED, UNKNOWN, Packer, TextBatch
+from accel_trainer.tasks.lm.pretrained import TransformersModel
+from accel_trainer.tasks.lm.stream import TextStream
+from accel_trainer.tasks.lm.subwords import SubwordTokenizer, load_tokenizer
+from accel_trainer.tasks.lm.tokenizer import Tokenizer
+from accel_trainer.tasks.lm.windows import Examples
 
 log = logging.getLogger(__name__)
 
+FORMAT_FILE = "format.json"
 CONVOLUTION_LR_SCALE = 3.0
+SHORT_CONTEXT, LONG_CONTEXT = 64, 512
 
 
 class LanguageModelTask(Task[LanguageModelConfig]):
@@ -53,102 +56,111 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     def __init__(self, config: LanguageModelConfig) -> None:
         super().__init__(config)
         self._training = True
-        self._base_tokenizer: Tokenizer = CharTokenizer() if config.data.tokenizer == "char" else ByteTokenizer()
+        self._stored: Path | None = None
+        self._stored_tokenizer: Tokenizer | None = None
         self._other_text: str | None = None
 
     @cached_property
-    def _texts(self) -> dict[Split, str]:
-        data = self.config.data
-        if self._other_text is not None:
-            return {"val": read_corpus(self._other_text, "--data.path", data.encoding)}
-        texts: dict[Split, str] = {}
-        if self._training or data.val_path is None:
-            whole = (
-                python_documentation() if data.path is None else read_corpus(data.path, "--data.path", data.encoding)
-            )
-            cut = len(whole) if data.val_path is not None else int(len(whole) * (1 - data.val_fraction))
-            texts["train"] = whole[:cut]
-            if cut < len(whole):
-                texts["val"] = whole[cut:]
-        if data.val_path is not None:
-            texts["val"] = read_corpus(data.val_path, "--data.val-path", data.encoding)
-        if data.test_path is not None:
-            texts["test"] = read_corpus(data.test_path, "--data.test-path", data.encoding)
-        return texts
+    def corpus(self) -> Corpus:
+        return Corpus(self.config, self._training, self._other_text)
+
+    @cached_property
+    def transformers(self) -> TransformersModel | None:
+        return TransformersModel(self.config, self._stored) if self.config.model.kind == "transformers" else None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        # Test text has no say in the vocabulary, as it has none in anything else that is trained.
-        known = (text for split, text in self._texts.items() if split != "test") if self._training else ()
-        return self._base_tokenizer.extended(known)
+        if self._stored_tokenizer is not None and not self._training:
+            return self._stored_tokenizer
+        return self.corpus.make_tokenizer(self._stored_tokenizer)
 
     @cached_property
-    def _tokens(self) -> dict[Split, Tokens]:
-        tokens = {split: self.tokenizer.encode(text) for split, text in self._texts.items()}
-        sizes = ", ".join(
-            f"{len(values):,} {split}" for split, values in tokens.items() if self._training or split != "train"
-        )
-        log.info("Text: %s tokens, with a vocabulary of %d %ss.", sizes, self.tokenizer.size, self.tokenizer.kind)
-        return tokens
+    def _format(self) -> dict[str, Any]:
+        """The `kind` of data that the model is trained on, and its `context`."""
+        asked, limit = self.config.data.context, self.transformers and self.transformers.max_positions
+        if asked and limit and asked > limit:
+            raise UsageError(f"--data.context {asked} is more than the {limit} positions of {self.config.model.name}.")
+        if self._stored is not None and not self._training:
+            return read_json(self._stored / FORMAT_FILE) | ({"context": asked} if asked else {})
+        long = self.transformers is not None or self.corpus.kind in ("pairs", "chats")
+        usual = LONG_CONTEXT if long else SHORT_CONTEXT
+        return {"kind": self.corpus.kind, "context": asked or min(usual, limit or usual)}
 
-    def dataset(self, split: Split) -> Windows | None:
-        if (tokens := self._tokens.get(split)) is None:
-            return None
-        data = self.config.data
-        needed = data.context + 1 if split == "train" else 2
-        if len(tokens) < needed:
-            source = {"train": None, "val": self._other_text or data.val_path, "test": data.test_path}[
-                split
-            ] or data.path
-            remedy = "Give more text" + (", or a smaller --data.context" if split == "train" else "")
-            raise UsageError(
-                f"{source or 'The text'} is too short: {split} has {len(tokens)} tokens and needs {needed}. {remedy}."
-            )
-        if unknown := int((tokens == UNKNOWN).sum()):
-            log.warning(
-                "%d of %d characters in the %s text are not in the vocabulary (%s). They are read as spaces and not "
-                "scored; a model trained with --data.tokenizer byte can score any text.",
-                *(unknown, len(tokens), split, self._unknown_characters(self._texts[split])),
-            )
-        filler = max(0, int(self.tokenizer.encode(" ")[0]))
-        return Windows(tokens, data.context, self._shifted_labels, training=split == "train", filler=filler)
+    @property
+    def context(self) -> int:
+        return self._format["context"]
 
-    def _unknown_characters(self, text: str) -> str:
-        unknown = [character for character in sorted(set(text)) if self.tokenizer.encode(character)[0] == UNKNOWN]
-        return " ".join(map(repr, unknown[:10])) + " ..." * (len(unknown) > 10)
+    @cached_property
+    def _packer(self) -> Packer:
+        length = self.context - (not self._shifted_labels)
+        return Packer(length, filler=int(self.tokenizer.encode(" ").max(initial=0)))
+
+    @cached_property
+    def _datasets(self) -> dict[Split, Any]:
+        packer = self._packer  # First, so that a wrong model's name is not reported as a missing tokenizer.
+        return self.corpus.datasets(self.tokenizer, packer)
+
+    def dataset(self, split: Split) -> Dataset | None:
+        return self._datasets.get(split)
 
     @cached_property
     def _shifted_labels(self) -> bool:
-        model, context = self.config.model, self.config.data.context
-        if model.name == "decoder":
+        model = self.config.model
+        if model.kind != "own":
             return True
         shifted = model.labels == "shifted"
         if model.labels == "auto":
-            shifted = own_model.expects_shifted_labels(self.build_model(), self.tokenizer.size, context)
+            shifted = own_model.expects_shifted_labels(self._own_model(), self.tokenizer.size, self.context)
             log.info(
                 "The model is given %s as labels.", "the next tokens" if shifted else "its input, which it shifts,"
             )
-        if not shifted and context < 2:
+        if not shifted and self.context < 2:
             raise UsageError("--data.context must be at least 2 for a model that shifts its labels.")
         return shifted
 
+    def _own_model(self) -> nn.Module:
+        return build_user_model(self.config.model.name, vocab_size=self.tokenizer.size, context=self.context)
+
     def build_model(self) -> nn.Module:
-        config, vocab_size, context = self.config.model, self.tokenizer.size, self.config.data.context
-        if config.name == "decoder":
-            model: nn.Module = Decoder(config, vocab_size, context)
+        config = self.config
+        if config.model.kind == "own":
+            self._call = own_model.caller(model := self._own_model())
+            return model
+        if self.transformers is None:
+            model = Decoder(config.model, self.tokenizer.size, self.context, config.activation_checkpointing)
         else:
-            model = build_user_model(config.name, vocab_size=vocab_size, context=context)
-        self._call = own_model.caller(model)
+            model = self.transformers.build(self.tokenizer)
+        self._flops = Flops.of(model, self.transformers and self.transformers.text)
+        self._packer.packs = config.data.pack and (self.transformers is None or self.transformers.packs)
+        if config.data.pack and not self._packer.packs and self._format["kind"] != "text":
+            log.info("%s cannot keep the examples in a row apart, so they are padded.", config.model.name)
         return model
 
-    def loss(self, model: nn.Module, batch: dict[str, Tensor], progress: Progress) -> Loss:
+    def loss(self, model: nn.Module, batch: TextBatch, progress: Progress) -> Loss:
         count = (batch["targets"] != IGNORED).sum()
-        mean = own_model.mean_loss(self._call(model, batch["input_ids"], batch["labels"]))
-        return Loss(total=mean * count, count=count)
+        if self.config.model.kind == "own":
+            inputs = own_model.arguments(batch, self._shifted_labels, self._packer.filler)
+            return Loss(own_model.mean_loss(self._call(model, *inputs)) * count, count)
+        packing = {name: batch.get(name) for name in ("position_ids", "scored") if name in batch}
+        if self.transformers is None:
+            output = model(batch["input_ids"], batch["targets"], **packing)
+        else:
+            output = model(batch["input_ids"], targets=batch["targets"], **packing)
+        loss = Loss(output["loss"] * count, count, flops=self._flops(batch))
+        if self.transformers is not None and "router_loss" in output:
+            loss.parts = {"cross_entropy": loss.total, "router_loss": output["router_loss"] * count}
+            loss.total = loss.total + self.transformers.router_weight * loss.parts["router_loss"]
+        return loss
+
+    def training_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """`loss` is always the cross-entropy, as it is in validation."""
+        return {name.replace("cross_entropy", "loss"): value for name, value in means.items()}
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
         taps = {module.taps for module in model.modules() if isinstance(module, ShortConvolution)}
-        groups = super().parameter_groups(model)
+        groups = hidden, other, _ = super().parameter_groups(model)
+        other.parameters += [p for p in hidden.parameters if p.ndim > 2]  # Stacked experts are not one matrix.
+        hidden.parameters = [p for p in hidden.parameters if p.ndim == 2]
         for group in groups:
             group.parameters = [parameter for parameter in group.parameters if parameter not in taps]
         # The taps stand in for the norms' gains, so they get no weight decay.
@@ -156,34 +168,49 @@ class LanguageModelTask(Task[LanguageModelConfig]):
         return [*groups, ParameterGroup(ordered, decay=False, lr_scale=CONVOLUTION_LR_SCALE)]
 
     def default_lr(self) -> float:
-        adam = self.config.optim.name in ("adam", "adamw")
-        return 0.004 if adam and self.config.model.name == "decoder" else super().default_lr()
+        model, name = self.config.model, self.config.optim.name
+        if model.has_weights:
+            return {"muon": 2e-4, "sgd": 1e-3}.get(name, 5e-5) * (6 if model.lora_rank else 1)
+        return 0.004 if name in ("adam", "adamw") and model.kind == "decoder" else super().default_lr()
 
     def evaluator(self, split: Split, progress: Progress) -> Evaluator:
-        return TextEvaluator(self, progress)
+        return TextEvaluator(partial(self.loss, progress=progress), self.tokenizer.byte_lengths)
 
     def eval_batch_size(self, micro_batch_size: int) -> int:
         return 2 * micro_batch_size
 
     def identity(self) -> dict[str, Any]:
-        texts = {
-            f"{split}_text": f"{len(text):,} characters, sha256 {hashlib.sha256(text.encode()).hexdigest()[:12]}"
-            for split, text in self._texts.items()
-        }
-        data = {"val_text": None, **texts, "context": self.config.data.context, "tokenizer": self.config.data.tokenizer}
+        data = {**self.corpus.digests, "context": self.context, "tokenizer": self.config.data.tokenizer}
         return {"data": data, "model": asdict(self.config.model)}
 
+    @property
+    def _stream(self) -> TextStream | None:
+        return data if isinstance(data := self.dataset("train"), TextStream) else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._stream is None else self._stream.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._stream is not None:
+            self._stream.load_state_dict(state)
+
     def assets(self) -> dict[str, bytes]:
-        return {FILE_NAME: self.tokenizer.to_json()}
+        model = self.transformers.files() if self.transformers else {}
+        return {**self.tokenizer.files(), **model, FORMAT_FILE: json.dumps(self._format).encode()}
 
     def load_assets(self, folder: Path, training: bool) -> None:
-        self._training, self._base_tokenizer = training, load_tokenizer(folder)
-        if (kind := self._base_tokenizer.kind) != self.config.data.tokenizer:
-            raise UsageError(f"{folder} was trained with --data.tokenizer {kind}, not {self.config.data.tokenizer}.")
+        self._stored, self._training = folder, training
+        before = read_json(folder / "config.json")
+        self._stored_tokenizer = load_tokenizer(folder, self.config.trust_code)
+        was, asked = before["data"]["tokenizer"], self.config.data.tokenizer
+        if asked not in ("auto", was, self._stored_tokenizer.kind):
+            raise UsageError(f"{folder} was trained with --data.tokenizer {was}, not {asked}.")
+        if training and (was := before["model"]["name"]) != self.config.model.name and self.config.model.kind != "own":
+            raise UsageError(f"{folder} was trained with --model.name {was}, not {self.config.model.name}.")
 
     def load_weights(self, model: nn.Module, weights: dict[str, Tensor]) -> None:
         """Characters that the earlier stage never saw get fresh rows."""
-        old, new = self._base_tokenizer.size, self.tokenizer.size
+        old, new = (self._stored_tokenizer or self.tokenizer).size, self.tokenizer.size
         for name, fresh in model.state_dict().items():
             stored = weights.get(name)
             if old < new and stored is not None and stored.shape == (old, *fresh.shape[1:]) and len(fresh) == new:
@@ -193,52 +220,63 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     def score_on(self, path: str) -> None:
         self._other_text = path
 
+    def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
+        parser = argparse.ArgumentParser("accel-trainer export RUN --to DIR")
+        parser.add_argument("--adapter", action="store_true", help="write LoRA as an adapter, and do not merge it")
+        if self.transformers is None:
+            raise UsageError("Only transformers models are exported. This one's weights are in best/model.safetensors.")
+        self.transformers.export(model, self.tokenizer, folder, parser.parse_args(argv).adapter)
+
     def predict(self, model: nn.Module, argv: list[str]) -> None:
         prompt, sampling = parse_request(argv)
-        prompt = unicodedata.normalize("NFC", prompt.replace("\r\n", "\n"))
-        if unknown := self._unknown_characters(prompt):
-            raise UsageError(f"The prompt has characters that this model never saw: {unknown}. Leave them out.")
-        print(printable(self._continue(model, prompt, sampling)))
+        print(printable(self._continue(model, self._prompted(prompt), sampling)))
+
+    def exhibits(self, model: nn.Module, moment: Moment) -> Exhibits:
+        if moment == "start":
+            self._prompts()  # So that one which cannot be used is refused now.
+        return {"sample.txt": sample} if moment == "evaluation" and (sample := self._sample(model)) else {}
 
     def conclude(self, model: nn.Module, metrics: dict[str, float], folder: Path | None) -> dict[str, Any]:
+        for note in self._stream.encoder.notes() if self._stream is not None else ():
+            log.warning("Of what this start read: %s.", note)
+        if sample := self._sample(model):
+            log.info("Sample from the best weights:\n%s\n", sample)
+        return {"sample": sample} if sample else {}
+
+    def _prompts(self) -> list[list[int]]:
+        if not self.config.sample.prompts and isinstance(val := self.dataset("val"), Examples):
+            tokens, trained = val.example(0)
+            return [[token for token in tokens[: trained.argmax()].tolist() if token != UNKNOWN]]
+        return [self._prompted(prompt) for prompt in self.config.sample.prompts or [""]]
+
+    def _sample(self, model: nn.Module) -> str:
+        config = self.config.sample
+        tokens = config.tokens if config.tokens is not None else 48 if self.tokenizer.kind == "subword" else 300
+        sampling = Sampling(tokens, config.temperature, seed=self.config.seed % 2**63)
         try:
-            sample = self._continue(model, "", Sampling(seed=self.config.seed % 2**63))
+            return "\n\n".join(self._continue(model, prompt, sampling) for prompt in self._prompts() if tokens)
         except NoLogitsError as error:
             log.info("No sample: %s", error)
-            return {}
-        log.info("Sample:\n%s\n", sample)
-        return {"sample": sample}
+            return ""
 
-    def _continue(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
-        given = self.tokenizer.encode(prompt).tolist()
-        start = given or [max(0, int(self.tokenizer.encode("\n")[0]))]
-        added = generate(model, start, self.tokenizer.size, self.config.data.context, sampling)
-        return self.tokenizer.decode(given + added)
+    def _prompted(self, prompt: str) -> list[int]:
+        """A user's prompt, in the form that the model was trained on."""
+        prompt, tokenizer = unicodedata.normalize("NFC", prompt.replace("\r\n", "\n")), self.tokenizer
+        if unknown := unknown_characters(prompt, tokenizer):
+            raise UsageError(f"The prompt has characters that this model never saw: {unknown}. Leave them out.")
+        if self._format["kind"] == "chats" and isinstance(tokenizer, SubwordTokenizer):
+            return tokenizer.encode(
+                tokenizer.render([{"role": "user", "content": prompt}], "The prompt", True)
+            ).tolist()
+        prompt += self.config.data.separator * (self._format["kind"] == "pairs")
+        return [*tokenizer.start, *tokenizer.encode(prompt).tolist()]
 
-
-class TextEvaluator(Evaluator):
-    def __init__(self, task: LanguageModelTask, progress: Progress) -> None:
-        self.task, self.progress = task, progress
-        self.byte_lengths = torch.tensor(task.tokenizer.byte_lengths)
-        self.sums = torch.zeros(3, dtype=torch.float64)  # Nats, tokens and bytes.
-
-    def update(self, model: nn.Module, batch: dict[str, Tensor]) -> None:
-        targets = batch["targets"]
-        self.byte_lengths, self.sums = self.byte_lengths.to(targets.device), self.sums.to(targets.device)
-        scored = targets != IGNORED
-        # The mean over no targets is NaN, and must not count.
-        nats = torch.where(scored.any(), self.task.loss(model, batch, self.progress).total, 0.0)
-        size = (self.byte_lengths[targets.clamp(min=0)] * scored).sum()
-        self.sums += torch.stack([value.double().reshape(()) for value in (nats, scored.sum(), size)])
-
-    def state(self) -> list[float]:
-        return self.sums.tolist()
-
-    def compute(self, states: Sequence[list[float]]) -> dict[str, float]:
-        nats, tokens, size = torch.tensor(states, dtype=torch.float64).sum(0)
-        loss = nats / tokens
-        return {
-            "loss": loss.item(),
-            "perplexity": loss.exp().item(),
-            "bits_per_byte": (nats / size).item() / math.log(2),
-        }
+    def _continue(self, model: nn.Module, prompt: list[int], sampling: Sampling) -> str:
+        tokenizer = self.tokenizer
+        ends = self.transformers.generation.get("eos_token_id") if self.transformers else None
+        stop = (
+            {*tokenizer.stop, *(ends if isinstance(ends, list) else [ends])} if self._format["kind"] != "text" else ()
+        )
+        start = prompt or [max(0, tokenizer.end[0])]
+        added = generate(model, start, tokenizer.size, self.context, sampling, stop)
+        return tokenizer.decode((prompt + added)[len(tokenizer.start) :])

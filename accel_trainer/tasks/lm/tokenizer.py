@@ -1,28 +1,59 @@
-"""Character and byte tokenizers."""
+"""What a tokenizer does, and the two that need no library: characters and bytes."""
 
+import hashlib
 import json
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from accel_trainer import UsageError, read_json
+from accel_trainer import UsageError
+from accel_trainer.tasks.lm.packing import UNKNOWN, Example, Tokens
 
 FILE_NAME = "vocabulary.json"
-UNKNOWN = -1
-
-Tokens = NDArray[np.integer]
 
 
-class ByteTokenizer:
+class Tokenizer(ABC):
+    kind: str
+    size: int
+    byte_lengths: Sequence[int]
+    #: Whether ids lie from 0 to 65,535, with no UNKNOWN.
+    fits_16_bits = False
+    #: What goes before a document, and the tokens that end generation.
+    start: Sequence[int] = ()
+    stop: frozenset[int] = frozenset()
+
+    @abstractmethod
+    def encode(self, text: str) -> Tokens: ...
+
+    @abstractmethod
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """FILE_NAME, and any others that it names."""
+
+    @property
+    def end(self) -> Sequence[int]:
+        """What follows a document or a response."""
+        return self.encode("\n").tolist()
+
+    def encode_all(self, texts: list[str]) -> list[Tokens]:
+        return [self.encode(text) for text in texts]
+
+    def encode_chat(self, messages: list[dict[str, Any]], where: str) -> Example:
+        raise UsageError("Chats need a tokenizer with a template. Use a transformers model, or --data.tokenizer bpe.")
+
+    def digest(self) -> str:
+        return hashlib.sha256(repr(sorted(self.files().items())).encode()).hexdigest()[:12]
+
+
+class ByteTokenizer(Tokenizer):
     kind = "byte"
     size = 256
     byte_lengths = (1,) * 256
-
-    def extended(self, texts: Iterable[str]) -> "ByteTokenizer":
-        return self
 
     def encode(self, text: str) -> Tokens:
         return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)
@@ -30,11 +61,11 @@ class ByteTokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(tokens).decode(errors="replace")
 
-    def to_json(self) -> bytes:
-        return json.dumps({"kind": self.kind}).encode()
+    def files(self) -> dict[str, bytes]:
+        return {FILE_NAME: json.dumps({"kind": self.kind}).encode()}
 
 
-class CharTokenizer:
+class CharTokenizer(Tokenizer):
     kind = "char"
 
     def __init__(self, characters: str = "") -> None:
@@ -46,31 +77,25 @@ class CharTokenizer:
 
     def extended(self, texts: Iterable[str]) -> "CharTokenizer":
         """With the characters of `texts` too. New ones go at the end, so that trained weights keep their meaning."""
-        found = set().union(*map(set, texts))
-        return CharTokenizer(self.characters + "".join(sorted(found - set(self.characters))))
+        return CharTokenizer(self.characters + "".join(sorted(set(characters_in(texts)) - set(self.characters))))
 
     def encode(self, text: str) -> Tokens:
         """A character outside the vocabulary becomes UNKNOWN."""
-        tokens, block = np.empty(len(text), self._ids.dtype), 2**22
-        for start in range(0, len(text), block):
-            points = np.frombuffer(text[start : start + block].encode("utf-32-le", "surrogatepass"), "<u4")
-            tokens[start : start + block] = self._ids[points]
-        return tokens
+        return self._ids[_code_points(text)]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return "".join(self.characters[token] for token in tokens)
 
-    def to_json(self) -> bytes:
-        return json.dumps({"kind": self.kind, "characters": self.characters}).encode()
+    def files(self) -> dict[str, bytes]:
+        return {FILE_NAME: json.dumps({"kind": self.kind, "characters": self.characters}).encode()}
 
 
-Tokenizer = ByteTokenizer | CharTokenizer
+def characters_in(texts: Iterable[str]) -> str:
+    seen = np.zeros(sys.maxunicode + 1, bool)
+    for text in texts:
+        seen[_code_points(text)] = True
+    return "".join(map(chr, np.flatnonzero(seen)))
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
-    match read_json(folder / FILE_NAME):
-        case {"kind": "byte"}:
-            return ByteTokenizer()
-        case {"kind": "char", "characters": str(characters)}:
-            return CharTokenizer(characters)
-    raise UsageError(f"{folder / FILE_NAME} is not a character or byte vocabulary.")
+def _code_points(text: str) -> Tokens:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")

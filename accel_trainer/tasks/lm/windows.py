@@ -1,44 +1,47 @@
-"""A run of tokens, cut into examples."""
+"""Tokens as a data set: running text cut into windows, or whole examples."""
 
 import math
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from accel_trainer import BatchDataset, Draw
-from accel_trainer.tasks.lm.tokenizer import UNKNOWN, Tokens
-
-IGNORED = -100
+from accel_trainer.tasks.lm.packing import UNKNOWN, Example, Flags, Packer, TextBatch, Tokens
 
 
 class Windows(BatchDataset):
-    """Windows side by side, in which every token but the very first is a target once.
+    """Windows side by side, in which every token but the first of a document is a target once."""
 
-    With `shifted`, a label is the token after its input. Otherwise labels copy the inputs, for a model that shifts
-    them itself; it can then score one token fewer in each window, so the windows lie one closer together.
-    """
-
-    def __init__(self, tokens: Tokens, context: int, shifted: bool, training: bool, filler: int = 0) -> None:
-        """`filler` is the input that stands for padding, and for a character outside the vocabulary."""
-        self.tokens, self.shifted, self.training, self.filler = tokens, shifted, training, filler
-        self.stride = context if shifted else context - 1
+    def __init__(self, tokens: Tokens, trained: Flags | None, packer: Packer, training: bool) -> None:
+        self.tokens, self.trained, self.packer, self.training = tokens, trained, packer, training
 
     def __len__(self) -> int:
-        targets = len(self.tokens) - 1
-        return targets // self.stride if self.training else math.ceil(targets / self.stride)
+        windows = (len(self.tokens) - 1) / self.packer.length
+        return math.floor(windows) if self.training else math.ceil(windows)
 
-    def batch(self, draw: Draw) -> dict[str, Tensor]:
-        """`input_ids` and `labels`, (batch, context), and `targets`, which are the labels that the loss counts."""
-        starts = draw.indices * self.stride
+    def batch(self, draw: Draw) -> TextBatch:
+        length = self.packer.length
+        starts = draw.indices * length
         if self.training:
             # Each epoch cuts at new places, so that a token is seen with another context. The last window wraps round.
-            starts = starts + draw.epochs * round(self.stride * 0.618) % self.stride
-        places = starts[:, None] + np.arange(self.stride + 1)
-        window = self.tokens.take(places, mode="wrap").astype(np.int64)
-        absent = window == UNKNOWN if self.training else (window == UNKNOWN) | (places >= len(self.tokens))
-        inputs, labels = np.where(absent, self.filler, window), np.where(absent, IGNORED, window)
-        targets = torch.from_numpy(labels[:, 1:].copy())
-        if self.shifted:
-            return {"input_ids": torch.from_numpy(inputs[:, :-1].copy()), "labels": targets, "targets": targets}
-        return {"input_ids": torch.from_numpy(inputs), "labels": torch.from_numpy(labels), "targets": targets}
+            starts = starts + draw.epochs * round(length * 0.618) % length
+        places = starts[:, None] + np.arange(length + 1)
+        tokens = self.tokens[places % len(self.tokens)].astype(np.int64)
+        if not self.training:
+            tokens[places >= len(self.tokens)] = UNKNOWN
+        return self.packer.windows(tokens, None if self.trained is None else self.trained[places % len(self.tokens)])
+
+
+class Examples(BatchDataset):
+    def __init__(self, tokens: Tokens, trained: Flags, bounds: Tokens, packer: Packer) -> None:
+        """Example i is tokens[bounds[i] : bounds[i + 1]]."""
+        self.tokens, self.trained, self.bounds, self.packer = tokens, trained, bounds, packer
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def example(self, index: int) -> Example:
+        place = slice(*self.bounds[index : index + 2])
+        return Example(self.tokens[place].astype(np.int64), self.trained[place])
+
+    def batch(self, draw: Draw) -> TextBatch:
+        return self.packer.examples([self.example(index) for index in draw.indices])

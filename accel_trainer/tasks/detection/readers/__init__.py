@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from accel_trainer import Split, UsageError
+from accel_trainer import SPLITS, Split, UsageError
 from accel_trainer.tasks.detection.config import ImagesConfig
 from accel_trainer.tasks.detection.readers import coco, tables, voc, yolo
 from accel_trainer.tasks.detection.readers.entries import Entry, Findings, Reading, listed
@@ -72,7 +72,7 @@ def _samples(
         )
     for problem in problems:
         findings.note("bad images or labels, left out by --data.skip-bad", problem)
-    return {split: splits[split] for split in ("train", "val", "test") if splits[split]}
+    return {split: splits[split] for split in SPLITS if splits[split]}
 
 
 def _order(entry: Entry) -> tuple[int, str]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from accel_trainer import Split, UsageError, read_json
+from accel_trainer import Split, UsageError, named_split, read_json
 from accel_trainer.tasks.detection.readers.entries import (
     Box,
     Entry,
@@ -15,7 +15,7 @@ from accel_trainer.tasks.detection.readers.entries import (
     numbers,
     to_corners,
 )
-from accel_trainer.tasks.detection.readers.layout import Layout, fold, named_split
+from accel_trainer.tasks.detection.readers.layout import Layout, fold
 
 MAX_BYTES = 2 * 2**30
 SNIFFED_BYTES = 2**16

@@ -6,30 +6,20 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cache
 from pathlib import Path, PurePosixPath
 
-from accel_trainer import Split, UsageError, read_text, walk
+from accel_trainer import Split, UsageError, named_split, read_text, walk
 from accel_trainer.tasks.detection.images import SUFFIXES
 from accel_trainer.tasks.detection.readers.entries import MAX_LABEL_BYTES, Entry, Findings
 
 #: Folder names that say what kind of file is inside, and nothing about which images they belong to.
 KINDS = frozenset({"images", "image", "imgs", "img", "jpegimages", "labels", "label", "annotations", "xmls", "xml"})
 LIST_FOLDERS = frozenset({"imagesets", "main"})
-_SPLITS: dict[Split, str] = {"train": "train(ing|val)?", "val": "val(id|idation)?|dev", "test": "test(ing)?"}
-_LIST = re.compile(rf"(autosplit_)?({'|'.join(_SPLITS.values())})(-dev)?[-_]?(\d*|list|set|files|images)")
+_LIST = re.compile(r"(autosplit_)?(train|val|dev|test)(ing|val|id|idation|-dev)?[-_]?(\d*|list|set|files|images)")
 
 
 def fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
-
-
-@cache
-def named_split(name: str) -> Split | None:
-    """The split that a name like `valid`, `Train` or `instances_val2017` means, if it means just one."""
-    words = re.findall(r"[a-z]+", fold(name).replace("test-dev", "test"))
-    found = [split for split, pattern in _SPLITS.items() if any(re.fullmatch(pattern, word) for word in words)]
-    return found[0] if len(found) == 1 else None
 
 
 def parts(written: str) -> list[str]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from accel_trainer import UsageError, stamp
+from accel_trainer import UsageError, named_split, stamp
 from accel_trainer.tasks.detection.readers.entries import (
     Box,
     Entry,
@@ -15,7 +15,7 @@ from accel_trainer.tasks.detection.readers.entries import (
     numbers,
     to_corners,
 )
-from accel_trainer.tasks.detection.readers.layout import Layout, named_split
+from accel_trainer.tasks.detection.readers.layout import Layout
 
 SAVED = ("dataset_dict.json", "state.json")
 BOX_FIELDS = ("bbox", "bboxes", "boxes", "box")

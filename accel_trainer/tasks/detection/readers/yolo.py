@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from accel_trainer import Split, UsageError, read_text, walk
+from accel_trainer import Split, UsageError, named_split, read_text, walk
 from accel_trainer.tasks.detection.images import SUFFIXES
 from accel_trainer.tasks.detection.readers.entries import (
     MAX_CLASSES,
@@ -20,7 +20,7 @@ from accel_trainer.tasks.detection.readers.entries import (
     numbers,
     to_corners,
 )
-from accel_trainer.tasks.detection.readers.layout import Layout, claim, fold, follow, list_lines, named_split, parts
+from accel_trainer.tasks.detection.readers.layout import Layout, claim, fold, follow, list_lines, parts
 
 MAX_YAML_BYTES = 4 * 2**20
 NAME_FILES = ("classes.txt", "labels.txt", "_classes.txt", "_darknet.labels")

@@ -1,0 +1,32 @@
+"""Loading from transformers: quietly, with its errors as messages, and with remote code only on request."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from accel_trainer import UsageError, require_extra
+
+
+def library(needed_for: str) -> Any:
+    require_extra(needed_for, "lm", "transformers")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+@contextmanager
+def loading(flag: str, name: object) -> Iterator[Any]:
+    """Gives the transformers module."""
+    transformers = library(f"{flag} {name}")
+    try:
+        yield transformers
+    except UsageError:
+        raise
+    except Exception as error:  # Each loader and the hub's client have errors of their own.
+        if "trust_remote_code" in str(error):
+            raise UsageError(f"{flag} {name} comes with code of its own. If you trust it, add --trust-code.") from None
+        reason = " ".join(str(error).split())[:300]
+        raise UsageError(f"{flag} {name} cannot be loaded as a folder or from the hub: {reason}") from None

@@ -1,0 +1,132 @@
+"""transformers.Trainer, Lightning and a bare loop, on the batches that lm_speed.py hands them.
+
+python lm_peers.py PEER JOB.json     prints each update's seconds, the last loss and the validation loss, as JSON
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+Job = dict[str, Any]
+
+CUDA = torch.cuda.is_available()
+marks: list[float] = []
+losses: list[Tensor | float] = []
+
+
+def mark() -> None:
+    if CUDA:
+        torch.cuda.synchronize()
+    marks.append(time.perf_counter())
+
+
+def collate(rows: list[dict[str, list[int]]]) -> dict[str, Tensor]:
+    """Padded to the longest, as transformers' collators do by default."""
+
+    def padded(key: str, filler: int) -> Tensor:
+        return nn.utils.rnn.pad_sequence([torch.tensor(row[key]) for row in rows], True, filler)
+
+    lengths = torch.tensor([len(row["input_ids"]) for row in rows])
+    mask = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
+    return {"input_ids": padded("input_ids", 0), "labels": padded("labels", -100), "attention_mask": mask}
+
+
+def loader(job: Job) -> Any:
+    return torch.utils.data.DataLoader(job["train"], job["batch_size"], collate_fn=collate)
+
+
+def adamw(model: nn.Module, job: Job) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), job["lr"], weight_decay=0, fused=True)
+
+
+def trainer(model: Any, job: Job) -> None:
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *arguments: Any, **others: Any) -> None:
+            mark()
+
+    class InOrder(transformers.Trainer):
+        def _get_train_sampler(self, *arguments: Any) -> Any:
+            return torch.utils.data.SequentialSampler(job["train"])
+
+    schedule = {"learning_rate": job["lr"], "lr_scheduler_type": "constant"} if job["lr"] else {}
+    settings = transformers.TrainingArguments(
+        job["folder"],
+        per_device_train_batch_size=job["batch_size"],
+        num_train_epochs=1,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        bf16=CUDA,
+        **schedule,
+    )
+    loop = InOrder(model, settings, collate, job["train"], callbacks=[Clock()])
+    loop.train()
+    losses.extend(row["loss"] for row in loop.state.log_history if "loss" in row)
+
+
+def lightning(model: Any, job: Job) -> None:
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def training_step(self, batch: dict[str, Tensor]) -> Tensor:
+            loss = self.model(**batch).loss
+            losses.append(loss.detach())
+            return loss
+
+        def on_train_batch_end(self, *arguments: Any) -> None:
+            mark()
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return adamw(self, job)
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    precision = "bf16-mixed" if CUDA else "32-true"
+    lightning.Trainer(max_epochs=1, gradient_clip_val=1.0, precision=precision, **quiet).fit(Module(), loader(job))
+
+
+def bare(model: Any, job: Job, compiled: bool = False) -> None:
+    optimizer, forward = adamw(model, job), torch.compile(model) if compiled else model
+    for batch in loader(job):
+        inputs, labels = (batch[key].to(model.device, non_blocking=True) for key in ("input_ids", "labels"))
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=CUDA):
+            loss = forward(inputs, labels=labels, use_cache=False).loss
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+        mark()
+
+
+@torch.no_grad()
+def validate(model: Any, rows: list[dict[str, list[int]]]) -> float | None:
+    total = count = 0.0
+    for row in rows:
+        batch = {key: value.to(model.device) for key, value in collate([row]).items()}
+        targets = int((batch["labels"][:, 1:] != -100).sum())
+        total, count = total + float(model.eval()(**batch).loss) * targets, count + targets
+    return total / count if count else None
+
+
+def main() -> None:
+    job = json.loads(Path(sys.argv[2]).read_text())
+    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32).train()
+    peers = {"Trainer": trainer, "Lightning": lightning, "bare": bare, "compiled": lambda *a: bare(*a, compiled=True)}
+    peers[sys.argv[1]](model.to("cuda" if CUDA else "cpu"), job)
+    seconds = torch.tensor(marks, dtype=torch.float64).diff().tolist()
+    print(json.dumps({"seconds": seconds, "loss": float(losses[-1]), "val": validate(model, job["val"])}))
+
+
+if __name__ == "__main__":
+    main()
