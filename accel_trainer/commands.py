@@ -8,11 +8,12 @@ from typing import Any
 from torch import nn
 
 from accel_trainer.checkpoint.format import MANIFEST, DamagedError, current, verify
+from accel_trainer.checkpoint.parts import stored_as
 from accel_trainer.checkpoint.store import Store
 from accel_trainer.data.loader import get_dataset
 from accel_trainer.errors import RunError, UsageError
 from accel_trainer.evaluation import Evaluation, inference
-from accel_trainer.files import finite, writing
+from accel_trainer.files import finite, read_json, writing
 from accel_trainer.reporting.console import start_logging
 from accel_trainer.runtime import launcher
 from accel_trainer.runtime.devices import Runtime
@@ -32,7 +33,8 @@ def evaluate(task: Task[Any], weights: StoredWeights, other_data: str | None) ->
             task.score_on(other_data)
         model = _load_model(task, weights, runtime)
         config, step = task.config, weights.record["step"]
-        batch_size = config.eval.batch_size or task.eval_batch_size(config.micro_batch_size or config.batch_size)
+        trained_at = read_json(weights.folder / "config.json")["resolved"]["micro_batch_size"]
+        batch_size = config.eval.batch_size or task.eval_batch_size(trained_at)
         evaluation = Evaluation(task, model, runtime, batch_size)
         splits: list[Split] = ["val", "test"]
         metrics: dict[str, float] = {}
@@ -70,7 +72,7 @@ def export(task: Task[Any], weights: StoredWeights, folder: Path, argv: list[str
 
 def _start(task: Task[Any]) -> Runtime:
     start_logging(is_main=launcher.rank() == 0).to_stderr = True
-    task.config.compile = "off"
+    task.config.compile, task.config.parallel = "off", "ddp"
     return Runtime(task.config)
 
 
@@ -88,7 +90,7 @@ def verify_run(run: Path) -> None:
     """Check every checkpoint, best/ and last/ against their checksums, changing nothing."""
     store = Store(run)
     named = [folder for name in ("best", "best_test", "last") if (folder := current(run / name)).exists()]
-    folders = [*map(store.folder, store.steps()), *named] or [run] * (run / "model.safetensors").exists()
+    folders = [*map(store.folder, store.steps()), *named] or [run] * bool(stored_as(run / "model.safetensors"))
     if not folders:
         raise UsageError(f"{run} holds no checkpoints or weights. Give a run folder.")
     damaged = 0

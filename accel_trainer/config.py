@@ -165,14 +165,16 @@ class Config:
     """Updates (500) or epochs (3ep)."""
     batch_size: Count = 24
     """Examples per update, over all processes."""
-    micro_batch_size: Count | None = None
-    """The most examples per process and forward pass. Default: a process's whole share."""
+    micro_batch_size: Count | Literal["auto"] | None = None
+    """The most examples per process and forward pass; auto finds what fits a GPU. Default: a process's whole share."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """auto: bf16 where the hardware has it, fp16 with loss scaling on other GPUs, fp32 on other CPUs."""
     compile: Literal["auto", "on", "off"] = "auto"
     """torch.compile. auto: on a GPU, for runs of at least 5,000 updates."""
-    parallel: Literal["ddp"] = "ddp"
-    """How several processes share the work."""
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """ddp: each process holds the whole model. fsdp: weights, gradients and optimizer state are split among them."""
+    timeout: str = "10m"
+    """End the job when another process has not answered for this long."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto: CUDA if there is one."""
     threads: Count | None = None
@@ -216,7 +218,11 @@ class Config:
             ("--checkpoint.every", None if is_time(self.checkpoint.every) else self.checkpoint.every),
             *(("--schedule.milestones", milestone) for milestone in self.schedule.milestones),
         ]
-        times = [("--time-limit", self.time_limit), ("--checkpoint.interval", self.checkpoint.interval)]
+        times = [
+            ("--time-limit", self.time_limit),
+            ("--checkpoint.interval", self.checkpoint.interval),
+            ("--timeout", self.timeout),
+        ]
         for values, parse in ((spans, parse_span), (times, parse_seconds)):
             for flag, value in values:
                 try:
@@ -225,6 +231,8 @@ class Config:
                 except ValueError as error:
                     raise UsageError(f"{flag} {value}: {error}.") from None
 
+        if parse_seconds(self.timeout) < 2:
+            raise UsageError(f"--timeout {self.timeout}: expected 2s or more.")
         amount, unit = parse_span(self.duration)
         if amount == 0 or unit == "%":
             raise UsageError(f"--duration {self.duration}: expected at least one update, such as 500 or 3ep.")

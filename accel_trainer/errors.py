@@ -1,6 +1,9 @@
 """The errors that are shown as a message, without a traceback."""
 
 import importlib.util
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class RunError(Exception):
@@ -29,3 +32,15 @@ def require_extra(needed_for: str, extra: str, *modules: str) -> None:
     """Raise `missing_extra` unless the modules are installed. None is imported."""
     if not all(map(importlib.util.find_spec, modules)):
         raise missing_extra(needed_for, extra)
+
+
+@contextmanager
+def out_of_memory(doing: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        raise RunError(
+            f"Out of memory while {doing}. {remedy}, and the run goes on from its last checkpoint."
+        ) from error

@@ -13,8 +13,10 @@ from torch import nn
 
 from accel_trainer.data.loader import load
 from accel_trainer.data.order import derive_seed, example_seeds, seed_globals
+from accel_trainer.errors import out_of_memory
 from accel_trainer.optim.buffers import Buffers
 from accel_trainer.runtime.devices import Runtime
+from accel_trainer.runtime.sharding import whole
 from accel_trainer.task import Dataset, Draw, Progress, Split, Task
 
 
@@ -28,11 +30,14 @@ class Scores:
 
 @contextmanager
 def inference(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode. Afterwards each module has its own mode back, so that a frozen BatchNorm stays frozen."""
+    """Evaluation mode, with whole weights. All processes must enter together.
+
+    Afterwards each module has its own mode back, so that a frozen BatchNorm stays frozen.
+    """
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), whole(model):
             yield
     finally:
         for module, training in modes:
@@ -60,7 +65,8 @@ class Evaluation:
         evaluator = self.task.evaluator(split, progress)
         runtime.copy_from_main(Buffers(self.model).tensors())  # Process 0's statistics are the ones that are saved.
 
-        with inference(self.model), closing(load(self.task, dataset, draws, runtime)) as batches:
+        tight = out_of_memory("evaluating", f"Give a smaller --eval.batch-size than {self.batch_size}")
+        with tight, inference(self.model), closing(load(self.task, dataset, draws, runtime)) as batches:
             for _ in range(rounds):
                 if self.interrupted():
                     return None

@@ -31,13 +31,17 @@ class Plan:
         """`accumulation` is the launcher's wish, which counts when no micro-batch size is given."""
         self.examples, self.endless = examples, examples == Stream.ENDLESS
         self.batch_size = config.batch_size
+        self.share = config.batch_size // world_size  # Of each process, in each update.
         self.micro_batch_size = _micro_batch_size(config, world_size, accumulation)
-        self.accumulation = config.batch_size // (world_size * self.micro_batch_size)
         self.epoch = Every(Fraction(examples, config.batch_size))
         self.total_steps = self.updates(config.duration)
         self.log = Every(self._exact(config.log.every))
         self.evaluation = Every(self._exact(config.eval.every))
         self.checkpoint = Every(self._exact(0 if is_time(config.checkpoint.every) else config.checkpoint.every))
+
+    @property
+    def accumulation(self) -> int:
+        return self.share // self.micro_batch_size
 
     def updates(self, span: Span) -> int:
         return math.ceil(self._exact(span))
@@ -55,7 +59,7 @@ class Plan:
 
 
 def _micro_batch_size(config: Config, world_size: int, accumulation: int) -> int:
-    batch, asked = config.batch_size, config.micro_batch_size
+    batch, asked = config.batch_size, None if config.micro_batch_size == "auto" else config.micro_batch_size
     ways = world_size * (accumulation if asked is None else 1)
     if batch % ways:
         among = f"{world_size} process{'es' * (world_size > 1)}"

@@ -1,7 +1,11 @@
 """Deciding whether a run folder can be continued by this command, and saying what is different."""
 
+import contextlib
 import hashlib
 import logging
+import platform
+import secrets
+import time
 from pathlib import Path
 from typing import Any
 
@@ -9,33 +13,67 @@ from torch import Tensor, nn
 
 from accel_trainer.checkpoint.store import Store
 from accel_trainer.errors import UsageError
-from accel_trainer.files import read_json
+from accel_trainer.files import read_json, replace_file
 from accel_trainer.reporting.jsonl import rows_backwards
+from accel_trainer.runtime import launcher
+from accel_trainer.runtime.devices import Runtime
+from accel_trainer.saving import first_whole
 from accel_trainer.settings.tree import defining, differences, flag, to_tree
 from accel_trainer.state import read_state
 from accel_trainer.task import Task
 
 log = logging.getLogger(__name__)
 
+SHARING_SECONDS = 15.0  # For a network file system to show a new file.
 
-def find_checkpoint(store: Store) -> Path | None:
+
+def require_shared(run: Path, runtime: Runtime) -> None:
+    """On several machines, each must see the file that process 0 leaves in the run folder."""
+    if runtime.world_size == launcher.local_world_size():
+        return
+    marker = run / f".shared-{runtime.on_main(lambda: secrets.token_hex(4))}"
+    created = [folder for folder in (run, *run.parents) if not folder.exists()] if runtime.is_main else []
+    runtime.on_main(lambda: replace_file(marker, b""))
+    deadline = time.monotonic() + min(SHARING_SECONDS, runtime.timeout)
+    while not (seen := any(file.name == marker.name for file in run.glob(".*"))) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    blind = [place for place in runtime.gather(None if seen else f"{run.absolute()} on {platform.node()}") if place]
+    if runtime.is_main:
+        marker.unlink()
+        with contextlib.suppress(OSError):
+            for folder in created:
+                folder.rmdir()
+    runtime.wait_for_all()
+    if blind:
+        raise UsageError(
+            f"The nodes do not share the run folder: {blind[0]} is not process 0's. Put --out on a shared file system."
+        )
+
+
+def find_checkpoint(store: Store, runtime: Runtime) -> Path | None:
     """Lock the run folder, unless it is new, and return the checkpoint to resume from. None means a fresh start."""
+    if (has_results := runtime.on_main(lambda: _claim(store))) is None:
+        return None
+    folder = first_whole(store, runtime, order=lambda step: -step)
+    if not has_results and not runtime.on_main(store.damaged.exists):
+        # A run that ended before it had any result holds nothing worth keeping, and its mended command may differ.
+        return None if folder == store.folder(0) else folder
+    if folder is None:
+        raise UsageError(f"{store.run} holds a run, but no usable checkpoint. {store.remedy}")
+    return folder
+
+
+def _claim(store: Store) -> bool | None:
+    """Whether the folder holds results; None if it is new."""
     if not any(store.run.glob("*")):
         return None
     store.lock()
     config = store.run / "config.json"
     if config.exists() and not store.root.exists() and "resolved" not in read_json(config):
         raise UsageError(f"{store.run} holds a config.json that is not a run's. Choose another --out.")
-    folder = store.first_whole(store.steps()[::-1])
-    trained = any(
-        row["step"] or row.get("event") == "rollback" for _, row in rows_backwards(store.run / "metrics.jsonl")
-    )
-    if not trained and not any((store.run / name).exists() for name in ("best", "last", "damaged")):
-        # A run that ended before it had any result holds nothing worth keeping, and its mended command may differ.
-        return None if folder == store.folder(0) else folder
-    if folder is None:
-        raise UsageError(f"{store.run} holds a run, but no usable checkpoint. {store.remedy}")
-    return folder
+    rows = rows_backwards(store.run / "metrics.jsonl")
+    trained = any(row["step"] or row.get("event") == "rollback" for _, row in rows)
+    return trained or any((store.run / name).exists() for name in ("best", "last"))
 
 
 def identity(task: Task[Any], model: nn.Module, examples: int) -> dict[str, Any]:

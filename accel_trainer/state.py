@@ -9,13 +9,15 @@ import pydantic
 import torch
 from torch import Tensor, nn
 
-from accel_trainer.checkpoint.format import Files, Tensors, read_tensors
+from accel_trainer.checkpoint.format import Files
+from accel_trainer.checkpoint.parts import Tensors, read_tensors, stored_as
 from accel_trainer.checkpoint.values import pack, unpack
 from accel_trainer.counters import Counters
 from accel_trainer.errors import UsageError
 from accel_trainer.files import read_json, to_json
 from accel_trainer.optim.ema import Ema
 from accel_trainer.optim.optimizer import Optimizer
+from accel_trainer.shards import is_sharded, local, own_rows
 from accel_trainer.task import Task
 
 
@@ -36,6 +38,8 @@ class TrainState:
         self.ema = Ema(model, task.config.ema)
         self.counters = Counters()
         self.run_id = secrets.token_hex(6)
+        #: Under FSDP, this process's rows of each parameter.
+        self.rows = {name: own_rows(value) for name, value in model.state_dict().items() if is_sharded(value)}
 
     def files(self, weights: Tensors) -> Files:
         """The files of a checkpoint, still sharing memory with the live state. `weights` is the model's state dict."""
@@ -57,19 +61,27 @@ class TrainState:
 
     def restore(self, folder: Path) -> None:
         document = read_state(folder)
-        self.model.load_state_dict(read_tensors(folder / "model.safetensors"))
-        self.optimizer.load_state_dict(read_tensors(folder / "optimizer.safetensors"))
-        self.ema.load(_optional_tensors(folder / "ema.safetensors"), document["ema_updates"])
+        self.load_weights(read_tensors(folder / "model.safetensors", self.rows))
+        self.optimizer.load_state_dict(read_tensors(folder / "optimizer.safetensors", self.rows))
+        self.ema.load(_optional_tensors(folder / "ema.safetensors", self.rows), document["ema_updates"])
         if document["scaler"] and self.scaler.is_enabled():
             self.scaler.load_state_dict(document["scaler"])
         self.counters = pydantic.TypeAdapter(Counters).validate_python(document["counters"])
         self.run_id = document["run_id"]
         self.task.load_state_dict(document["task"])
 
+    def load_weights(self, weights: Tensors) -> None:
+        """Under FSDP they hold this process's rows."""
+        if not self.rows:
+            self.model.load_state_dict(weights)
+            return
+        for name, value in self.model.state_dict().items():
+            local(value).copy_(local(weights[name]))
+
 
 def read_state(folder: Path) -> dict[str, Any]:
     return unpack(read_json(folder / "state.json"), _optional_tensors(folder / "extras.safetensors"))
 
 
-def _optional_tensors(path: Path) -> Tensors:
-    return read_tensors(path) if path.exists() else {}
+def _optional_tensors(path: Path, rows: dict[str, slice] | None = None) -> Tensors:
+    return read_tensors(path, rows) if stored_as(path) else {}

@@ -15,6 +15,7 @@ from accel_trainer.errors import UsageError
 from accel_trainer.optim.buffers import Buffers
 from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.runtime.devices import Runtime
+from accel_trainer.shards import local
 from accel_trainer.task import Batch, Draw, Loss, Task
 
 # Gradients that overflow even at this scale are not overflowing; without a floor the scale would reach zero.
@@ -63,6 +64,8 @@ class Step:
         """
         runtime = self.runtime
         if self._buffers_before:
+            if runtime.sharded:  # As DDP does by itself.
+                runtime.copy_from_main(self._buffers.tensors())
             torch._foreach_copy_(self._buffers_before, self._buffers.tensors())
         sums = divisor = self._one
         waited = flops = 0.0
@@ -79,13 +82,14 @@ class Step:
                 if index:
                     torch._foreach_mul_(self._gradients(), divisor / estimate)
                 divisor = estimate
-                # DDP averages over processes, and a sum is wanted.
+                # DDP and FSDP average over processes, and a sum is wanted.
                 self.scaler.scale(loss.total * (runtime.world_size / divisor)).backward()
 
         for part in self.optimizer.parts:
             if any(p.grad is not None for group in part.param_groups for p in group["params"]):
                 self.scaler.unscale_(part)
         norm = torch.nn.utils.get_total_norm(self._gradients(), foreach=True)
+        norm = runtime.sum(norm.double().square()).sqrt() if runtime.sharded else norm
         # The update's one wait for the device, which the guard needs.
         extras = torch.stack([norm.float(), self.scaler.scale(self._one)])
         count, total, *parts, grad_norm, scale = torch.cat([sums, extras]).tolist()
@@ -114,7 +118,7 @@ class Step:
             parameter.grad = None
 
     def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self.optimizer.parameters if parameter.grad is not None]
+        return [local(parameter.grad) for parameter in self.optimizer.parameters if parameter.grad is not None]
 
     def _values(self, loss: Loss) -> Tensor:
         """(count, total, parts by name), in float64 on the device."""

@@ -1,10 +1,12 @@
 """Opening the weights that a run has stored."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from accel_trainer.checkpoint.format import MANIFEST, DamagedError, Tensors, current, read_tensors, verify
+from accel_trainer.checkpoint.format import MANIFEST, DamagedError, current, verify
+from accel_trainer.checkpoint.parts import Tensors, read_tensors, stored_as
 from accel_trainer.errors import UsageError
 from accel_trainer.files import read_json
 
@@ -45,7 +47,7 @@ class StoredWeights:
         """`step`, and the validation `metrics` of these weights if they were scored."""
         return read_json(self.folder / "weights.json")
 
-    def tensors(self) -> Tensors:
+    def tensors(self, rows: Mapping[str, slice] | None = None) -> Tensors:
         """The weights that were evaluated: in a checkpoint with a moving average, the average."""
         averaged = self.folder / "ema.safetensors"
-        return read_tensors(averaged if averaged.exists() else self.folder / "model.safetensors")
+        return read_tensors(averaged if stored_as(averaged) else self.folder / "model.safetensors", rows)

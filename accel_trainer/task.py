@@ -152,9 +152,9 @@ class Task(ABC, Generic[ConfigT]):
         norms = {id(p) for m in model.modules() if "Norm" in type(m).__name__ for p in m.parameters(recurse=False)}
         hidden, other, vectors = ParameterGroup([], hidden=True), ParameterGroup([]), ParameterGroup([], decay=False)
         for name, p in model.named_parameters():
-            if p.squeeze().ndim == 0 or p.ndim < 2 or name.endswith("bias") or id(p) in norms:
+            if p.numel() == 1 or p.ndim < 2 or name.endswith("bias") or id(p) in norms:
                 vectors.parameters.append(p)
-            elif id(p) in outer or min(len(p), p[0].numel()) < 8:
+            elif id(p) in outer or min(len(p), p.numel() // len(p)) < 8:
                 other.parameters.append(p)
             else:
                 hidden.parameters.append(p)

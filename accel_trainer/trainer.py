@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -13,8 +14,9 @@ from accel_trainer.checkpoint.store import Store
 from accel_trainer.config import Config
 from accel_trainer.data.loader import get_dataset, load, training_draws
 from accel_trainer.data.order import derive_seed, seed_globals
-from accel_trainer.errors import DivergedError, RunError, UsageError
+from accel_trainer.errors import DivergedError, RunError, UsageError, out_of_memory
 from accel_trainer.evaluation import Evaluation, inference
+from accel_trainer.memory import fitting_micro_batch
 from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.optim.schedule import Schedule
 from accel_trainer.plan import Plan
@@ -25,7 +27,7 @@ from accel_trainer.reporting.trackers import require_libraries
 from accel_trainer.runtime import launcher
 from accel_trainer.runtime.devices import Runtime
 from accel_trainer.runtime.failures import Failure, FailureWatch
-from accel_trainer.runtime.stopping import StopRequests
+from accel_trainer.runtime.stopping import BY_THE_USER, RESTART_STATUS, StopRequests
 from accel_trainer.saving import Saver
 from accel_trainer.selection import HeldOut, Selection
 from accel_trainer.settings.tree import check, run_folder
@@ -59,6 +61,9 @@ def train(task: Task[Any]) -> dict[str, Any]:
         transcript.write_to(None)
         store.unlock()
     runtime.close()
+    interrupted = summary["status"] == "preempted" and summary["stop_reason"] not in BY_THE_USER
+    if launcher.leave_status(RESTART_STATUS * interrupted) and interrupted:
+        sys.exit(RESTART_STATUS)  # After a 0, torchrun would wait for a node that may be gone.
     return summary
 
 
@@ -74,7 +79,9 @@ class Trainer:
         self.task, self.config, self.runtime, self.store, self.stop = task, task.config, runtime, store, stop
         config: Config = task.config
 
-        self.checkpoint = None if config.debug else runtime.on_main(lambda: resume.find_checkpoint(store))
+        if not config.debug:
+            resume.require_shared(store.run, runtime)
+        self.checkpoint = None if config.debug else resume.find_checkpoint(store, runtime)
         source = StoredWeights.open(config.init_from) if config.init_from and not self.checkpoint else None
         if origin := source.folder if source else self.checkpoint:
             task.load_assets(origin, training=True)
@@ -99,6 +106,8 @@ class Trainer:
         optimizer = Optimizer.for_task(task, model, runtime.has_fast_bf16)
         self.schedule = Schedule(config.schedule, plan)
         self.step = Step(task, model, wrapped, optimizer, runtime)
+        if config.micro_batch_size == "auto":
+            plan.micro_batch_size = fitting_micro_batch(self.step, dataset, plan)
         self.state = TrainState(task, model, optimizer, runtime.scaler, identity)
         eval_batch_size = config.eval.batch_size or task.eval_batch_size(plan.micro_batch_size)
         self.evaluation = Evaluation(task, model, runtime, eval_batch_size, stop.requested)
@@ -131,26 +140,30 @@ class Trainer:
             log.warning("There is no validation data, so there are no best weights; the last ones are the result.")
         reporter.exhibit(self.model, "start", state.counters.step)
 
-        if self._train() and self._test():
+        size = self.plan.micro_batch_size
+        remedy = (
+            f"Give a smaller --micro-batch-size than {size}, or auto"
+            if size > 1
+            else "Use --parallel fsdp on more GPUs"
+        )
+        with out_of_memory("training", remedy):
+            completed = self._train()
+        if completed and self._test():
             status, reason = self._ending()
         else:
-            self.runtime.on_main(self.saver.writer.wait)
+            self.saver.wait()
             status, reason = "preempted", self.stop.accept()
         self.saver.writer.close()
         return reporter.close(state.counters, status, reason)
 
     def _begin(self) -> None:
         """Claim the folder and save the initial state, so that there is always a checkpoint to go back to."""
-
-        def claim() -> None:
-            self.store.lock()
-            if resume.find_checkpoint(self.store):
-                raise UsageError(f"Another job began a run in {self.store.run} just now. Run this again to resume it.")
-
         if not self.config.debug:
-            self.runtime.on_main(claim)
+            self.runtime.on_main(self.store.lock)
+            if resume.find_checkpoint(self.store, self.runtime):
+                raise UsageError(f"Another job began a run in {self.store.run} just now. Run this again to resume it.")
             self.saver.save(checkpoint=True)
-            self.runtime.on_main(self.saver.writer.wait)
+            self.saver.wait()
 
     def _resume(self, checkpoint: Path) -> dict[str, Any] | None:
         """Load the checkpoint. If the run has nothing left to do, return its summary."""
@@ -241,9 +254,9 @@ class Trainer:
     def _test(self) -> bool:
         """Score the test split with the best weights and let the task conclude; False if a stop interrupts it."""
         counters, summary = self.state.counters, self.reporter.summary
-        self.runtime.on_main(self.saver.writer.wait)
+        self.saver.wait()
         best = self.saver.best()
-        self.model.load_state_dict(best.tensors() if best else self.state.ema.weights())
+        self.state.load_weights(best.tensors(self.state.rows) if best else self.state.ema.weights())
         if best:
             summary["metrics"], summary["best_step"] = best.record["metrics"], best.record["step"]
         elif self.held_out.val is not None and not self.config.debug:

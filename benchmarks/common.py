@@ -21,15 +21,22 @@ def real_data(name: str) -> Path:
     return path.resolve()
 
 
+def high_water(pid: int) -> float | None:
+    """A live process's peak MiB. getrusage would start from its parent's size."""
+    try:
+        found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    except OSError:
+        return None
+    return int(found[1]) / 1024 if found else None
+
+
 def measured(*arguments: object) -> tuple[str, float, float]:
     """Run Python in a new process. Returns what it printed, its seconds from start to exit, and its peak MiB."""
     began, peak = time.perf_counter(), 0.0
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=errors)
         while process.poll() is None:
-            # The kernel's high-water mark. getrusage would start from this process's own size.
-            found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-            peak = int(found[1]) / 1024 if found else peak
+            peak = high_water(process.pid) or peak
             time.sleep(0.05)
         output.seek(0), errors.seek(0)
         if process.returncode:

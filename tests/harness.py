@@ -87,7 +87,8 @@ class Result:
 
 
 class Job:
-    def __init__(self, program, argv, processes=1, faults=None, env=None, before=None):
+    def __init__(self, program, argv, processes=1, faults=None, env=None, before=None, nodes=None):
+        """`nodes` gives each process's working folder, and makes each a machine of its own."""
         self._folder = tempfile.TemporaryDirectory()
         for name in ("stdout", "stderr"):
             Path(self._folder.name, name).touch()
@@ -98,8 +99,10 @@ class Job:
         self.processes = []
         for rank in range(processes):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if processes > 1 else {}
+            own |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"} if nodes else {}
+            cwd = Path(nodes[rank]).absolute() if nodes else Path.cwd()
             environment = {key: str(value) for key, value in (shared | own).items() if value is not None}
-            arguments = program, [str(word) for word in argv], environment, self._folder.name, Path.cwd(), before
+            arguments = program, [str(word) for word in argv], environment, self._folder.name, cwd, before
             self.processes.append(FORKS.Process(target=_child, args=arguments))
             self.processes[-1].start()
 

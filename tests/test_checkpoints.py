@@ -30,7 +30,8 @@ from hypothesis import strategies as st
 from toy import Net, ToyModel
 
 from accel_trainer import UsageError
-from accel_trainer.checkpoint.format import DamagedError, read_tensors, verify
+from accel_trainer.checkpoint.format import DamagedError, verify
+from accel_trainer.checkpoint.parts import read_tensors
 from accel_trainer.checkpoint.values import pack, unpack
 from accel_trainer.checkpoint.writer import BackgroundWriter
 

@@ -148,7 +148,7 @@ def test_a_bad_row_is_named_by_file_and_line(name, content, words):
 
 
 def test_without_a_usual_field_those_that_exist_are_listed():
-    with pytest.raises(UsageError, match="only: q, a.*--data.text-field"):
+    with pytest.raises(UsageError, match=r"only: q, a.*--data.text-field"):
         examples(f"--data.path {write_rows('a.jsonl', ROWS)}")
 
 

@@ -16,7 +16,15 @@ CHATML = (
 COMMON = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 COMMON |= {"num_key_value_heads": 1, "head_dim": 8, "max_position_embeddings": 96, "pad_token_id": None}
 SETTINGS = {
-    "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 96, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "gpt2": {
+        "n_embd": 16,
+        "n_layer": 2,
+        "n_head": 2,
+        "n_positions": 96,
+        "resid_pdrop": 0.0,
+        "embd_pdrop": 0.0,
+        "attn_pdrop": 0.0,
+    },
     "llama": COMMON | {"tie_word_embeddings": True},
     "qwen2": COMMON,
     "qwen3": COMMON,
@@ -29,7 +37,7 @@ SETTINGS = {
     "mixtral": COMMON | {"num_local_experts": 4, "router_aux_loss_coef": 0.5},
     "mamba": {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4},
     "bloom": {"hidden_size": 16, "n_layer": 2, "n_head": 2},
-}  # fmt: skip
+}
 
 
 def pairs(count):

@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -34,6 +35,7 @@ class ToyData:
 class ToyModel:
     width: int = 16
     dropout: float = 0.0
+    blocks: int = 0
     batch_norm: bool = False
     awkward: bool = False  # Tied weights, a channels-last convolution and a parameter that is never used.
 
@@ -79,6 +81,7 @@ class Net(nn.Module):
         self.norm = nn.BatchNorm1d(width) if settings.batch_norm else nn.LayerNorm(width)
         self.dropout = nn.Dropout(settings.dropout)
         self.middle = nn.Linear(width, width)
+        self.blocks = nn.ModuleList(nn.Linear(width, width) for _ in range(settings.blocks))
         self.awkward = settings.awkward
         if settings.awkward:
             self.twin = nn.Linear(width, width)
@@ -89,6 +92,8 @@ class Net(nn.Module):
 
     def forward(self, x):
         x = self.middle(self.dropout(self.norm(self.first(x)).tanh())).tanh()
+        for block in self.blocks:
+            x = x + block(x).tanh()
         if self.awkward:
             x = self.conv(self.twin(x).view(len(x), -1, 2, 2)).flatten(1)
         self.dtype_seen = x.dtype
@@ -132,6 +137,9 @@ class Toy(Task):
 
     def dataset(self, split):
         size = getattr(self.config.data, split)
+        if "slow_data" in self.faults and split == "train" and self.rank == 0:
+            Path(os.environ.get("TOY_READY", os.devnull)).write_text("")
+            time.sleep(self.faults["slow_data"])
         return Rows(split, size, self.config.data.augment and split == "train") if size else None
 
     def evaluator(self, split, progress):
@@ -164,10 +172,12 @@ class Toy(Task):
                 os.kill(os.getpid(), signal.SIGTERM)
             return total
         time.sleep(faults.get("sleep", 0))
-        if faults.get("signal_at") == update:
+        if faults.get("signal_at") == update and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
             os.kill(os.getpid(), getattr(signal, faults.get("signal", "SIGTERM")))
         if faults.get("raise_at") == update:
             raise ZeroDivisionError("the toy " + "broke")
+        if faults.get("allocate_at") == update:
+            torch.empty(2**55, device=total.device)
         if faults.get("hang_at") == update:
             time.sleep(600)
         if faults.get("wreck_at") == update:  # Once: the weights are ruined after a sound update.

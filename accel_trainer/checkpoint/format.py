@@ -9,15 +9,14 @@ from pathlib import Path
 
 import safetensors.torch
 from safetensors import SafetensorError
-from torch import Tensor
 
+from accel_trainer.checkpoint.parts import Handover, Tensors, writer_of
 from accel_trainer.errors import RunError, UsageError
-from accel_trainer.files import read_json, sync, to_json, writing
+from accel_trainer.files import read_json, replace_file, sync, to_json, writing
 
 VERSION = 1
 MANIFEST = "manifest.json"
 
-Tensors = dict[str, Tensor]
 Files = Mapping[str, Tensors | bytes]
 
 
@@ -25,7 +24,7 @@ class DamagedError(RunError):
     """A folder's files are not the ones that were written."""
 
 
-def write_folder(folder: Path, files: Files) -> None:
+def write_folder(folder: Path, files: Files, others: Handover | None = None) -> None:
     """Write aside, sync, then rename. A crash leaves the old folder or the new, once `recover` has run."""
     aside, replaced = _sibling(folder, "partial"), _sibling(folder, "replaced")
     with writing(folder):
@@ -33,6 +32,10 @@ def write_folder(folder: Path, files: Files) -> None:
             shutil.rmtree(aside, ignore_errors=True)
             aside.mkdir(parents=True)
             entries = {name: _write_file(aside / name, content) for name, content in files.items()}
+            if others is not None:
+                others.folder.mkdir(exist_ok=True)
+                entries |= others.collect(aside)
+                shutil.rmtree(others.folder)
             _write_file(aside / MANIFEST, to_json({"format_version": VERSION, "files": entries}))
             sync(aside)
             if folder.exists():
@@ -43,6 +46,13 @@ def write_folder(folder: Path, files: Files) -> None:
         finally:
             shutil.rmtree(aside, ignore_errors=True)
         shutil.rmtree(replaced, ignore_errors=True)
+
+
+def write_part(handover: Handover, rank: int, files: Files) -> None:
+    with writing(handover.folder):
+        handover.folder.mkdir(parents=True, exist_ok=True)
+        entries = {name: _write_file(handover.folder / name, content) for name, content in files.items()}
+    replace_file(handover.receipt(rank), to_json(entries))
 
 
 def remove_folder(folder: Path) -> None:
@@ -58,7 +68,7 @@ def recover(parent: Path) -> list[Path]:
     """Clear up after a crash in `write_folder` or `remove_folder`. Returns the folders that were left unfinished."""
     unfinished = []
     for path in sorted(parent.glob(".*")):
-        if match := re.fullmatch(r"\.(best|best_test|last|step-\d+)\.(partial|replaced|removed)", path.name):
+        if match := re.fullmatch(r"\.(best|best_test|last|step-\d+)\.(partial|replaced|removed|parts-\w+)", path.name):
             folder = parent / match[1]
             with writing(folder):
                 if match[2] == "replaced" and not folder.exists():
@@ -74,8 +84,11 @@ def current(folder: Path) -> Path:
     return replaced if not folder.exists() and replaced.exists() else folder
 
 
-def verify(folder: Path) -> None:
-    """Raise DamagedError unless every file is as it was written, or UsageError if the format is too new."""
+def verify(folder: Path, rank: int = 0, world_size: int = 1) -> None:
+    """Raise DamagedError unless every file is as it was written, or UsageError if the format is too new.
+
+    Of several processes that do this together, each reads only its share of the parts.
+    """
     for path in (folder, folder / MANIFEST):
         if path.exists() and not os.access(path, os.R_OK):
             raise UsageError(f"Cannot read {path}: permission denied.")
@@ -89,10 +102,12 @@ def verify(folder: Path) -> None:
             f"{folder} has format version {version}, but this accel_trainer reads up to version {VERSION}. "
             "Upgrade accel_trainer to open it."
         )
-    if version != VERSION or not isinstance(files, dict) or "model.safetensors" not in files:
+    if version != VERSION or not isinstance(files, dict) or not any(name.startswith("model") for name in files):
         raise DamagedError(f"{MANIFEST} is not a manifest")
     for name, entry in files.items():
         path = folder / name
+        if writer_of(name) % world_size != rank:
+            continue
         if path.name != name or not path.is_file():
             raise DamagedError(f"{name} is missing")
         try:
@@ -103,13 +118,6 @@ def verify(folder: Path) -> None:
             raise DamagedError(f"{name} cannot be read: {error.strerror}") from None
         if found != entry:
             raise DamagedError(f"{name} does not match its size and checksum")
-
-
-def read_tensors(path: Path) -> Tensors:
-    try:
-        return safetensors.torch.load_file(path, device="cpu")
-    except (SafetensorError, OSError) as error:
-        raise UsageError(f"Cannot read {path} as safetensors: {error}.") from None
 
 
 def _sibling(folder: Path, state: str) -> Path:

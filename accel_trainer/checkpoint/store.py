@@ -9,7 +9,7 @@ import re
 import time
 from pathlib import Path
 
-from accel_trainer.checkpoint.format import DamagedError, recover, remove_folder, verify
+from accel_trainer.checkpoint.format import recover, remove_folder
 from accel_trainer.errors import UsageError
 from accel_trainer.files import writing
 
@@ -65,23 +65,6 @@ class Store:
         names = (re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", path.name) for path in self.root.glob("step-*"))
         return sorted(int(match[1]) for match in names if match)
 
-    def first_whole(self, steps: list[int]) -> Path | None:
-        """The first of `steps` that is whole. The damaged ones before it are set aside, unless none is."""
-        problems: dict[Path, DamagedError] = {}
-        for folder in map(self.folder, steps):
-            try:
-                verify(folder)
-            except DamagedError as problem:
-                problems[folder] = problem
-            else:
-                for damaged, reason in problems.items():
-                    self.set_aside(damaged, reason)
-                return folder
-        if problems:
-            lines = "".join(f"\n  {folder}: {problem}" for folder, problem in problems.items())
-            raise UsageError(f"No checkpoint is usable; all are damaged:{lines}\n{self.remedy}")
-        return None
-
     @property
     def remedy(self) -> str:
         return (
@@ -89,7 +72,7 @@ class Store:
             f"--out, with --init-from {self.run} to begin from its weights."
         )
 
-    def set_aside(self, folder: Path, problem: DamagedError) -> None:
+    def set_aside(self, folder: Path, problem: object) -> None:
         names = (folder.name + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
         target = next(self.damaged / name for name in names if not (self.damaged / name).exists())
         with writing(target):

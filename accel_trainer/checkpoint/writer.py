@@ -1,5 +1,6 @@
 """Writing in the background, from one copy of the state."""
 
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -7,7 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from accel_trainer.checkpoint.format import Files, Tensors, write_folder
+from accel_trainer.checkpoint.format import Files, write_folder
+from accel_trainer.checkpoint.parts import Tensors
+
+
+class Snapshot(Tensors):
+    """Tensors that are already a copy, contiguous and on the CPU."""
 
 
 class BackgroundWriter:
@@ -17,17 +23,18 @@ class BackgroundWriter:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint-writer")
         self._jobs: list[Future[None]] = []
         self._failed = False
+        self.closed = threading.Event()
         # The copy's memory is kept between saves: touching fresh pages takes longer than the copying does.
         self._spare: dict[tuple[torch.Size, torch.dtype], list[Tensor]] = {}
         self._in_use: list[Tensor] = []
 
-    def write(self, folders: Mapping[Path, Files]) -> None:
+    def write(self, folders: Mapping[Path, Files], store: Callable[[Path, Files], None] = write_folder) -> None:
         """Copy the tensors now, and write the folders later. A dict of tensors that folders share is copied once."""
         self.wait()
         while self._in_use:
             tensor = self._in_use.pop()
             self._spare.setdefault((tensor.shape, tensor.dtype), []).append(tensor)
-        shared = {id(c): c for files in folders.values() for c in files.values() if not isinstance(c, bytes)}
+        shared = {id(c): c for files in folders.values() for c in files.values() if not isinstance(c, bytes | Snapshot)}
         copies = {key: self._copy(tensors) for key, tensors in shared.items()}
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
@@ -35,7 +42,7 @@ class BackgroundWriter:
         shapes = {(tensor.shape, tensor.dtype) for tensor in self._in_use}
         self._spare = {kind: tensors for kind, tensors in self._spare.items() if kind in shapes}
         for folder, files in folders.items():
-            self.then(write_folder, folder, {name: copies.get(id(content), content) for name, content in files.items()})
+            self.then(store, folder, {name: copies.get(id(content), content) for name, content in files.items()})
 
     def _copy(self, tensors: Tensors) -> Tensors:
         """Contiguous and unshared, as safetensors needs; so tied and channels-last weights are fine."""
@@ -67,5 +74,6 @@ class BackgroundWriter:
             self._jobs.pop(0).result()
 
     def close(self) -> None:
-        """Let what was begun finish, without raising."""
+        """Let what was begun finish, without raising. Parts that other processes have yet to write are given up."""
+        self.closed.set()
         self._thread.shutdown()

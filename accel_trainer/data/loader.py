@@ -30,7 +30,7 @@ def get_dataset(task: Task[Any], split: Split) -> Dataset | None:
 def training_draws(plan: Plan, seed: int, rank: int, step: int, position: int) -> Iterator[Draw]:
     """One process's micro-batches, from the update that follows `step` and begins at `position`."""
     order = ExampleOrder(plan.examples, seed)
-    size, share = plan.micro_batch_size, plan.micro_batch_size * plan.accumulation
+    size, share = plan.micro_batch_size, plan.share
     for update, first in zip(range(step, plan.total_steps), itertools.count(position, plan.batch_size)):
         for start in range(first + rank * share, first + (rank + 1) * share, size):
             positions = np.arange(start, start + size)

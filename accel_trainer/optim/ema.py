@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from accel_trainer.config import EmaConfig
 from accel_trainer.optim.buffers import Buffers
+from accel_trainer.shards import local
 
 
 class Ema:
@@ -28,7 +29,9 @@ class Ema:
     def load(self, averages: dict[str, Tensor], updates: int) -> None:
         """Take stored averages. Where there are none, start from the model's present values."""
         self.updates = updates
-        self.averages = {name: torch.empty_like(t).copy_(averages.get(name, t)) for name, t in self._live().items()}
+        self.averages = {name: torch.empty_like(value) for name, value in self._live().items()}
+        for name, value in self._live().items():
+            local(self.averages[name]).copy_(local(averages.get(name, value)))
 
     @torch.no_grad()
     def update(self) -> None:
@@ -41,8 +44,8 @@ class Ema:
         averages, values = [], []
         for name, value in self._live().items():
             if value.is_floating_point():
-                averages.append(self.averages[name])
-                values.append(value)
+                averages.append(local(self.averages[name]))
+                values.append(local(value))
             else:
                 self.averages[name].copy_(value)
         torch._foreach_lerp_(averages, values, 1 - decay)
@@ -64,6 +67,7 @@ class Ema:
     @torch.no_grad()
     def _swap(self) -> None:
         for name, value in self._live().items():
+            value, average = local(value), local(self.averages[name])
             held = value.clone()
-            value.copy_(self.averages[name])
-            self.averages[name].copy_(held)
+            value.copy_(average)
+            average.copy_(held)

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel_trainer.shards import gathered, is_sharded, local, own_rows
+
 
 def orthogonalise(matrices: Tensor, steps: int) -> Tensor:
     """Move the singular values of each of (n, rows, columns) near 1, by a quintic Newton-Schulz iteration."""
@@ -34,7 +36,8 @@ class Muon(torch.optim.Optimizer):
             by_shape = defaultdict(list)
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    by_shape[parameter.shape].append(parameter)
+                    # A sharded matrix has to be gathered, so it goes alone.
+                    by_shape[id(parameter) if is_sharded(parameter) else parameter.shape].append(parameter)
             for parameters in by_shape.values():
                 self._update(parameters, group["lr"], group["weight_decay"])
 
@@ -45,12 +48,12 @@ class Muon(torch.optim.Optimizer):
         gradients = [parameter.grad for parameter in parameters]
         buffers = [self.state[parameter]["momentum_buffer"] for parameter in parameters]
         torch._foreach_lerp_(buffers, gradients, 1 - self.momentum)
-        stacked = torch.stack(
-            list(torch._foreach_lerp(gradients, buffers, self.momentum)) if self.nesterov else buffers
-        )
+        directions = torch._foreach_lerp(gradients, buffers, self.momentum) if self.nesterov else buffers
+        stacked = torch.stack([gathered(direction) for direction in directions])
 
         matrices = stacked.flatten(2).to(torch.bfloat16 if self.bf16 else stacked.dtype)
         updates = orthogonalise(matrices, self.steps).to(stacked.dtype).reshape(stacked.shape).contiguous()
+        updates, parameters = updates[:, own_rows(parameters[0])], [local(parameter) for parameter in parameters]
         if weight_decay:
             torch._foreach_mul_(parameters, 1 - lr * weight_decay)
         rows, columns = matrices.shape[1:]

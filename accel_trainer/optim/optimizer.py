@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from accel_trainer.config import OptimConfig
 from accel_trainer.errors import UsageError
 from accel_trainer.optim.muon import Muon
+from accel_trainer.shards import local
 from accel_trainer.task import ParameterGroup, Task
 
 
@@ -78,7 +79,8 @@ class Optimizer:
             part, parameter = owners[name]
             # Fused kernels need the state laid out as its parameter is, which may be channels-last.
             like = torch.empty_like(value, device=parameter.device) if key == "step" else torch.empty_like(parameter)
-            part.state[parameter][key] = like.copy_(value)
+            local(like).copy_(value)
+            part.state[parameter][key] = like
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:

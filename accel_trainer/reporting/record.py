@@ -63,6 +63,8 @@ def introduce(record: dict[str, Any], model: nn.Module) -> None:
     log.info(
         "{total_steps:,} updates of {batch} examples = {world_size} process(es) x {accumulation} x {micro_batch_size}, "
         "peak learning rate {lr:g}; {precision} on {hardware}, {threads} thread(s) each{note}.".format(
-            **record["resolved"], batch=record["batch_size"], note=", compiled" * record["resolved"]["compiled"]
+            **record["resolved"],
+            batch=record["batch_size"],
+            note="".join(f", {how}" for how in ("sharded", "compiled") if record["resolved"][how]),
         )
     )

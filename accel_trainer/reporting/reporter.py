@@ -21,6 +21,7 @@ from accel_trainer.reporting.record import introduce
 from accel_trainer.reporting.resources import Resources, peak_tflops
 from accel_trainer.reporting.trackers import Trackers
 from accel_trainer.runtime.devices import Runtime
+from accel_trainer.shards import local
 from accel_trainer.spans import format_seconds
 from accel_trainer.step import Measurement
 from accel_trainer.task import Moment, Task
@@ -47,6 +48,7 @@ class Reporter:
         self._updates, self._seconds, self._eval_batches, self._eval_seconds = 0, 0.0, 0, 0.0
         self._recent_updates, self._recent_units, self._recent_seconds = 0, 0.0, 0.0
         self._data_seconds = self._recent_flops = 0.0
+        self._logged_waits: dict[str, float] = {}
         self.summary: dict[str, Any] = {}
 
     def open(self, model: nn.Module, counters: Counters, run_id: str, transcript: Transcript, **facts: Any) -> None:
@@ -61,7 +63,7 @@ class Reporter:
         self.summary |= {
             "world_size": self.runtime.world_size,
             "parameters": parameters,
-            "local_parameters": parameters,
+            "local_parameters": sum(local(parameter).numel() for parameter in model.parameters()),
         }
         self.summary["metrics"] = {}
         self._resources = Resources(self.runtime.device)
@@ -112,6 +114,9 @@ class Reporter:
         values["examples_per_second"] = self._recent_updates * self.plan.batch_size / seconds
         values |= {f"{unit}_per_second": self._recent_units / seconds} if unit else {}
         values |= {} if update.loss_scale is None else {"loss_scale": update.loss_scale}
+        waits = {"data_wait_seconds": self._data_seconds, "process_wait_seconds": self.runtime.waited}
+        values |= {name: seconds - self._logged_waits.get(name, 0.0) for name, seconds in waits.items()}
+        self._logged_waits = waits
         if self._recent_flops:
             values["tflops"] = self._recent_flops / seconds / 1e12
             peak = self.task.config.log.peak_tflops or peak_tflops(self.record["resolved"])
@@ -153,9 +158,7 @@ class Reporter:
 
         def show() -> None:
             seed_globals(derive_seed(self.task.config.seed, "exhibits"), self.runtime.device)
-            with inference(model):
-                exhibits = self.task.exhibits(model, moment)
-            for name, content in exhibits.items():
+            for name, content in self.task.exhibits(model, moment).items():
                 path, text = self.folder / name, content if isinstance(content, str) else None
                 if text is not None:
                     log.info("%s:\n%s\n", path.stem.replace("_", " ").capitalize(), text)
@@ -165,7 +168,8 @@ class Reporter:
                         self._trackers.show(step, path, text)
                         self.summary["exhibits"] = list(dict.fromkeys([*self.summary.get("exhibits", ()), name]))
 
-        self.runtime.on_main(show)
+        with inference(model):
+            self.runtime.on_main(show)
 
     def rollback(self, from_step: int, to_step: int, reason: str, examples_passed: int) -> None:
         if self._metrics is not None:
@@ -205,6 +209,7 @@ class Reporter:
         usage = {
             "total_seconds": time.perf_counter() - self._began,
             "data_seconds": self._data_seconds,
+            "process_wait_seconds": self.runtime.waited,
             "evaluation_seconds": self._eval_seconds,
             "updates_per_second": self._updates / self._seconds if self._updates else None,
             "mean_train_step_ms": 1000 * self._seconds / self._updates if self._updates else None,

@@ -4,20 +4,23 @@ import ctypes
 import logging
 import os
 import platform
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin
 from torch import Tensor, nn
 
 from accel_trainer.config import Config
-from accel_trainer.errors import UsageError
-from accel_trainer.runtime import launcher
+from accel_trainer.errors import UsageError, out_of_memory
+from accel_trainer.runtime import launcher, sharding
+from accel_trainer.spans import parse_seconds
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -39,18 +42,29 @@ class Runtime:
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
         self._owns_group = not dist.is_initialized()
+        wants_fsdp = launcher.wants_fsdp() or config.parallel == "fsdp"
+        self.timeout = parse_seconds(config.timeout)
+        # Besides allowing unused parameters, this keeps DDP from regrouping gradients after its first update.
+        # Regrouping changes the order of sums, so a resumed run on three processes would not be bit-identical.
+        self._ddp = DistributedDataParallelKwargs(find_unused_parameters=True)
         self.accelerator = Accelerator(
             cpu=not cuda,
             mixed_precision="no" if self.precision == "fp32" else self.precision,
-            # Besides allowing unused parameters, this keeps DDP from regrouping gradients after its first update.
-            # Regrouping changes the order of sums, so a resumed run on three processes would not be bit-identical.
-            kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],
+            kwargs_handlers=[
+                self._ddp,
+                InitProcessGroupKwargs("nccl" if cuda else "gloo", timeout=timedelta(seconds=self.timeout)),
+            ],
         )
         self.device: torch.device = self.accelerator.device if cuda else torch.device("cpu")
         self.rank: int = self.accelerator.process_index
         self.world_size: int = self.accelerator.num_processes
         self.is_main = self.rank == 0
+        self.sharded = wants_fsdp and self.world_size > 1
+        self.waited = 0.0  # Seconds in `sum` and `any`.
         self._check_processes()
+        # For waits that may rightly take hours, as while one process prepares data. A process that has died is
+        # noticed by its heartbeat.
+        self._patient = dist.new_group(timeout=timedelta(days=7)) if self.world_size > 1 else None
 
         if self.precision == "fp16" and not cuda:  # Accelerate reports fp16 on a CPU, but neither casts nor scales.
             self.accelerator.native_amp = True
@@ -69,7 +83,7 @@ class Runtime:
             log.warning("The launcher started 1 process, not %s. For CPU processes use launch/cpu.sh %s.", asked, asked)
 
     def prepare(self, model: nn.Module, total_steps: int = 0) -> nn.Module:
-        """Move `model` to the device and make it autocast; return it wrapped for DDP and compiled, as asked."""
+        """Move `model` to the device and make it autocast; return it wrapped or sharded, and compiled, as asked."""
         state, choice = self.accelerator.state, self.config.compile
         pays = self.device.type == "cuda" and total_steps >= COMPILE_FROM_STEPS
         if choice == "off":
@@ -77,15 +91,26 @@ class Runtime:
         elif state.dynamo_plugin.backend == DynamoBackend.NO and (choice == "on" or pays):
             state.dynamo_plugin = TorchDynamoPlugin(backend="inductor")
         self.compiled = state.dynamo_plugin.backend != DynamoBackend.NO
-        return self.accelerator.prepare_model(model.to(self.device), device_placement=False)
+        self.wait_for_all()
+        self._ddp.broadcast_buffers = bool(model.state_dict().keys() & dict(model.named_buffers()))
+        with out_of_memory("placing the model", "Use more GPUs with --parallel fsdp"):
+            if self.sharded:
+                sharding.shard(model, self.device, self.world_size)
+            else:
+                model.to(self.device)
+            # Accelerate's "evaluation mode" only means that it does not wrap for DDP.
+            return self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=self.sharded)
 
     def reducing_gradients(self, model: nn.Module, enabled: bool) -> AbstractContextManager[None]:
-        return nullcontext() if enabled else self.accelerator.no_sync(model)
+        """FSDP always reduces, since it could otherwise only keep whole gradients."""
+        return nullcontext() if enabled or self.sharded else self.accelerator.no_sync(model)
 
     def sum(self, values: Tensor) -> Tensor:
         """Add `values` over all processes, in place."""
         if self.world_size > 1:
+            began = time.perf_counter()
             dist.all_reduce(values)
+            self.waited += time.perf_counter() - began
         return values
 
     def any(self, *flags: bool) -> list[bool]:
@@ -95,25 +120,25 @@ class Runtime:
         return self.sum(torch.tensor(flags, dtype=torch.int32, device=self.device)).bool().tolist()
 
     def wait_for_all(self) -> None:
-        self.any(False)
+        self.gather(None)
 
     def gather(self, value: T) -> list[T]:
         """Every process's `value`, in rank order."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self._patient)
         return values
 
     def on_main(self, function: Callable[[], T]) -> T:
         """Call `function` on process 0 and give its result to all, so that all take the same decision."""
         result: list[Any] = [function() if self.is_main else None]
         if self.world_size > 1:
-            dist.broadcast_object_list(result)
+            dist.broadcast_object_list(result, 0, self._patient)
         return result[0]
 
     def copy_from_main(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors if self.world_size > 1 else ():
-            dist.broadcast(tensor, src=0)
+        if self.world_size > 1 and tensors:
+            dist._broadcast_coalesced(dist.group.WORLD, tensors, 2**26, 0)  # type: ignore[arg-type]
 
     def describe(self) -> dict[str, Any]:
         cuda = self.device.type == "cuda"
@@ -121,6 +146,7 @@ class Runtime:
             "device": self.device.type,
             "hardware": torch.cuda.get_device_name(self.device) if cuda else f"{platform.machine()} CPU",
             "world_size": self.world_size,
+            "sharded": self.sharded,
             "threads": self.threads,
             "precision": self.precision,
             "compiled": self.compiled,
@@ -132,9 +158,8 @@ class Runtime:
 
 
 def _uses_cuda(config: Config) -> bool:
-    for variable, name in (("ACCELERATE_USE_FSDP", "FSDP"), ("ACCELERATE_USE_DEEPSPEED", "DeepSpeed")):
-        if os.environ.get(variable, "").lower() == "true":
-            raise UsageError(f"The launcher asks for {name}, which is not supported. Launch without it to use DDP.")
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+        raise UsageError("The launcher asks for DeepSpeed, which is not supported. Use --parallel fsdp.")
     if config.device == "cuda" and not torch.cuda.is_available():
         raise UsageError("--device cuda: torch finds no CUDA device. Use --device cpu or auto.")
     cuda = config.device == "cuda" or (

@@ -1,5 +1,7 @@
 """What the launcher, if there is one, has told this process. Importing this does not import torch."""
 
+import contextlib
+import functools
 import itertools
 import os
 from pathlib import Path
@@ -37,6 +39,20 @@ def died() -> bool:
 
 def wants_cpu() -> bool:
     return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
+
+
+@functools.cache
+def wants_fsdp() -> bool:
+    """The variable is taken away, or Accelerate and transformers would each set up their own idea of FSDP."""
+    return os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+
+def leave_status(status: int) -> bool:
+    """Tell launch/node.sh how the run ended, since torchrun hides it. False if that script is not there."""
+    if path := os.environ.get("ACCEL_TRAINER_STATUS_FILE"):
+        with contextlib.suppress(OSError):
+            Path(path).write_text(str(status))
+    return bool(path)
 
 
 def accumulation() -> int:

@@ -13,6 +13,9 @@ from accel_trainer.runtime.devices import Runtime
 from accel_trainer.spans import parse_seconds
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+BY_THE_USER = ("SIGINT", "STOP file")
+#: EX_TEMPFAIL: under launch/node.sh, the exit status of a run that any other reason has stopped.
+RESTART_STATUS = 75
 # One Ctrl-C arrives twice, from the terminal and from the launcher. A later one is the user insisting.
 INSIST_AFTER_SECONDS = 2.0
 

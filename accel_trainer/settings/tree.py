@@ -24,7 +24,17 @@ Tree = dict[str, Any]
 #: Settings that say where and how a run executes, and not what it computes.
 OPERATIONAL = (
     *("out", "micro_batch_size", "compile", "parallel", "device", "threads", "workers", "deterministic"),
-    *("time_limit", "trust_code", "debug", "activation_checkpointing", "sample", "checkpoint", "log", "wandb"),
+    *(
+        "time_limit",
+        "timeout",
+        "trust_code",
+        "debug",
+        "activation_checkpointing",
+        "sample",
+        "checkpoint",
+        "log",
+        "wandb",
+    ),
 )
 
 

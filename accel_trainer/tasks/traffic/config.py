@@ -157,6 +157,10 @@ class TrafficConfig(Config):
         data, name = self.data, self.model.name
         if name not in MODELS and ":" not in name:
             raise UsageError(f"--model.name {name}: expected {', '.join(MODELS)}, or your own as module:factory.")
+        if self.loss.weight_penalty and self.parallel == "fsdp":
+            raise UsageError(
+                "--loss.weight-penalty needs whole weights, so it cannot go with --parallel fsdp. Use ddp."
+            )
         if data.sampling == "pairs" and name in MODELS[1:]:
             raise UsageError(f"--data.sampling pairs is for models that treat sensors apart, and {name} mixes them.")
         if not data.input_channels or not data.output_channels:

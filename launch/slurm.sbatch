@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# From the checkout, with the environment active:
+#   sbatch --nodes 2 --gpus-per-node 8 --time 4:00:00 launch/slurm.sbatch recipes/lm.py FLAGS...
+# Five minutes before the time limit the run saves, and the job goes back into the queue. node.sh lists the variables;
+# LAUNCH names its folder, if the job is submitted from elsewhere.
+#SBATCH --job-name=accel-trainer
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -uo pipefail
+
+node=${LAUNCH:-$SLURM_SUBMIT_DIR/launch}/node.sh
+if [[ $# -lt 1 || ! -x $node ]]; then
+    echo "usage, from the checkout: sbatch [OPTIONS] launch/slurm.sbatch RECIPE [FLAGS...]" >&2
+    exit 2
+fi
+export NODES=$SLURM_JOB_NUM_NODES
+export MASTER_ADDR=${MASTER_ADDR:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)}
+export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+
+# shellcheck disable=SC2016  # Each node expands its own number.
+srun --ntasks "$NODES" --cpu-bind none bash -c 'NODE_RANK=$SLURM_NODEID exec "$@"' node "$node" "$@" &
+step=$!
+cancelled=
+trap 'scancel --signal USR1 "$SLURM_JOB_ID"' USR1  # That reaches the nodes' tasks, and not this script.
+trap 'cancelled=yes' TERM                          # Slurm signals the tasks itself, and requeues a preempted job.
+while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done
+
+if [[ $status == 75 && -z $cancelled && $(squeue --noheader --job "$SLURM_JOB_ID" --format %T) == RUNNING ]]; then
+    echo "The run was interrupted, and goes back into the queue."
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
