@@ -4,7 +4,8 @@ import importlib
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ RECIPES = {
     "traffic": ("TrafficConfig", "TrafficTask"),
     "detection": ("DetectionConfig", "DetectionTask"),
 }
-RUN_COMMANDS = ("evaluate", "predict", "export", "verify")
+RUN_COMMANDS = ("evaluate", "predict", "export", "report", "verify")
 
 HELP = """\
 usage: accel-trainer COMMAND ...
@@ -29,6 +30,7 @@ usage: accel-trainer COMMAND ...
   evaluate RUN [FLAGS]       score a run's best weights; with --data.path, on other data
   predict RUN INPUT [FLAGS]  continue a prompt, find objects in images, or forecast from recent readings
   export RUN --to DIR        write a detector as ONNX, or a language model as transformers loads it
+  report RUN...              rebuild a run's report.html, or compare several runs in one page (--to FILE)
   verify RUN                 check every checkpoint against its checksums
 
 RUN is a run folder, or its best/, last/ or one of its checkpoints.
@@ -36,11 +38,28 @@ RUN is a run folder, or its best/, last/ or one of its checkpoints.
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    with _as_a_command():
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+
+
+def run(task: type[Any], config: type[Any] | None = None, argv: Sequence[str] | None = None) -> dict[str, Any]:
+    """Train your own task as a recipe does: read the flags into `config`, and show errors as messages."""
+    from accel_trainer.config import Config
+    from accel_trainer.settings.flags import parse
+    from accel_trainer.trainer import train
+
+    with _as_a_command():
+        return train(task(parse(config or Config, sys.argv[1:] if argv is None else argv)))
+
+
+@contextmanager
+def _as_a_command() -> Iterator[None]:
     if launcher.world_size() > 1:  # DDP would warn that it found no unused parameters, which no user can act on.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
-        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        yield
     except RunError as error:
+        launcher.leave_status(error.exit_status)
         if launcher.local_rank():
             time.sleep(5)  # If process 0 has the same complaint, the launcher ends this one before it repeats it.
         print(printable(f"error: {error}"), file=sys.stderr)
@@ -62,6 +81,8 @@ def _dispatch(argv: list[str]) -> None:
         raise UsageError(f"Unknown command '{command}'.{hint or ' `accel-trainer --help` lists them.'}")
     elif not rest or (command == "verify" and len(rest) > 1):
         raise UsageError(f"`accel-trainer {command}` takes one run folder first. See `accel-trainer --help`.")
+    elif command == "report":
+        _report(rest)
     else:
         _use_run(command, Path(rest[0]).expanduser(), rest[1:])
 
@@ -78,6 +99,21 @@ def _train(recipe: str, argv: list[str]) -> None:
     from accel_trainer.trainer import train
 
     train(load_recipe(recipe, "task")(config))
+
+
+def _report(argv: list[str]) -> None:
+    from accel_trainer.reporting.page import write_comparison, write_report
+    from accel_trainer.settings.flags import take_option
+
+    to, runs = take_option(argv, "--to"), [Path(word).expanduser() for word in argv]
+    if not runs or (to is not None and not to.endswith((".html", ".htm"))):
+        raise UsageError("`accel-trainer report` takes run folders, and perhaps --to FILE.html.")
+    if to is None and len(runs) == 1:
+        write_report(runs[0])
+        print(runs[0] / "report.html")
+    else:
+        write_comparison(runs, path := Path(to or "comparison.html").expanduser())
+        print(path)
 
 
 def _use_run(command: str, run: Path, argv: list[str]) -> None:

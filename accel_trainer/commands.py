@@ -47,7 +47,6 @@ def evaluate(task: Task[Any], weights: StoredWeights, other_data: str | None) ->
         if runtime.is_main:
             print(json.dumps(finite(metrics), indent=2))
         runtime.wait_for_all()
-    runtime.close()
 
 
 def predict(task: Task[Any], weights: StoredWeights, argv: list[str]) -> None:

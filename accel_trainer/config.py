@@ -193,6 +193,8 @@ class Config:
     """Allow a `module:factory` model that is named in a file and not on the command line, and remote code."""
     debug: bool = False
     """Take a few updates and one short evaluation, and write nothing."""
+    profile: bool = False
+    """Write a torch.profiler trace of a few updates to profile.json, and print the top costs."""
 
     optim: OptimConfig = field(default_factory=OptimConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)

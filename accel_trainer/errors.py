@@ -4,6 +4,7 @@ import importlib.util
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class RunError(Exception):
@@ -25,7 +26,13 @@ class DivergedError(RunError):
 
 
 def missing_extra(needed_for: str, extra: str) -> UsageError:
-    return UsageError(f"{needed_for} needs the '{extra}' extra. In the checkout, run: pip install '.[{extra}]'")
+    in_checkout = (Path(__file__).parent.parent / "pyproject.toml").exists()
+    how = (
+        f"In the checkout, run: pip install '.[{extra}]'"
+        if in_checkout
+        else f"Run: pip install 'accel-trainer[{extra}]'"
+    )
+    return UsageError(f"{needed_for} needs the '{extra}' extra. {how}")
 
 
 def require_extra(needed_for: str, extra: str, *modules: str) -> None:

@@ -49,6 +49,7 @@ class TrainState:
             "identity": self.identity,
             "counters": asdict(self.counters),
             "scaler": self.scaler.state_dict(),
+            "optimizer": self.optimizer.values(),
             "ema_updates": self.ema.updates,
             "task": self.task.state_dict(),
         }
@@ -62,7 +63,9 @@ class TrainState:
     def restore(self, folder: Path) -> None:
         document = read_state(folder)
         self.load_weights(read_tensors(folder / "model.safetensors", self.rows))
-        self.optimizer.load_state_dict(read_tensors(folder / "optimizer.safetensors", self.rows))
+        self.optimizer.load_state_dict(
+            read_tensors(folder / "optimizer.safetensors", self.rows), document.get("optimizer")
+        )
         self.ema.load(_optional_tensors(folder / "ema.safetensors", self.rows), document["ema_updates"])
         if document["scaler"] and self.scaler.is_enabled():
             self.scaler.load_state_dict(document["scaler"])

@@ -52,7 +52,8 @@ class Step:
     ) -> None:
         self.task, self.wrapped, self.optimizer, self.runtime = task, wrapped, optimizer, runtime
         self.scaler = runtime.scaler
-        self._buffers = Buffers(model)
+        self._parameters, self._buffers = list(model.parameters()), Buffers(model)
+        model.zero_grad()
         self._buffers_before = [buffer.clone() for buffer in self._buffers.tensors()]
         self._one = torch.ones((), device=runtime.device)
 
@@ -98,7 +99,7 @@ class Step:
             Sums(total, count, named), grad_norm, scale if self.scaler.is_enabled() else None, waited, flops
         )
 
-    def apply(self, measurement: Measurement, lr_factor: float) -> None:
+    def apply(self, measurement: Measurement, lr_factor: float | None) -> None:
         clip = self.task.config.optim.clip
         if 0 < clip < measurement.grad_norm:
             torch._foreach_mul_(self._gradients(), clip / measurement.grad_norm)
@@ -114,7 +115,7 @@ class Step:
         if measurement.loss_scale is not None:
             at_floor = measurement.loss_scale <= MIN_LOSS_SCALE and not math.isfinite(measurement.grad_norm)
             self.scaler.update(MIN_LOSS_SCALE if at_floor else None)
-        for parameter in self.optimizer.parameters:
+        for parameter in self._parameters:
             parameter.grad = None
 
     def _gradients(self) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """What a task gives the loop. A task knows nothing of devices, processes or checkpoints."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
@@ -143,6 +143,14 @@ class Task(ABC, Generic[ConfigT]):
 
     def default_lr(self) -> float:
         return {"adamw": 1e-3, "adam": 1e-3, "sgd": 0.05, "muon": 0.02}[self.config.optim.name]
+
+    def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
+        """Your own, in place of the one that the --optim flags describe. Clipping and the schedule still apply."""
+        return None
+
+    def build_schedule(self, total_steps: int) -> Callable[[int], float] | None:
+        """Your own: the share of the peak learning rate, given how many updates have been taken."""
+        return None
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
         """Hidden matrices; other matrices (embeddings, the last layer, thin filters); and norms and biases."""

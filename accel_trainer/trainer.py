@@ -60,7 +60,6 @@ def train(task: Task[Any]) -> dict[str, Any]:
     finally:
         transcript.write_to(None)
         store.unlock()
-    runtime.close()
     interrupted = summary["status"] == "preempted" and summary["stop_reason"] not in BY_THE_USER
     if launcher.leave_status(RESTART_STATUS * interrupted) and interrupted:
         sys.exit(RESTART_STATUS)  # After a 0, torchrun would wait for a node that may be gone.
@@ -104,7 +103,7 @@ class Trainer:
 
         wrapped = runtime.prepare(model, plan.total_steps)
         optimizer = Optimizer.for_task(task, model, runtime.has_fast_bf16)
-        self.schedule = Schedule(config.schedule, plan)
+        self.schedule = task.build_schedule(plan.total_steps) or Schedule(config.schedule, plan)
         self.step = Step(task, model, wrapped, optimizer, runtime)
         if config.micro_batch_size == "auto":
             plan.micro_batch_size = fitting_micro_batch(self.step, dataset, plan)
@@ -122,6 +121,7 @@ class Trainer:
             self._begin()
         elif (summary := self._resume(self.checkpoint)) is not None:
             log.info("%s is already %s; there is nothing to do.", self.store.run, summary["status"].replace("_", " "))
+            self._take_best()
             return summary
 
         state, reporter = self.state, self.reporter
@@ -174,7 +174,8 @@ class Trainer:
         )
         if summary is None:
             changes = resume.changed_settings(checkpoint, self.task)
-            resume.announce(checkpoint, step, total, self.state.optimizer.lr * self.schedule(step), changes)
+            factor = self.schedule(min(step, total - 1))
+            resume.announce(checkpoint, step, total, factor * self.state.optimizer.lr, changes)
             if changes:  # They may be the cure for a divergence, so they get their own rollbacks.
                 self.state.counters.health.rollbacks = 0
         return summary
@@ -221,7 +222,8 @@ class Trainer:
         metrics, beaten = self.selection.validate() if self.selection.due() else ({}, [])
         stopping, overdue = self.runtime.any(self.stop.requested_here(), self.saver.overdue())
         checkpoint = stopping or overdue or self._done() or self.plan.checkpoint.due(counters.step)
-        self.saver.save(checkpoint=checkpoint, beaten=beaten, metrics=metrics)
+        with self.reporter.times.while_saving():
+            self.saver.save(checkpoint=checkpoint, beaten=beaten, metrics=metrics)
         # With a moving average, validation says nothing about the weights that are being trained.
         if (
             "val/loss" in metrics
@@ -230,7 +232,7 @@ class Trainer:
         ):
             self.saver.prove()
         if (checkpoint or beaten) and not stopping:
-            self.reporter.write_summary(counters)
+            self.reporter.refresh(counters)
         return not stopping
 
     def _roll_back(self, reason: str) -> None:
@@ -254,10 +256,7 @@ class Trainer:
     def _test(self) -> bool:
         """Score the test split with the best weights and let the task conclude; False if a stop interrupts it."""
         counters, summary = self.state.counters, self.reporter.summary
-        self.saver.wait()
-        best = self.saver.best()
-        self.state.load_weights(best.tensors(self.state.rows) if best else self.state.ema.weights())
-        if best:
+        if best := self._take_best():
             summary["metrics"], summary["best_step"] = best.record["metrics"], best.record["step"]
         elif self.held_out.val is not None and not self.config.debug:
             log.warning("No validation gave a finite %s, so the last weights are the result.", self.config.eval.metric)
@@ -273,6 +272,13 @@ class Trainer:
             summary |= self.runtime.on_main(lambda: self.task.conclude(self.model, summary["metrics"], folder))
         self.reporter.exhibit(self.model, "end", counters.step)
         return True
+
+    def _take_best(self) -> StoredWeights | None:
+        """Leave the model with the best weights or, if there are none, the last."""
+        self.saver.wait()
+        best = self.saver.best()
+        self.state.load_weights(best.tensors(self.state.rows) if best else self.state.ema.weights())
+        return best
 
     def _done(self) -> bool:
         return self.state.counters.step >= self.plan.total_steps or self.selection.out_of_patience()

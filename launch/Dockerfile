@@ -6,7 +6,7 @@ FROM python:3.12-slim
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/accel_trainer
-COPY pyproject.toml README.md ./
+COPY pyproject.toml README.md LICENSE ./
 COPY accel_trainer accel_trainer
 COPY recipes recipes
 COPY launch launch

@@ -36,7 +36,7 @@ def test_optimizer_matches_torch_and_spares_norms_and_biases_from_decay(name, bu
     model = Net(ToyModel(awkward=True))
     twin = copy.deepcopy(model)
     config = OptimConfig(name, weight_decay=0.5, betas=(0.7, 0.8), eps=1e-3, momentum=0.6)
-    ours = Optimizer(model, Toy(ToyConfig()).parameter_groups(model), config, 0.01)
+    ours = Optimizer.configured(model, Toy(ToyConfig()).parameter_groups(model), config, 0.01)
     theirs = build([{"params": [p], "weight_decay": 0.5 * (p.ndim > 1)} for p in twin.parameters()])
     for _ in range(4):
         with_random_gradients(model, twin)
@@ -53,7 +53,9 @@ def test_the_default_weight_decay_is_never_applied_as_l2(name, decay):
 
 def test_muon_takes_hidden_matrices_only():
     model = nn.Sequential(nn.Embedding(9, 16), nn.Linear(16, 16), nn.LayerNorm((16, 16)), nn.Linear(16, 9))
-    optimizer = Optimizer(model, Toy(ToyConfig()).parameter_groups(model), OptimConfig("muon", weight_decay=0.1), 0.02)
+    optimizer = Optimizer.configured(
+        model, Toy(ToyConfig()).parameter_groups(model), OptimConfig("muon", weight_decay=0.1), 0.02
+    )
     muon, adamw = optimizer.parts
     assert [id(p) for group in muon.param_groups for p in group["params"]] == [id(model[1].weight)]
     decayed = {id(p) for group in adamw.param_groups if group["weight_decay"] for p in group["params"]}

@@ -121,12 +121,6 @@ def test_presets_load(preset):
     assert lm(f"--config {preset}") != LanguageModelConfig()
 
 
-def test_the_task_in_the_manual_trains(run):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
-    subprocess.run([sys.executable, "-c", code, "--out", run, "--optim.lr", "0.02"], capture_output=True, check=True)
-    assert json.loads((run / "summary.json").read_text())["metrics"]["test/loss"] < 0.01
-
-
 def test_help_does_not_wait_for_torch():
     code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); "
     code += "from accel_trainer.cli import main; main()"

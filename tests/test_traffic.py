@@ -84,7 +84,7 @@ def test_results_and_baselines_equal_whole_array_numpy(trained):
     for name, baseline in expected.items():
         assert result["baselines"][name] == pytest.approx(plain_metrics(baseline, truth), rel=1e-6)
     assert all(len(series(trained, f"epoch/{name}")) == 3 for name in ("mae", "rmse", "mape"))
-    assert {path.name for path in trained.glob("predictions/*.png")} == {"forecast.png", "error_by_horizon.png"}
+    assert {path.name for path in trained.glob("pictures/*.png")} == {"forecast.png", "error_by_horizon.png"}
     assert "historical_average" in (trained / "train.log").read_text()
 
 

@@ -68,7 +68,7 @@ def test_any_counts_accumulate_to_total_over_count(counts):
     expected = torch.autograd.grad(model(x).square().sum() / (sum(counts) or 1), list(model.parameters()))
 
     task = Weighted(config)
-    optimizer = Optimizer(model, task.parameter_groups(model), OptimConfig(), 0.1)
+    optimizer = Optimizer.configured(model, task.parameter_groups(model), OptimConfig(), 0.1)
     positions = torch.arange(4).numpy()
     draw = Draw(positions, positions, example_seeds(0, "train", positions), Progress(0, 0, 1))
     batches = ((draw, {"x": part, "count": count}) for part, count in zip(x, counts, strict=True))

@@ -5,6 +5,7 @@ import logging
 import platform
 import sys
 import textwrap
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -31,6 +32,7 @@ def make_record(task: Task[Any], plan: Plan, runtime: Runtime, lr: float) -> dic
     }
     environment = {
         "command": sys.argv,
+        "folder": str(Path.cwd()),
         "python": platform.python_version(),
         **{name: _version(name) for name in ("accel-trainer", "torch", "accelerate", "safetensors", "numpy")},
         "platform": platform.platform(),

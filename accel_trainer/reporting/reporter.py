@@ -1,5 +1,6 @@
 """Turns what happens in the loop into log lines, rows of metrics and summary.json."""
 
+import copy
 import logging
 import math
 import time
@@ -16,9 +17,11 @@ from accel_trainer.files import finite, replace_file, to_json
 from accel_trainer.plan import Plan
 from accel_trainer.reporting.console import ProgressBar, Transcript
 from accel_trainer.reporting.jsonl import MetricsFile, Row, headline
-from accel_trainer.reporting.page import write_page
+from accel_trainer.reporting.page import write_report
+from accel_trainer.reporting.profiler import Profiler
 from accel_trainer.reporting.record import introduce
 from accel_trainer.reporting.resources import Resources, peak_tflops
+from accel_trainer.reporting.times import Times
 from accel_trainer.reporting.trackers import Trackers
 from accel_trainer.runtime.devices import Runtime
 from accel_trainer.shards import local
@@ -30,6 +33,7 @@ log = logging.getLogger(__name__)
 
 # A job log gets a line of progress this often at most; metrics.jsonl has every row.
 LINE_SECONDS = 5.0
+REPORT_SECONDS = 60.0
 MAX_EPOCH_LINES = 100
 
 
@@ -42,13 +46,10 @@ class Reporter:
         self._metrics: MetricsFile | None = None
         self._trackers: Trackers | None = None
         self._bar: ProgressBar | None = None
-        self._began = time.perf_counter()
-        self._printed_at = -LINE_SECONDS
-        # Of this start alone, and of the time since the last row.
-        self._updates, self._seconds, self._eval_batches, self._eval_seconds = 0, 0.0, 0, 0.0
-        self._recent_updates, self._recent_units, self._recent_seconds = 0, 0.0, 0.0
-        self._data_seconds = self._recent_flops = 0.0
-        self._logged_waits: dict[str, float] = {}
+        self._profiler: Profiler | None = None
+        self._printed_at, self._reported_at = -math.inf, -math.inf
+        self.times = Times()
+        self._at_last_row = copy.copy(self.times)
         self.summary: dict[str, Any] = {}
 
     def open(self, model: nn.Module, counters: Counters, run_id: str, transcript: Transcript, **facts: Any) -> None:
@@ -77,15 +78,15 @@ class Reporter:
             self._trackers = Trackers(self.task.config, self.folder, run_id, self.record, counters.step)
         if self.runtime.is_main:
             self._bar = ProgressBar(counters.step, self.plan.total_steps)
+        if self.runtime.is_main and self.task.config.profile:
+            trace = self.folder / "profile.json" if self._writes else None
+            self._profiler = Profiler(self.runtime.device, self.plan.total_steps - counters.step, trace)
 
     def update(self, counters: Counters, update: Measurement, lr: float, seconds: float, fault: str | None) -> None:
         step = counters.step
-        self._updates, self._seconds = self._updates + 1, self._seconds + seconds
-        self._recent_updates += 1
-        self._recent_units += update.sums.count
-        self._recent_seconds += seconds
-        self._data_seconds += update.data_seconds
-        self._recent_flops += update.flops
+        self.times.add_update(update, seconds, self.runtime.waited)
+        if self._profiler is not None:
+            self._profiler.after_update(last=step == self.plan.total_steps)
         if fault is not None:
             scale = {} if update.loss_scale is None else {"loss_scale": update.loss_scale}
             # Strings, because JSON has no NaN and the event must say which it was.
@@ -109,23 +110,21 @@ class Reporter:
             self._bar.show(step)
 
     def _training_row(self, counters: Counters, update: Measurement, lr: float) -> None:
-        step, unit, seconds = counters.step, self.task.unit, self._recent_seconds
+        step, unit, recent = counters.step, self.task.unit, self.times - self._at_last_row
         values = self.task.training_metrics(counters.since_log.means()) | {"lr": lr, "grad_norm": update.grad_norm}
-        values["examples_per_second"] = self._recent_updates * self.plan.batch_size / seconds
-        values |= {f"{unit}_per_second": self._recent_units / seconds} if unit else {}
+        values["examples_per_second"] = recent.updates * self.plan.batch_size / recent.training
+        values |= {f"{unit}_per_second": recent.units / recent.training} if unit else {}
         values |= {} if update.loss_scale is None else {"loss_scale": update.loss_scale}
-        waits = {"data_wait_seconds": self._data_seconds, "process_wait_seconds": self.runtime.waited}
-        values |= {name: seconds - self._logged_waits.get(name, 0.0) for name, seconds in waits.items()}
-        self._logged_waits = waits
-        if self._recent_flops:
-            values["tflops"] = self._recent_flops / seconds / 1e12
+        values |= {"data_wait_seconds": recent.data, "process_wait_seconds": recent.processes}
+        if recent.flops:
+            values["tflops"] = recent.flops / recent.training / 1e12
             peak = self.task.config.log.peak_tflops or peak_tflops(self.record["resolved"])
             values |= {"share_of_peak": values["tflops"] / peak} if peak else {}
         memory = {name: value for name, value in self._resources.now.items() if name.endswith("_mib")}
         self.write({"step": step, **_prefixed("train", values), **_prefixed("system", memory)})
 
         unit = unit or "examples"
-        left = (self.plan.total_steps - step) * seconds / self._recent_updates
+        left = (self.plan.total_steps - step) * recent.training / recent.updates
         status = (
             f"loss {values['loss']:.4f}  lr {lr:.2e}  {values[f'{unit}_per_second']:,.0f} {unit}/s  "
             f"{memory.get('gpu_memory_mib', memory['memory_mib']):,.0f} MiB  {format_seconds(left)} left"
@@ -135,8 +134,7 @@ class Reporter:
         elif time.perf_counter() - self._printed_at >= LINE_SECONDS or step == self.plan.total_steps:
             self._printed_at = time.perf_counter()
             log.info("update %d/%d  %s", step, self.plan.total_steps, status)
-        counters.since_log, self._recent_flops = Sums(), 0.0
-        self._recent_updates, self._recent_units, self._recent_seconds = 0, 0.0, 0.0
+        counters.since_log, self._at_last_row = Sums(), copy.copy(self.times)
 
     def _epoch_row(self, counters: Counters) -> None:
         epoch, seconds = self.plan.epoch.passed(counters.step), counters.train_seconds - counters.epoch_began
@@ -147,7 +145,8 @@ class Reporter:
         counters.this_epoch, counters.epoch_began = Sums(), counters.train_seconds
 
     def scores(self, step: int, metrics: dict[str, float], batches: int, seconds: float, best: bool = False) -> None:
-        self._eval_batches, self._eval_seconds = self._eval_batches + batches, self._eval_seconds + seconds
+        self.times.batches += batches
+        self.times.evaluation += seconds
         self.write({"step": step, **metrics})
         log.info("update %d  %s%s", step, _listed(metrics), "  (best)" * best)
         if best:
@@ -203,19 +202,20 @@ class Reporter:
         if self._writes:
             replace_file(self.folder / "summary.json", to_json(self.summary))
 
+    def refresh(self, counters: Counters) -> None:
+        """Keep the summary and, now and then, the report up to date, for a run that is killed outright."""
+        self.summary["usage"] = self.times.usage()
+        self.write_summary(counters)
+        if self._writes and time.perf_counter() - self._reported_at >= REPORT_SECONDS:
+            self._reported_at = time.perf_counter()
+            write_report(self.folder)
+
     def close(self, counters: Counters, status: str, reason: str) -> dict[str, Any]:
         if self._bar is not None:
             self._bar.close()
-        usage = {
-            "total_seconds": time.perf_counter() - self._began,
-            "data_seconds": self._data_seconds,
-            "process_wait_seconds": self.runtime.waited,
-            "evaluation_seconds": self._eval_seconds,
-            "updates_per_second": self._updates / self._seconds if self._updates else None,
-            "mean_train_step_ms": 1000 * self._seconds / self._updates if self._updates else None,
-            "mean_inference_step_ms": 1000 * self._eval_seconds / self._eval_batches if self._eval_batches else None,
-            **self._resources.close(),
-        }
+        if self._profiler is not None:
+            self._profiler.close()
+        usage = self.times.usage() | self._resources.close()
         self.summary |= {"status": status, "stop_reason": reason, "usage": usage}
         try:
             if status not in ("finished", "early_stopped"):
@@ -227,7 +227,7 @@ class Reporter:
         if self._metrics is not None:
             self._metrics.close()
             self._metrics = None
-            write_page(self.folder, self.summary)
+            write_report(self.folder)
         if self._trackers is not None:
             self._trackers.close(finite(self.summary))
         return finite(self.summary)

@@ -1,5 +1,6 @@
 """The Accelerator, set up as the flags and the launcher ask, and the few collectives that the loop needs."""
 
+import atexit
 import ctypes
 import logging
 import os
@@ -41,7 +42,8 @@ class Runtime:
         # Accelerate keeps its settings in globals, which would otherwise outlive an earlier run in this process.
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
-        self._owns_group = not dist.is_initialized()
+        if launcher.world_size() > 1 and not dist.is_initialized():
+            atexit.register(_leave_group)  # And no sooner, so that a second run in this process can use it.
         wants_fsdp = launcher.wants_fsdp() or config.parallel == "fsdp"
         self.timeout = parse_seconds(config.timeout)
         # Besides allowing unused parameters, this keeps DDP from regrouping gradients after its first update.
@@ -152,9 +154,10 @@ class Runtime:
             "compiled": self.compiled,
         }
 
-    def close(self) -> None:
-        if self._owns_group and dist.is_initialized():
-            dist.destroy_process_group()
+
+def _leave_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _uses_cuda(config: Config) -> bool:

@@ -19,14 +19,14 @@ MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_DEPTH = 8
 
 #: The keys of a run's config.json that describe that run and are not settings for another.
-RECORDED = ("task", "resolved", "environment", "out", "time_limit", "trust_code")
+RECORDED = ("task", "resolved", "environment", "out", "time_limit", "trust_code", "profile")
 
 
 def parse(kind: type[ConfigT], argv: Sequence[str], prog: str | None = None, stored: Path | None = None) -> ConfigT:
     """The settings that `argv` asks for. `stored` is a config.json to start from in place of the defaults."""
     argv = list(argv)
     preset = take_option(argv, "--config")
-    files = [Path(path).expanduser() for path in (stored, preset) if path is not None]
+    files = [path for path in (stored, None if preset is None else find_preset(preset)) if path is not None]
 
     def resolve(config: ConfigT) -> ConfigT:
         for path in files:
@@ -49,6 +49,19 @@ def parse(kind: type[ConfigT], argv: Sequence[str], prog: str | None = None, sto
             "If you trust it, add --trust-code or give the same --model.name yourself."
         )
     return config
+
+
+def find_preset(name: str) -> Path:
+    """A file, or the name of a preset that comes with the package."""
+    package, path = Path(__file__).parent.parent, Path(name).expanduser()
+    folder = package / "presets" if (package / "presets").exists() else package.parent / "recipes/configs"
+    presets = {file.stem: file for file in sorted(folder.glob("*.toml"))}
+    # The checkout's path for a preset also works where there is no checkout.
+    if path.is_file() or path.parent not in (Path(), Path("recipes/configs")) or path.suffix not in ("", ".toml"):
+        return path
+    if path.stem not in presets:
+        raise UsageError(f"--config {name} does not exist. Give a file, or a preset: {', '.join(presets)}.")
+    return presets[path.stem]
 
 
 def take_option(argv: list[str], name: str) -> str | None:
@@ -113,7 +126,7 @@ def _apply_flags(config: ConfigT, argv: list[str], prog: str | None) -> ConfigT:
         if len(words) > 1 and words[-2] in switches and words[-1].lower() in ("true", "false"):
             words[-2:] = [words[-2] if words[-1].lower() == "true" else switches[words[-2]]]
 
-    description = "--config FILE reads settings from a TOML preset or a run's config.json. Flags override it."
+    description = "--config takes a preset's name, a TOML file or a run's config.json. Flags override it."
     with contextlib.redirect_stderr(io.StringIO()) as complaint:
         try:
             return tyro.cli(type(config), args=words, default=config, prog=prog, description=description)

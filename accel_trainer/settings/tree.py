@@ -24,17 +24,8 @@ Tree = dict[str, Any]
 #: Settings that say where and how a run executes, and not what it computes.
 OPERATIONAL = (
     *("out", "micro_batch_size", "compile", "parallel", "device", "threads", "workers", "deterministic"),
-    *(
-        "time_limit",
-        "timeout",
-        "trust_code",
-        "debug",
-        "activation_checkpointing",
-        "sample",
-        "checkpoint",
-        "log",
-        "wandb",
-    ),
+    *("time_limit", "timeout", "trust_code", "debug", "profile", "activation_checkpointing"),
+    *("sample", "checkpoint", "log", "wandb"),
 )
 
 
@@ -94,8 +85,8 @@ def check(config: Config) -> None:
     config.check()
 
 
-def updated(config: ConfigT, changes: Mapping[str, Any], source: Path | None = None) -> ConfigT:
-    """A copy of `config` with `changes`, which came from the file `source`."""
+def updated(config: ConfigT, changes: Mapping[str, Any], source: Path | str | None = None) -> ConfigT:
+    """A copy of `config` with `changes`, which came from the file or function `source`."""
     tree = dataclasses.asdict(config)
     _merge(type(config), tree, changes, source)
     for key, value in flatten(tree).items():
@@ -116,7 +107,7 @@ def _adapter(kind: type) -> "pydantic.TypeAdapter[Any]":
     return pydantic.TypeAdapter(kind)
 
 
-def _merge(kind: type, tree: Tree, changes: Mapping[str, Any], source: Path | None) -> None:
+def _merge(kind: type, tree: Tree, changes: Mapping[str, Any], source: Path | str | None) -> None:
     known = flatten(tree)
     sections = {name for name, hint in typing.get_type_hints(kind).items() if dataclasses.is_dataclass(hint)}
     for written, value in flatten(changes).items():
@@ -140,5 +131,5 @@ def suggestion(word: str, choices: list[str]) -> str:
     return f" Did you mean {' or '.join(close)}?" if close else ""
 
 
-def _place(key: str, source: Path | None) -> str:
+def _place(key: str, source: Path | str | None) -> str:
     return f"{source}: {key}" if source else flag(key)

@@ -1,13 +1,12 @@
 """The table of results, the predictions on disk, and their plots."""
 
-import io
 import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from accel_trainer import replace_file, writing
+from accel_trainer import new_figure, to_png, writing
 from accel_trainer.tasks.traffic.metrics import NAMES
 from accel_trainer.tasks.traffic.series import Floats, Integers
 from accel_trainer.tasks.traffic.windows import Windows
@@ -54,7 +53,7 @@ def write_predictions(folder: Path, test: Windows, parts: list[tuple[Integers, F
             aside.replace(folder / f"{name}.npy")
 
 
-def plot_forecast(folder: Path, test: Windows) -> None:
+def plot_forecast(folder: Path, test: Windows) -> bytes:
     """The quietest, the median and the busiest sensor, at the first and last horizon."""
     series, config = test.series, test.config
     forecast = np.load(folder / "test_pred.npy", mmap_mode="r")[:PLOTTED_STEPS]
@@ -65,7 +64,7 @@ def plot_forecast(folder: Path, test: Windows) -> None:
     ranked = np.argsort(np.nansum(truth, 0))
     ranked = ranked if np.isnan(truth).all() else ranked[np.isfinite(truth[:, ranked]).any(0)]
     chosen = list(dict.fromkeys(ranked[[-1, len(ranked) // 2, 0]]))
-    figure = _figure(10, 2.4 * len(chosen))
+    figure = new_figure(10, 2.4 * len(chosen))
     for axes, sensor in zip(figure.subplots(len(chosen), sharex=True, squeeze=False)[:, 0], chosen, strict=True):
         axes.plot(times, truth[:, sensor], color="0.6", linewidth=1, label="truth")
         for h in sorted({1, config.horizon}):
@@ -73,11 +72,11 @@ def plot_forecast(folder: Path, test: Windows) -> None:
         axes.set_title(f"sensor {series.sensors[sensor]}", loc="left", parse_math=False)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=3)
     figure.autofmt_xdate()
-    _save(figure, folder / "forecast.png")
+    return to_png(figure)
 
 
-def plot_errors(folder: Path, metrics: dict[str, Any], baselines: Baselines, horizon: int) -> None:
-    figure, steps = _figure(10, 3.2), range(1, horizon + 1)
+def plot_errors(metrics: dict[str, Any], baselines: Baselines, horizon: int) -> bytes:
+    figure, steps = new_figure(10, 3.2), range(1, horizon + 1)
     for axes, name in zip(figure.subplots(1, len(NAMES)), NAMES, strict=True):
         axes.plot(steps, [metrics[f"test/{name}/{h}"] for h in steps], marker="o", label="model")
         for index, (baseline, scores) in enumerate(baselines.items(), 1):
@@ -85,15 +84,4 @@ def plot_errors(folder: Path, metrics: dict[str, Any], baselines: Baselines, hor
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.set(xlabel="horizon", title=f"test {name.upper()}" + " (%)" * (name == "mape"), ylim=(0, None))
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    _save(figure, folder / "error_by_horizon.png")
-
-
-def _figure(width: float, height: float) -> Any:
-    from matplotlib.figure import Figure
-
-    return Figure((width, height), layout="constrained")
-
-
-def _save(figure: Any, path: Path) -> None:
-    figure.savefig(content := io.BytesIO(), format="png", dpi=100)
-    replace_file(path, content.getvalue())
+    return to_png(figure)

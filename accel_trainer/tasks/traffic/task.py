@@ -17,7 +17,9 @@ from torch import Tensor, nn
 from accel_trainer import (
     Draw,
     Evaluator,
+    Exhibits,
     Loss,
+    Moment,
     ParameterGroup,
     Progress,
     Split,
@@ -48,6 +50,7 @@ class TrafficTask(Task[TrafficConfig]):
 
     def __init__(self, config: TrafficConfig) -> None:
         super().__init__(config)
+        self._plots: Exhibits = {}
         self._stored: Network | None = None
         self._training = True
         self._scoring_everything = False
@@ -201,9 +204,14 @@ class TrafficTask(Task[TrafficConfig]):
         if folder is not None and (test := self.dataset("test")) is not None:
             results.write_predictions(folder / "predictions", test, self._test_forecasts)
             self._test_forecasts.clear()
-            results.plot_forecast(folder / "predictions", test)
-            results.plot_errors(folder / "predictions", metrics, scores["test"], data.horizon)
+            self._plots = {
+                "pictures/forecast.png": results.plot_forecast(folder / "predictions", test),
+                "pictures/error_by_horizon.png": results.plot_errors(metrics, scores["test"], data.horizon),
+            }
         return {"baselines": scores.get("test", {}), "val_baselines": scores.get("val", {})}
+
+    def exhibits(self, model: nn.Module, moment: Moment) -> Exhibits:
+        return self._plots
 
     def predict(self, model: nn.Module, argv: list[str]) -> None:
         data, network = self.config.data, self.network

@@ -1,0 +1,54 @@
+"""Where this process's time has gone since it started."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass, field
+from typing import Self
+
+from accel_trainer.step import Measurement
+
+
+@dataclass
+class Times:
+    began: float = field(default_factory=time.perf_counter)
+    updates: int = 0
+    units: float = 0.0
+    flops: float = 0.0
+    batches: int = 0  # Of evaluation.
+    # Seconds. `training` includes the wait for data, and most of that for the other processes.
+    training: float = 0.0
+    data: float = 0.0
+    processes: float = 0.0
+    evaluation: float = 0.0
+    saving: float = 0.0
+
+    def __sub__(self, earlier: Self) -> Self:
+        return type(self)(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
+
+    def add_update(self, update: Measurement, seconds: float, waited_in_all: float) -> None:
+        self.updates += 1
+        self.units += update.sums.count
+        self.flops += update.flops
+        self.training += seconds
+        self.data += update.data_seconds
+        self.processes = waited_in_all
+
+    @contextmanager
+    def while_saving(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.saving += time.perf_counter() - began
+
+    def usage(self) -> dict[str, float | None]:
+        return {
+            "total_seconds": time.perf_counter() - self.began,
+            "update_seconds": max(0.0, self.training - self.data - self.processes),
+            "data_seconds": self.data,
+            "process_wait_seconds": self.processes,
+            "evaluation_seconds": self.evaluation,
+            "saving_seconds": self.saving,
+            "updates_per_second": self.updates / self.training if self.updates else None,
+            "mean_train_step_ms": 1000 * self.training / self.updates if self.updates else None,
+            "mean_inference_step_ms": 1000 * self.evaluation / self.batches if self.batches else None,
+        }

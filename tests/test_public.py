@@ -1,0 +1,121 @@
+"""What users may rely on: the API, the flags, the wheel and the manual's examples."""
+
+import dataclasses
+import inspect
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import tiny_models
+from harness import BIN, ROOT, Word, cli, summary
+from labelled import coco_set
+
+import accel_trainer
+from accel_trainer.cli import RECIPES, RUN_COMMANDS, load_recipe
+from accel_trainer.settings.tree import flag, flatten
+
+FROZEN = ROOT / "tests/fixtures/public.txt"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def signature(function):
+    def shown(p):
+        plain = isinstance(p.default, str | int | float | None)
+        return p.replace(annotation=p.empty, default=p.default if plain or p.default is p.empty else ...)
+
+    return str(inspect.Signature(list(map(shown, inspect.signature(function).parameters.values()))))
+
+
+def public():
+    for name in sorted(accel_trainer.__all__):
+        value = getattr(accel_trainer, name)
+        yield name + (signature(value) if inspect.isfunction(value) else "")
+        if inspect.isclass(value) and value.__module__.startswith("accel_trainer"):
+            if dataclasses.is_dataclass(value):
+                yield from (f"{name}.{field.name} is field {n}" for n, field in enumerate(dataclasses.fields(value)))
+            for member, content in vars(value).items():
+                wanted = not member.startswith("_") or (member == "__init__" and not dataclasses.is_dataclass(value))
+                if wanted and (inspect.isfunction(content) or isinstance(content, property)) and name != "Dataset":
+                    yield f"{name}.{member}" + (signature(content) if inspect.isfunction(content) else "")
+    yield from (f"accel-trainer {command}" for command in RUN_COMMANDS)
+    for recipe in RECIPES:
+        defaults = flatten(dataclasses.asdict(load_recipe(recipe, "config")()))
+        yield from (f"accel-trainer {recipe} {flag(key)} {value!r}" for key, value in defaults.items())
+    yield from (f"--config {preset.stem}" for preset in sorted(ROOT.glob("recipes/configs/*.toml")))
+
+
+def test_the_public_api_and_the_flags_are_as_frozen():
+    """A line that goes or changes breaks someone's program. To add lines: python tests/test_public.py"""
+    assert list(public()) == FROZEN.read_text().splitlines()
+
+
+def test_the_flag_reference_is_up_to_date():
+    assert runpy.run_path(ROOT / "docs/flags.py")["page"]() == (ROOT / "docs/flags.md").read_text()
+
+
+def test_the_manual_names_only_flags_and_files_that_exist():
+    known = set(re.findall(r"--[\w.-]+", FROZEN.read_text()))
+    for page in PAGES:
+        text = page.read_text()
+        assert {name.replace(".no-", ".") for name in re.findall(r"--[a-z]+\.[a-z][a-z-]+", text)} <= known, page
+        assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text)), page
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_manuals_python_runs(page):
+    Path("example.py").write_text("\n".join(blocks(page, "python")))
+    result = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True, check=False)
+    assert result.returncode == 0 and "Finished at update" in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name)
+def test_the_manuals_commands_run(page):
+    """On small synthetic files of the names that it uses, for two updates. test_launchers.py covers the launchers."""
+    for name in ("book.txt", "another.txt"):
+        Path(name).write_text("Once upon a time, and so on.\n" * 40)
+    for name in ("speeds.csv", "recent.csv", "june.csv"):
+        Path(name).write_text(
+            "time,a,b\n" + "".join(f"2024-06-01 {n // 6:02d}:{n % 6}0,{n % 7 + 1},{n + 1}\n" for n in range(140))
+        )
+    for name in ("my_images", "more_images", "photos"):
+        coco_set(name, [("train", 3)])
+    tiny_models.write_rows("train.jsonl", tiny_models.pairs(20))
+    tiny_models.save("llama", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    ran = 0
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        if found := re.fullmatch(r"(?:accelerate launch|launch/cpu.sh 2) recipes/(lm|detection|traffic).py(.*)", line):
+            line = f"accel-trainer {found[1]} --duration 2 --eval.every 0 --batch-size 2 {found[2]}"
+        program, *words = shlex.split(line, comments=True)
+        assert program in ("accel-trainer", "make", "pip"), line
+        if program == "accel-trainer":
+            ran += cli(*map(Word, words)).codes == [0]
+    assert ran
+
+
+def test_the_wheel_trains_outside_the_checkout_without_any_extra(run):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
+        wheel.extractall("site")
+    assert Path("site/accel_trainer/py.typed").exists() and next(Path("site").glob("*.dist-info/licenses/LICENSE"))
+    extras = ["transformers", "tokenizers", "peft", "cv2", "timm", "torchvision", "h5py", "scipy", "openpyxl", "onnx"]
+    Path("site/sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({extras}))")
+    options = {"env": os.environ | {"PYTHONPATH": str(Path("site").absolute())}, "capture_output": True, "text": True}
+    command = [BIN / "accelerate", "launch", "-m", "accel_trainer", "lm", "--config", "lm_shakespeare_fast"]
+    result = subprocess.run([*command, "--duration", "3", "--out", run], **options, check=False)
+    assert result.returncode == 0 and summary(run)["parameters"] < 250_000, result.stderr
+    result = subprocess.run([sys.executable, "-m", "accel_trainer", "detection"], **options, check=False)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1) and "'accel-trainer[detection]'" in result.stderr
+
+
+if __name__ == "__main__":
+    FROZEN.write_text("".join(f"{line}\n" for line in public()))
