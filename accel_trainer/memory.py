@@ -36,9 +36,9 @@ class GpuMemory:
 
 
 def fitting_micro_batch(step: Step, data: Dataset, plan: Plan) -> int:
-    """Sizes are tried from 1 up, each only if the ones before say that it will fit on every process.
+    """Sizes are tried from the smallest up, each later one only if the ones before say that it will fit on every process.
 
-    So memory never runs out here, which on one process would leave the others waiting in a collective.
+    That is so that memory does not run out here, which on one process would leave the others waiting in a collective.
     """
     runtime, task, share = step.runtime, step.task, plan.share
     memory = GpuMemory(runtime.device)
@@ -55,13 +55,16 @@ def fitting_micro_batch(step: Step, data: Dataset, plan: Plan) -> int:
         step.discard(step.measure(load(task, data, [draw, draw], runtime), 2))
         task.load_state_dict(copy.deepcopy(task_state))
 
+    # BatchNorm may refuse a single example.
+    least = 2 if share > 1 and any("BatchNorm" in type(module).__name__ for module in step.wrapped.modules()) else 1
+    sizes = [size for size in range(least, share + 1) if share % size == 0]
     with torch.compiler.set_stance("force_eager"):
-        tried = [(0, memory.peak(lambda: None)), (1, memory.peak(lambda: attempt(1)))]
-        while larger := [size for size in range(tried[-1][0] + 1, share + 1) if share % size == 0]:
+        tried = [(0, memory.peak(lambda: None)), (sizes[0], memory.peak(lambda: attempt(sizes[0])))]
+        while larger := [size for size in sizes if size > tried[-1][0]]:
             (before, low), (size, high) = tried[-2:]
             near = [n for n in larger if n <= 2 * size] or larger[:1]
-            # The rise from 0 to 1 includes the gradients, which do not grow with the batch.
-            slope = max(0, high - low - weights * (size == 1)) / (size - before)
+            # The first rise includes the gradients, which do not grow with the batch.
+            slope = max(0, high - low - weights * (before == 0)) / (size - before)
             too_large = runtime.any(*(high + slope * (n - size) > room for n in near))
             if not (fitting := [n for n, large in zip(near, too_large, strict=True) if not large]):
                 break

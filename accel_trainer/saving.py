@@ -4,6 +4,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,8 @@ def first_whole(store: Store, runtime: Runtime, order: Callable[[int], Any]) -> 
 
     for folder in map(store.folder, sorted(runtime.on_main(store.steps), key=order)):
         if (problem := next(filter(None, runtime.gather(damage(folder))), None)) is None:
-            runtime.on_main(lambda: [store.set_aside(*damaged) for damaged in problems.items()])
+            for damaged, reason in problems.items():
+                runtime.on_main(partial(store.set_aside, damaged, reason))
             return folder
         problems[folder] = problem
     if problems:

@@ -85,7 +85,8 @@ class Stepper:
         places = counters.position + runtime.rank * len(batches) + np.arange(len(batches))[:, None]
         seeds, progress = example_seeds(runtime.config.seed, "train", places), Progress(self.step, 0, 0)
         draws = (Draw(place, place * 0, seed, progress) for place, seed in zip(places, seeds, strict=True))
-        self._task.outputs = outputs = []
+        outputs: list[Any] = []
+        self._task.outputs = outputs
         if not self.model.training:
             self.model.train()
         with own_randomness(0, self.device):

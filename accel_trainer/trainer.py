@@ -91,6 +91,7 @@ class Trainer:
             raise UsageError("The training data set is empty.")
         self.train_data, self.held_out = dataset, HeldOut.of(task)
         self.plan = plan = Plan(config, len(dataset), runtime.world_size, launcher.accumulation())
+        runtime.wait_for_all()  # Without a timeout, since preparing the data may take one process much longer.
 
         seed_globals(derive_seed(config.seed, "model"), runtime.device)
         self.model = model = task.build_model().train()

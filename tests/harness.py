@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
-TIMEOUT = 240
+TIMEOUT = 180
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(

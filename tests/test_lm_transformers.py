@@ -52,10 +52,13 @@ def test_two_processes_and_accumulation_give_the_same_losses(run, reference):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_stays_near_fp32(run, reference, precision):
-    lm("gemma2", reference, "--optim.name sgd")
-    lm("gemma2", run, "--optim.name sgd --precision", precision)
-    assert len(events(run, "skip")) < 4
-    assert series(run, "val/loss") == pytest.approx(series(reference, "val/loss"), abs=0.05)
+    lm("gemma2", reference, "--optim.lr 0")
+    lm("gemma2", run, "--optim.lr 0 --precision", precision)
+    applied = set(range(1, 7)) - {row["step"] for row in events(run, "skip")}
+    assert len(applied) >= 3
+    for name in ("train/loss", "train/grad_norm"):
+        ours, expected = ([series(folder, name)[step] for step in applied] for folder in (run, reference))
+        assert ours == pytest.approx(expected, rel=0.05)
 
 
 def test_lora_stores_only_adapters_resumes_exactly_and_exports_both_ways(run, reference):

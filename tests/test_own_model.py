@@ -129,7 +129,8 @@ def test_twice_in_one_process_only_the_same_call_is_the_same_run():
 
 
 class Endless(IterableDataset):
-    pass
+    def __iter__(self):
+        return iter(X)
 
 
 @pytest.mark.parametrize(

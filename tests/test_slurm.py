@@ -60,7 +60,7 @@ def cluster():
 def submit(run, faults, nodes=1, duration=12):
     variables = {"LAUNCH": str(ROOT / "launch"), "PYTHON": sys.executable, "PROCESSES_PER_NODE": "1"}
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "TOY_FAULTS": json.dumps(faults)}
-    flags = "--out", run, "--duration", duration, "--stage", "two words", "--guard.max-rollbacks", 0
+    flags = "--out", run, "--duration", duration, "--stage", "two words", "--guard.max-rollbacks", 0, "--threads", 1
     return slurm("sbatch", "--parsable", "--nodes", nodes, ROOT / "launch/slurm.sbatch", TOY, *flags, **variables)
 
 

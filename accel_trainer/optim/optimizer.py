@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from accel_trainer.config import OptimConfig
 from accel_trainer.errors import UsageError
 from accel_trainer.optim.muon import Muon
-from accel_trainer.shards import local
+from accel_trainer.shards import is_sharded, local
 from accel_trainer.task import ParameterGroup, Task
 
 
@@ -51,7 +51,8 @@ class Optimizer:
             parts.append(Muon(hidden, config.momentum, config.nesterov, config.ns_steps, bf16))
         if others and config.name == "sgd":
             nesterov = config.nesterov and config.momentum > 0
-            parts.append(torch.optim.SGD(others, momentum=config.momentum, nesterov=nesterov, fused=True))
+            fused = not is_sharded(others[0]["params"][0])  # torch has no fused SGD for sharded tensors.
+            parts.append(torch.optim.SGD(others, momentum=config.momentum, nesterov=nesterov, fused=fused))
         elif others:
             adam = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW
             parts.append(adam(others, betas=config.betas, eps=config.eps, fused=True))

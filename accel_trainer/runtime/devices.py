@@ -1,6 +1,5 @@
 """The Accelerator, set up as the flags and the launcher ask, and the few collectives that the loop needs."""
 
-import atexit
 import ctypes
 import logging
 import os
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin
 from torch import Tensor, nn
@@ -21,6 +20,7 @@ from torch import Tensor, nn
 from accel_trainer.config import Config
 from accel_trainer.errors import UsageError, out_of_memory
 from accel_trainer.runtime import launcher, sharding
+from accel_trainer.runtime.joining import join
 from accel_trainer.spans import parse_seconds
 
 log = logging.getLogger(__name__)
@@ -42,20 +42,17 @@ class Runtime:
         # Accelerate keeps its settings in globals, which would otherwise outlive an earlier run in this process.
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
-        if launcher.world_size() > 1 and not dist.is_initialized():
-            atexit.register(_leave_group)  # And no sooner, so that a second run in this process can use it.
         wants_fsdp = launcher.wants_fsdp() or config.parallel == "fsdp"
         self.timeout = parse_seconds(config.timeout)
         # Besides allowing unused parameters, this keeps DDP from regrouping gradients after its first update.
         # Regrouping changes the order of sums, so a resumed run on three processes would not be bit-identical.
         self._ddp = DistributedDataParallelKwargs(find_unused_parameters=True)
+        if launcher.world_size() > 1 and "MASTER_ADDR" in os.environ and not dist.is_initialized():
+            join("nccl" if cuda else "gloo", self.timeout)
         self.accelerator = Accelerator(
             cpu=not cuda,
             mixed_precision="no" if self.precision == "fp32" else self.precision,
-            kwargs_handlers=[
-                self._ddp,
-                InitProcessGroupKwargs("nccl" if cuda else "gloo", timeout=timedelta(seconds=self.timeout)),
-            ],
+            kwargs_handlers=[self._ddp],
         )
         self.device: torch.device = self.accelerator.device if cuda else torch.device("cpu")
         self.rank: int = self.accelerator.process_index
@@ -66,7 +63,7 @@ class Runtime:
         self._check_processes()
         # For waits that may rightly take hours, as while one process prepares data. A process that has died is
         # noticed by its heartbeat.
-        self._patient = dist.new_group(timeout=timedelta(days=7)) if self.world_size > 1 else None
+        self._patient: Any = dist.new_group(timeout=timedelta(days=7)) if self.world_size > 1 else None
 
         if self.precision == "fp16" and not cuda:  # Accelerate reports fp16 on a CPU, but neither casts nor scales.
             self.accelerator.native_amp = True
@@ -153,11 +150,6 @@ class Runtime:
             "precision": self.precision,
             "compiled": self.compiled,
         }
-
-
-def _leave_group() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 def _uses_cuda(config: Config) -> bool:

@@ -42,7 +42,9 @@ class Failure:
         if isinstance(error, KeyboardInterrupt):
             return cls("preempted", "SIGINT", "Interrupted again; the last checkpoint stands.", 130)
         if rank is not None and (isinstance(error, dist.DistError) or _BROKEN.search(str(error))):
-            return cls.lost(rank, "another process", str(error).partition("\n")[0].rpartition("] ")[2][:120])
+            return cls.lost(
+                rank, "another process", str(error).partition("\n")[0].partition(". ")[0].rpartition("] ")[2]
+            )
         where = "" if rank is None else f"Process {rank} failed:\n"
         return cls("failed", f"{type(error).__name__}: {error}", where + "".join(traceback.format_exception(error)), 1)
 
@@ -68,7 +70,7 @@ class FailureWatch:
         self.runtime = runtime
         self.record: Callable[[Failure], None] = lambda failure: None
         self._store = dist.distributed_c10d._get_default_store() if runtime.world_size > 1 else None
-        self._key = f"accel_trainer/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        self._key = "accel_trainer/failure"
         self._done = threading.Event()
         self._first: Failure | None = None
         self._heard = 0  # The next process's latest beat.

@@ -157,7 +157,8 @@ class Encoder:
             yield self._fit(example._replace(trained=example.trained & bool(values[-1].strip())), where)
 
     def _fit(self, example: Example, where: str) -> Example | None:
-        cut = Example(*(values[: self.length + 1] for values in example)) if self.fields.whole else example
+        kept = slice(self.length + 1 if self.fields.whole else None)
+        cut = Example(example.tokens[kept], example.trained[kept])
         if not example.trained[1:].any():
             self._note("dropped for having no text or no response", where)
         elif not cut.trained[1:].any():

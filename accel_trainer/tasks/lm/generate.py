@@ -61,7 +61,7 @@ def generate(
             output = model(fresh, cache=cache)
         elif hasattr(model, "can_generate"):  # transformers' models hand their cache back, each under its own name.
             output = model(fresh, use_cache=True, **cache)
-            cache = {name: output[name] for name in CACHE_NAMES if output.get(name) is not None}
+            cache = next(({name: output[name]} for name in CACHE_NAMES if output.get(name) is not None), {})
             fed = fed if cache else start
         else:
             window = torch.tensor([tokens[-context:]], device=device)

@@ -67,9 +67,10 @@ class TransformersModel:
         if squash is None:
             log.warning("%s has an output layer that the fused loss cannot serve, so all logits are held.", self.name)
         if config.activation_checkpointing:
-            if not model.supports_gradient_checkpointing:
-                raise UsageError(f"{self.name} cannot use --activation-checkpointing. Leave it out.")
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            try:  # transformers has renamed it.
+                getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+            except ValueError:
+                raise UsageError(f"{self.name} cannot use --activation-checkpointing. Leave it out.") from None
         _accept_targets(model, squash, routed=hasattr(self.text, "output_router_logits"))
         return model
 

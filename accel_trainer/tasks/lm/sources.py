@@ -82,7 +82,7 @@ def _chosen(files: list[Path], written: str, config: TextConfig) -> list[Path]:
         try:
             if _format(file, config) == "text":
                 next(rows.blocks(file, config.encoding))
-            chosen.append(file)
+            chosen += [file] * (not file.is_file() or file.stat().st_size > 0)
         except BinaryFileError:
             log.warning("%s is a binary file, and is left out.", file)
     tables = [file for file in chosen if _format(file, config) != "text" and not _ABOUT.match(file.name)]

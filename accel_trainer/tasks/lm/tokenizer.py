@@ -72,7 +72,7 @@ class CharTokenizer(Tokenizer):
         self.characters = characters
         self.size = len(characters)
         self.byte_lengths = tuple(len(character.encode(errors="surrogatepass")) for character in characters)
-        self._ids = np.full(sys.maxunicode + 1, UNKNOWN, np.int16 if self.size < 2**15 else np.int32)
+        self._ids: Tokens = np.full(sys.maxunicode + 1, UNKNOWN, np.int16 if self.size < 2**15 else np.int32)
         self._ids[[ord(character) for character in characters]] = np.arange(self.size)
 
     def extended(self, texts: Iterable[str]) -> "CharTokenizer":
