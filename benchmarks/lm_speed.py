@@ -73,7 +73,7 @@ def job_for(flags: list[str], folder: Path) -> dict[str, Any]:
     def row(data: Any, index: int) -> dict[str, list[int]]:
         if val is None:
             tokens = data.tokens[index * task.context :][: task.context + 1].tolist()
-            return {"input_ids": tokens, "labels": tokens}
+            return {"input_ids": tokens, "labels": [-100, *tokens[1:]]}
         tokens, trained = data.example(index)
         return {"input_ids": tokens.tolist(), "labels": np.where(trained, tokens, -100).tolist()}
 

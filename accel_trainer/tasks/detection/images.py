@@ -13,11 +13,14 @@ from accel_trainer import UsageError
 from accel_trainer.tasks.detection.samples import Pixels, Sample, Source
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm", ".avif")
+Image.init()
 # Named, because some of Pillow's other decoders start programs.
-FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF")
+FORMATS = [name for name in ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF") if name in Image.OPEN]
 MAX_PIXELS = 120_000_000
 MAX_FILE_BYTES = 2**30
 GREY = 128  # Behind transparency, and around an image that does not fill its frame.
+
+warnings.filterwarnings("ignore", module="PIL")  # Of odd metadata, and of sizes that MAX_PIXELS judges.
 
 
 class Probe(NamedTuple):
@@ -87,9 +90,7 @@ def _open(source: Source) -> tuple[Image.Image, bytes]:
     if hasattr(source, "stat") and source.stat().st_size > MAX_FILE_BYTES:
         raise _TooLargeError
     content = source.read_bytes()
-    with warnings.catch_warnings(action="ignore"):
-        Image.init()
-        image = Image.open(io.BytesIO(content), formats=[name for name in FORMATS if name in Image.OPEN])
+    image = Image.open(io.BytesIO(content), formats=FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise _TooLargeError
     return image, content
