@@ -165,6 +165,7 @@ class Trainer:
                 raise UsageError(f"Another job began a run in {self.store.run} just now. Run this again to resume it.")
             self.saver.save(checkpoint=True)
             self.saver.wait()
+            self.saver.writer.release()  # The next save may be a long way off.
 
     def _resume(self, checkpoint: Path) -> dict[str, Any] | None:
         """Load the checkpoint. If the run has nothing left to do, return its summary."""

@@ -54,6 +54,11 @@ class BackgroundWriter:
             self._in_use.append(copy)
         return copies
 
+    def release(self) -> None:
+        """Give up the copy's memory, once nothing is being written."""
+        self.wait()
+        self._spare, self._in_use = {}, []
+
     def then(self, job: Callable[..., None], *arguments: object) -> None:
         """Run `job` after those before it, unless one of them has failed."""
 

@@ -198,5 +198,6 @@ def _configure_kernels(config: Config, cuda: bool) -> None:
     elif platform.libc_ver()[0] == "glibc":
         # By default malloc gives large blocks back after each update, and the next one pays a fault for every page.
         malloc = ctypes.CDLL(None)
-        malloc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
+        for mib in (32, 256):  # Older versions refuse the second.
+            malloc.mallopt(M_MMAP_THRESHOLD, mib * 2**20)
         malloc.mallopt(M_TRIM_THRESHOLD, 2**30)
