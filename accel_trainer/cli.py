@@ -54,7 +54,7 @@ def run(task: type[Any], config: type[Any] | None = None, argv: Sequence[str] | 
 
 @contextmanager
 def _as_a_command() -> Iterator[None]:
-    if launcher.world_size() > 1:  # DDP would warn that it found no unused parameters, which no user can act on.
+    if "WORLD_SIZE" in os.environ:  # DDP would warn that it found no unused parameters, which no user can act on.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
         yield

@@ -33,8 +33,9 @@ def evaluate(task: Task[Any], weights: StoredWeights, other_data: str | None) ->
             task.score_on(other_data)
         model = _load_model(task, weights, runtime)
         config, step = task.config, weights.record["step"]
+        asked = config.micro_batch_size
         trained_at = read_json(weights.folder / "config.json")["resolved"]["micro_batch_size"]
-        batch_size = config.eval.batch_size or task.eval_batch_size(trained_at)
+        batch_size = config.eval.batch_size or task.eval_batch_size(asked if isinstance(asked, int) else trained_at)
         evaluation = Evaluation(task, model, runtime, batch_size)
         splits: list[Split] = ["val", "test"]
         metrics: dict[str, float] = {}

@@ -19,7 +19,9 @@ from accel_trainer.data.order import own_randomness
 from accel_trainer.errors import UsageError
 from accel_trainer.runtime import launcher
 from accel_trainer.settings.tree import run_folder, updated
+from accel_trainer.shards import is_sharded
 from accel_trainer.splits import SPLITS, Split
+from accel_trainer.stored import StoredWeights
 from accel_trainer.task import Batch, Dataset, Loss, Progress, Task
 from accel_trainer.trainer import train
 
@@ -61,6 +63,8 @@ def fit(
     finally:  # Accelerate has wrapped it for autocast.
         model.__dict__.pop("forward", None)
         model.__dict__.update({"forward": forward} if forward else {})
+    if not task.called and not any(map(is_sharded, model.parameters())):  # The run had finished earlier.
+        model.load_state_dict(StoredWeights.open(task.config.out).tensors())
     return summary | {"folder": task.config.out}
 
 
@@ -80,6 +84,7 @@ class ModelTask(Task[Config]):
         super().__init__(config)
         self.parts, self.calling = parts, calling
         self.outputs: list[Any] | None = None  # A list collects what the model returns.
+        self.called = False
 
     def build_model(self) -> nn.Module:
         return self.parts.model
@@ -93,7 +98,7 @@ class ModelTask(Task[Config]):
         return self.parts.collate(examples)
 
     def loss(self, model: nn.Module, batch: Batch, progress: Progress) -> Loss:
-        loss, output = self.calling(model, batch)
+        (loss, output), self.called = self.calling(model, batch), True
         if self.outputs is not None:
             self.outputs.append(output)
         return loss

@@ -38,7 +38,7 @@ class GpuMemory:
 def fitting_micro_batch(step: Step, data: Dataset, plan: Plan) -> int:
     """Sizes are tried from the smallest up, each later one only if the ones before say that it will fit on every process.
 
-    That is so that memory does not run out here, which on one process would leave the others waiting in a collective.
+    Running out of memory on one process would leave the others waiting in a collective.
     """
     runtime, task, share = step.runtime, step.task, plan.share
     memory = GpuMemory(runtime.device)
@@ -75,3 +75,10 @@ def fitting_micro_batch(step: Step, data: Dataset, plan: Plan) -> int:
     runtime.scaler.load_state_dict(scaler_state)
     log.info("Micro-batches of %d fit, in %.1f of %.1f GiB.", tried[-1][0], tried[-1][1] / 2**30, capacity / 2**30)
     return tried[-1][0]
+
+
+def remedy_for(plan: Plan) -> str:
+    """What to change when an update runs out of memory."""
+    if plan.micro_batch_size == 1:
+        return "Use --parallel fsdp on more GPUs"
+    return f"Give a smaller --micro-batch-size than {plan.micro_batch_size}, or auto"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from accel_trainer.data.loader import get_dataset, load, training_draws
 from accel_trainer.data.order import derive_seed, seed_globals
 from accel_trainer.errors import DivergedError, RunError, UsageError, out_of_memory
 from accel_trainer.evaluation import Evaluation, inference
-from accel_trainer.memory import fitting_micro_batch
+from accel_trainer.memory import fitting_micro_batch, remedy_for
 from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.optim.schedule import Schedule
 from accel_trainer.plan import Plan
@@ -122,7 +123,6 @@ class Trainer:
             self._begin()
         elif (summary := self._resume(self.checkpoint)) is not None:
             log.info("%s is already %s; there is nothing to do.", self.store.run, summary["status"].replace("_", " "))
-            self._take_best()
             return summary
 
         state, reporter = self.state, self.reporter
@@ -141,13 +141,7 @@ class Trainer:
             log.warning("There is no validation data, so there are no best weights; the last ones are the result.")
         reporter.exhibit(self.model, "start", state.counters.step)
 
-        size = self.plan.micro_batch_size
-        remedy = (
-            f"Give a smaller --micro-batch-size than {size}, or auto"
-            if size > 1
-            else "Use --parallel fsdp on more GPUs"
-        )
-        with out_of_memory("training", remedy):
+        with out_of_memory("training", remedy_for(self.plan)):
             completed = self._train()
         if completed and self._test():
             status, reason = self._ending()
@@ -227,11 +221,7 @@ class Trainer:
         with self.reporter.times.while_saving():
             self.saver.save(checkpoint=checkpoint, beaten=beaten, metrics=metrics)
         # With a moving average, validation says nothing about the weights that are being trained.
-        if (
-            "val/loss" in metrics
-            and not self.config.ema.decay
-            and guard.is_sane(metrics["val/loss"], self.config.guard)
-        ):
+        if not self.config.ema.decay and guard.is_sane(metrics.get("val/loss", math.nan), self.config.guard):
             self.saver.prove()
         if (checkpoint or beaten) and not stopping:
             self.reporter.refresh(counters)
@@ -258,7 +248,10 @@ class Trainer:
     def _test(self) -> bool:
         """Score the test split with the best weights and let the task conclude; False if a stop interrupts it."""
         counters, summary = self.state.counters, self.reporter.summary
-        if best := self._take_best():
+        self.saver.wait()
+        best = self.saver.best()
+        self.state.load_weights(best.tensors(self.state.rows) if best else self.state.ema.weights())
+        if best:
             summary["metrics"], summary["best_step"] = best.record["metrics"], best.record["step"]
         elif self.held_out.val is not None and not self.config.debug:
             log.warning("No validation gave a finite %s, so the last weights are the result.", self.config.eval.metric)
@@ -274,13 +267,6 @@ class Trainer:
             summary |= self.runtime.on_main(lambda: self.task.conclude(self.model, summary["metrics"], folder))
         self.reporter.exhibit(self.model, "end", counters.step)
         return True
-
-    def _take_best(self) -> StoredWeights | None:
-        """Leave the model with the best weights or, if there are none, the last."""
-        self.saver.wait()
-        best = self.saver.best()
-        self.state.load_weights(best.tensors(self.state.rows) if best else self.state.ema.weights())
-        return best
 
     def _done(self) -> bool:
         return self.state.counters.step >= self.plan.total_steps or self.selection.out_of_patience()

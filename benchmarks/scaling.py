@@ -14,9 +14,8 @@ from common import ROOT, high_water, spread
 
 QUIET = "--threads 1 --device cpu --precision fp32 --data.val-fraction 0 --sample.tokens 0"
 SPEED = {
-    "lm_shakespeare.toml": f"--config {ROOT}/recipes/configs/lm_shakespeare.toml --duration 40",
-    "the same, batch 96": f"--config {ROOT}/recipes/configs/lm_shakespeare.toml --duration 12 --batch-size 96",
-    "the defaults": "--duration 100",
+    "lm_shakespeare.toml": f"--config {ROOT}/recipes/configs/lm_shakespeare.toml --duration 30",
+    "the same, batch 96": f"--config {ROOT}/recipes/configs/lm_shakespeare.toml --duration 10 --batch-size 96",
 }
 LARGE = "--model.layers 16 --model.local-layers 0 --model.width 1024 --model.mlp-ratio 2.75 --optim.name adamw"
 

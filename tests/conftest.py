@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import tempfile
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith(("WANDB_", "ACCELERATE_"))]:
     del os.environ[name]
+os.environ.setdefault("HF_DATASETS_CACHE", (_datasets := tempfile.TemporaryDirectory()).name)
 os.environ |= {"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false", "OMP_NUM_THREADS": "1"}
 if os.uname().sysname == "Linux":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

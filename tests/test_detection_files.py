@@ -164,7 +164,27 @@ def parquet():
         table(data).to_parquet(f"set/data/{split}-00000-of-00001.parquet")
 
 
-LAYOUTS = [coco_own, coco_roboflow, coco_one_image_folder, yolo_images_first, yolo_other_case_and_windows_paths]
+def image_folder():
+    for split, data in BOTH.items():
+        images(f"set/{split}", data)
+        rows = (
+            {
+                "file_name": f"{name}.png",
+                "objects": [{"bbox": [a, b, c - a, d - b], "label": k} for k, a, b, c, d in objects],
+            }
+            for name, (_, objects) in data.items()
+        )
+        write(f"set/{split}/metadata.jsonl", "\n".join(map(json.dumps, rows)))
+
+
+LAYOUTS = [
+    image_folder,
+    coco_own,
+    coco_roboflow,
+    coco_one_image_folder,
+    yolo_images_first,
+    yolo_other_case_and_windows_paths,
+]
 LAYOUTS += [yolo_without_yaml, yolo_lists, darknet, yolo_linked, voc_own, voc_beside_images, saved_by_datasets, parquet]
 
 

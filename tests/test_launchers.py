@@ -69,6 +69,12 @@ def test_the_language_model_gives_the_same_numbers_under_every_launcher(tmp_path
         assert series(run, "val/loss") == pytest.approx(series(tmp_path / "accelerate", "val/loss"), abs=1e-4)
 
 
+def test_threads_are_as_asked_when_torchrun_starts_one_process(run, tmp_path):
+    command = [BIN / "torchrun", "--master-port", free_port(), TOY, "--out", run, "--threads", 3]
+    code, output = finish(command, tmp_path / "log")
+    assert code == 0 and "OMP_NUM_THREADS" not in output, output
+
+
 def test_the_launchers_own_flags_are_honoured(run, tmp_path):
     flags = "--cpu --num_processes 2 --mixed_precision fp16 --gradient_accumulation_steps 3 --dynamo_backend eager"
     command = [*launcher("accelerate"), *flags.split(), "--num_cpu_threads_per_process", "1", TOY, "--out", run]

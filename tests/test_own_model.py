@@ -160,9 +160,8 @@ def test_the_stepper_equals_a_plain_loop_and_leaves_your_generator_alone():
         result = stepper.train_step(*((X[part], Y[part]) for part in ids.split(3)))
         assert [result.loss, scored.loss] == pytest.approx([expected[1].item()] * 2, abs=1e-6)
         torch.testing.assert_close(torch.cat([logits for logits, _ in result.outputs]), expected[0])
-    assert_same_tensors(model.state_dict(), plain_loop(sgd), 1e-5) if torch.equal(
-        state, torch.get_rng_state()
-    ) else pytest.fail()
+    assert torch.equal(state, torch.get_rng_state())
+    assert_same_tensors(model.state_dict(), plain_loop(sgd), 1e-5)
     assert result.loss_scale is None and not result.outputs[0][0].requires_grad
 
 

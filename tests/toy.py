@@ -132,6 +132,7 @@ class Toy(Task):
             ones = torch.ones(1, device="cuda" if dist.get_backend() == "nccl" else "cpu")
             dist.all_reduce(ones)
             assert dist.get_world_size() == ones.item() == world
+        assert torch.get_num_threads() == (self.config.threads or torch.get_num_threads())
         self.net = Net(self.config.model)
         return self.net
 

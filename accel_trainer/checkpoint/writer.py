@@ -10,6 +10,7 @@ from torch import Tensor
 
 from accel_trainer.checkpoint.format import Files, write_folder
 from accel_trainer.checkpoint.parts import Tensors
+from accel_trainer.malloc import give_back_freed_memory
 
 
 class Snapshot(Tensors):
@@ -34,6 +35,7 @@ class BackgroundWriter:
         while self._in_use:
             tensor = self._in_use.pop()
             self._spare.setdefault((tensor.shape, tensor.dtype), []).append(tensor)
+        give_back_freed_memory()  # So that the copy takes the place of the last update's activations.
         shared = {id(c): c for files in folders.values() for c in files.values() if not isinstance(c, bytes | Snapshot)}
         copies = {key: self._copy(tensors) for key, tensors in shared.items()}
         if torch.cuda.is_initialized():

@@ -1,10 +1,10 @@
 """The Accelerator, set up as the flags and the launcher ask, and the few collectives that the loop needs."""
 
-import ctypes
 import logging
 import os
 import platform
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from accel_trainer.config import Config
 from accel_trainer.errors import UsageError, out_of_memory
+from accel_trainer.malloc import keep_freed_memory
 from accel_trainer.runtime import launcher, sharding
 from accel_trainer.runtime.joining import join
 from accel_trainer.spans import parse_seconds
@@ -27,7 +28,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 COMPILE_FROM_STEPS = 5000
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 
 class Runtime:
@@ -36,7 +36,6 @@ class Runtime:
         cuda = _uses_cuda(config)
         self.precision = _precision(config, cuda)
         self.threads = config.threads or launcher.threads()
-        torch.set_num_threads(self.threads)
         _configure_kernels(config, cuda)
 
         # Accelerate keeps its settings in globals, which would otherwise outlive an earlier run in this process.
@@ -49,11 +48,13 @@ class Runtime:
         self._ddp = DistributedDataParallelKwargs(find_unused_parameters=True)
         if launcher.world_size() > 1 and "MASTER_ADDR" in os.environ and not dist.is_initialized():
             join("nccl" if cuda else "gloo", self.timeout)
+        warnings.filterwarnings("ignore", "OMP_NUM_THREADS/MKL_NUM_THREADS unset|`broadcast_buffers` is deprecated")
         self.accelerator = Accelerator(
             cpu=not cuda,
             mixed_precision="no" if self.precision == "fp32" else self.precision,
             kwargs_handlers=[self._ddp],
         )
+        torch.set_num_threads(self.threads)  # Only now, because Accelerate may have set its own number.
         self.device: torch.device = self.accelerator.device if cuda else torch.device("cpu")
         self.rank: int = self.accelerator.process_index
         self.world_size: int = self.accelerator.num_processes
@@ -195,9 +196,5 @@ def _configure_kernels(config: Config, cuda: bool) -> None:
         torch.backends.cuda.matmul.allow_tf32 = True
         torch.backends.cudnn.allow_tf32 = True
         torch.backends.cudnn.benchmark = not config.deterministic
-    elif platform.libc_ver()[0] == "glibc":
-        # By default malloc gives large blocks back after each update, and the next one pays a fault for every page.
-        malloc = ctypes.CDLL(None)
-        for mib in (32, 256):  # Older versions refuse the second.
-            malloc.mallopt(M_MMAP_THRESHOLD, mib * 2**20)
-        malloc.mallopt(M_TRIM_THRESHOLD, 2**30)
+    else:
+        keep_freed_memory()

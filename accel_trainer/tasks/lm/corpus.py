@@ -10,18 +10,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
-
 from accel_trainer import Split, UsageError, built_once
-from accel_trainer.tasks.lm.config import LanguageModelConfig
+from accel_trainer.tasks.lm.config import LanguageModelConfig, TextConfig
 from accel_trainer.tasks.lm.examples import Encoder, Fields
-from accel_trainer.tasks.lm.packing import UNKNOWN, Packer
+from accel_trainer.tasks.lm.packing import Packer
 from accel_trainer.tasks.lm.rows import Row
 from accel_trainer.tasks.lm.sources import Source, open_sources
 from accel_trainer.tasks.lm.stream import TextStream
 from accel_trainer.tasks.lm.subwords import END, SubwordTokenizer, train_bpe
 from accel_trainer.tasks.lm.token_cache import Tokenised, progress, tokenised
-from accel_trainer.tasks.lm.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer, characters_in
+from accel_trainer.tasks.lm.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer, characters_in, unknown_characters
 from accel_trainer.tasks.lm.windows import Examples, Windows
 
 log = logging.getLogger(__name__)
@@ -50,7 +48,11 @@ class Corpus:
                 self.sources[split] = found.get(split, found["train"])
         if not training and ("val" in self.sources or other):
             self.sources.pop("train", None)
-        self.fields = {split: Fields.of(source, data) for split, source in self.sources.items()}
+        # Any model can be scored on plain text, whichever fields it was trained on.
+        self.fields = {
+            split: Fields.of(source, TextConfig() if other and source.is_text else data)
+            for split, source in self.sources.items()
+        }
         self.kind = next(iter(self.fields.values())).kind
         self.digests: dict[str, str | None] = {"val_text": None}
 
@@ -127,11 +129,9 @@ class Corpus:
         splits = {split: tokenised(source, encoder(split)) for split, source in sources.items()}
         for split, tokens in splits.items():
             self._report(split, tokens, sources[split], tokenizer)
-        if "train" in splits and "val" not in splits:
+        if "train" in splits and "val" not in splits and self.fraction:
             most = VAL_TOKENS if data.val_fraction is None else math.inf
-            splits["train"], end = (
-                splits["train"].split(self.fraction, most) if self.fraction else (splits["train"], None)
-            )
+            splits["train"], end = splits["train"].split(self.fraction, most)
             if end is not None:
                 splits["val"], sources["val"], fields["val"] = end, sources["train"], fields["train"]
 
@@ -170,12 +170,6 @@ def _dataset(split: Split, tokens: Tokenised, fields: Fields, source: Source, pa
             f"{source.name} is too short: {split} has {len(tokens.tokens)} tokens and needs {needed}. {remedy}."
         )
     return Windows(tokens.tokens, tokens.trained, packer, training=split == "train")
-
-
-def unknown_characters(text: str, tokenizer: Tokenizer) -> str:
-    characters = "".join(sorted(set(text))) if isinstance(tokenizer, CharTokenizer) else ""
-    unknown = [characters[index] for index in np.flatnonzero(tokenizer.encode(characters) == UNKNOWN)]
-    return " ".join(map(repr, unknown[:10])) + " ..." * (len(unknown) > 10)
 
 
 def _first(items: Iterable[T], characters: int) -> Iterator[T]:

@@ -16,10 +16,6 @@ from accel_trainer.tasks.lm.own_model import caller
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
-class NoLogitsError(UsageError):
-    """The model cannot be sampled from."""
-
-
 @dataclass
 class Sampling:
     max_tokens: int = 300
@@ -67,7 +63,7 @@ def generate(
             window = torch.tensor([tokens[-context:]], device=device)
             output = caller(model)(model, window, window)
         if not isinstance(output, Mapping) or "logits" not in output:
-            raise NoLogitsError("To generate text, the model must also return `logits`, (batch, time, vocabulary).")
+            raise UsageError("To generate text, the model must also return `logits`, (batch, time, vocabulary).")
         tokens.append(_choose(output["logits"][0, -1, :vocab_size].double().cpu(), sampling, generator))
         if tokens[-1] in stop:
             return tokens[len(prompt) : -1]

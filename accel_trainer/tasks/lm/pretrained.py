@@ -77,15 +77,12 @@ class TransformersModel:
     def _load(self, tokenizer: Tokenizer) -> Any:
         config = self.config
         fresh = not config.model.has_weights or (self.stored and not config.model.lora_rank)
-        own_tokenizer = config.data.tokenizer in ("auto", self.name)
-        if (
-            fresh
-            and (not own_tokenizer or tokenizer.size > self.text.vocab_size)
-            and not (self.stored and tokenizer.kind != "char")
-        ):
-            self.text.vocab_size, self.text.pad_token_id = tokenizer.size, None
-            self.text.bos_token_id, self.text.eos_token_id = (
-                next(iter(ids), None) for ids in (tokenizer.start, tokenizer.stop)
+        # A stored config already fits its tokenizer, unless a new stage has added characters.
+        foreign = not self.stored and config.data.tokenizer not in ("auto", self.name)
+        if fresh and (foreign or tokenizer.size > self.text.vocab_size):
+            start, stop = (next(iter(ids), None) for ids in (tokenizer.start, tokenizer.stop))
+            self.text.update(
+                {"vocab_size": tokenizer.size, "bos_token_id": start, "eos_token_id": stop, "pad_token_id": None}
             )
         if tokenizer.size > self.text.vocab_size or (not fresh and tokenizer.kind != "subword"):
             raise UsageError(
@@ -104,6 +101,12 @@ class TransformersModel:
     @property
     def router_weight(self) -> float:
         return getattr(self.text, "router_aux_loss_coef", None) or getattr(self.text, "aux_loss_coef", None) or 0.0
+
+    @property
+    def ends(self) -> list[int]:
+        """The tokens at which the model's makers end generation."""
+        ends = self.generation.get("eos_token_id")
+        return ends if isinstance(ends, list) else [ends] * (ends is not None)
 
     def files(self) -> dict[str, bytes]:
         base = self.adapters.base if self.adapters else None

@@ -3,7 +3,6 @@
 import argparse
 import json
 import logging
-import unicodedata
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
@@ -29,15 +28,16 @@ from accel_trainer import (
 )
 from accel_trainer.tasks.lm import own_model
 from accel_trainer.tasks.lm.config import LanguageModelConfig
-from accel_trainer.tasks.lm.corpus import Corpus, unknown_characters
+from accel_trainer.tasks.lm.corpus import Corpus
 from accel_trainer.tasks.lm.decoder import Decoder, ShortConvolution
 from accel_trainer.tasks.lm.flops import Flops
-from accel_trainer.tasks.lm.generate import NoLogitsError, Sampling, generate, parse_request
+from accel_trainer.tasks.lm.generate import Sampling, parse_request
 from accel_trainer.tasks.lm.metrics import TextEvaluator
 from accel_trainer.tasks.lm.packing import IGNORED, UNKNOWN, Packer, TextBatch
 from accel_trainer.tasks.lm.pretrained import TransformersModel
+from accel_trainer.tasks.lm.prompts import Prompter
 from accel_trainer.tasks.lm.stream import TextStream
-from accel_trainer.tasks.lm.subwords import SubwordTokenizer, load_tokenizer
+from accel_trainer.tasks.lm.subwords import load_tokenizer
 from accel_trainer.tasks.lm.tokenizer import Tokenizer
 from accel_trainer.tasks.lm.windows import Examples
 
@@ -153,7 +153,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
         return loss
 
     def training_metrics(self, means: dict[str, float]) -> dict[str, float]:
-        """`loss` is always the cross-entropy, as it is in validation."""
+        """`loss` is always the cross-entropy, as it is in validation: that part comes later, and takes its place."""
         return {name.replace("cross_entropy", "loss"): value for name, value in means.items()}
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
@@ -229,7 +229,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
 
     def predict(self, model: nn.Module, argv: list[str]) -> None:
         prompt, sampling = parse_request(argv)
-        print(printable(self._continue(model, self._prompted(prompt), sampling)))
+        print(printable(self._prompter.continued(model, self._prompter.encode(prompt), sampling)))
 
     def exhibits(self, model: nn.Module, moment: Moment) -> Exhibits:
         if moment == "start":
@@ -243,40 +243,25 @@ class LanguageModelTask(Task[LanguageModelConfig]):
             log.info("Sample from the best weights:\n%s\n", sample)
         return {"sample": sample} if sample else {}
 
+    @cached_property
+    def _prompter(self) -> Prompter:
+        ends = self.transformers.ends if self.transformers else ()
+        return Prompter(self.tokenizer, self._format["kind"], self.config.data.separator, self.context, ends)
+
     def _prompts(self) -> list[list[int]]:
         if not self.config.sample.prompts and isinstance(val := self.dataset("val"), Examples):
             tokens, trained = val.example(0)
             return [[token for token in tokens[: trained.argmax()].tolist() if token != UNKNOWN]]
-        return [self._prompted(prompt) for prompt in self.config.sample.prompts or [""]]
+        return [self._prompter.encode(prompt) for prompt in self.config.sample.prompts or [""]]
 
     def _sample(self, model: nn.Module) -> str:
         config = self.config.sample
         tokens = config.tokens if config.tokens is not None else 48 if self.tokenizer.kind == "subword" else 300
         sampling = Sampling(tokens, config.temperature, seed=self.config.seed % 2**63)
         try:
-            return "\n\n".join(self._continue(model, prompt, sampling) for prompt in self._prompts() if tokens)
-        except NoLogitsError as error:
-            log.info("No sample: %s", error)
+            return "\n\n".join(
+                self._prompter.continued(model, prompt, sampling) for prompt in self._prompts() if tokens
+            )
+        except Exception as error:  # A model that trains but cannot generate is no reason to lose the run.
+            log.warning("No sample: %s", error)
             return ""
-
-    def _prompted(self, prompt: str) -> list[int]:
-        """A user's prompt, in the form that the model was trained on."""
-        prompt, tokenizer = unicodedata.normalize("NFC", prompt.replace("\r\n", "\n")), self.tokenizer
-        if unknown := unknown_characters(prompt, tokenizer):
-            raise UsageError(f"The prompt has characters that this model never saw: {unknown}. Leave them out.")
-        if self._format["kind"] == "chats" and isinstance(tokenizer, SubwordTokenizer):
-            return tokenizer.encode(
-                tokenizer.render([{"role": "user", "content": prompt}], "The prompt", True)
-            ).tolist()
-        prompt += self.config.data.separator * (self._format["kind"] == "pairs")
-        return [*tokenizer.start, *tokenizer.encode(prompt).tolist()]
-
-    def _continue(self, model: nn.Module, prompt: list[int], sampling: Sampling) -> str:
-        tokenizer = self.tokenizer
-        ends = self.transformers.generation.get("eos_token_id") if self.transformers else None
-        stop = (
-            {*tokenizer.stop, *(ends if isinstance(ends, list) else [ends])} if self._format["kind"] != "text" else ()
-        )
-        start = prompt or [max(0, tokenizer.end[0])]
-        added = generate(model, start, tokenizer.size, self.context, sampling, stop)
-        return tokenizer.decode((prompt + added)[len(tokenizer.start) :])

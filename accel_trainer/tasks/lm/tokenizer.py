@@ -97,5 +97,12 @@ def characters_in(texts: Iterable[str]) -> str:
     return "".join(map(chr, np.flatnonzero(seen)))
 
 
+def unknown_characters(text: str, tokenizer: Tokenizer) -> str:
+    """The first few, for a message."""
+    characters = characters_in([text]) if isinstance(tokenizer, CharTokenizer) else ""
+    unknown = [characters[index] for index in np.flatnonzero(tokenizer.encode(characters) == UNKNOWN)]
+    return " ".join(map(repr, unknown[:10])) + " ..." * (len(unknown) > 10)
+
+
 def _code_points(text: str) -> Tokens:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")

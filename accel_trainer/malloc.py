@@ -1,0 +1,19 @@
+"""Advice to glibc's allocator, which holds the tensors of a run on the CPU. Elsewhere it does nothing."""
+
+import ctypes
+import platform
+
+_LIBRARY = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # From malloc.h.
+
+
+def keep_freed_memory() -> None:
+    """By default large blocks go back after each update, and the next one pays a fault for every page."""
+    if _LIBRARY is not None:
+        _LIBRARY.mallopt(_MMAP_THRESHOLD, 32 * 2**20)
+        _LIBRARY.mallopt(_TRIM_THRESHOLD, 2**30)
+
+
+def give_back_freed_memory() -> None:
+    if _LIBRARY is not None:
+        _LIBRARY.malloc_trim(0)
