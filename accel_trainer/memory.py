@@ -36,7 +36,7 @@ class GpuMemory:
 
 
 def fitting_micro_batch(step: Step, data: Dataset, plan: Plan) -> int:
-    """Sizes are tried from the smallest up, each later one only if the ones before say that it will fit on every process.
+    """Sizes are tried from the smallest up, each only if those before say that it will fit on every process.
 
     Running out of memory on one process would leave the others waiting in a collective.
     """

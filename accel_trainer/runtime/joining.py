@@ -20,7 +20,12 @@ def join(backend: str, timeout: float) -> None:
     # torchrun keeps its store over a restart, and the addresses in it are then those of dead workers.
     own = dist.PrefixStore(_fresh_name(store, rank, world_size, time.monotonic() + patience), store)
     dist.init_process_group(backend, store=own, rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout))
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _fresh_name(store: dist.Store, rank: int, world_size: int, deadline: float) -> str:

@@ -15,7 +15,7 @@ from accel_trainer.tasks.detection.samples import Pixels, Sample, Source
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm", ".avif")
 Image.init()
 # Named, because some of Pillow's other decoders start programs.
-FORMATS = [name for name in ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF") if name in Image.OPEN]
+FORMATS = tuple(name for name in ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF") if name in Image.OPEN)
 MAX_PIXELS = 120_000_000
 MAX_FILE_BYTES = 2**30
 GREY = 128  # Behind transparency, and around an image that does not fill its frame.
