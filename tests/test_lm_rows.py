@@ -57,6 +57,7 @@ FILES = {
     "number.jsonl": LINES.replace('"1.50"', "1.50").encode(),
     "a.csv": as_csv(ROWS).encode("utf-8-sig"),
     "semicolons.CSV": ("sep=;\n" + as_csv(ROWS, delimiter=";").replace("q;a", "Q ; A") + ";\n").encode(),
+    "spaced.csv": as_csv(ROWS, delimiter="|").replace("|", "| ").encode(),
     "a.tsv": as_csv(ROWS, delimiter="\t").encode("utf-16"),
     "a.jsonl.gz": gzip.compress(LINES.encode()),
     "a.csv.bz2": bz2.compress(as_csv(ROWS).encode()),

@@ -151,9 +151,10 @@ def csv_rows(texts: Iterable[str], path: Path) -> Iterator[Row]:
     else:
         return
     delimiter = max(",;\t|", key=re.sub(r'"[^"]*"', "", header).count)
-    is_tsv = ".tsv" in path.name.lower() and delimiter not in header
+    delimiter = "\t" if ".tsv" in path.name.lower() and delimiter not in header else delimiter
+    spaced = f"{delimiter} " in header  # Then the space belongs to the separator, and not to the text.
     csv.field_size_limit(MAX_ROW)
-    reader = csv.reader(itertools.chain([header], lines), delimiter="\t" if is_tsv else delimiter, strict=True)
+    reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     where = f"{path}, line {skipped + 1}"
     try:
         names = [name.strip().strip('"') for name in next(reader)]
@@ -165,7 +166,7 @@ def csv_rows(texts: Iterable[str], path: Path) -> Iterator[Row]:
                 if any(cells[len(names) :]) or any(names[len(cells) :]):
                     raise UsageError(
                         f"{where}: {len(cells)} cell(s), but the header has {len(names)}. The first line must name "
-                        f"the columns, and text with {reader.dialect.delimiter!r} or line ends needs quotes."
+                        f"the columns, and text with {delimiter!r} or line ends needs quotes."
                     )
                 yield where, {name: cell for name, cell in zip(names, cells, strict=False) if name}
             where = f"{path}, line {skipped + reader.line_num + 1}"
