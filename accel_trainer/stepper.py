@@ -69,7 +69,7 @@ class Stepper:
         if runtime.sharded:
             raise UsageError("Stepper does not shard. Launch it without FSDP, or use `fit`.")
         wrapped = runtime.prepare(model)
-        updater = Optimizer.for_task(self._task, model, runtime.has_fast_bf16)
+        updater = Optimizer.for_task(self._task, model, runtime.has_fast_bf16, runtime.world_size)
         self._step = Step(self._task, model, wrapped, updater, runtime)
         self._state = TrainState(self._task, model, updater, runtime.scaler, {})
         self.model, self.optimizer, self.device = model, updater.parts[0], runtime.device

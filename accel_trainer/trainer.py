@@ -104,7 +104,7 @@ class Trainer:
             resume.require_same_run(self.checkpoint, identity)
 
         wrapped = runtime.prepare(model, plan.total_steps)
-        optimizer = Optimizer.for_task(task, model, runtime.has_fast_bf16)
+        optimizer = Optimizer.for_task(task, model, runtime.has_fast_bf16, runtime.world_size)
         self.schedule = task.build_schedule(plan.total_steps) or Schedule(config.schedule, plan)
         self.step = Step(task, model, wrapped, optimizer, runtime)
         if config.micro_batch_size == "auto":

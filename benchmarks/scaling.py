@@ -8,53 +8,65 @@ import json
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 from common import ROOT, high_water, spread
 
-QUIET = "--threads 1 --device cpu --precision fp32 --data.val-fraction 0 --sample.tokens 0"
+QUIET = "--threads 1 --device cpu --precision fp32 --data.val-fraction 0 --sample.tokens 0 --wandb.mode disabled"
+PRESET = f"--config {ROOT}/recipes/configs/lm_shakespeare.toml --log.every 1"
 SPEED = {
-    "lm_shakespeare.toml": f"--config {ROOT}/recipes/configs/lm_shakespeare.toml --duration 30",
-    "the same, batch 96": f"--config {ROOT}/recipes/configs/lm_shakespeare.toml --duration 10 --batch-size 96",
+    "lm_shakespeare.toml": f"{PRESET} --duration 43",
+    "the same, batch 96": f"{PRESET} --duration 15 --batch-size 96",
 }
+WARM_UP, ROUNDS = 3, 3
 LARGE = "--model.layers 16 --model.local-layers 0 --model.width 1024 --model.mlp-ratio 2.75 --optim.name adamw"
 
 
-def launch(processes: int, flags: str) -> tuple[dict, list[float]]:
-    """The summary, and each process's peak MiB."""
-    import psutil
-
-    with tempfile.TemporaryDirectory() as out:
+def launch(processes: int, flags: str) -> tuple[dict, list[dict], list[float]]:
+    """The summary, the logged updates, and each process's peak MiB."""
+    with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w+") as output:
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-        command += [
-            "--nproc-per-node",
-            str(processes),
-            ROOT / "recipes/lm.py",
-            "--out",
-            out,
-            "--wandb.mode",
-            "disabled",
-        ]
-        launcher = psutil.Popen([*command, *f"{QUIET} {flags}".split()], stdout=subprocess.DEVNULL)
+        command += ["--nproc-per-node", str(processes), ROOT / "recipes/lm.py", "--out", out]
+        launcher = psutil.Popen([*command, *f"{QUIET} {flags}".split()], stdout=output, stderr=subprocess.STDOUT)
         peaks: dict[int, float] = {}
         while launcher.poll() is None:
             peaks |= {child.pid: peak for child in launcher.children() if (peak := high_water(child.pid))}
             try:
-                launcher.wait(0.3)
+                launcher.wait(0.5)
             except psutil.TimeoutExpired:
                 continue
-        return json.loads(Path(out, "summary.json").read_text()), [peaks[pid] for pid in sorted(peaks)][-processes:]
+        if launcher.returncode:
+            output.seek(0)
+            sys.exit(output.read())
+        rows = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+        summary = json.loads(Path(out, "summary.json").read_text())
+        return summary, [row for row in rows if "train/loss" in row], [peaks[pid] for pid in sorted(peaks)][-processes:]
+
+
+def speed(processes: int, flags: str) -> float:
+    """Examples a second, after the warm-up."""
+    updates = launch(processes, flags)[1][WARM_UP:]
+    return len(updates) / sum(1 / update["train/examples_per_second"] for update in updates)
+
+
+def unconnected(flags: str) -> float:
+    """What the machine allows: two separate runs at once, at the pace of the slower."""
+    with ThreadPoolExecutor(2) as pool:
+        return 2 * min(pool.map(speed, (1, 1), (flags, flags)))
 
 
 def main() -> None:
     if sys.argv[1:] == ["memory"]:
         for parallel in ("ddp", "fsdp"):
-            summary, peaks = launch(2, f"{LARGE} --batch-size 2 --duration 3 --parallel {parallel}")
+            summary, _, peaks = launch(2, f"{LARGE} --batch-size 2 --duration 3 --parallel {parallel}")
             print(f"{parallel}: {summary['parameters']:,} parameters, peaks of {[round(peak) for peak in peaks]} MiB")
         return
     for name, flags in SPEED.items():
-        turns = [[launch(processes, flags)[0]["train_seconds"] for processes in (1, 2)] for _ in range(3)]
-        print(f"{name}: {spread([one / two for one, two in turns])} times the throughput", flush=True)
+        turns = [(speed(1, flags), speed(2, flags), unconnected(flags)) for _ in range(ROUNDS)]
+        ours, ceiling = (spread([turn[column] / turn[0] for turn in turns]) for column in (1, 2))
+        print(f"{name}: {ours} times the throughput; two unconnected runs have {ceiling}", flush=True)
 
 
 if __name__ == "__main__":

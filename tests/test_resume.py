@@ -56,7 +56,7 @@ def test_resume_after_sigkill_in_second_epoch_gives_an_identical_run(run, refere
 
 
 def test_fp32_resume_on_three_processes_is_bit_identical(run, reference):
-    flags = "--model.width 256 --model.dropout 0.1"
+    flags = "--model.width 256 --model.dropout 0.1 --model.blocks 2 --optim.name muon"
     toy(reference, flags, processes=3)
     toy(run, flags, processes=3, faults={"signal_at": 5})
     toy(run, flags, processes=3)
@@ -65,7 +65,8 @@ def test_fp32_resume_on_three_processes_is_bit_identical(run, reference):
 
 @pytest.mark.parametrize(("first", "second", "micro"), [(2, 1, 12), (1, 3, 2), (3, 2, 4)])
 def test_resume_in_another_layout_keeps_examples_learning_rate_and_loss(tmp_path, run, reference, first, second, micro):
-    flags = "--duration 55 --data.augment --optim.name muon"
+    # Muon shares four matrices of one shape out, which leaves the third process none.
+    flags = "--duration 55 --data.augment --optim.name muon --model.blocks 3"
     toy(reference, flags, env={"TOY_TRACE": tmp_path / "all"})
     toy(run, flags, processes=first, faults={"signal_at": 5}, env={"TOY_TRACE": tmp_path / "split"})
     toy(run, flags, f"--micro-batch-size {micro}", processes=second, env={"TOY_TRACE": tmp_path / "split"})

@@ -3,10 +3,12 @@
 torch.optim.Muon always iterates in bf16, which on most CPUs costs more than the rest of the update.
 """
 
+import math
 from collections import defaultdict
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from accel_trainer.shards import gathered, is_sharded, local, own_rows
@@ -23,12 +25,26 @@ def orthogonalise(matrices: Tensor, steps: int) -> Tensor:
     return x.mT if tall else x
 
 
+def orthogonalise_together(matrices: Tensor, steps: int, processes: int) -> Tensor:
+    """The same, when every process holds these matrices: each works on its share, and all get the whole result."""
+    if processes == 1 or len(matrices) == 1:
+        return orthogonalise(matrices, steps)
+    share = math.ceil(len(matrices) / processes)
+    mine = matrices[share * dist.get_rank() :][:share]
+    padded, result = (matrices.new_zeros(n, *matrices.shape[1:]) for n in (share, share * processes))
+    padded[: len(mine)] = orthogonalise(mine, steps)
+    dist.all_gather(list(result.split(share)), padded)
+    return result[: len(matrices)]
+
+
 class Muon(torch.optim.Optimizer):
     """A parameter with more than two axes is taken as the matrix (first axis, the rest)."""
 
-    def __init__(self, groups: list[dict[str, Any]], momentum: float, nesterov: bool, steps: int, bf16: bool) -> None:
+    def __init__(
+        self, groups: list[dict[str, Any]], momentum: float, nesterov: bool, steps: int, bf16: bool, processes: int = 1
+    ) -> None:
         super().__init__(groups, {})
-        self.momentum, self.nesterov, self.steps, self.bf16 = momentum, nesterov, steps, bf16
+        self.momentum, self.nesterov, self.steps, self.bf16, self.processes = momentum, nesterov, steps, bf16, processes
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -52,7 +68,8 @@ class Muon(torch.optim.Optimizer):
         stacked = torch.stack([gathered(direction) for direction in directions])
 
         matrices = stacked.flatten(2).to(torch.bfloat16 if self.bf16 else stacked.dtype)
-        updates = orthogonalise(matrices, self.steps).to(stacked.dtype).reshape(stacked.shape).contiguous()
+        updates = orthogonalise_together(matrices, self.steps, self.processes)
+        updates = updates.to(stacked.dtype).reshape(stacked.shape).contiguous()
         updates, parameters = updates[:, own_rows(parameters[0])], [local(parameter) for parameter in parameters]
         if weight_decay:
             torch._foreach_mul_(parameters, 1 - lr * weight_decay)

@@ -32,7 +32,13 @@ class Optimizer:
 
     @classmethod
     def configured(
-        cls, model: nn.Module, groups: list[ParameterGroup], config: OptimConfig, lr: float, bf16: bool = False
+        cls,
+        model: nn.Module,
+        groups: list[ParameterGroup],
+        config: OptimConfig,
+        lr: float,
+        bf16: bool = False,
+        processes: int = 1,
     ) -> Self:
         muon, adam_lr = config.name == "muon", 0.3 * lr if config.adam_lr is None else config.adam_lr
         hidden: list[dict[str, Any]] = []
@@ -48,7 +54,7 @@ class Optimizer:
 
         parts: list[torch.optim.Optimizer] = []
         if hidden:
-            parts.append(Muon(hidden, config.momentum, config.nesterov, config.ns_steps, bf16))
+            parts.append(Muon(hidden, config.momentum, config.nesterov, config.ns_steps, bf16, processes))
         if others and config.name == "sgd":
             nesterov = config.nesterov and config.momentum > 0
             fused = not is_sharded(others[0]["params"][0])  # torch has no fused SGD for sharded tensors.
@@ -59,7 +65,7 @@ class Optimizer:
         return cls(model, parts, lr)
 
     @classmethod
-    def for_task(cls, task: Task[Any], model: nn.Module, bf16: bool) -> Self:
+    def for_task(cls, task: Task[Any], model: nn.Module, bf16: bool, processes: int = 1) -> Self:
         """The task's own, or else the configured one with the task's defaults for what the settings leave open."""
         if (own := task.build_optimizer(model)) is not None:
             if isinstance(own, torch.optim.LBFGS):
@@ -69,7 +75,7 @@ class Optimizer:
         if config.weight_decay is None and config.name in ("adamw", "muon"):
             config = replace(config, weight_decay=task.weight_decay)
         lr = task.default_lr() if config.lr is None else config.lr
-        return cls.configured(model, task.parameter_groups(model), config, lr, bf16)
+        return cls.configured(model, task.parameter_groups(model), config, lr, bf16, processes)
 
     @property
     def lr(self) -> float:
