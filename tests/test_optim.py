@@ -10,7 +10,7 @@ from toy import Net, Toy, ToyConfig, ToyModel
 
 from accel_trainer import EmaConfig, OptimConfig, ScheduleConfig
 from accel_trainer.optim.ema import Ema
-from accel_trainer.optim.muon import Muon
+from accel_trainer.optim.muon import Muon, orthogonalise
 from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.optim.schedule import Schedule
 from accel_trainer.plan import Plan
@@ -83,6 +83,25 @@ def test_muon_matches_its_polynomial_applied_to_singular_values(shape):
             expected[index] = expected[index] * (1 - 0.1 * 0.2) - 0.1 * scale * (u * s) @ vt
         muon.step()
     np.testing.assert_allclose([p.detach().flatten(1).numpy() for p in parameters], expected, atol=1e-5)
+
+
+def test_muon_multiplies_no_subnormal_numbers_when_momentum_has_faded():
+    products = []
+
+    class Products(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if "mm" in function.__name__ or "matmul" in function.__name__:
+                products.extend([*args, result])
+            return result
+
+    torch.manual_seed(0)
+    fading = torch.randn(1, 44, 64) * torch.logspace(0, -43, 44)[:, None]
+    with Products():
+        result = orthogonalise(fading, 5)
+    values = torch.cat([product.flatten() for product in products]).abs()
+    assert values[values > 0].min() >= torch.finfo(torch.float32).tiny
+    torch.testing.assert_close(result[:, :8], orthogonalise(fading[:, :8], 5), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,8 @@ def test_the_manuals_commands_run(page):
     tiny_models.save("llama", "HuggingFaceTB/SmolLM2-135M-Instruct")
     ran = 0
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        if found := re.fullmatch(r"(?:accelerate launch|launch/cpu.sh 2) recipes/(lm|detection|traffic).py(.*)", line):
+        line = re.sub(r"^(?:accelerate launch|launch/cpu.sh 2) recipes/(\w+).py", r"accel-trainer \1", line)
+        if found := re.fullmatch(r"accel-trainer (lm|detection|traffic)(.*)", line):
             line = f"accel-trainer {found[1]} --duration 2 --eval.every 0 --batch-size 2 {found[2]}"
         program, *words = shlex.split(line, comments=True)
         assert program in ("accel-trainer", "make", "pip"), line

@@ -9,16 +9,21 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from accel_trainer.shards import gathered, is_sharded, local, own_rows
+
+# The momentum of a unit that gets no gradient fades away, and products of such values are subnormal numbers, on which
+# Intel CPUs are dozens of times slower. Entries under this share of their matrix's norm count as zero.
+NEGLIGIBLE = 1e-9
 
 
 def orthogonalise(matrices: Tensor, steps: int) -> Tensor:
     """Move the singular values of each of (n, rows, columns) near 1, by a quintic Newton-Schulz iteration."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = F.hardshrink(x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7), NEGLIGIBLE)
     for _ in range(steps):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
