@@ -96,6 +96,17 @@ def test_masked_metrics_do_not_depend_on_batch_size_or_processes(trained, batch,
     assert scores == pytest.approx(summary(trained)["metrics"], rel=1e-6)
 
 
+def test_other_data_is_matched_by_id_and_an_assumed_clock_is_pointed_out(trained):
+    readings()[IDS[::-1]].to_csv("reversed.csv")
+    np.save("bare.npy", readings().to_numpy())
+    plain, reordered, bare, undated = (
+        cli("evaluate", trained, "--precision fp32 --data.path", flags)
+        for flags in ("flow.csv", "reversed.csv", "bare.npy --data.start 2024-05-13", "bare.npy")
+    )
+    assert json.loads(plain.stdout) == json.loads(reordered.stdout) == json.loads(bare.stdout)
+    assert "no timestamps" not in plain.stderr and "If its first row is not at 2024-01-01" in undated.stderr
+
+
 def test_thresholds_leave_out_small_truths(trained):
     flags = "--precision fp32 --metrics.threshold 90 --metrics.mape-threshold 120"
     scores = json.loads(cli("evaluate", trained, flags).stdout)

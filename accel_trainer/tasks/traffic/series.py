@@ -27,6 +27,7 @@ class Series:
     named: bool = True  # Whether the file gave the sensors' ids; if not they are 0, 1, 2, ...
     dated: bool = True  # Whether the clock is known, from the file or --data.start.
     end_instant: int | None = None  # The last step in UTC, if the zone is known.
+    stamped: bool = True  # Whether the file itself has timestamps.
 
     def repeats_every_weekday(self, steps: int) -> bool:
         """Whether so many steps hold each weekday twice, which is what telling weekdays apart takes."""
@@ -72,4 +73,6 @@ def without_timestamps(values: Floats, sensors: list[str] | None, config: FileCo
     interval = interval_ms(config.interval or ASSUMED_INTERVAL)
     clock = (start - datetime(1970, 1, 1)) // timedelta(milliseconds=1) + interval * np.arange(len(values))
     ids = sensors or [str(index) for index in range(values.shape[1])]
-    return Series(values, ids, clock, interval, named=sensors is not None, dated=config.start is not None)
+    return Series(
+        values, ids, clock, interval, named=sensors is not None, dated=config.start is not None, stamped=False
+    )

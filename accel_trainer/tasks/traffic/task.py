@@ -33,7 +33,7 @@ from accel_trainer.tasks.traffic.metrics import SUMS, Baselines, ForecastEvaluat
 from accel_trainer.tasks.traffic.models import build_forecaster
 from accel_trainer.tasks.traffic.models.shape import Shape
 from accel_trainer.tasks.traffic.network import Network, load_series
-from accel_trainer.tasks.traffic.series import Floats, Integers, Series, slots_per_day
+from accel_trainer.tasks.traffic.series import Floats, Integers, Series, show_time, slots_per_day
 from accel_trainer.tasks.traffic.windows import Windows, split_windows
 
 log = logging.getLogger(__name__)
@@ -58,8 +58,12 @@ class TrafficTask(Task[TrafficConfig]):
 
     @cached_property
     def series(self) -> Series:
-        series = load_series(self.config.data.path, self.config.data)
-        return series if self._training else self.network.adapt(series, str(self.config.data.path))
+        data = self.config.data
+        series = load_series(data.path, data, self._stored if self._scoring_everything else None)
+        if self._scoring_everything and not series.stamped:  # The run's own --data.start may not be this file's.
+            first = show_time(series.clock[0])
+            log.warning("%s has no timestamps. If its first row is not at %s, give --data.start.", data.path, first)
+        return series if self._training else self.network.adapt(series, str(data.path))
 
     @cached_property
     def splits(self) -> dict[Split, range]:
