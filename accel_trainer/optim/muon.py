@@ -69,7 +69,9 @@ class Muon(torch.optim.Optimizer):
         gradients = [parameter.grad for parameter in parameters]
         buffers = [self.state[parameter]["momentum_buffer"] for parameter in parameters]
         torch._foreach_lerp_(buffers, gradients, 1 - self.momentum)
-        directions = torch._foreach_lerp(gradients, buffers, self.momentum) if self.nesterov else buffers
+        if self.nesterov:  # In place, which alone torch 2.11 can do with sharded tensors.
+            torch._foreach_lerp_(gradients, buffers, self.momentum)
+        directions = gradients if self.nesterov else buffers
         stacked = torch.stack([gathered(direction) for direction in directions])
 
         matrices = stacked.flatten(2).to(torch.bfloat16 if self.bf16 else stacked.dtype)
