@@ -49,7 +49,7 @@ def cluster():
         ]
         munge = ["munged", "--foreground", "--force", f"--socket={folder}/munge", *files]
         for command in (munge, ["slurmctld", "-D"], ["slurmd", "-D", "-N", "a"], ["slurmd", "-D", "-N", "b"]):
-            daemon = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            daemon = subprocess.Popen(command)  # pytest shows what they print when a test fails.
             stack.callback(lambda daemon=daemon: (daemon.terminate(), daemon.wait()))
             wait_until((folder / "munge").exists, 20)
         wait_until(lambda: slurm("sinfo", "--noheader", "--format", "%D %T") == "2 idle", 60)
@@ -86,7 +86,8 @@ def test_a_warned_job_saves_is_requeued_and_finishes_with_the_uninterrupted_weig
     assert ended(job) == ("PENDING", 1), Path(f"slurm-{job}.out").read_text()
     stopped = summary(run)
     assert (stopped["status"], stopped["stop_reason"], stopped["world_size"]) == ("preempted", "SIGUSR1", 2)
-    slurm("scontrol", "update", f"jobid={job}", "StartTime=now")
+    # Slurm would wait two minutes. In the very second of the requeue, it refuses the job's new credential.
+    slurm("scontrol", "update", f"jobid={job}", "StartTime=now+3")
     wait_until(lambda: state(job)[0] in ("COMPLETED", "FAILED"))
     assert state(job) == ("COMPLETED", 1) and summary(run)["resumed_from"] == stopped["step"]
     toy(reference, "--duration 30 --stage", Word("two words"), processes=2)
