@@ -63,7 +63,8 @@ def fit(
     finally:  # Accelerate has wrapped it for autocast.
         model.__dict__.pop("forward", None)
         model.__dict__.update({"forward": forward} if forward else {})
-    if not task.called and not any(map(is_sharded, model.parameters())):  # The run had finished earlier.
+    # The run had finished earlier. The trainer leaves best/ alone then, since its reader sets a damaged one aside.
+    if not task.called and not any(map(is_sharded, model.parameters())):
         model.load_state_dict(StoredWeights.open(task.config.out).tensors())
     return summary | {"folder": task.config.out}
 
