@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
-from accel_trainer.config import Config
+from accel_trainer.config.durations import Span, is_time, parse_span
+from accel_trainer.config.schema import Config
 from accel_trainer.errors import UsageError
-from accel_trainer.spans import Span, is_time, parse_span
 from accel_trainer.task import Progress, Stream
 
 log = logging.getLogger(__name__)

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from accel_trainer.config import Config
+from accel_trainer.config.schema import Config
 from accel_trainer.counters import Sums
 from accel_trainer.errors import UsageError
-from accel_trainer.splits import Split
+from accel_trainer.io.splits import Split
 
 Moment = Literal["start", "evaluation", "end"]
 Batch = Any

@@ -19,7 +19,7 @@ FLAGS = (
 )
 # Forks of a process that has imported torch, so that the kills fall on the trainer's work and not on imports.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["torch._dynamo", "accel_trainer.trainer", "accel_trainer.tasks.lm.task", "tyro"])
+FORKS.set_forkserver_preload(["torch._dynamo", "accel_trainer.loop.trainer", "accel_trainer.tasks.lm.task", "tyro"])
 
 
 def work(argv: list[str], environment: dict[str, str]) -> None:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer.cli import RECIPES, load_recipe
-from accel_trainer.config import Config
-from accel_trainer.settings.tree import flag
+from accel_trainer.config.schema import Config
+from accel_trainer.config.tree import flag
 
 INTRODUCTION = """# Flags
 

@@ -22,8 +22,8 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
         "torch._dynamo",
-        "accel_trainer.trainer",
-        "accel_trainer.settings.flags",
+        "accel_trainer.loop.trainer",
+        "accel_trainer.config.flags",
         "pytest",
         "transformers.modeling_utils",
         "transformers.models.auto.tokenization_auto",

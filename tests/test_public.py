@@ -18,7 +18,7 @@ from labelled import coco_set
 
 import accel_trainer
 from accel_trainer.cli import RECIPES, RUN_COMMANDS, load_recipe
-from accel_trainer.settings.tree import flag, flatten
+from accel_trainer.config.tree import flag, flatten
 
 FROZEN = ROOT / "tests/fixtures/public.txt"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

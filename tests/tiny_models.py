@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from accel_trainer.tasks.lm.subwords import END, SubwordTokenizer, train_bpe
+from accel_trainer.tasks.lm.tokenizers.subwords import END, SubwordTokenizer, train_bpe
 
 VOCABULARY = 2100  # Past the size from which the loss is chunked.
 CHATML = (

@@ -14,7 +14,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from accel_trainer.data.order import ExampleOrder, example_seeds, seed_globals
 from accel_trainer.errors import UsageError
 from accel_trainer.plan import Plan
-from accel_trainer.runtime.devices import Runtime
+from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.stopping import follow_trainer
 from accel_trainer.task import Batch, BatchDataset, Dataset, Draw, Split, Stream, Task
 

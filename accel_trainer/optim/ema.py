@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from accel_trainer.config import EmaConfig
+from accel_trainer.config.schema import EmaConfig
 from accel_trainer.optim.buffers import Buffers
-from accel_trainer.shards import local
+from accel_trainer.runtime.dtensor import local
 
 
 class Ema:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from accel_trainer.shards import gathered, is_sharded, local, own_rows
+from accel_trainer.runtime.dtensor import gathered, is_sharded, local, own_rows
 
 # The momentum of a unit that gets no gradient fades away, and products of such values are subnormal numbers, on which
 # Intel CPUs are dozens of times slower. Entries under this share of their matrix's norm count as zero.

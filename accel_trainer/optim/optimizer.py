@@ -6,10 +6,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from accel_trainer.config import OptimConfig
+from accel_trainer.config.schema import OptimConfig
 from accel_trainer.errors import UsageError
 from accel_trainer.optim.muon import Muon
-from accel_trainer.shards import is_sharded, local
+from accel_trainer.runtime.dtensor import is_sharded, local
 from accel_trainer.task import ParameterGroup, Task
 
 

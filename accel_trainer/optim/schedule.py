@@ -2,7 +2,7 @@
 
 import math
 
-from accel_trainer.config import ScheduleConfig
+from accel_trainer.config.schema import ScheduleConfig
 from accel_trainer.plan import Plan
 
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from accel_trainer.text import printable
+from accel_trainer.io.text import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress

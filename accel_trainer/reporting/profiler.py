@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from accel_trainer.files import writing
+from accel_trainer.io.files import writing
 
 log = logging.getLogger(__name__)
 

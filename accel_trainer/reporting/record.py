@@ -11,9 +11,9 @@ from typing import Any
 import psutil
 from torch import nn
 
+from accel_trainer.config.tree import flatten, to_tree
 from accel_trainer.plan import Plan
-from accel_trainer.runtime.devices import Runtime
-from accel_trainer.settings.tree import flatten, to_tree
+from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.task import Task
 
 log = logging.getLogger(__name__)

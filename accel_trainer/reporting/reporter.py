@@ -10,23 +10,23 @@ from typing import Any
 
 from torch import nn
 
+from accel_trainer.config.durations import format_seconds
 from accel_trainer.counters import Counters, Sums
 from accel_trainer.data.order import derive_seed, seed_globals
-from accel_trainer.evaluation import inference
-from accel_trainer.files import finite, replace_file, to_json
+from accel_trainer.io.files import finite, replace_file, to_json
+from accel_trainer.io.jsonl import MetricsFile, Row, headline
+from accel_trainer.loop.evaluation import inference
+from accel_trainer.loop.step import Measurement
 from accel_trainer.plan import Plan
 from accel_trainer.reporting.console import ProgressBar, Transcript
-from accel_trainer.reporting.jsonl import MetricsFile, Row, headline
-from accel_trainer.reporting.page import write_report
+from accel_trainer.reporting.html.page import write_report
 from accel_trainer.reporting.profiler import Profiler
 from accel_trainer.reporting.record import introduce
 from accel_trainer.reporting.resources import Resources, peak_tflops
 from accel_trainer.reporting.times import Times
 from accel_trainer.reporting.trackers import Trackers
-from accel_trainer.runtime.devices import Runtime
-from accel_trainer.shards import local
-from accel_trainer.spans import format_seconds
-from accel_trainer.step import Measurement
+from accel_trainer.runtime.dtensor import local
+from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.task import Moment, Task
 
 log = logging.getLogger(__name__)

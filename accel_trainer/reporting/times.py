@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field
 from typing import Self
 
-from accel_trainer.step import Measurement
+from accel_trainer.loop.step import Measurement
 
 
 @dataclass

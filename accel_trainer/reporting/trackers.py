@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
-from accel_trainer.config import Config, WandbConfig
+from accel_trainer.config.schema import Config, WandbConfig
 from accel_trainer.errors import require_extra
-from accel_trainer.reporting.jsonl import Row, rows_backwards
+from accel_trainer.io.jsonl import Row, rows_backwards
 
 log = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from typing import NoReturn, Self
 import torch.distributed as dist
 
 from accel_trainer.errors import DivergedError, RunError
+from accel_trainer.io.text import printable
 from accel_trainer.runtime import launcher
-from accel_trainer.runtime.devices import Runtime
-from accel_trainer.text import printable
+from accel_trainer.runtime.runtime import Runtime
 
 POLL_SECONDS = 0.5
 PATIENCE_SECONDS = 3.0

@@ -8,9 +8,9 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Self
 
+from accel_trainer.config.durations import parse_seconds
 from accel_trainer.runtime import launcher
-from accel_trainer.runtime.devices import Runtime
-from accel_trainer.spans import parse_seconds
+from accel_trainer.runtime.runtime import Runtime
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 BY_THE_USER = ("SIGINT", "STOP file")

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from accel_trainer import RunError, replace_file, require_extra
 from accel_trainer.tasks.detection.boxes import decode
 from accel_trainer.tasks.detection.config import STRIDES, DetectionConfig
-from accel_trainer.tasks.detection.images import GREY
+from accel_trainer.tasks.detection.data.images import GREY
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from accel_trainer.tasks.detection.batches import Images, LetterboxedImages
 from accel_trainer.tasks.detection.boxes import Decoded, decode, suppress
 from accel_trainer.tasks.detection.config import NmsConfig
-from accel_trainer.tasks.detection.samples import Floats, Sample
+from accel_trainer.tasks.detection.data.batches import Images, LetterboxedImages
+from accel_trainer.tasks.detection.data.samples import Floats, Sample
 
 #: By the index of the image: rows of (x, y, width, height, score, class), rounded as they are written.
 Detections = dict[int, Floats]

@@ -11,10 +11,10 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from accel_trainer import new_figure, to_png
-from accel_trainer.tasks.detection.batches import Images
-from accel_trainer.tasks.detection.images import fitted, load
+from accel_trainer.tasks.detection.data.batches import Images
+from accel_trainer.tasks.detection.data.images import fitted, load
+from accel_trainer.tasks.detection.data.samples import Floats, Pixels, Sample
 from accel_trainer.tasks.detection.metrics import Detections
-from accel_trainer.tasks.detection.samples import Floats, Pixels, Sample
 
 TILE = 320
 COLUMNS = 4

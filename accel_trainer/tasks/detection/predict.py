@@ -10,11 +10,11 @@ from torch import nn
 
 from accel_trainer import UsageError, replace_file, walk
 from accel_trainer.tasks.detection import metrics, pictures
-from accel_trainer.tasks.detection.batches import LetterboxedImages
 from accel_trainer.tasks.detection.config import DetectionConfig
-from accel_trainer.tasks.detection.images import SUFFIXES, ImageCache, load, probe
+from accel_trainer.tasks.detection.data.batches import LetterboxedImages
+from accel_trainer.tasks.detection.data.images import SUFFIXES, ImageCache, load, probe
+from accel_trainer.tasks.detection.data.samples import Sample
 from accel_trainer.tasks.detection.readers.entries import listed
-from accel_trainer.tasks.detection.samples import Sample
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from accel_trainer import SPLITS
+from accel_trainer.tasks.detection.data.samples import LabelledImages
 from accel_trainer.tasks.detection.readers.entries import Findings, listed
-from accel_trainer.tasks.detection.samples import LabelledImages
 
 SHOWN_CLASSES = 100
 

@@ -30,17 +30,18 @@ from accel_trainer import (
 
 require_extra("Object detection", "detection", "cv2", "faster_coco_eval", "PIL", "timm", "torchvision", "yaml")
 
-from accel_trainer.tasks.detection import export, metrics, pictures, predict, report, synthetic
-from accel_trainer.tasks.detection.backbones import TimmBackbone
-from accel_trainer.tasks.detection.batches import Images, LetterboxedImages, TrainingImages
+from accel_trainer.tasks.detection import export, metrics, pictures, predict, report
 from accel_trainer.tasks.detection.boxes import SIDE_CHANNELS, decode
 from accel_trainer.tasks.detection.config import SIZES, STRIDES, DetectionConfig
-from accel_trainer.tasks.detection.images import ImageCache
-from accel_trainer.tasks.detection.loss import detection_loss
-from accel_trainer.tasks.detection.model import Detector, Head
+from accel_trainer.tasks.detection.data import synthetic
+from accel_trainer.tasks.detection.data.batches import Images, LetterboxedImages, TrainingImages
+from accel_trainer.tasks.detection.data.images import ImageCache
+from accel_trainer.tasks.detection.data.samples import LabelledImages
+from accel_trainer.tasks.detection.models.backbones import TimmBackbone
+from accel_trainer.tasks.detection.models.detector import Detector, Head
+from accel_trainer.tasks.detection.models.loss import detection_loss
 from accel_trainer.tasks.detection.readers import read_images
 from accel_trainer.tasks.detection.readers.entries import Findings
-from accel_trainer.tasks.detection.samples import LabelledImages
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.lm.decoder import Decoder
-from accel_trainer.tasks.lm.own_model import caller
+from accel_trainer.tasks.lm.models.decoder import Decoder
+from accel_trainer.tasks.lm.models.own_model import caller
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from torch import nn
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.lm.examples import Kind
+from accel_trainer.tasks.lm.data.examples import Kind
 from accel_trainer.tasks.lm.generate import Sampling, generate
-from accel_trainer.tasks.lm.subwords import SubwordTokenizer
-from accel_trainer.tasks.lm.tokenizer import Tokenizer, unknown_characters
+from accel_trainer.tasks.lm.tokenizers.subwords import SubwordTokenizer
+from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer, unknown_characters
 
 
 @dataclass

@@ -26,20 +26,20 @@ from accel_trainer import (
     printable,
     read_json,
 )
-from accel_trainer.tasks.lm import own_model
 from accel_trainer.tasks.lm.config import LanguageModelConfig
-from accel_trainer.tasks.lm.corpus import Corpus
-from accel_trainer.tasks.lm.decoder import Decoder, ShortConvolution
-from accel_trainer.tasks.lm.flops import Flops
+from accel_trainer.tasks.lm.data.corpus import Corpus
+from accel_trainer.tasks.lm.data.packing import IGNORED, UNKNOWN, Packer, TextBatch
+from accel_trainer.tasks.lm.data.stream import TextStream
+from accel_trainer.tasks.lm.data.windows import Examples
 from accel_trainer.tasks.lm.generate import Sampling, parse_request
-from accel_trainer.tasks.lm.metrics import TextEvaluator
-from accel_trainer.tasks.lm.packing import IGNORED, UNKNOWN, Packer, TextBatch
-from accel_trainer.tasks.lm.pretrained import TransformersModel
+from accel_trainer.tasks.lm.models import own_model
+from accel_trainer.tasks.lm.models.decoder import Decoder, ShortConvolution
+from accel_trainer.tasks.lm.models.flops import Flops
+from accel_trainer.tasks.lm.models.pretrained import TransformersModel
+from accel_trainer.tasks.lm.objectives.metrics import TextEvaluator
 from accel_trainer.tasks.lm.prompts import Prompter
-from accel_trainer.tasks.lm.stream import TextStream
-from accel_trainer.tasks.lm.subwords import load_tokenizer
-from accel_trainer.tasks.lm.tokenizer import Tokenizer
-from accel_trainer.tasks.lm.windows import Examples
+from accel_trainer.tasks.lm.tokenizers.subwords import load_tokenizer
+from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

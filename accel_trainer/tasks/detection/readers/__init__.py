@@ -7,12 +7,12 @@ from pathlib import Path
 
 from accel_trainer import SPLITS, Split, UsageError
 from accel_trainer.tasks.detection.config import ImagesConfig
+from accel_trainer.tasks.detection.data.samples import LabelledImages, Sample
 from accel_trainer.tasks.detection.readers import coco, tables, voc, yolo
 from accel_trainer.tasks.detection.readers.entries import Entry, Findings, Reading, listed
 from accel_trainer.tasks.detection.readers.layout import Layout, arrange, enclosing, fold
 from accel_trainer.tasks.detection.readers.repair import probe_all, to_sample
 from accel_trainer.tasks.detection.readers.splitting import hold_out, note_shared_images
-from accel_trainer.tasks.detection.samples import LabelledImages, Sample
 
 YAML = (".yaml", ".yml")
 

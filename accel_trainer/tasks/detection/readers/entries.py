@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from accel_trainer import Split, UsageError
-from accel_trainer.tasks.detection.samples import Source
+from accel_trainer.tasks.detection.data.samples import Source
 
 Corners = tuple[float, float, float, float]
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from accel_trainer import Split, UsageError, named_split, read_text, walk
-from accel_trainer.tasks.detection.images import SUFFIXES
+from accel_trainer.tasks.detection.data.images import SUFFIXES
 from accel_trainer.tasks.detection.readers.entries import MAX_LABEL_BYTES, Entry, Findings
 
 #: Folder names that say what kind of file is inside, and nothing about which images they belong to.

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from accel_trainer import built_once, stamp
-from accel_trainer.tasks.detection.images import Probe, probe
+from accel_trainer.tasks.detection.data.images import Probe, probe
+from accel_trainer.tasks.detection.data.samples import Floats, Sample
 from accel_trainer.tasks.detection.readers.entries import Entry, Findings
 from accel_trainer.tasks.detection.readers.tables import Row
-from accel_trainer.tasks.detection.samples import Floats, Sample
 
 PROBE_VERSION = 1
 ROUNDING = 0.01  # Pixels past the border that are not worth a word.

@@ -4,8 +4,8 @@ import hashlib
 from collections import Counter
 
 from accel_trainer.tasks.detection.config import ImagesConfig
+from accel_trainer.tasks.detection.data.samples import LabelledImages, Sample
 from accel_trainer.tasks.detection.readers.entries import Findings
-from accel_trainer.tasks.detection.samples import LabelledImages, Sample
 
 
 def hold_out(data: LabelledImages, config: ImagesConfig, findings: Findings) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from accel_trainer import Split, UsageError, named_split, read_text, walk
-from accel_trainer.tasks.detection.images import SUFFIXES
+from accel_trainer.tasks.detection.data.images import SUFFIXES
 from accel_trainer.tasks.detection.readers.entries import (
     MAX_CLASSES,
     Box,

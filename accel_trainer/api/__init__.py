@@ -1,0 +1,1 @@
+"""Ways in for people who already have a model."""

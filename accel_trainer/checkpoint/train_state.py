@@ -1,0 +1,90 @@
+"""Everything that changes during a run, and its form in a checkpoint."""
+
+import secrets
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import torch
+from torch import Tensor, nn
+
+from accel_trainer.checkpoint.storage.folder import Files
+from accel_trainer.checkpoint.storage.shards import Tensors, read_tensors, stored_as
+from accel_trainer.checkpoint.storage.values import pack, unpack
+from accel_trainer.counters import Counters
+from accel_trainer.errors import UsageError
+from accel_trainer.io.files import read_json, to_json
+from accel_trainer.optim.ema import Ema
+from accel_trainer.optim.optimizer import Optimizer
+from accel_trainer.runtime.dtensor import is_sharded, local, own_rows
+from accel_trainer.task import Task
+
+
+class TrainState:
+    """There are no generator states: every random draw is seeded from the seed and the data position."""
+
+    def __init__(
+        self,
+        task: Task[Any],
+        model: nn.Module,
+        optimizer: Optimizer,
+        scaler: torch.amp.GradScaler,
+        identity: dict[str, Any],
+    ) -> None:
+        self.task, self.model, self.optimizer, self.scaler, self.identity = task, model, optimizer, scaler, identity
+        if others := [name for name, value in model.state_dict().items() if not isinstance(value, Tensor)]:
+            raise UsageError(f"The model's {others[0]} is not a tensor. Keep such values in the task's state_dict.")
+        self.ema = Ema(model, task.config.ema)
+        self.counters = Counters()
+        self.run_id = secrets.token_hex(6)
+        #: Under FSDP, this process's rows of each parameter.
+        self.rows = {name: own_rows(value) for name, value in model.state_dict().items() if is_sharded(value)}
+
+    def files(self, weights: Tensors) -> Files:
+        """The files of a checkpoint, still sharing memory with the live state. `weights` is the model's state dict."""
+        extras: Tensors = {}
+        document = {
+            "run_id": self.run_id,
+            "identity": self.identity,
+            "counters": asdict(self.counters),
+            "scaler": self.scaler.state_dict(),
+            "optimizer": self.optimizer.values(),
+            "ema_updates": self.ema.updates,
+            "task": self.task.state_dict(),
+        }
+        files: dict[str, Tensors | bytes] = {
+            "state.json": to_json(pack(document, extras)),
+            "model.safetensors": weights,
+            "optimizer.safetensors": self.optimizer.state_dict(),
+        }
+        return files | ({"extras.safetensors": extras} if extras else {})
+
+    def restore(self, folder: Path) -> None:
+        document = read_state(folder)
+        self.load_weights(read_tensors(folder / "model.safetensors", self.rows))
+        self.optimizer.load_state_dict(
+            read_tensors(folder / "optimizer.safetensors", self.rows), document.get("optimizer")
+        )
+        self.ema.load(_optional_tensors(folder / "ema.safetensors", self.rows), document["ema_updates"])
+        if document["scaler"] and self.scaler.is_enabled():
+            self.scaler.load_state_dict(document["scaler"])
+        self.counters = pydantic.TypeAdapter(Counters).validate_python(document["counters"])
+        self.run_id = document["run_id"]
+        self.task.load_state_dict(document["task"])
+
+    def load_weights(self, weights: Tensors) -> None:
+        """Under FSDP they hold this process's rows."""
+        if not self.rows:
+            self.model.load_state_dict(weights)
+            return
+        for name, value in self.model.state_dict().items():
+            local(value).copy_(local(weights[name]))
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    return unpack(read_json(folder / "state.json"), _optional_tensors(folder / "extras.safetensors"))
+
+
+def _optional_tensors(path: Path, rows: dict[str, slice] | None = None) -> Tensors:
+    return read_tensors(path, rows) if stored_as(path) else {}

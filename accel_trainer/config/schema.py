@@ -1,0 +1,242 @@
+"""The settings that every task shares. Each field is a flag, and its docstring is the flag's help."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, ClassVar, Literal
+
+from annotated_types import Ge, Gt, Le, Lt
+
+from accel_trainer.config.durations import Span, is_time, parse_seconds, parse_span
+from accel_trainer.errors import UsageError
+
+Count = Annotated[int, Ge(1)]
+Natural = Annotated[int, Ge(0)]
+Positive = Annotated[float, Gt(0)]
+NonNegative = Annotated[float, Ge(0)]
+Share = Annotated[float, Ge(0), Le(1)]
+BelowOne = Annotated[float, Ge(0), Lt(1)]
+
+
+@dataclass
+class OptimConfig:
+    """The optimizer."""
+
+    name: Literal["adamw", "adam", "sgd", "muon"] = "adamw"
+    """Muon takes the hidden matrices, and leaves embeddings, the output layer and vectors to AdamW."""
+    lr: NonNegative | None = None
+    """Peak learning rate. The default suits the optimizer and the task."""
+    adam_lr: NonNegative | None = 0.003
+    """Under Muon, the peak learning rate of the parameters left to AdamW. None: 0.3 times --optim.lr."""
+    weight_decay: NonNegative | None = None
+    """Decoupled for adamw and muon (default: the task's), L2 for adam and sgd (default: 0). Spares norms and biases."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    """Adam's decay rates."""
+    eps: Positive = 1e-8
+    """Adam's epsilon."""
+    momentum: BelowOne = 0.9
+    """Momentum of SGD and Muon."""
+    nesterov: bool = True
+    """Nesterov momentum for SGD and Muon."""
+    ns_steps: Count = 5
+    """Muon's Newton-Schulz iterations."""
+    clip: NonNegative = 1.0
+    """Largest gradient norm; 0 turns clipping off."""
+
+
+@dataclass
+class ScheduleConfig:
+    """The learning rate over time."""
+
+    name: Literal["constant", "cosine", "linear", "hold-decay", "multistep"] = "hold-decay"
+    """What follows the warm-up."""
+    warmup: Span = "2%"
+    """Length of the linear warm-up: updates, epochs (1ep) or a share of the run (2%)."""
+    decay: Span = "70%"
+    """For hold-decay, the length of the final linear decay."""
+    floor: Share = 0.0
+    """The lowest learning rate after the warm-up, as a share of the peak."""
+    milestones: tuple[Span, ...] = ()
+    """For multistep, the points after which the learning rate is multiplied by gamma."""
+    gamma: Positive = 0.1
+    """For multistep, the factor at each milestone."""
+
+
+@dataclass
+class EmaConfig:
+    """An exponential moving average of weights and buffers, which is then what is evaluated and exported."""
+
+    decay: BelowOne = 0.0
+    """Such as 0.999; 0 turns the average off."""
+    warmup: bool = True
+    """Cap the decay at (1 + n) / (10 + n) after n updates, so that the initial weights are soon forgotten."""
+
+
+@dataclass
+class EvalConfig:
+    """Validation, the choice of the best weights, and early stopping."""
+
+    every: Span = "25%"
+    """Updates, epochs (1ep) or a share of the run. The last update is always evaluated; 0 means only that one."""
+    max_examples: Count | None = None
+    """Validate on this many evenly spaced examples. The final test always uses its whole split."""
+    batch_size: Count | None = None
+    """Examples per process and forward pass. Default: the task's choice, or the micro-batch size."""
+    metric: str = "loss"
+    """The validation metric that picks the best weights."""
+    mode: Literal["min", "max"] = "min"
+    """Whether a lower or a higher metric is better."""
+    patience: Count | None = None
+    """Stop after this many evaluations in a row without improvement."""
+    track_test: bool = False
+    """Also score the test split each time, and keep its best weights in best_test/. They are never the result."""
+
+
+@dataclass
+class CheckpointConfig:
+    """When checkpoints are written and how many stay."""
+
+    every: Span = 0
+    """Updates, epochs (1ep), a share of the run (10%) or time (5m); 0 leaves it to the interval."""
+    interval: str = "10m"
+    """The longest time without a checkpoint."""
+    keep: Count | Literal["all"] = 2
+    """How many of the newest stay. The last good one always does."""
+
+    @property
+    def seconds(self) -> float:
+        return parse_seconds(str(self.every) if is_time(self.every) else self.interval)
+
+
+@dataclass
+class GuardConfig:
+    """What counts as divergence, and what is done about it. Non-finite updates are always skipped."""
+
+    spike: Positive | None = None
+    """Also skip an update whose loss or gradient norm is this many standard deviations above its recent mean."""
+    loss_limit: float | None = None
+    """Roll back at once when the loss is above this."""
+    max_bad_updates: Count = 10
+    """Roll back after this many skipped updates in a row."""
+    max_rollbacks: Natural = 3
+    """End as diverged when one more rollback than this would be needed."""
+
+
+@dataclass
+class LogConfig:
+    """Training metrics."""
+
+    every: Span = 10
+    """Updates, epochs (1ep) or a share of the run between rows of training metrics."""
+    tensorboard: bool = False
+    """Also write TensorBoard events, under the run folder."""
+    peak_tflops: Positive | None = None
+    """One process's peak TFLOP/s, for train/share_of_peak. Default: known for common GPUs in 16 bits."""
+
+
+@dataclass
+class WandbConfig:
+    """Weights & Biases. What is left unset here comes from the WANDB_* variables."""
+
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """auto: WANDB_MODE if set, else online when logged in and offline otherwise."""
+    project: str | None = None
+    """Default: WANDB_PROJECT, or accel-trainer."""
+    entity: str | None = None
+    """The team or user."""
+    name: str | None = None
+    """Default: WANDB_NAME, or the name of the run folder."""
+    tags: tuple[str, ...] = ()
+    """Tags for the run."""
+
+
+@dataclass
+class Config:
+    """A task's own settings subclass this, usually adding `data` and `model` sections."""
+
+    #: Settings whose defaults come from the run named by --init-from, because its weights depend on them.
+    inherited: ClassVar[tuple[str, ...]] = ("model",)
+    #: Settings that name files. A run stores them as absolute paths, so that it can be opened from anywhere.
+    paths: ClassVar[tuple[str, ...]] = ("init_from",)
+
+    out: str | None = None
+    """The run folder; the same command again resumes it. Default: under runs/, named after the settings."""
+    seed: Natural = 0
+    """Decides the initial weights, the order of examples, augmentation and dropout."""
+    duration: Span = 1000
+    """Updates (500) or epochs (3ep)."""
+    batch_size: Count = 24
+    """Examples per update, over all processes."""
+    micro_batch_size: Count | Literal["auto"] | None = None
+    """The most examples per process and forward pass; auto finds what fits a GPU. Default: a process's whole share."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """auto: bf16 where the hardware has it, fp16 with loss scaling on other GPUs, fp32 on other CPUs."""
+    compile: Literal["auto", "on", "off"] = "auto"
+    """torch.compile. auto: on a GPU, for runs of at least 5,000 updates."""
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """ddp: each process holds the whole model. fsdp: weights, gradients and optimizer state are split among them."""
+    timeout: str = "10m"
+    """End the job when another process has not answered for this long."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto: CUDA if there is one."""
+    threads: Count | None = None
+    """CPU threads per process. Default: the machine's cores, shared among its processes."""
+    workers: Natural = 0
+    """Loader processes per training process. They never change the result."""
+    deterministic: bool = False
+    """Use deterministic GPU kernels, so that a resumed run is bit-identical there too."""
+    time_limit: str | None = None
+    """Save and end as preempted after this long, such as 3h50m."""
+    init_from: str | None = None
+    """Start a new stage from the weights of a run, or of its best/ or last/ folder."""
+    stage: str | None = None
+    """This stage's name in the results. Default: train, or finetune with --init-from."""
+    trust_code: bool = False
+    """Allow a `module:factory` model that is named in a file and not on the command line, and remote code."""
+    debug: bool = False
+    """Take a few updates and one short evaluation, and write nothing."""
+    profile: bool = False
+    """Write a torch.profiler trace of a few updates to profile.json, and print the top costs."""
+
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    ema: EmaConfig = field(default_factory=EmaConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    guard: GuardConfig = field(default_factory=GuardConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    def suited_defaults(self) -> dict[str, object]:
+        """Defaults that follow from other settings, by dotted name. Files and flags still override them."""
+        return {}
+
+    def check(self) -> None:
+        """Raise UsageError for what the field types cannot express. Subclasses add their own rules."""
+        spans = [
+            ("--duration", self.duration),
+            ("--schedule.warmup", self.schedule.warmup),
+            ("--schedule.decay", self.schedule.decay),
+            ("--eval.every", self.eval.every),
+            ("--log.every", self.log.every),
+            ("--checkpoint.every", None if is_time(self.checkpoint.every) else self.checkpoint.every),
+            *(("--schedule.milestones", milestone) for milestone in self.schedule.milestones),
+        ]
+        times = [
+            ("--time-limit", self.time_limit),
+            ("--checkpoint.interval", self.checkpoint.interval),
+            ("--timeout", self.timeout),
+        ]
+        for values, parse in ((spans, parse_span), (times, parse_seconds)):
+            for flag, value in values:
+                try:
+                    if value is not None:
+                        parse(str(value))
+                except ValueError as error:
+                    raise UsageError(f"{flag} {value}: {error}.") from None
+
+        if parse_seconds(self.timeout) < 2:
+            raise UsageError(f"--timeout {self.timeout}: expected 2s or more.")
+        amount, unit = parse_span(self.duration)
+        if amount == 0 or unit == "%":
+            raise UsageError(f"--duration {self.duration}: expected at least one update, such as 500 or 3ep.")
+        if (self.schedule.name == "multistep") != bool(self.schedule.milestones):
+            raise UsageError("--schedule.name multistep and --schedule.milestones go together; give both or neither.")

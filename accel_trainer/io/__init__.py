@@ -1,0 +1,1 @@
+"""Files, text and figures, for the core and for tasks. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""report.html and loss.png, made from what a run folder holds."""

@@ -1,0 +1,111 @@
+"""report.html and loss.png."""
+
+import json
+import re
+import shlex
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+from harness import Word, cli, summary, toy
+from PIL import Image
+
+from accel_trainer.reporting.html.history import History
+
+TAGS = "html meta title style h1 h2 p strong b span table tr th td div figure figcaption svg polyline circle text"
+TAGS += " pre details summary img"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts, self.source = [], [], Path(path).read_text()
+        self.feed(self.source)
+        assert {tag for tag, _ in self.tags} <= set(TAGS.split()) and "//" not in "".join(
+            a.get("href", "") for _, a in self.tags
+        )
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+
+    @property
+    def charts(self):
+        return [attributes["aria-label"] for tag, attributes in self.tags if tag == "svg"]
+
+
+def test_the_report_has_results_curves_marks_and_times(run):
+    flags = "--checkpoint.every 2 --guard.max-bad-updates 1 --guard.loss-limit 50"
+    toy(run, flags, faults={"signal_at": 3})
+    assert "preempted" in Page(run / "report.html").texts
+    toy(run, flags, faults={"wreck_at": 7, "wreck_by": 1e3})
+    page = Page(run / "report.html")
+    assert {"loss", "absolute", "learning rate", "gradient norm", "targets per second", "memory, MiB"} <= set(
+        page.charts
+    )
+    assert f"{summary(run)['metrics']['test/loss']:.5g}" in page.texts
+    for words in (
+        "resume at update 3",
+        "rollback at update",
+        "skip at update 8",
+        "computing updates",
+        "waiting for data",
+    ):
+        assert any(text.startswith(words) for text in page.texts), words
+    assert np.asarray(Image.open(run / "loss.png")).std() > 10
+
+
+def test_a_failed_or_killed_run_has_a_report_and_it_can_be_rebuilt(run, reference):
+    toy(run, faults={"raise_at": 1}, ok=False)
+    toy(reference, faults={"signal_at": 8, "signal": "SIGKILL"}, ok=False)
+    for folder, status in ((run, "failed"), (reference, "running")):
+        assert status in Page(folder / "report.html").texts and (folder / "loss.png").exists()
+        (folder / "report.html").unlink()
+        cli("report", folder)
+        assert status in Page(folder / "report.html").texts
+    cli("report nowhere", ok=False).refused("nowhere", "not a run folder")
+
+
+def test_several_runs_are_overlaid_with_the_settings_that_differ(run, reference):
+    toy(run, "--optim.lr 0.125")
+    toy(reference)
+    cli("report", run, reference)
+    page = Page("comparison.html")
+    assert {"optim.lr", "0.125", "0.02"} <= set(page.texts) and "optim.eps" not in page.texts
+    first_chart = page.source.split("</svg>")[0]
+    assert re.findall("<title>(run|reference)</title>", first_chart) == ["run", "run", "reference", "reference"]
+
+
+def test_text_stays_text_and_only_the_runs_own_files_are_shown(tmp_path):
+    run, nasty = tmp_path / "<i>run", "<script>alert('$(x)')</script>"
+    toy(run, "--stage", Word(nasty))
+    Path("secret.txt").write_text("not for the page")
+    stored, config = summary(run), json.loads((run / "config.json").read_text())
+    stored |= {"sample": nasty, "exhibits": ["../secret.txt"], "baselines": {nasty: {"loss": 7.25}}}
+    stored["metrics"] |= {f"test/ap/{nasty}": 1.0}
+    config["environment"]["command"] = ["/venv/bin/accel-trainer", "lm", "--stage", nasty]
+    (run / "summary.json").write_text(json.dumps(stored))
+    (run / "config.json").write_text(json.dumps(config))
+    cli("report", run)
+    page = Page(run / "report.html")
+    assert page.texts.count(nasty) == 3 and "7.25" in page.texts and "not for the page" not in page.source
+    (command,) = (text.split("\n")[1] for text in page.texts if text.startswith("cd "))
+    assert shlex.split(command) == ["accel-trainer", "lm", "--stage", nasty]
+
+
+def test_a_million_updates_make_a_small_page_that_keeps_its_ends_and_rare_events(run):
+    toy(run)
+    with (run / "metrics.jsonl").open("w") as file:
+        for step in range(1, 10**6 + 1):
+            file.write(f'{{"step": {step}, "train/loss": {1 + 1 / step}}}\n')
+            if step % 50 == 0 or step == 777_777:
+                file.write(f'{{"step": {step}, "event": "{"resume" if step % 50 else "skip"}"}}\n')
+        file.write('{"step": 1000000, "val/loss": 0.5}\n{"step": 1000001, "train/lo')
+    cli("report", run)
+    history = History.read(run)
+    assert (run / "report.html").stat().st_size < 100_000 and "resume at update 777777" in Page(
+        run / "report.html"
+    ).texts
+    assert history.curves["val/loss"] == [(10**6, 0.5)] and history.curves["train/loss"][-1][0] > 997_000

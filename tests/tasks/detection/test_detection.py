@@ -1,0 +1,229 @@
+import json
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from harness import assert_same_run, assert_same_tensors, checkpoint, cli, series, summary, weights
+from labelled import CLASSES, coco, coco_set, images, scenes, voc, write
+from PIL import Image
+from safetensors.torch import load_file
+from test_detection_model import reference_scores
+
+from accel_trainer.tasks.detection.config import SIZES
+from accel_trainer.tasks.detection.models.detector import Detector
+
+QUICK = "--model.name pico --data.size 96 --batch-size 4 --precision fp32 --log.every 1"
+
+
+def detection(out, *flags, **options):
+    return cli("detection --out", out, QUICK, *flags, **options)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A run that has learnt the rectangles, and its data."""
+    folder = tmp_path_factory.mktemp("trained")
+    data = coco_set(folder / "set")
+    env = {"WANDB_MODE": "offline", "ACCEL_TRAINER_CACHE": folder / "cache", "CUDA_VISIBLE_DEVICES": ""}
+    result = detection(folder / "run", "--data.path", data, "--duration 120 --eval.every 60", env=env)
+    return folder / "run", data, result
+
+
+def test_it_learns_and_its_predictions_score_the_same_in_pycocotools(trained):
+    run, data, result = trained
+    metrics = summary(run)["metrics"]
+    assert metrics["val/ap50"] > 0.8 and "12 / 24" in result.stdout
+    for split in ("val", "test"):
+        truth = json.loads((data / split / "_annotations.coco.json").read_text())
+        rows = json.loads((run / "predictions" / f"{split}.json").read_text())
+        own = {name[len(split) + 1 :]: value for name, value in metrics.items() if name.startswith(f"{split}/ap")}
+        assert own == pytest.approx(reference_scores(truth, rows), abs=1e-6)
+        names = {item["id"]: item["name"] for item in truth["categories"]}
+        files = {item["id"]: item["file_name"] for item in truth["images"]}
+        assert all(
+            (row["category"], row["file_name"]) == (names[row["category_id"]], files[row["image_id"]]) for row in rows
+        )
+    assert all(len(series(run, f"train/{part}_loss")) == 120 for part in ("box", "dfl", "cls"))
+
+
+def test_pictures_are_written_and_sent_to_wandb(trained):
+    run = trained[0]
+    for name in ("training_batch", "predictions", "precision_recall"):
+        assert np.asarray(Image.open(run / "pictures" / f"{name}.png")).std() > 10
+        assert list(run.glob(f"wandb/offline-run-*/files/media/images/**/{name}*.png"))
+
+
+def test_the_average_is_exported_and_the_raw_weights_resume(trained):
+    saved = checkpoint(trained[0], 120)
+    assert_same_tensors(weights(trained[0]), load_file(saved / "ema.safetensors"))
+    key = "heads.0.classes.weight"
+    assert not torch.equal(weights(trained[0])[key], load_file(saved / "model.safetensors")[key])
+    Detector("pico", 3).load_state_dict(weights(trained[0], "best"))
+
+
+@pytest.mark.parametrize("processes", [1, 3])
+def test_scores_are_the_same_on_any_number_of_processes(trained, processes):
+    assert (
+        json.loads(cli("evaluate", trained[0], "--precision fp32", processes=processes).stdout)
+        == summary(trained[0])["metrics"]
+    )
+
+
+def test_other_data_is_scored_by_class_name(trained):
+    images("other", scenes(11, seed=1))
+    voc("other", scenes(11, seed=1))
+    scores = json.loads(cli("evaluate", trained[0], "--precision fp32 --data.path other").stdout)
+    assert scores["val/ap"] == pytest.approx(summary(trained[0])["metrics"]["val/ap"], abs=1e-3)
+    file = next(Path("other").glob("*.0.xml"))
+    write(file, file.read_text().replace("blue", "mauve"))
+    cli("evaluate", trained[0], "--data.path other", ok=False).refused("mauve", "line 3")
+
+
+def test_predict_draws_and_lists_boxes_in_original_pixels(trained):
+    ((name, (size, objects)),) = scenes(1).items()
+    Path("in/deep").mkdir(parents=True)
+    Image.open(trained[1] / "train" / f"{name}.png").resize((size[0] * 4, size[1] * 4)).save("in/deep/a.b.jpg")
+    write("in/broken.png", "no")
+    cli("predict", trained[0], "in --to out", ok=False).refused("broken.png")
+    rows = json.loads(Path("out/predictions.json").read_text())
+    assert Image.open("out/deep/a.b.jpg").size == (size[0] * 4, size[1] * 4)
+    for label, left, top, right, bottom in objects:
+        best = next(row for row in rows if row["category"] == label)
+        assert best["bbox"] == pytest.approx(4 * np.array([left, top, right - left, bottom - top]), abs=16)
+    before = Path("in/deep/a.b.jpg").read_bytes()
+    cli("predict", trained[0], "in/deep/a.b.jpg --to in/deep", ok=False).refused("overwrite")
+    assert Path("in/deep/a.b.jpg").read_bytes() == before
+
+
+def test_exported_onnx_finds_what_the_run_found(trained):
+    import onnxruntime
+
+    run, data, _ = trained
+    cli("export", run, "--to out")
+    rows = json.loads((run / "predictions/test.json").read_text())
+    best = next(row for row in rows if row["image_id"] == 10)  # 96 by 64, so it needs no scaling or padding.
+    pixels = np.asarray(Image.open(data / "test" / best["file_name"]), np.float32).transpose(2, 0, 1)[None] / 255
+    boxes, scores = onnxruntime.InferenceSession("out/model.onnx").run(["boxes", "scores"], {"images": pixels})
+    position, label = np.unravel_index(scores[0].argmax(), scores[0].shape)
+    x, y, width, height = best["bbox"]
+    assert json.loads(Path("out/model.json").read_text())["classes"][label] == best["category"]
+    assert [*boxes[0, position], scores.max()] == pytest.approx([x, y, x + width, y + height, best["score"]], abs=0.02)
+
+
+def test_a_new_stage_keeps_the_classes_that_it_shares(trained, run):
+    def edit(document):
+        document["categories"][0]["name"] = "zebra"
+        document["categories"].append({"id": 1, "name": "extra"})
+
+    images("set", scenes(6))
+    coco("set/all.json", scenes(6), ids=(9, 5, 3), edit=edit)
+    detection(run, "--data.path set --duration 1 --checkpoint.keep all --init-from", trained[0])
+    assert summary(run)["classes"] == ["extra", "red", "green", "zebra"]
+    start, before = load_file(checkpoint(run, 0) / "model.safetensors"), weights(trained[0], "best")
+    for key, value in start.items():
+        rows = (value[[1, 2]], before[key][[2, 1]]) if ".classes." in key else (value, before[key])
+        assert torch.equal(*rows), key
+
+
+@pytest.mark.parametrize(("processes", "resume_at", "workers"), [(1, 3, 0), (1, 5, 2), (2, 4, 0)])
+def test_resume_across_the_end_of_mosaic_is_exact(run, reference, processes, resume_at, workers):
+    flags = "--data.path", coco_set("set"), "--duration 7 --augment.mosaic 1 --augment.mosaic-until 0.5 --eval.every 2"
+    detection(reference, *flags, "--checkpoint.every 1 --checkpoint.keep all", processes=processes)
+    shutil.copytree(reference, run)
+    for later in range(resume_at + 1, 8):
+        shutil.rmtree(checkpoint(run, later))
+    (run / "summary.json").unlink()
+    detection(run, *flags, f"--workers {workers}", processes=processes)
+    assert summary(run)["resumed_from"] == resume_at
+    assert_same_run(run, reference)
+
+
+def test_changed_labels_are_refused_on_resume(run):
+    detection(run, "--data.path", coco_set("set"), "--duration 1")
+    coco("set/train/_annotations.coco.json", scenes(12), edit=lambda document: document["annotations"].pop())
+    detection(run, "--data.path set --duration 2", ok=False).refused("data.train")
+
+
+def test_a_process_with_only_background_is_harmless_and_its_false_boxes_count(run):
+    def keep_one(document):
+        del document["annotations"][2:]
+
+    for seed, split in enumerate(("train", "val")):
+        images(f"set/{split}", scenes(6, seed))
+        coco(f"set/{split}/labels.json", scenes(6, seed), edit=keep_one)
+    detection(run, "--data.path set --duration 6 --augment.mosaic 0 --nms.min-score 0", processes=2)
+    assert summary(run)["skipped_updates"] == 0 and all(value.isfinite().all() for value in weights(run).values())
+    assert all(map(math.isfinite, series(run, "train/grad_norm").values()))
+    rows = json.loads((run / "predictions/val.json").read_text())
+    truth = json.loads(Path("set/val/labels.json").read_text())
+    assert len({row["image_id"] for row in rows}) == 6
+    assert summary(run)["metrics"]["val/ap"] == pytest.approx(reference_scores(truth, rows)["ap"], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        *(f"--model.name {size}" for size in SIZES),
+        "--model.backbone test_resnet --model.no-pretrained",
+        "--model.backbone test_vit --model.no-pretrained",
+        "--model.name own_models:detector",
+        "--precision bf16",
+    ],
+)
+def test_every_model_takes_a_real_update(run, model):
+    coco_set("set", [("train", 4)])
+    flags = "--data.path set --data.size 64 --data.val-fraction 0 --duration 1 --checkpoint.keep all"
+    detection(run, flags, model)
+    before, after = (load_file(checkpoint(run, step) / "model.safetensors") for step in (0, 1))
+    changed = [not torch.equal(before[key], after[key]) for key in before if key.endswith("weight")]
+    assert np.mean(changed) > 0.9 and (summary(run)["parameters"] >= 20e6) == model.endswith("large")
+
+
+def test_a_pretrained_backbone_starts_from_its_weights_and_then_needs_no_network(run):
+    import timm
+
+    try:
+        pretrained = timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict()
+    except Exception:
+        pytest.skip("timm/resnet18.a1_in1k cannot be downloaded")
+    flags = "--model.backbone timm/resnet18.a1_in1k --data.size 64 --duration 1 --checkpoint.keep all"
+    detection(run, "--data.path", coco_set("set", [("train", 4)]), flags)
+    start = load_file(checkpoint(run, 0) / "model.safetensors")
+    assert torch.equal(start["backbone.body.layer4.1.conv2.weight"], pretrained["layer4.1.conv2.weight"])
+    cli("evaluate", run, env={"HF_HUB_OFFLINE": "1", "HF_HOME": "empty"})
+
+
+def test_without_data_it_trains_on_synthetic_shapes(run):
+    result = cli("detection --debug")
+    assert "synthetic shapes" in result.stdout and "val/ap50" in result.stdout and not Path("runs").exists()
+
+
+def test_class_names_stay_text(run):
+    def edit(document):
+        for category, name in zip(document["categories"], ["$\\bad{$", "<b>a/b", "_\x1b[31m猫"], strict=True):
+            category["name"] = name
+
+    images("set", scenes(6))
+    coco("set/all.json", scenes(6), edit=edit)
+    result = detection(run, "--data.path set --duration 1 --data.val-fraction 0.5")
+    assert "\x1b" not in result.output and "<b>" not in (run / "report.html").read_text()
+    assert "val/ap/<b>a/b" in summary(run)["metrics"] and len(CLASSES) == len(summary(run)["classes"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--data.size 100", ["multiple of 32"]),
+        ("--model.name resnet18", ["--model.backbone"]),
+        ("--model.backbone resnet19", ["not a timm model", "resnet"]),
+        ("--data.path nowhere", ["nowhere", "does not exist"]),
+        ("--data.path .", ["no images"]),
+        ("--eval.metric loss", ["--eval.mode min"]),
+    ],
+)
+def test_mistakes_are_explained(run, flags, words):
+    detection(run, flags, ok=False).refused(*words)
+    assert not run.exists()
