@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
@@ -22,6 +22,9 @@ Batch = Any
 #: Files for the run folder, by their path in it. A PNG also goes to W&B and the report; so does a str, which is logged.
 Exhibits = Mapping[str, bytes | str]
 ConfigT = TypeVar("ConfigT", bound=Config)
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_THINNEST_HIDDEN_MATRIX = 8
 
 
 @dataclass
@@ -90,6 +93,23 @@ class ParameterGroup:
     lr_scale: float = 1.0
 
 
+@dataclass(frozen=True)
+class RunMode:
+    """What a task is being used for. It is settled before any data set or model is asked for."""
+
+    training: bool = True  # False under evaluate, predict and export.
+    stored: Path | None = None  # The folder with the weights and assets that it starts from, if any.
+    other_data: str | None = None  # All that is at this path is scored, in place of the run's own splits.
+
+
+@dataclass(frozen=True)
+class Highlights:
+    """Which keys of `conclude`'s result the report shows, and as what."""
+
+    baselines: Mapping[Split, str] = field(default_factory=dict)  # Each split's key, to {baseline: {metric: value}}.
+    texts: Mapping[str, str] = field(default_factory=dict)  # The title of the text under each key.
+
+
 class Evaluator(ABC):
     """Scores one split. Every process updates its own on a part of the examples; process 0 merges them."""
 
@@ -106,16 +126,27 @@ class Evaluator(ABC):
 
 
 class Task(ABC, Generic[ConfigT]):
-    """Subclasses write `build_model`, `dataset` and `loss`, and leave slow work out of the constructor."""
+    """Subclasses write `build_model`, `dataset` and `loss`, and leave slow work out of the constructor.
+
+    docs/architecture.md gives the order in which the methods are called.
+    """
 
     name: ClassVar[str] = "task"
     #: What Loss.count counts, such as "tokens", if its total and rate are worth reporting.
     unit: ClassVar[str | None] = None
     #: The default for optimizers that decouple it. As L2 the same number would be far too strong.
     weight_decay: ClassVar[float] = 0.01
+    #: Whether `dataset` heeds `run_mode.other_data`.
+    scores_other_data: ClassVar[bool] = False
+    highlights: ClassVar[Highlights | None] = None
+
+    #: Set by `load_assets` and `score_on` alone.
+    run_mode: RunMode = RunMode()
 
     def __init__(self, config: ConfigT) -> None:
         self.config = config
+
+    # What every task has
 
     @abstractmethod
     def build_model(self) -> nn.Module: ...
@@ -128,18 +159,22 @@ class Task(ABC, Generic[ConfigT]):
     def loss(self, model: nn.Module, batch: Batch, progress: Progress) -> Loss:
         """Call `model` once, since it may be wrapped for DDP or compiled. The batch is on its device."""
 
-    def training_metrics(self, means: dict[str, float]) -> dict[str, float]:
-        """What to log, given the mean loss and parts over some updates. The place to take a root or a ratio."""
-        return means
+    # Batches and metrics
 
     def collate(self, examples: list[Any]) -> Batch:
         return default_collate(examples)
+
+    def training_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """What to log, given the mean loss and parts over some updates. The place to take a root or a ratio."""
+        return means
 
     def evaluator(self, split: Split, progress: Progress) -> Evaluator:
         return LossEvaluator(self, progress)
 
     def eval_batch_size(self, micro_batch_size: int) -> int:
         return micro_batch_size
+
+    # Optimisation
 
     def default_lr(self) -> float:
         return {"adamw": 1e-3, "adam": 1e-3, "sgd": 0.05, "muon": 0.02}[self.config.optim.name]
@@ -154,19 +189,26 @@ class Task(ABC, Generic[ConfigT]):
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
         """Hidden matrices; other matrices (embeddings, the last layer, thin filters); and norms and biases."""
-        layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.modules.conv._ConvNd)]
-        ends = [*layers[-1:], *(m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))]
-        outer = {id(p) for module in ends for p in module.parameters()}
-        norms = {id(p) for m in model.modules() if "Norm" in type(m).__name__ for p in m.parameters(recurse=False)}
-        hidden, other, vectors = ParameterGroup([], hidden=True), ParameterGroup([]), ParameterGroup([], decay=False)
-        for name, p in model.named_parameters():
-            if p.numel() == 1 or p.ndim < 2 or name.endswith("bias") or id(p) in norms:
-                vectors.parameters.append(p)
-            elif id(p) in outer or min(len(p), p.numel() // len(p)) < 8:
-                other.parameters.append(p)
+        modules = list(model.modules())
+        layers = [module for module in modules if isinstance(module, (nn.Linear, *_CONVOLUTIONS))]
+        embeddings = [module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+        norms = [module for module in modules if "Norm" in type(module).__name__]
+        at_the_ends = {parameter for module in [*embeddings, *layers[-1:]] for parameter in module.parameters()}
+        in_norms = {parameter for module in norms for parameter in module.parameters(recurse=False)}
+
+        hidden = ParameterGroup([], hidden=True)
+        other = ParameterGroup([])
+        vectors = ParameterGroup([], decay=False)
+        for name, parameter in model.named_parameters():
+            if parameter.numel() == 1 or parameter.ndim < 2 or name.endswith("bias") or parameter in in_norms:
+                vectors.parameters.append(parameter)
+            elif parameter in at_the_ends or _is_thin(parameter):
+                other.parameters.append(parameter)
             else:
-                hidden.parameters.append(p)
+                hidden.parameters.append(parameter)
         return [hidden, other, vectors]
+
+    # Saving and resuming
 
     def identity(self) -> dict[str, Any]:
         """JSON values that must not change when a run resumes. Override it to put a digest of the data for its path."""
@@ -185,28 +227,27 @@ class Task(ABC, Generic[ConfigT]):
         return {}
 
     def load_assets(self, folder: Path, training: bool) -> None:
-        """Read them back, before the model is built: to train on (a resume or a new stage), or to score and predict."""
+        """Read them back, before the model is built: to train on (a resume or a new stage), or to score and predict.
+
+        This one notes both in `run_mode`, from which a task can read its files when it needs them.
+        """
+        self.run_mode = replace(self.run_mode, training=training, stored=folder)
 
     def load_weights(self, model: nn.Module, weights: dict[str, Tensor]) -> None:
         """Load the weights of another run. Override it to adapt them, say to a larger vocabulary."""
         own = {name: tuple(value.shape) for name, value in model.state_dict().items()}
-        given = {name: tuple(value.shape) for name, value in weights.items()}
-        if different := [name for name in own | given if own.get(name) != given.get(name)]:
-            lines = [f"  {n}: stored {given.get(n, 'absent')}, model {own.get(n, 'absent')}" for n in different[:8]]
-            raise UsageError("\n".join(["The stored weights do not fit this model; check the --model flags.", *lines]))
+        stored = {name: tuple(value.shape) for name, value in weights.items()}
+        misfits = [
+            f"  {name}: stored {stored.get(name, 'absent')}, model {own.get(name, 'absent')}"
+            for name in own | stored
+            if own.get(name) != stored.get(name)
+        ]
+        if misfits:
+            listed = "\n".join(misfits[:8])
+            raise UsageError(f"The stored weights do not fit this model; check the --model flags.\n{listed}")
         model.load_state_dict(weights)
 
-    def score_on(self, path: str) -> None:
-        """Make all the data at `path` the only split to score, for `accel-trainer evaluate RUN --data.path`."""
-        raise UsageError(f"The {self.name} task cannot be scored on other data.")
-
-    def predict(self, model: nn.Module, argv: list[str]) -> None:
-        """`accel-trainer predict RUN ...`: parse the rest of the command line, and print or write predictions."""
-        raise UsageError(f"The {self.name} task has no predict command.")
-
-    def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
-        """`accel-trainer export RUN --to DIR ...`: write the model in `folder` for use without this package."""
-        raise UsageError(f"The {self.name} task has no export command. Its weights are in best/model.safetensors.")
+    # Showing results
 
     def exhibits(self, model: nn.Module, moment: Moment) -> Exhibits:
         """Pictures and samples: before the first update, after each validation, and after `conclude`. On process 0."""
@@ -219,24 +260,48 @@ class Task(ABC, Generic[ConfigT]):
         """
         return {}
 
+    # Commands on a stored run
+
+    def score_on(self, path: str) -> None:
+        """Make all the data at `path` the only split to score, for `accel-trainer evaluate RUN --data.path`."""
+        if not self.scores_other_data:
+            raise UsageError(f"The {self.name} task cannot be scored on other data.")
+        self.run_mode = replace(self.run_mode, other_data=path)
+
+    def predict(self, model: nn.Module, argv: list[str]) -> None:
+        """`accel-trainer predict RUN ...`: parse the rest of the command line, and print or write predictions."""
+        raise UsageError(f"The {self.name} task has no predict command.")
+
+    def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
+        """`accel-trainer export RUN --to DIR ...`: write the model in `folder` for use without this package."""
+        raise UsageError(f"The {self.name} task has no export command. Its weights are in best/model.safetensors.")
+
+
+def _is_thin(matrix: Tensor) -> bool:
+    rows = len(matrix)
+    return min(rows, matrix.numel() // rows) < _THINNEST_HIDDEN_MATRIX
+
 
 class LossEvaluator(Evaluator):
     """The mean of the task's loss, and of its parts, over the split."""
 
     def __init__(self, task: Task[Any], progress: Progress) -> None:
-        self.task, self.progress = task, progress
+        self.task = task
+        self.progress = progress
         self.sums: dict[str, Tensor] = {}
         self.count: Tensor | float = 0.0
 
     def update(self, model: nn.Module, batch: Batch) -> None:
         loss = self.task.loss(model, batch, self.progress)
-        self.count = self.count + (loss.count.double() if isinstance(loss.count, Tensor) else loss.count)
+        count = loss.count.double() if isinstance(loss.count, Tensor) else loss.count
+        self.count = self.count + count
         for name, value in {"loss": loss.total, **loss.parts}.items():
             self.sums[name] = self.sums.get(name, 0.0) + torch.as_tensor(value).double()
 
     def state(self) -> Sums:
         sums = {name: value.item() for name, value in self.sums.items()}
-        return Sums(sums.pop("loss", 0.0), float(self.count), sums)
+        total = sums.pop("loss", 0.0)
+        return Sums(total, float(self.count), parts=sums)
 
     def compute(self, states: Sequence[Sums]) -> dict[str, float]:
         merged = Sums()

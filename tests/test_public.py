@@ -51,8 +51,8 @@ def public():
 
 
 def test_the_public_api_and_the_flags_are_as_frozen():
-    """A line that goes or changes breaks someone's program. To add lines: python tests/test_public.py"""
-    assert list(public()) == FROZEN.read_text().splitlines()
+    """A line that goes or changes breaks someone's program. `python tests/test_public.py` adds the new ones."""
+    assert sorted(public()) == sorted(FROZEN.read_text().splitlines())
 
 
 def test_the_flag_reference_is_up_to_date():
@@ -119,4 +119,6 @@ def test_the_wheel_trains_outside_the_checkout_without_any_extra(run):
 
 
 if __name__ == "__main__":
-    FROZEN.write_text("".join(f"{line}\n" for line in public()))
+    frozen = FROZEN.read_text().splitlines()
+    added = [line for line in public() if line not in frozen]
+    FROZEN.write_text("".join(f"{line}\n" for line in frozen + added))

@@ -156,6 +156,11 @@ class Config:
     inherited: ClassVar[tuple[str, ...]] = ("model",)
     #: Settings that name files. A run stores them as absolute paths, so that it can be opened from anywhere.
     paths: ClassVar[tuple[str, ...]] = ("init_from",)
+    #: Settings and sections that say where and how a run executes, and not what it computes.
+    operational: ClassVar[tuple[str, ...]] = (
+        *("out", "micro_batch_size", "compile", "parallel", "device", "threads", "workers", "deterministic"),
+        *("time_limit", "timeout", "trust_code", "debug", "profile", "checkpoint", "log", "wandb"),
+    )
 
     out: str | None = None
     """The run folder; the same command again resumes it. Default: under runs/, named after the settings."""

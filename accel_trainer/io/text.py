@@ -11,16 +11,18 @@ from typing import IO
 from accel_trainer.errors import UsageError
 
 MAX_TEXT_BYTES = 2**30
-BLOCK_BYTES = 2**20
+BLOCK_CHARACTERS = 2**20
 
 # UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# The second is what Python's csv module writes on Windows when the file is opened the usual way.
+_LINE_END = re.compile(r"\r\r\n|\r\n|\r")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -35,7 +37,8 @@ def read_text(
     with reading(path), path.open("rb") as file:
         if path.stat().st_size > limit:
             raise UsageError(f"{path} is larger than {limit / 2**20:,.0f} MiB, the limit for this kind of file.")
-        return "".join(decode(io.BytesIO(file.read(limit)), path, encoding, encoding_flag))
+        content = io.BytesIO(file.read(limit))  # A device or a pipe has no size, and may have no end.
+        return "".join(decode(content, path, encoding, encoding_flag))
 
 
 @contextmanager
@@ -51,49 +54,60 @@ def reading(path: Path) -> Iterator[None]:
 
 def decode(file: IO[bytes], name: object, encoding: str | None = None, flag: str | None = None) -> Iterator[str]:
     """What `read_text` gives, block by block, for a file of any size. `flag` is the one that names an encoding."""
-    raw = file.read(BLOCK_BYTES)
-    encoding = next((kind for mark, kind in _MARKS if raw.startswith(mark)), encoding or "utf-8")
-    remedy = "Save it as UTF-8" + (f", or name its encoding with {flag}" if flag else "")
+    remedy = f"Save it as UTF-8, or name its encoding with {flag}" if flag else "Save it as UTF-8"
+    buffered = io.BufferedReader(_Borrowed(file))
+    encoding = _marked_encoding(buffered.peek()) or encoding or "utf-8"
     try:
-        narrow, decoder = b"\0" not in "a".encode(encoding), codecs.getincrementaldecoder(encoding)()
+        # A byte that does not decode is kept as a surrogate, so that its line can be named.
+        text = io.TextIOWrapper(buffered, encoding, errors="surrogateescape", newline="")
     except LookupError:
         raise UsageError(f"{flag or name}: {encoding} is an unknown encoding. Try cp1252 or shift_jis.") from None
-    line, held = 1, ""
-    while True:
-        if narrow and _looks_binary(raw):
-            if _looks_like_utf16(raw):
-                raise UsageError(f"{name} seems to be UTF-16 without a byte order mark. {remedy} (utf-16-le or -be).")
-            raise BinaryFileError(
-                f"{name} is a binary file: it holds NUL or control bytes. Unpack or convert it first."
-            )
-        try:
-            text = held + decoder.decode(raw, final=not raw)
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(encoding, "ignore").count("\n")
-            raise UsageError(
-                f"{name}, line {line}: byte {error.object[error.start]:#04x} is not {encoding}. {remedy}."
-            ) from None
-        whole = len(text.rstrip("\r")) if raw else len(text)  # The "\n" of a "\r\n" may be in the next block.
-        # Marks also turn up inside files that were joined with `cat`.
-        text, held = text[:whole].replace("\ufeff", ""), text[whole:]
-        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-        line += text.count("\n")
-        yield text
-        if not raw:
-            return
-        raw = file.read(BLOCK_BYTES)
+
+    line = 1
+    try:
+        for block in _blocks(text):
+            if "\0" in block:
+                raise BinaryFileError(
+                    f"{name} holds NUL bytes, so it is a binary file, or UTF-16 without a byte order mark. {remedy}."
+                )
+            block.encode()  # Fails at the first surrogate.
+            line += block.count("\n")
+            yield block
+    except UnicodeEncodeError as error:
+        line += error.object.count("\n", 0, error.start)
+        byte = ord(error.object[error.start]) & 0xFF
+        raise UsageError(f"{name}, line {line}: byte {byte:#04x} is not {encoding}. {remedy}.") from None
+    except UnicodeError as error:  # Damaged UTF-16 or UTF-32, whose bytes have no surrogates.
+        raise UsageError(f"{name}, line {line} or later: it is not {encoding} ({error}). {remedy}.") from None
 
 
-def _looks_binary(raw: bytes) -> bool:
-    head = raw[:8192]
-    controls = sum(byte < 8 or 13 < byte < 27 for byte in head)
-    return b"\0" in raw or controls > max(2, len(head) // 50)
+def _marked_encoding(start: bytes) -> str | None:
+    return next((encoding for mark, encoding in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
 
 
-def _looks_like_utf16(raw: bytes) -> bool:
-    head = raw[:4096]
-    fewer, more = sorted((head[0::2].count(0), head[1::2].count(0)))
-    return fewer == 0 and more > len(head) // 4
+def _blocks(text: IO[str]) -> Iterator[str]:
+    """There is always a last block, which is empty."""
+    while block := text.read(BLOCK_CHARACTERS):
+        while block.endswith("\r") and (more := text.read(1024)):  # Do not cut a line end in two.
+            block += more
+        block = block.replace("\ufeff", "")  # Files that were joined with `cat` have marks inside.
+        yield _LINE_END.sub("\n", block)
+    yield ""
+
+
+class _Borrowed(io.RawIOBase):
+    """Anything with `read`, as a stream that TextIOWrapper can take, and close without closing the original."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        content = self._file.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
 
 
 def printable(text: str) -> str:

@@ -135,6 +135,7 @@ class SampleConfig:
 class LanguageModelConfig(Config):
     inherited = ("model", "data.tokenizer", "data.context")
     paths = (*Config.paths, "data.path", "data.val_path", "data.test_path")
+    operational = (*Config.operational, "activation_checkpointing", "sample")
 
     duration: Span = 900
     """Updates (500) or epochs (3ep). For a pretrained model the default is 1ep, with AdamW and batches of 8."""

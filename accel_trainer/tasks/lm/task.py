@@ -15,6 +15,7 @@ from accel_trainer import (
     Dataset,
     Evaluator,
     Exhibits,
+    Highlights,
     Loss,
     Moment,
     ParameterGroup,
@@ -52,6 +53,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     name = "lm"
     unit = "tokens"
     weight_decay = 0.06
+    highlights = Highlights(texts={"sample": "Sample from the best weights"})
 
     def __init__(self, config: LanguageModelConfig) -> None:
         super().__init__(config)

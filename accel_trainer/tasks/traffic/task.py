@@ -18,6 +18,7 @@ from accel_trainer import (
     Draw,
     Evaluator,
     Exhibits,
+    Highlights,
     Loss,
     Moment,
     ParameterGroup,
@@ -47,6 +48,7 @@ EVAL_PAIRS = 4096
 class TrafficTask(Task[TrafficConfig]):
     name = "traffic"
     weight_decay = 0.06
+    highlights = Highlights(baselines={"val": "val_baselines", "test": "baselines"})
 
     def __init__(self, config: TrafficConfig) -> None:
         super().__init__(config)

@@ -1,0 +1,68 @@
+"""Reading a command line into a dataclass, through tyro, with its complaints as UsageError."""
+
+import io
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import tyro
+
+from accel_trainer.errors import UsageError
+
+T = TypeVar("T")
+
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
+# Such as a prompt that begins with a dash. No flag has a space in its name.
+_TEXT_WITH_A_DASH = re.compile(r"-[^=]* ")
+
+
+class PartlyParsed(NamedTuple, Generic[T]):
+    known: T
+    rest: list[str]
+
+
+def parse_arguments(kind: type[T], argv: Sequence[str], prog: str) -> T:
+    """The arguments of a task's own command, such as `predict`. Each field of the dataclass `kind` is a flag.
+
+    A field's docstring is its help, and `tyro.conf.Positional` marks one that is given without a flag.
+    """
+    words, literal = _split_at_double_dash(argv)
+    texts = [word for word in words if _is_text(word)]
+    others = [word for word in words if not _is_text(word)]
+    if texts or literal:
+        others += ["--", *texts, *literal[1:]]
+    with complaints_as_errors():
+        return tyro.cli(kind, args=others, prog=prog)
+
+
+def parse_known(kind: Any, argv: Sequence[str], prog: str | None) -> PartlyParsed[Any]:
+    """What `kind` has a field for. The other words, --help among them, are left in order for the next parser."""
+    words, literal = _split_at_double_dash(argv)
+    with complaints_as_errors():
+        known, unknown = tyro.cli(kind, args=words, prog=prog, return_unknown_args=True, add_help=False)
+    return PartlyParsed(known, [*unknown, *literal])
+
+
+@contextmanager
+def complaints_as_errors() -> Iterator[None]:
+    """Around tyro, which prints its complaint and exits. After --help it still exits."""
+    complaint = io.StringIO()
+    try:
+        with redirect_stderr(complaint):
+            yield
+    except SystemExit as error:
+        if not error.code:
+            raise
+        raise UsageError("\n" + _COLOUR_CODE.sub("", complaint.getvalue().strip())) from None
+
+
+def _is_text(word: str) -> bool:
+    return _TEXT_WITH_A_DASH.match(word) is not None
+
+
+def _split_at_double_dash(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The second part begins with the `--`, after which no word is a flag."""
+    words = list(argv)
+    end = words.index("--") if "--" in words else len(words)
+    return words[:end], words[end:]

@@ -1,0 +1,24 @@
+"""Tables as plain text, for logs."""
+
+import io
+from collections.abc import Iterable, Sequence
+
+NEVER_WRAP = 100_000  # Columns. The text goes to files as well as terminals.
+
+
+def text_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Labels in the first column and figures, aligned to the right, in the others. Cells are never read as markup."""
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=None, pad_edge=False, padding=(0, 2))
+    table.add_column(header[0])
+    for title in header[1:]:
+        table.add_column(title, justify="right")
+    for row in rows:
+        table.add_row(*row)
+
+    text = io.StringIO()
+    console = Console(file=text, width=NEVER_WRAP, color_system=None, markup=False, emoji=False, force_jupyter=False)
+    console.print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
