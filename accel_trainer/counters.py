@@ -1,7 +1,14 @@
-"""The plain numbers of a run's state. They are the same on every process, and all go into checkpoints."""
+"""The plain numbers of a run, which are the same on every process.
+
+The field names of Counters, and of all that it holds, are stored in each checkpoint's state.json.
+"""
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+# Gradients that overflow even at this scale are not overflowing; without a floor the scale would reach zero.
+MIN_LOSS_SCALE = 2.0**-8
 
 
 @dataclass
@@ -25,25 +32,49 @@ class Sums:
 
 
 @dataclass
+class Measurement:
+    """What the forward and backward passes over one whole batch gave."""
+
+    sums: Sums
+    grad_norm: float
+    loss_scale: float | None
+    # These two are this process's own.
+    data_seconds: float = 0.0
+    flops: float = 0.0
+
+    @property
+    def loss(self) -> float:
+        return self.sums.total / (self.sums.count or 1.0)
+
+    @property
+    def overflowed(self) -> bool:
+        """Whether only the scaled gradient is non-finite, which a lower scale will mend."""
+        lowerable = self.loss_scale is not None and self.loss_scale > MIN_LOSS_SCALE
+        return lowerable and math.isfinite(self.loss) and not math.isfinite(self.grad_norm)
+
+
+@dataclass
+class Scores:
+    """What scoring one split gave."""
+
+    metrics: dict[str, float]  # Named like val/loss.
+    # These two are this process's own.
+    batches: int
+    seconds: float
+
+
+@dataclass
 class Best:
-    """The best validation so far, and how many have failed to beat it."""
+    """The best validation so far, and how many have failed to improve on it. Only loop/selection.py changes it."""
 
     step: int | None = None
     value: float | None = None
     stale: int = 0
 
-    def consider(self, step: int, value: float, mode: str) -> bool:
-        sign = 1 if mode == "min" else -1
-        if math.isfinite(value) and (self.value is None or sign * value < sign * self.value):
-            self.step, self.value, self.stale = step, value, 0
-            return True
-        self.stale += 1
-        return False
-
 
 @dataclass
 class Health:
-    """What the guard remembers."""
+    """What the guard remembers. Only loop/guard.py changes it."""
 
     skipped: int = 0
     bad_in_a_row: int = 0
@@ -52,6 +83,11 @@ class Health:
     unproven_step: int | None = None  # A newer checkpoint, whose weights have not done so yet.
     recent_losses: list[float] = field(default_factory=list)
     recent_norms: list[float] = field(default_factory=list)
+
+
+class Epoch(NamedTuple):
+    sums: Sums
+    seconds: float
 
 
 @dataclass
@@ -68,10 +104,26 @@ class Counters:
     best_on_test: Best = field(default_factory=Best)
     health: Health = field(default_factory=Health)
 
-    def advance(self, examples: int, sums: Sums, applied: bool) -> None:
+    def advance(self, examples: int, sums: Sums, seconds: float = 0.0) -> None:
+        """Count an update, whether it was applied or skipped."""
         self.step += 1
         self.position += examples
-        self.units_seen += sums.count if math.isfinite(sums.count) else 0
-        if applied:
-            self.since_log.add(sums)
-            self.this_epoch.add(sums)
+        self.train_seconds += seconds
+        if math.isfinite(sums.count):
+            self.units_seen += sums.count
+
+    def add_losses(self, sums: Sums) -> None:
+        """Those of an update that was applied."""
+        self.since_log.add(sums)
+        self.this_epoch.add(sums)
+
+    def end_log_period(self) -> Sums:
+        sums = self.since_log
+        self.since_log = Sums()
+        return sums
+
+    def end_epoch(self) -> Epoch:
+        epoch = Epoch(self.this_epoch, self.train_seconds - self.epoch_began)
+        self.this_epoch = Sums()
+        self.epoch_began = self.train_seconds
+        return epoch

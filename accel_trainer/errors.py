@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+INTERRUPTED_STATUS = 130  # As a shell reports Ctrl-C.
+
 
 class RunError(Exception):
     """The run cannot go on, for a reason that the message explains in full."""
@@ -27,12 +29,10 @@ class DivergedError(RunError):
 
 def missing_extra(needed_for: str, extra: str) -> UsageError:
     in_checkout = (Path(__file__).parent.parent / "pyproject.toml").exists()
-    how = (
-        f"In the checkout, run: pip install '.[{extra}]'"
-        if in_checkout
-        else f"Run: pip install 'accel-trainer[{extra}]'"
-    )
-    return UsageError(f"{needed_for} needs the '{extra}' extra. {how}")
+    remedy = f"Run: pip install 'accel-trainer[{extra}]'"
+    if in_checkout:
+        remedy = f"In the checkout, run: pip install '.[{extra}]'"
+    return UsageError(f"{needed_for} needs the '{extra}' extra. {remedy}")
 
 
 def require_extra(needed_for: str, extra: str, *modules: str) -> None:

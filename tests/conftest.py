@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,10 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith(("WANDB_", "ACCELERATE_"))]:
     del os.environ[name]
-os.environ.setdefault("HF_DATASETS_CACHE", (_datasets := tempfile.TemporaryDirectory()).name)
+if os.environ.get("ACCEL_TRAINER_DATA"):  # Each test has its own working folder.
+    os.environ["ACCEL_TRAINER_DATA"] = str(Path(os.environ["ACCEL_TRAINER_DATA"]).expanduser().resolve())
+_datasets_cache = tempfile.TemporaryDirectory()
+os.environ.setdefault("HF_DATASETS_CACHE", _datasets_cache.name)
 os.environ |= {"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false", "OMP_NUM_THREADS": "1"}
 if os.uname().sysname == "Linux":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import socket
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from safetensors.torch import load_file
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 TIMEOUT = 180
+UNSTEADY = re.compile("second|_mib$|tflops|share_of_peak")
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
@@ -24,6 +26,9 @@ FORKS.set_forkserver_preload(
         "torch._dynamo",
         "accel_trainer.loop.trainer",
         "accel_trainer.config.flags",
+        "matplotlib.backends.backend_agg",
+        "matplotlib.backends.backend_svg",
+        "matplotlib.figure",
         "pytest",
         "transformers.modeling_utils",
         "transformers.models.auto.tokenization_auto",
@@ -33,10 +38,13 @@ FORKS.set_forkserver_preload(
 
 
 def real_data(name):
-    path = Path(os.environ.get("ACCEL_TRAINER_DATA", "missing")) / name
-    if not path.exists():
-        pytest.skip(f"{name} is not under ACCEL_TRAINER_DATA")
-    return path.resolve()
+    """A test skips only if no data was offered at all."""
+    folder = os.environ.get("ACCEL_TRAINER_DATA")
+    if not folder:
+        pytest.skip("ACCEL_TRAINER_DATA is not set")
+    path = Path(folder, name)
+    assert path.exists(), f"{name} is not under ACCEL_TRAINER_DATA, which is {folder}"
+    return path
 
 
 def free_port():
@@ -211,24 +219,29 @@ def assert_same_tensors(actual, expected, tolerance=0.0):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
 
 
+def logged(run):
+    """Every series in metrics.jsonl that does not depend on the clock or the machine."""
+    names = {name for row in rows(run) for name in row if "/" in name}
+    return {name: series(run, name) for name in names if not UNSTEADY.search(name)}
+
+
 def assert_same_run(run, reference):
     """The final checkpoints, best weights and logged numbers are equal, with no tolerance."""
     last = steps_saved(reference)[-1]
     assert steps_saved(run)[-1] == last
-    names = [path.relative_to(reference) for path in checkpoint(reference, last).glob("*.safetensors")]
-    for name in [*names, *(path.relative_to(reference) for path in reference.glob("[bl]*st/model.safetensors"))]:
-        assert_same_tensors(load_file(run / name), load_file(reference / name))
+    files = [*checkpoint(reference, last).glob("*.safetensors"), *reference.glob("[bl]*st/model.safetensors")]
+    assert reference / "last/model.safetensors" in files
+    for file in files:
+        assert_same_tensors(load_file(run / file.relative_to(reference)), load_file(file))
     assert _state(run, last) == _state(reference, last)
-    for name in (
-        "train/loss",
-        "train/lr",
-        "train/grad_norm",
-        "train/loss_scale",
-        "epoch/loss",
-        "val/loss",
-        "test/loss",
-    ):
-        assert series(run, name) == series(reference, name), name
+
+    expected = logged(reference)
+    # Two runs that both lack a metric would otherwise agree on it.
+    assert {"train/loss", "train/lr", "train/grad_norm", *summary(reference)["metrics"]} <= expected.keys()
+    config = json.loads((reference / "config.json").read_text())
+    assert ("train/loss_scale" in expected) == (config["resolved"]["precision"] == "fp16")
+    assert ("epoch/loss" in expected) == ((summary(reference)["epochs"] or 0) >= 1)
+    assert logged(run) == expected
     for key in ("status", "step", "examples_seen", "metrics"):
         assert summary(run)[key] == summary(reference)[key]
 

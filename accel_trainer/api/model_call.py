@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -12,76 +12,102 @@ from accel_trainer.task import Batch, Loss
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
+class Called(NamedTuple):
+    loss: Loss
+    output: Any  # What the model returned.
+
+
+class _Arguments(NamedTuple):
+    positional: list[Any]
+    keywords: dict[str, Any]
+    targets: Any
+
+
 @dataclass
-class Calling:
+class ModelCall:
     """A mapping is passed as keywords and a tuple by position. With `loss`, the targets go to it instead."""
 
-    plain: nn.Module
+    plain_model: Any  # Not wrapped for DDP or compiled.
     loss: Callable[[Any, Any], Tensor | Loss] | None = None
     count: Callable[[Batch], Tensor | float] | None = None
 
-    def __call__(self, model: nn.Module, batch: Batch) -> tuple[Loss, Any]:
-        """Also returns the model's output."""
-        inputs, options, targets = [batch], {}, None
-        if isinstance(batch, Mapping):
-            key = next((key for key in TARGET_KEYS if key in batch), None)
-            inputs, targets = [], batch.get(key)
-            options = {name: value for name, value in batch.items() if self.loss is None or name != key}
-        elif isinstance(batch, list | tuple):
-            targets = batch[-1] if len(batch) > 1 else None
-            inputs = list(batch if self.loss is None or targets is None else batch[:-1])
-        if self.loss is not None and targets is None:
+    def __call__(self, model: nn.Module, batch: Batch) -> Called:
+        arguments = self._arguments(batch)
+        if self.loss is not None and arguments.targets is None:
             raise UsageError(f"`loss` needs targets: a batch's last item, or its key {', '.join(TARGET_KEYS)}.")
         try:
-            output = model(*inputs, **options)
+            output = model(*arguments.positional, **arguments.keywords)
         except TypeError as error:
             if "forward()" not in str(error):
                 raise
-            raise UsageError(
-                f"{error}. A model is given the whole batch; if it takes no targets, pass `loss`."
-            ) from None
+            advice = "A model is given the whole batch; if it takes no targets, pass `loss`."
+            raise UsageError(f"{error}. {advice}") from None
 
-        value = _own_loss(output) if self.loss is None else self.loss(output, targets)
+        value = _own_loss(output) if self.loss is None else self.loss(output, arguments.targets)
         if isinstance(value, Loss):
-            return value, output
+            return Called(value, output)
         if not isinstance(value, Tensor):
             raise UsageError(f"The loss is a {type(value).__name__}, and has no gradient. Return the tensor itself.")
-        count = self.count(batch) if self.count else self._count(targets, [*inputs, *options.values()])
-        if getattr(self.loss, "reduction", "mean") == "sum":
-            return Loss(value, count), output
-        if (
-            value.numel() > 1
-            and isinstance(targets, Tensor)
-            and value.shape == targets.shape
-            and not targets.is_floating_point()
-        ):
-            return Loss(value.sum(), count), output
-        # The mean over no targets is NaN, and must not count.
-        return Loss((value.mean() * count).where(value.new_ones(()) * count > 0, 0.0), count), output
+        count = self.count(batch) if self.count else self._count(arguments)
+        return Called(Loss(self._total(value, count, arguments.targets), count), output)
 
-    def _count(self, targets: Any, inputs: list[Any]) -> Tensor | float:
+    def _arguments(self, batch: Batch) -> _Arguments:
+        model_takes_targets = self.loss is None
+        if isinstance(batch, Mapping):
+            target_key = next((key for key in TARGET_KEYS if key in batch), None)
+            keywords = {key: value for key, value in batch.items() if model_takes_targets or key != target_key}
+            return _Arguments([], keywords, batch.get(target_key))
+        if not isinstance(batch, list | tuple):
+            return _Arguments([batch], {}, None)
+        if len(batch) < 2:
+            return _Arguments(list(batch), {}, None)
+        return _Arguments(list(batch if model_takes_targets else batch[:-1]), {}, batch[-1])
+
+    def _total(self, value: Tensor, count: Tensor | float, targets: Any) -> Tensor:
+        """The summed loss, from one that may be a sum, a mean or a value for each target."""
+        if getattr(self.loss, "reduction", "mean") == "sum":
+            return value
+        if _are_classes(targets) and value.numel() > 1 and value.shape == targets.shape:
+            return value.sum()
+        # The mean over no targets is NaN, and must not count. The test is made on the device, so as not to wait.
+        has_targets = value.new_ones(()) * count > 0
+        return (value.mean() * count).where(has_targets, 0.0)
+
+    def _count(self, arguments: _Arguments) -> Tensor | float:
         """What a mean loss is the mean over, so that unequal micro-batches are weighted rightly."""
-        if isinstance(targets, Tensor) and not targets.is_floating_point():
-            is_causal = getattr(self.plain, "can_generate", bool)() and not self.plain.config.is_encoder_decoder  # type: ignore[union-attr]
-            targets = targets[..., 1:] if is_causal else targets  # transformers shifts the labels itself.
-            counted = (targets >= 0) & (targets != getattr(self.loss, "ignore_index", -1))
-            if isinstance(self.loss, nn.CrossEntropyLoss | nn.NLLLoss) and self.loss.weight is not None:
-                return (self.loss.weight[targets * counted] * counted).sum()
-            return counted.sum()
-        sized = next((value for value in (targets, *inputs) if isinstance(value, Tensor | list)), None)
-        if sized is None:
-            raise UsageError("The batch has no tensor to count its examples by. Pass `count`, a function of the batch.")
-        return len(sized)
+        if _are_classes(arguments.targets):
+            return self._count_classes(arguments.targets)
+        for value in (arguments.targets, *arguments.positional, *arguments.keywords.values()):
+            if isinstance(value, Tensor | list):
+                return len(value)
+        raise UsageError("The batch has no tensor to count its examples by. Pass `count`, a function of the batch.")
+
+    def _count_classes(self, targets: Tensor) -> Tensor:
+        if _is_causal_language_model(self.plain_model):
+            targets = targets[..., 1:]  # transformers shifts the labels itself.
+        counted = (targets >= 0) & (targets != getattr(self.loss, "ignore_index", -1))
+        if isinstance(self.loss, nn.CrossEntropyLoss | nn.NLLLoss) and self.loss.weight is not None:
+            weights = self.loss.weight[targets.where(counted, 0)]
+            return (weights * counted).sum()
+        return counted.sum()
+
+
+def _are_classes(targets: Any) -> bool:
+    return isinstance(targets, Tensor) and not targets.is_floating_point()
+
+
+def _is_causal_language_model(model: Any) -> bool:
+    return hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
 
 
 def _own_loss(output: Any) -> Any:
     if isinstance(output, Mapping) and output.get("loss") is not None:
         return output["loss"]
     items = output if isinstance(output, tuple | list) else [output]
-    single = [item for item in items if isinstance(item, Loss) or (isinstance(item, Tensor) and item.ndim == 0)]
-    if len(single) != 1:
+    losses = [item for item in items if isinstance(item, Loss) or (isinstance(item, Tensor) and item.ndim == 0)]
+    if len(losses) != 1:
         raise UsageError(
             "The model must return a mapping with `loss`, or (logits, loss), or the loss alone. "
             "For a model that returns only predictions, pass a function as `loss`."
         )
-    return single[0]
+    return losses[0]

@@ -1,6 +1,6 @@
 """The update alone, for people who keep their own loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,20 +9,22 @@ import numpy as np
 from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor, nn
 
-from accel_trainer.api.fit import ModelTask, OwnOptimizer, Parts
-from accel_trainer.api.model_call import Calling
-from accel_trainer.checkpoint.storage.folder import MANIFEST, DamagedError, current, verify
+from accel_trainer.api.model_call import ModelCall
+from accel_trainer.api.model_task import ModelTask, OwnOptimizer, Parts
+from accel_trainer.checkpoint.storage.folder import MANIFEST, current, damage_in
 from accel_trainer.checkpoint.storage.writer import BackgroundWriter
 from accel_trainer.checkpoint.train_state import TrainState
 from accel_trainer.config.schema import Config
-from accel_trainer.config.tree import updated
-from accel_trainer.data.order import example_seeds, own_randomness
+from accel_trainer.config.validation import updated
+from accel_trainer.data.loader import MicroBatch
+from accel_trainer.data.order import example_seeds
 from accel_trainer.errors import UsageError
-from accel_trainer.loop import guard
-from accel_trainer.loop.evaluation import inference
+from accel_trainer.loop.guard import Guard
 from accel_trainer.loop.step import Step
 from accel_trainer.optim.optimizer import Optimizer
+from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.runtime import Runtime
+from accel_trainer.runtime.seeding import own_randomness
 from accel_trainer.task import Batch, Draw, Loss, Progress
 
 
@@ -36,8 +38,16 @@ class StepResult:
     skipped: str | None = None  # Why the update was not applied.
 
 
-class _ValuesTask(ModelTask):
-    values: dict[str, Any]
+class _SteppedTask(ModelTask):
+    def __init__(self, config: Config, parts: Parts) -> None:
+        super().__init__(config, parts)
+        self.outputs: list[Any] = []  # What the model has returned in this update.
+        self.values: dict[str, Any] = {}  # The user's, for `save` and `load`.
+
+    def loss(self, model: nn.Module, batch: Batch, progress: Progress) -> Loss:
+        called = self.parts.call(model, batch)
+        self.outputs.append(called.output)
+        return called.loss
 
     def state_dict(self) -> dict[str, Any]:
         return self.values
@@ -62,17 +72,22 @@ class Stepper:
         seed: int = 0,
     ) -> None:
         settings = {"precision": precision, "device": device, "seed": seed, "optim.clip": clip}
-        self._task = _ValuesTask(
-            updated(Config(), settings, "Stepper"), Parts(model, {}, optimizer), Calling(model, loss, count)
-        )
-        self._runtime = runtime = Runtime(self._task.config)
+        config = updated(Config(), settings, "Stepper")
+        runtime = Runtime(config)
         if runtime.sharded:
             raise UsageError("Stepper does not shard. Launch it without FSDP, or use `fit`.")
+        task = _SteppedTask(config, Parts(model, ModelCall(model, loss, count), {}, optimizer))
         wrapped = runtime.prepare(model)
-        updater = Optimizer.for_task(self._task, model, runtime.has_fast_bf16, runtime.world_size)
-        self._step = Step(self._task, model, wrapped, updater, runtime)
-        self._state = TrainState(self._task, model, updater, runtime.scaler, {})
-        self.model, self.optimizer, self.device = model, updater.parts[0], runtime.device
+        updater = Optimizer.for_task(task, model, runtime.has_fast_bf16, runtime.world_size)
+
+        self.model = model
+        self.optimizer = updater.parts[0]
+        self.device = runtime.device
+        self._runtime = runtime
+        self._task = task
+        self._step = Step(task, model, wrapped, updater, runtime)
+        self._state = TrainState(task, model, updater, runtime.scaler, identity={})
+        self._guard = Guard(config.guard, self._state)
 
     @property
     def step(self) -> int:
@@ -81,38 +96,53 @@ class Stepper:
 
     def train_step(self, batch: Batch, *more: Batch) -> StepResult:
         """One update, with the gradient of all these micro-batches, and of the other processes', taken as one batch."""
-        batches, counters, runtime = [batch, *more], self._state.counters, self._runtime
-        places = counters.position + runtime.rank * len(batches) + np.arange(len(batches))[:, None]
-        seeds, progress = example_seeds(runtime.config.seed, "train", places), Progress(self.step, 0, 0)
-        draws = (Draw(place, place * 0, seed, progress) for place, seed in zip(places, seeds, strict=True))
-        outputs: list[Any] = []
-        self._task.outputs = outputs
+        batches = [batch, *more]
+        self._task.outputs = []
         if not self.model.training:
             self.model.train()
         with own_randomness(0, self.device):
-            update = self._step.measure(zip(draws, send_to_device(batches, self.device), strict=True), len(batches))
-        if (fault := guard.judge(update, runtime.config.guard, counters.health)) is None:
-            self._step.apply(update, None)
+            measurement = self._step.forward_backward(self._micro_batches(batches), len(batches))
+        fault = self._guard.judge(measurement)
+        if fault is None:
+            self._step.apply(measurement, lr_factor=None)
         else:
-            self._step.discard(update)
-        counters.advance(len(batches) * runtime.world_size, update.sums, applied=False)
-        detached = recursively_apply(Tensor.detach, outputs if more else outputs[0])
-        return StepResult(update.loss, detached, update.loss_scale, update.sums.count, update.grad_norm, fault)
+            self._step.discard(measurement)
+        self._state.counters.advance(len(batches) * self._runtime.world_size, measurement.sums)
+
+        outputs = recursively_apply(Tensor.detach, self._task.outputs)
+        return StepResult(
+            loss=measurement.loss,
+            outputs=outputs if more else outputs[0],
+            loss_scale=measurement.loss_scale,
+            count=measurement.sums.count,
+            grad_norm=measurement.grad_norm,
+            skipped=None if fault is None else fault.value,
+        )
+
+    def _micro_batches(self, batches: list[Batch]) -> Iterator[MicroBatch]:
+        """Each takes one position in the order of examples, which decides its dropout."""
+        first = self._state.counters.position + self._runtime.rank * len(batches)
+        for position, batch in enumerate(send_to_device(batches, self.device), first):
+            positions = np.array([position])
+            seeds = example_seeds(self._runtime.config.seed, "train", positions)
+            yield MicroBatch(Draw(positions, np.zeros_like(positions), seeds, Progress(self.step, 0, 0)), batch)
 
     def eval_step(self, batch: Batch) -> StepResult:
         """In evaluation mode, without gradients, and in this process alone."""
         with inference(self.model):
-            loss, outputs = self._task.calling(self.model, send_to_device(batch, self.device))
-        scaler, count = self._runtime.scaler, float(loss.count)
-        return StepResult(
-            float(loss.total) / (count or 1), outputs, scaler.get_scale() if scaler.is_enabled() else None, count
-        )
+            loss, outputs = self._task.parts.call(self.model, send_to_device(batch, self.device))
+        count = float(loss.count)
+        scaler = self._runtime.scaler
+        loss_scale = scaler.get_scale() if scaler.is_enabled() else None
+        return StepResult(float(loss.total) / (count or 1), outputs, loss_scale, count)
 
     def save(self, folder: str | Path, /, **values: Any) -> None:
         """Write the weights, optimizer, loss scaler and `values`, all or nothing. Every process must call this."""
-        folder, self._task.values = Path(folder).expanduser().absolute(), values
-        if folder.exists() and not (folder / MANIFEST).exists() and (folder.is_file() or any(folder.iterdir())):
+        folder = Path(folder).expanduser().absolute()
+        taken = folder.is_file() or (folder.is_dir() and any(folder.iterdir()))
+        if taken and not (folder / MANIFEST).exists():
             raise UsageError(f"{folder} exists and is not a checkpoint, so it will not be replaced. Name a new folder.")
+        self._task.values = values
         if self._runtime.is_main:
             writer = BackgroundWriter()
             writer.write({folder: self._state.files(self.model.state_dict())})
@@ -123,9 +153,7 @@ class Stepper:
     def load(self, folder: str | Path) -> dict[str, Any]:
         """Take back what `save` wrote, and return its values."""
         folder = current(Path(folder).expanduser().absolute())
-        try:
-            verify(folder)
-        except DamagedError as problem:
-            raise UsageError(f"{folder} is not a whole checkpoint: {problem}.") from None
-        self._state.restore(folder)
+        if damage := damage_in(folder):
+            raise UsageError(f"{folder} is not a whole checkpoint: {damage}.")
+        self._state.load(folder)
         return self._task.values

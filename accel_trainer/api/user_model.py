@@ -16,12 +16,14 @@ def build_user_model(name: str, **offered: Any) -> nn.Module:
     """Call the factory with those of the `offered` keyword arguments that it names, or all if it takes **kwargs."""
     factory = _find(name)
     parameters = inspect.signature(factory).parameters.values()
-    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-    if unknown := [key for key, p in named.items() if p.default is p.empty and key not in offered]:
+    named = {each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+    required = [key for key, parameter in named.items() if parameter.default is parameter.empty]
+    if unknown := [key for key in required if key not in offered]:
         raise UsageError(f"--model.name {name} needs {', '.join(unknown)}, but can be given only {', '.join(offered)}.")
+
     # A class without a constructor of its own shows nn.Module's **kwargs, which accepts nothing.
     inherits = inspect.isclass(factory) and factory.__init__ is nn.Module.__init__
-    takes_all = not inherits and any(p.kind is p.VAR_KEYWORD for p in parameters)
+    takes_all = not inherits and any(each.kind is each.VAR_KEYWORD for each in parameters)
     model = factory(**{key: value for key, value in offered.items() if takes_all or key in named})
     if not isinstance(model, nn.Module):
         raise UsageError(f"--model.name {name} returned a {type(model).__name__}, not a torch.nn.Module.")
@@ -32,7 +34,8 @@ def _find(name: str) -> Callable[..., Any]:
     module_name, _, attribute = name.rpartition(":")
     folder = Path.cwd()
     if module_name.endswith(".py"):
-        folder, module_name = Path(module_name).resolve().parent, Path(module_name).stem
+        folder = Path(module_name).resolve().parent
+        module_name = Path(module_name).stem
     if not all(part.isidentifier() for part in (*module_name.split("."), attribute)):
         raise UsageError(f"--model.name {name}: expected module:factory or path/to/file.py:factory.")
     if str(folder) not in sys.path:

@@ -1,186 +1,144 @@
-"""What a run saves, what it keeps, and where it goes back to."""
+"""Saving a run's state, keeping the right checkpoints, and finding one that is intact."""
 
-import logging
-import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from accel_trainer.checkpoint.storage.folder import DamagedError, Files, verify, write_folder, write_part
-from accel_trainer.checkpoint.storage.run_folder import Store
-from accel_trainer.checkpoint.storage.shards import Handover, Tensors, part_name
-from accel_trainer.checkpoint.storage.writer import BackgroundWriter, Snapshot
+from accel_trainer.checkpoint import sharded
+from accel_trainer.checkpoint.layout import Save, folders_for
+from accel_trainer.checkpoint.storage.folder import damage_in
+from accel_trainer.checkpoint.storage.run_folder import RunFolder
+from accel_trainer.checkpoint.storage.writer import BackgroundWriter
 from accel_trainer.checkpoint.train_state import TrainState
 from accel_trainer.checkpoint.weights import StoredWeights
-from accel_trainer.counters import Best
 from accel_trainer.errors import RunError, UsageError
 from accel_trainer.io.files import to_json
-from accel_trainer.runtime.dtensor import gathered, is_sharded, local
+from accel_trainer.io.splits import Split
 from accel_trainer.runtime.runtime import Runtime
 
-log = logging.getLogger(__name__)
 
+class Checkpointer:
+    """All processes call every method together. Under --debug nothing is written."""
 
-def first_whole(store: Store, runtime: Runtime, order: Callable[[int], Any]) -> Path | None:
-    """The first checkpoint, by `order` of its step, that is whole. Those before it are set aside, unless none is."""
-    problems: dict[Path, str] = {}
-
-    def damage(folder: Path) -> str | None:
-        try:
-            verify(folder, runtime.rank, runtime.world_size)
-        except DamagedError as problem:
-            return str(problem)
-        return None
-
-    for folder in map(store.folder, sorted(runtime.on_main(store.steps), key=order)):
-        if (problem := next(filter(None, runtime.gather(damage(folder))), None)) is None:
-            for damaged, reason in problems.items():
-                runtime.on_main(partial(store.set_aside, damaged, reason))
-            return folder
-        problems[folder] = problem
-    if problems:
-        lines = "".join(f"\n  {folder}: {problem}" for folder, problem in problems.items())
-        raise UsageError(f"No checkpoint is usable; all are damaged:{lines}\n{store.remedy}")
-    return None
-
-
-class Saver:
-    """All processes call every method together. Process 0 writes; under FSDP each also writes its own rows."""
-
-    def __init__(self, state: TrainState, store: Store, runtime: Runtime, record: dict[str, Any]) -> None:
+    def __init__(self, state: TrainState, run_folder: RunFolder, runtime: Runtime, record: dict[str, Any]) -> None:
         """`record` is the content of config.json."""
-        self.state, self.store, self.runtime = state, store, runtime
-        self.config = runtime.config
-        self.writer = BackgroundWriter()
-        self._writes = runtime.is_main and not self.config.debug
-        self._record = to_json(record)
-        self._interval = self.config.checkpoint.seconds
+        self.state = state
+        self.run_folder = run_folder
+        self.runtime = runtime
+        self._config = runtime.config.checkpoint
+        self._enabled = not runtime.config.debug
+        self._config_json = to_json(record)
+        self._writer = BackgroundWriter()
+        self._interval = self._config.seconds
         self._saved_at = time.monotonic()
-        self._has_last = runtime.on_main((store.run / "last").exists)
+        self._has_last = runtime.on_main(run_folder.last.exists)
+
+    # Saving
 
     def overdue(self) -> bool:
-        """Whether this process's clock calls for a checkpoint. A failed background write is raised here."""
-        self.writer.check()
+        """Whether this process's clock calls for a checkpoint."""
         return time.monotonic() - self._saved_at >= self._interval
 
-    def save(self, *, checkpoint: bool, beaten: Sequence[str] = (), metrics: dict[str, float] | None = None) -> None:
-        """Begin writing a checkpoint with last/, and the `beaten` folders. `metrics` are the present weights'."""
-        state, counters = self.state, self.state.counters
-        if checkpoint:
-            self._saved_at = time.monotonic()
-            if counters.step != counters.health.good_step:
-                counters.health.unproven_step = counters.step
-        sharded = self.runtime.sharded
-        if self.config.debug or not (checkpoint or beaten) or not (self._writes or sharded):
+    def save(self, improved: Collection[Split] = (), metrics: Mapping[str, float] | None = None) -> None:
+        """Begin writing a checkpoint and last/, after the best weights of any split on which these have `improved`."""
+        self._saved_at = time.monotonic()
+        # Untrained weights are no result. But after a rollback to them, last/ must not keep the ones that diverged.
+        self._has_last = self._has_last or self.state.counters.step > 0
+        self._write(Save(checkpoint=True, last=self._has_last, improved=improved, metrics=metrics or {}))
+
+    def save_best(self, improved: Collection[Split], metrics: Mapping[str, float]) -> None:
+        """Begin writing the best weights alone."""
+        self._write(Save(improved=improved, metrics=metrics))
+
+    def save_initial(self) -> None:
+        """So that there is always a checkpoint to go back to."""
+        self.save()
+        self.wait()
+        self._writer.release()  # The next save may be a long way off.
+
+    def _write(self, save: Save) -> None:
+        runtime = self.runtime
+        if not self._enabled or not (runtime.is_main or runtime.sharded):
             return
+        evaluated = self.state.ema.weights()
+        exported = evaluated
+        if runtime.sharded and save.has_weights_folders:
+            self._writer.wait()  # So that there is only one gathered copy at a time.
+            exported = sharded.gather_on_main(evaluated, runtime)
 
-        run, averages = self.store.run, state.ema.weights()
-        evaluated = self._gathered(averages) if sharded and (beaten or counters.step or self._has_last) else averages
-        assets, validated = state.task.assets(), {k: v for k, v in (metrics or {}).items() if k.startswith("val/")}
-
-        def beside(**facts: Any) -> Files:
-            described = to_json({"step": counters.step, "metrics": validated, **facts})
-            return {**assets, "config.json": self._record, "weights.json": described}
-
-        # best/ goes first, so that no checkpoint ever names best weights that are not on disk.
-        folders: dict[Path, Files] = {}
-        if "best" in beaten:
-            folders[run / "best"] = {"model.safetensors": evaluated, **beside(chosen_on="val")}
-        if "best_test" in beaten:
-            folders[run / "best_test"] = {"model.safetensors": evaluated, **beside(chosen_on="test", metrics=metrics)}
-        if checkpoint:
-            averaged = bool(state.ema.averages)
-            files = {**state.files(state.model.state_dict() if averaged else averages), **beside()}
-            folders[self.store.folder(counters.step)] = files | ({"ema.safetensors": averages} if averaged else {})
-        if checkpoint and (counters.step or self._has_last):
-            folders[run / "last"] = {"model.safetensors": evaluated, **beside()}
-            self._has_last = True
-        if sharded:
-            self._write_in_parts(folders, self.store.folder(counters.step))
+        folders = folders_for(save, self.state, self.run_folder, self._config_json, evaluated, exported)
+        if runtime.sharded:
+            checkpoint = self.run_folder.checkpoint(self.state.counters.step)
+            sharded.write_in_parts(folders, checkpoint, self._writer, runtime)
         else:
-            self.writer.write(folders)
-        self.retain()
+            self._writer.write(folders)
+        self.remove_old()
 
-    def _gathered(self, weights: Tensors) -> Tensors:
-        """best/ and last/ hold the weights whole, so that they load anywhere. One tensor is on the device at a time."""
-        self.writer.wait()
-        snapshot = Snapshot()
-        for name, value in weights.items():
-            value = gathered(value)
-            snapshot |= {name: value.to("cpu", copy=True).contiguous()} if self._writes else {}
-        return snapshot
+    def remove_old(self) -> None:
+        """Once what was begun is written, keep only the newest checkpoints and the last good one."""
+        if self._enabled and self.runtime.is_main:
+            self._writer.then(self.run_folder.retain, self._config.keep, self.state.counters.health.good_step)
 
-    def _write_in_parts(self, folders: dict[Path, Files], checkpoint: Path) -> None:
-        rank, size = self.runtime.rank, self.runtime.world_size
-        token = self.runtime.on_main(lambda: secrets.token_hex(4))
-        handover = Handover(checkpoint.with_name(f".{checkpoint.name}.parts-{token}"), size, self.writer.closed)
-        own: dict[str, Tensors | bytes] = {}
-        for name, content in folders.get(checkpoint, {}).items():
-            if isinstance(content, dict) and name != "extras.safetensors":
-                own[part_name(name, rank, size)] = {
-                    k: local(v) for k, v in content.items() if is_sharded(v) or not rank
-                }
-            elif not rank:
-                own[name] = content
-
-        def store(folder: Path, files: Files) -> None:
-            if rank:
-                write_part(handover, rank, files)
-            else:
-                write_folder(folder, files, handover if folder == checkpoint else None)
-
-        self.writer.write((folders if not rank else {}) | ({checkpoint: own} if own else {}), store)
+    def raise_if_failed(self) -> None:
+        """Pass on the error of a write in the background."""
+        self._writer.check()
 
     def wait(self) -> None:
         """Until all that was begun is on disk."""
-        self.writer.wait()
+        self._writer.wait()
         self.runtime.wait_for_all()
 
-    def prove(self) -> None:
-        """The present weights gave a sane loss, and have not changed since the newest checkpoint if it is unproven."""
-        health = self.state.counters.health
-        if health.unproven_step is not None:
-            health.good_step, health.unproven_step = health.unproven_step, None
-            self.retain()
+    def close(self) -> None:
+        """A process may call this alone."""
+        self._writer.close()
 
-    def retain(self) -> None:
-        if self._writes:
-            self.writer.then(self.store.retain, self.config.checkpoint.keep, self.state.counters.health.good_step)
+    # Loading
 
-    def restore_good(self) -> None:
-        """Load the last good checkpoint, and remove those after it. Skips and rollbacks stay counted."""
-        before = self.state.counters
-        good = before.health.good_step
+    def go_back_to(self, step: int) -> None:
+        """Load the intact checkpoint at or nearest before `step`, or failing that after, and remove the later ones."""
         self.wait()
-        folder = first_whole(self.store, self.runtime, order=lambda step: (step > good, abs(step - good)))
-        if folder is None:
-            raise RunError(f"There is no checkpoint in {self.store.root} to roll back to.")
-        self.state.restore(folder)
-        counters = self.state.counters
-        counters.health.skipped, counters.health.rollbacks = before.health.skipped, before.health.rollbacks
-        counters.health.bad_in_a_row, counters.health.good_step, counters.health.unproven_step = 0, counters.step, None
-        self.runtime.on_main(lambda: self.store.remove_after(counters.step))
+        checkpoint = _first_intact(self.run_folder, self.runtime, order=lambda saved: (saved > step, abs(saved - step)))
+        if checkpoint is None:
+            raise RunError(f"There is no checkpoint in {self.run_folder.checkpoints} to roll back to.")
+        self.state.load(checkpoint)
+        self.runtime.on_main(lambda: self.run_folder.remove_after(self.state.counters.step))
+
+    def set_aside_damaged_best(self) -> None:
+        def check() -> None:
+            best = self.run_folder.best
+            damage = damage_in(best) if best.exists() else None
+            if damage:
+                self.run_folder.set_aside(best, damage)
+
+        self.wait()
+        self.runtime.on_main(check)
 
     def best(self) -> StoredWeights | None:
-        """best/, once it is written. If it is damaged or gone, the search for the best weights begins again."""
-        folder = self.store.run / "best"
+        """best/, if it is there."""
+        exists = self.runtime.on_main(self.run_folder.best.exists)
+        return StoredWeights(self.run_folder.best) if exists else None
 
-        def whole() -> bool:
-            try:
-                verify(folder)
-            except DamagedError as problem:
-                if folder.exists():
-                    self.store.set_aside(folder, problem)
-                log.warning("The best weights so far are lost; the best from here on will take their place.")
-                return False
-            return True
 
-        if self.state.counters.best.step is None or self.config.debug:
-            return None
-        self.wait()
-        if self.runtime.on_main(whole):
-            return StoredWeights(folder)
-        self.state.counters.best, self.state.counters.evaluated_step = Best(), 0
-        return None
+def latest(run_folder: RunFolder, runtime: Runtime) -> Path | None:
+    """The newest intact checkpoint, which a run needs before it has any state. Newer ones are set aside."""
+    return _first_intact(run_folder, runtime, order=lambda step: -step)
+
+
+def _first_intact(run_folder: RunFolder, runtime: Runtime, order: Callable[[int], Any]) -> Path | None:
+    """The first checkpoint, by `order` of its step, that is intact. Those before it are set aside, unless none is."""
+    damaged: dict[Path, str] = {}
+    for step in sorted(runtime.on_main(run_folder.steps), key=order):
+        checkpoint = run_folder.checkpoint(step)
+        findings = runtime.gather(damage_in(checkpoint, runtime.rank, runtime.world_size))
+        if any(findings):
+            damaged[checkpoint] = next(finding for finding in findings if finding)
+            continue
+        for folder, damage in damaged.items():
+            runtime.on_main(partial(run_folder.set_aside, folder, damage))
+        return checkpoint
+    if damaged:
+        lines = "".join(f"\n  {folder}: {damage}" for folder, damage in damaged.items())
+        raise UsageError(f"No checkpoint is usable; all are damaged:{lines}\n{run_folder.remedy}")
+    return None

@@ -6,15 +6,17 @@ import logging
 import platform
 import secrets
 import time
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from accel_trainer.checkpoint.checkpointer import first_whole
-from accel_trainer.checkpoint.storage.run_folder import Store
+from accel_trainer.checkpoint.checkpointer import latest
+from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.train_state import read_state
-from accel_trainer.config.tree import defining, differences, flag, to_tree
+from accel_trainer.config.schema import Config
+from accel_trainer.config.tree import differences, flag, to_tree, without
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json, replace_file
 from accel_trainer.io.jsonl import rows_backwards
@@ -27,76 +29,97 @@ log = logging.getLogger(__name__)
 SHARING_SECONDS = 15.0  # For a network file system to show a new file.
 
 
+class _Contents(Enum):
+    NOTHING = auto()
+    NO_RESULTS = auto()  # A run that ended before it had logged an update.
+    RESULTS = auto()
+
+
 def require_shared(run: Path, runtime: Runtime) -> None:
     """On several machines, each must see the file that process 0 leaves in the run folder."""
     if runtime.world_size == launcher.local_world_size():
         return
-    marker = run / f".shared-{runtime.on_main(lambda: secrets.token_hex(4))}"
-    created = [folder for folder in (run, *run.parents) if not folder.exists()] if runtime.is_main else []
+    token = runtime.on_main(lambda: secrets.token_hex(4))
+    marker = run / f".shared-{token}"
+    created = [folder for folder in (run, *run.parents) if not folder.exists()]
     runtime.on_main(lambda: replace_file(marker, b""))
-    deadline = time.monotonic() + min(SHARING_SECONDS, runtime.timeout)
-    while not (seen := any(file.name == marker.name for file in run.glob(".*"))) and time.monotonic() < deadline:
-        time.sleep(0.2)
-    blind = [place for place in runtime.gather(None if seen else f"{run.absolute()} on {platform.node()}") if place]
+
+    seen = _appears(marker, within=min(SHARING_SECONDS, runtime.timeout))
+    places = runtime.gather(None if seen else f"{run.absolute()} on {platform.node()}")
     if runtime.is_main:
         marker.unlink()
         with contextlib.suppress(OSError):
             for folder in created:
                 folder.rmdir()
     runtime.wait_for_all()
-    if blind:
+    if blind := [place for place in places if place]:
         raise UsageError(
             f"The nodes do not share the run folder: {blind[0]} is not process 0's. Put --out on a shared file system."
         )
 
 
-def find_checkpoint(store: Store, runtime: Runtime) -> Path | None:
+def _appears(file: Path, within: float) -> bool:
+    """By listing, because a network file system remembers for a while that a name did not exist."""
+    deadline = time.monotonic() + within
+    while file not in file.parent.glob(".*"):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.2)
+    return True
+
+
+def find_checkpoint(run_folder: RunFolder, runtime: Runtime) -> Path | None:
     """Lock the run folder, unless it is new, and return the checkpoint to resume from. None means a fresh start."""
-    if (has_results := runtime.on_main(lambda: _claim(store))) is None:
+    contents = runtime.on_main(lambda: _claim(run_folder))
+    if contents is _Contents.NOTHING:
         return None
-    folder = first_whole(store, runtime, order=lambda step: -step)
-    if not has_results and not runtime.on_main(store.damaged.exists):
-        # A run that ended before it had any result holds nothing worth keeping, and its mended command may differ.
-        return None if folder == store.folder(0) else folder
-    if folder is None:
-        raise UsageError(f"{store.run} holds a run, but no usable checkpoint. {store.remedy}")
-    return folder
+    checkpoint = latest(run_folder, runtime)
+    if contents is _Contents.NO_RESULTS and not runtime.on_main(run_folder.damaged.exists):
+        # Its initial state is not worth keeping, and its mended command may differ.
+        return None if checkpoint == run_folder.checkpoint(0) else checkpoint
+    if checkpoint is None:
+        raise UsageError(f"{run_folder.path} holds a run, but no usable checkpoint. {run_folder.remedy}")
+    return checkpoint
 
 
-def _claim(store: Store) -> bool | None:
-    """Whether the folder holds results; None if it is new."""
-    if not any(store.run.glob("*")):
-        return None
-    store.lock()
-    config = store.run / "config.json"
-    if config.exists() and not store.root.exists() and "resolved" not in read_json(config):
-        raise UsageError(f"{store.run} holds a config.json that is not a run's. Choose another --out.")
-    rows = rows_backwards(store.run / "metrics.jsonl")
-    trained = any(row["step"] or row.get("event") == "rollback" for _, row in rows)
-    return trained or any((store.run / name).exists() for name in ("best", "last"))
+def _claim(run_folder: RunFolder) -> _Contents:
+    if not any(run_folder.path.glob("*")):
+        return _Contents.NOTHING
+    run_folder.lock()
+    config = run_folder.path / "config.json"
+    if config.exists() and not run_folder.checkpoints.exists() and "resolved" not in read_json(config):
+        raise UsageError(f"{run_folder.path} holds a config.json that is not a run's. Choose another --out.")
+    rows = (row for row, _ in rows_backwards(run_folder.path / "metrics.jsonl"))
+    trained = any(row["step"] or row.get("event") == "rollback" for row in rows)
+    if trained or run_folder.best.exists() or run_folder.last.exists():
+        return _Contents.RESULTS
+    return _Contents.NO_RESULTS
 
 
 def identity(task: Task[Any], model: nn.Module, examples: int) -> dict[str, Any]:
     """What cannot change within one run."""
     config = task.config
-    tensors = {name: t for name, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
-    shapes = [(name, tuple(tensor.shape), tensor.requires_grad) for name, tensor in tensors.items()]
+    layout = sorted(
+        (name, tuple(tensor.shape), tensor.requires_grad)
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if isinstance(tensor, Tensor)
+    )
     return {
         "task": task.name,
         "seed": config.seed,
         "batch_size": config.batch_size,
         "optim": {"name": config.optim.name},
         "eval": {"metric": config.eval.metric, "mode": config.eval.mode},
-        "stage": stage_name(task),
+        "stage": stage_name(config),
         "training_examples": examples,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "parameter_layout": hashlib.sha256(repr(sorted(shapes)).encode()).hexdigest()[:12],
+        "parameter_layout": hashlib.sha256(repr(layout).encode()).hexdigest()[:12],
         **task.identity(),
     }
 
 
-def stage_name(task: Task[Any]) -> str:
-    return task.config.stage or ("finetune" if task.config.init_from else "train")
+def stage_name(config: Config) -> str:
+    return config.stage or ("finetune" if config.init_from else "train")
 
 
 def require_same_run(checkpoint: Path, now: dict[str, Any]) -> None:
@@ -109,9 +132,10 @@ def require_same_run(checkpoint: Path, now: dict[str, Any]) -> None:
         )
 
 
-def changed_settings(checkpoint: Path, task: Task[Any]) -> list[str]:
+def changed_settings(checkpoint: Path, config: Config) -> list[str]:
     """The changes that are allowed but alter the result."""
-    changed = differences(defining(read_json(checkpoint / "config.json")), defining(to_tree(task.config)))
+    before = read_json(checkpoint / "config.json")
+    changed = differences(before, without(to_tree(config), config.operational))
     return [f"{flag(key)} {change}" for key, change in changed.items()]
 
 
@@ -135,8 +159,8 @@ def announce(checkpoint: Path, step: int, total_steps: int, next_lr: float, chan
         log.warning("Changed since the checkpoint: %s.", "; ".join(changes))
     before = read_json(checkpoint / "config.json")["resolved"]["total_steps"]
     if before != total_steps and step < total_steps:
+        how = "extended" if total_steps > before else "shortened"
         log.warning(
-            "The run is %s from %d to %d updates. The schedule is laid out again over all %d, "
-            "which puts the learning rate at %.3g for update %d.",
-            *("extended" if total_steps > before else "shortened", before, total_steps, total_steps, next_lr, step + 1),
+            f"The run is {how} from {before} to {total_steps} updates. The schedule is laid out again over all "
+            f"{total_steps}, which puts the learning rate at {next_lr:.3g} for update {step + 1}."
         )

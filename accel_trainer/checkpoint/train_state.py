@@ -32,17 +32,21 @@ class TrainState:
         scaler: torch.amp.GradScaler,
         identity: dict[str, Any],
     ) -> None:
-        self.task, self.model, self.optimizer, self.scaler, self.identity = task, model, optimizer, scaler, identity
         if others := [name for name, value in model.state_dict().items() if not isinstance(value, Tensor)]:
             raise UsageError(f"The model's {others[0]} is not a tensor. Keep such values in the task's state_dict.")
+        self.task = task
+        self.model = model
+        self.optimizer = optimizer
+        self.scaler = scaler
+        self.identity = identity
         self.ema = Ema(model, task.config.ema)
         self.counters = Counters()
         self.run_id = secrets.token_hex(6)
         #: Under FSDP, this process's rows of each parameter.
         self.rows = {name: own_rows(value) for name, value in model.state_dict().items() if is_sharded(value)}
 
-    def files(self, weights: Tensors) -> Files:
-        """The files of a checkpoint, still sharing memory with the live state. `weights` is the model's state dict."""
+    def files(self, evaluated: Tensors) -> Files:
+        """The files of a checkpoint, still sharing memory with the live state. `evaluated` is `ema.weights()`."""
         extras: Tensors = {}
         document = {
             "run_id": self.run_id,
@@ -55,17 +59,20 @@ class TrainState:
         }
         files: dict[str, Tensors | bytes] = {
             "state.json": to_json(pack(document, extras)),
-            "model.safetensors": weights,
+            "model.safetensors": self.model.state_dict() if self.ema.averages else evaluated,
             "optimizer.safetensors": self.optimizer.state_dict(),
         }
-        return files | ({"extras.safetensors": extras} if extras else {})
+        if self.ema.averages:
+            files["ema.safetensors"] = evaluated
+        if extras:
+            files["extras.safetensors"] = extras
+        return files
 
-    def restore(self, folder: Path) -> None:
+    def load(self, folder: Path) -> None:
         document = read_state(folder)
         self.load_weights(read_tensors(folder / "model.safetensors", self.rows))
-        self.optimizer.load_state_dict(
-            read_tensors(folder / "optimizer.safetensors", self.rows), document.get("optimizer")
-        )
+        optimizer_tensors = read_tensors(folder / "optimizer.safetensors", self.rows)
+        self.optimizer.load_state_dict(optimizer_tensors, document.get("optimizer"))
         self.ema.load(_optional_tensors(folder / "ema.safetensors", self.rows), document["ema_updates"])
         if document["scaler"] and self.scaler.is_enabled():
             self.scaler.load_state_dict(document["scaler"])

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from accel_trainer.checkpoint.storage.folder import MANIFEST, DamagedError, current, verify
+from accel_trainer.checkpoint.storage.folder import MANIFEST, current, damage_in
+from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.storage.shards import Tensors, read_tensors, stored_as
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json
@@ -23,19 +24,13 @@ class StoredWeights:
         path = Path(path).expanduser()
         if not path.exists():
             raise UsageError(f"{path} does not exist. Give a run folder, or its best/ or last/.")
-        if path.is_file() or (path / MANIFEST).exists():
-            choices = [path.parent if path.is_file() else path]
-        else:
-            choices = [current(path / "best"), current(path / "last")]
-        folder = next((folder for folder in choices if folder.is_dir()), None)
-        if folder is None or not (folder / "config.json").exists():
+        folder = _weights_folder(path)
+        if not (folder / "config.json").exists():
             raise UsageError(f"{path} holds no trained weights. Give a run folder, or its best/ or last/.")
-        try:
-            verify(folder)
-        except DamagedError as problem:
+        if damage := damage_in(folder):
             raise UsageError(
-                f"{folder} is damaged: {problem}. `accel-trainer verify RUN` lists the folders to name in its place."
-            ) from None
+                f"{folder} is damaged: {damage}. `accel-trainer verify RUN` lists the folders to name in its place."
+            )
         return cls(folder)
 
     @property
@@ -51,3 +46,13 @@ class StoredWeights:
         """The weights that were evaluated: in a checkpoint with a moving average, the average."""
         averaged = self.folder / "ema.safetensors"
         return read_tensors(averaged if stored_as(averaged) else self.folder / "model.safetensors", rows)
+
+
+def _weights_folder(path: Path) -> Path:
+    if path.is_file():
+        return path.parent
+    if (path / MANIFEST).exists():
+        return path
+    run_folder = RunFolder(path)
+    best = current(run_folder.best)
+    return best if best.is_dir() else current(run_folder.last)

@@ -7,19 +7,20 @@ from typing import Any
 
 from torch import nn
 
-from accel_trainer.checkpoint.storage.folder import MANIFEST, DamagedError, current, verify
-from accel_trainer.checkpoint.storage.run_folder import Store
+from accel_trainer.checkpoint.storage.folder import MANIFEST, current, damage_in
+from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.storage.shards import stored_as
 from accel_trainer.checkpoint.weights import StoredWeights
 from accel_trainer.data.loader import get_dataset
 from accel_trainer.errors import RunError, UsageError
 from accel_trainer.io.files import finite, read_json, writing
-from accel_trainer.loop.evaluation import Evaluation, inference
+from accel_trainer.loop.evaluation import Evaluation
 from accel_trainer.reporting.console import start_logging
 from accel_trainer.runtime import launcher
 from accel_trainer.runtime.failures import FailureWatch
+from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.runtime import Runtime
-from accel_trainer.task import Progress, Split, Task
+from accel_trainer.task import Progress, Task
 
 log = logging.getLogger(__name__)
 
@@ -28,21 +29,17 @@ def evaluate(task: Task[Any], weights: StoredWeights, other_data: str | None) ->
     """Print, as JSON, the metrics on the validation and test splits, or on all of `other_data`."""
     runtime = _start(task)
     with FailureWatch(runtime):
-        task.load_assets(weights.folder, training=False)
-        if other_data is not None:
-            task.score_on(other_data)
-        model = _load_model(task, weights, runtime)
-        config, step = task.config, weights.record["step"]
-        asked = config.micro_batch_size
-        trained_at = read_json(weights.folder / "config.json")["resolved"]["micro_batch_size"]
-        batch_size = config.eval.batch_size or task.eval_batch_size(asked if isinstance(asked, int) else trained_at)
-        evaluation = Evaluation(task, model, runtime, batch_size)
-        splits: list[Split] = ["val", "test"]
+        model = _load_model(task, weights, runtime, other_data)
+        evaluation = Evaluation(task, model, runtime, _eval_batch_size(task, weights))
+        step = weights.record["step"]
+        progress = Progress(step, epoch=0, total_steps=step)
         metrics: dict[str, float] = {}
-        for split in splits:
-            if (dataset := get_dataset(task, split)) is not None:
-                scores = evaluation.score(split, dataset, Progress(step, 0, step), config.eval.max_examples)
-                metrics |= scores.metrics if scores else {}
+        for split in ("val", "test"):
+            dataset = get_dataset(task, split)
+            if dataset is not None:
+                scores = evaluation.score(split, dataset, progress, task.config.eval.max_examples)
+                assert scores is not None  # Nothing interrupts it.
+                metrics |= scores.metrics
         if not metrics:
             raise UsageError("This run has no validation or test data. Name some with --data.path.")
         if runtime.is_main:
@@ -50,33 +47,38 @@ def evaluate(task: Task[Any], weights: StoredWeights, other_data: str | None) ->
         runtime.wait_for_all()
 
 
+def _eval_batch_size(task: Task[Any], weights: StoredWeights) -> int:
+    micro_batch_size = task.config.micro_batch_size
+    if not isinstance(micro_batch_size, int):
+        micro_batch_size = read_json(weights.folder / "config.json")["resolved"]["micro_batch_size"]
+    return task.config.eval.batch_size or task.eval_batch_size(micro_batch_size)
+
+
 def predict(task: Task[Any], weights: StoredWeights, argv: list[str]) -> None:
-    runtime = _start(task)
-    task.load_assets(weights.folder, training=False)
-    model = _load_model(task, weights, runtime)
+    model = _load_model(task, weights, _start(task))
     with inference(model):
         task.predict(model, argv)
 
 
 def export(task: Task[Any], weights: StoredWeights, folder: Path, argv: list[str]) -> None:
-    if folder.is_file() or any((folder / name).exists() for name in (MANIFEST, "checkpoints")):
+    if folder.is_file() or (folder / MANIFEST).exists() or RunFolder(folder).checkpoints.exists():
         raise UsageError(f"--to {folder} is a file, or holds a run's own files. Name another folder.")
-    task.config.device, task.config.precision = "cpu", "fp32"
-    runtime = _start(task)
-    task.load_assets(weights.folder, training=False)
-    model = _load_model(task, weights, runtime)
+    model = _load_model(task, weights, _start(task))
     with inference(model), writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         task.export(model, folder, argv)
 
 
 def _start(task: Task[Any]) -> Runtime:
-    start_logging(is_main=launcher.rank() == 0).to_stderr = True
-    task.config.compile, task.config.parallel = "off", "ddp"
+    start_logging(is_main=launcher.rank() == 0, to_stderr=True)  # Standard output is for the result.
     return Runtime(task.config)
 
 
-def _load_model(task: Task[Any], weights: StoredWeights, runtime: Runtime) -> nn.Module:
+def _load_model(task: Task[Any], weights: StoredWeights, runtime: Runtime, other_data: str | None = None) -> nn.Module:
+    """The task's mode is settled here, before it is asked for anything."""
+    task.load_assets(weights.folder, training=False)
+    if other_data is not None:
+        task.score_on(other_data)
     model = task.build_model()
     task.load_weights(model, weights.tensors())
     runtime.prepare(model)
@@ -88,20 +90,27 @@ def _load_model(task: Task[Any], weights: StoredWeights, runtime: Runtime) -> nn
 
 def verify_run(run: Path) -> None:
     """Check every checkpoint, best/ and last/ against their checksums, changing nothing."""
-    store = Store(run)
-    named = [folder for name in ("best", "best_test", "last") if (folder := current(run / name)).exists()]
-    folders = [*map(store.folder, store.steps()), *named] or [run] * bool(stored_as(run / "model.safetensors"))
-    if not folders:
-        raise UsageError(f"{run} holds no checkpoints or weights. Give a run folder.")
+    folders = _stored_folders(run)
     damaged = 0
     for folder in folders:
-        try:
-            verify(folder)
-        except DamagedError as problem:
-            if folder.exists():  # A live run may have just removed it.
-                damaged += 1
-                print(f"DAMAGED  {folder}: {problem}")
-        else:
+        damage = damage_in(folder)
+        if damage is None:
             print(f"ok       {folder}")
+        elif folder.exists():  # A live run may have just removed it.
+            damaged += 1
+            print(f"DAMAGED  {folder}: {damage}")
     if damaged:
         raise RunError(f"{damaged} of {len(folders)} folders are damaged.")
+
+
+def _stored_folders(path: Path) -> list[Path]:
+    """Those of a run, or `path` itself if it is one of them."""
+    run = RunFolder(path)
+    checkpoints = [run.checkpoint(step) for step in run.steps()]
+    weights = [current(folder) for folder in (run.best, run.best_test, run.last)]
+    folders = checkpoints + [folder for folder in weights if folder.exists()]
+    if folders:
+        return folders
+    if stored_as(path / "model.safetensors"):
+        return [path]
+    raise UsageError(f"{path} holds no checkpoints or weights. Give a run folder.")

@@ -1,25 +1,19 @@
 """The command line. Heavy libraries load only after the flags have been read."""
 
-import importlib
 import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from accel_trainer.errors import RunError, UsageError
+from accel_trainer.cli.recipes import RECIPES, load_recipe
+from accel_trainer.errors import INTERRUPTED_STATUS, RunError, UsageError
 from accel_trainer.io.text import printable
 from accel_trainer.runtime import launcher
 
-#: For each recipe, its settings in accel_trainer.tasks.NAME.config and its task in accel_trainer.tasks.NAME.task.
-RECIPES = {
-    "lm": ("LanguageModelConfig", "LanguageModelTask"),
-    "traffic": ("TrafficConfig", "TrafficTask"),
-    "detection": ("DetectionConfig", "DetectionTask"),
-}
 RUN_COMMANDS = ("evaluate", "predict", "export", "report", "verify")
+HELP_FLAGS = ("-h", "--help")
 
 HELP = """\
 usage: accel-trainer COMMAND ...
@@ -65,31 +59,26 @@ def _as_a_command() -> Iterator[None]:
         print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(INTERRUPTED_STATUS)
 
 
 def _dispatch(argv: list[str]) -> None:
     command, *rest = argv or ["--help"]
     if command in RECIPES:
         _train(command, rest)
-    elif command in ("-h", "--help") or rest[:1] in (["-h"], ["--help"]):
+    elif command in HELP_FLAGS or (rest and rest[0] in HELP_FLAGS):
         print(HELP)
     elif command not in RUN_COMMANDS:
-        from accel_trainer.config.tree import suggestion
+        from accel_trainer.config.validation import suggestion
 
         hint = suggestion(command, [*RECIPES, *RUN_COMMANDS])
         raise UsageError(f"Unknown command '{command}'.{hint or ' `accel-trainer --help` lists them.'}")
-    elif not rest or (command == "verify" and len(rest) > 1):
+    elif not rest:
         raise UsageError(f"`accel-trainer {command}` takes one run folder first. See `accel-trainer --help`.")
-    elif command == "report":
-        _report(rest)
     else:
-        _use_run(command, Path(rest[0]).expanduser(), rest[1:])
+        from accel_trainer.cli import subcommands
 
-
-def load_recipe(recipe: str, part: str) -> Any:
-    module = importlib.import_module(f"accel_trainer.tasks.{recipe}.{part}")
-    return getattr(module, RECIPES[recipe][part == "task"])
+        subcommands.dispatch(argv)
 
 
 def _train(recipe: str, argv: list[str]) -> None:
@@ -99,54 +88,3 @@ def _train(recipe: str, argv: list[str]) -> None:
     from accel_trainer.loop.trainer import train
 
     train(load_recipe(recipe, "task")(config))
-
-
-def _report(argv: list[str]) -> None:
-    from accel_trainer.config.flags import take_option
-    from accel_trainer.reporting.html.page import write_comparison, write_report
-
-    to, runs = take_option(argv, "--to"), [Path(word).expanduser() for word in argv]
-    if not runs or (to is not None and not to.endswith((".html", ".htm"))):
-        raise UsageError("`accel-trainer report` takes run folders, and perhaps --to FILE.html.")
-    if to is None and len(runs) == 1:
-        write_report(runs[0])
-        print(runs[0] / "report.html")
-    else:
-        write_comparison(runs, path := Path(to or "comparison.html").expanduser())
-        print(path)
-
-
-def _use_run(command: str, run: Path, argv: list[str]) -> None:
-    from accel_trainer.checkpoint.weights import StoredWeights
-    from accel_trainer.cli import commands
-    from accel_trainer.config.flags import parse, take_option
-
-    if command == "verify":
-        commands.verify_run(run)
-        return
-    weights = StoredWeights.open(run)
-    if (recipe := weights.task_name) not in RECIPES:
-        raise UsageError(
-            f"{run} was trained by the task '{recipe}', which is not built in. Load it from your own code."
-        )
-    other_data = take_option(argv, "--data.path")
-    flags = argv
-    if command != "evaluate":  # The rest of the line is the task's own.
-        flags = ["--trust-code"] * ("--trust-code" in argv)
-        argv = [word for word in argv if word != "--trust-code"]
-        for name in ("--model.name", "--device", "--precision", "--threads"):
-            flags += [] if (value := take_option(argv, name)) is None else [name, value]
-    # How the run was trained says nothing about this machine, or about how much of a split to score.
-    reset = ["--device=auto", "--precision=auto", "--threads=None", "--workers=0", "--eval.max-examples=None"]
-    config = parse(
-        load_recipe(recipe, "config"), reset + flags, f"accel-trainer {command} RUN", weights.folder / "config.json"
-    )
-    task = load_recipe(recipe, "task")(config)
-    if command == "evaluate":
-        commands.evaluate(task, weights, other_data)
-    elif command == "predict":
-        commands.predict(task, weights, argv)
-    elif (folder := take_option(argv, "--to")) is None:
-        raise UsageError("`accel-trainer export RUN` needs --to DIR, the folder to write.")
-    else:
-        commands.export(task, weights, Path(folder).expanduser(), argv)

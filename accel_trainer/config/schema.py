@@ -1,5 +1,6 @@
 """The settings that every task shares. Each field is a flag, and its docstring is the flag's help."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, Literal
 
@@ -47,7 +48,7 @@ class ScheduleConfig:
     """The learning rate over time."""
 
     name: Literal["constant", "cosine", "linear", "hold-decay", "multistep"] = "hold-decay"
-    """What follows the warm-up."""
+    """What follows the warm-up. hold-decay is WSD: stable, then a linear decay."""
     warmup: Span = "2%"
     """Length of the linear warm-up: updates, epochs (1ep) or a share of the run (2%)."""
     decay: Span = "70%"
@@ -129,7 +130,7 @@ class LogConfig:
     tensorboard: bool = False
     """Also write TensorBoard events, under the run folder."""
     peak_tflops: Positive | None = None
-    """One process's peak TFLOP/s, for train/share_of_peak. Default: known for common GPUs in 16 bits."""
+    """One process's peak TFLOP/s, for train/share_of_peak (MFU). Default: known for common GPUs in 16 bits."""
 
 
 @dataclass
@@ -156,6 +157,8 @@ class Config:
     inherited: ClassVar[tuple[str, ...]] = ("model",)
     #: Settings that name files. A run stores them as absolute paths, so that it can be opened from anywhere.
     paths: ClassVar[tuple[str, ...]] = ("init_from",)
+    #: Settings that may name code as `module:factory`, which then needs the word of the command line.
+    factories: ClassVar[tuple[str, ...]] = ("model.name",)
     #: Settings and sections that say where and how a run executes, and not what it computes.
     operational: ClassVar[tuple[str, ...]] = (
         *("out", "micro_batch_size", "compile", "parallel", "device", "threads", "workers", "deterministic"),
@@ -216,27 +219,19 @@ class Config:
 
     def check(self) -> None:
         """Raise UsageError for what the field types cannot express. Subclasses add their own rules."""
-        spans = [
-            ("--duration", self.duration),
-            ("--schedule.warmup", self.schedule.warmup),
-            ("--schedule.decay", self.schedule.decay),
-            ("--eval.every", self.eval.every),
-            ("--log.every", self.log.every),
-            ("--checkpoint.every", None if is_time(self.checkpoint.every) else self.checkpoint.every),
-            *(("--schedule.milestones", milestone) for milestone in self.schedule.milestones),
-        ]
-        times = [
-            ("--time-limit", self.time_limit),
-            ("--checkpoint.interval", self.checkpoint.interval),
-            ("--timeout", self.timeout),
-        ]
-        for values, parse in ((spans, parse_span), (times, parse_seconds)):
-            for flag, value in values:
-                try:
-                    if value is not None:
-                        parse(str(value))
-                except ValueError as error:
-                    raise UsageError(f"{flag} {value}: {error}.") from None
+        _check_spelling("--duration", self.duration, parse_span)
+        _check_spelling("--schedule.warmup", self.schedule.warmup, parse_span)
+        _check_spelling("--schedule.decay", self.schedule.decay, parse_span)
+        _check_spelling("--eval.every", self.eval.every, parse_span)
+        _check_spelling("--log.every", self.log.every, parse_span)
+        if not is_time(self.checkpoint.every):
+            _check_spelling("--checkpoint.every", self.checkpoint.every, parse_span)
+        for milestone in self.schedule.milestones:
+            _check_spelling("--schedule.milestones", milestone, parse_span)
+        if self.time_limit is not None:
+            _check_spelling("--time-limit", self.time_limit, parse_seconds)
+        _check_spelling("--checkpoint.interval", self.checkpoint.interval, parse_seconds)
+        _check_spelling("--timeout", self.timeout, parse_seconds)
 
         if parse_seconds(self.timeout) < 2:
             raise UsageError(f"--timeout {self.timeout}: expected 2s or more.")
@@ -245,3 +240,10 @@ class Config:
             raise UsageError(f"--duration {self.duration}: expected at least one update, such as 500 or 3ep.")
         if (self.schedule.name == "multistep") != bool(self.schedule.milestones):
             raise UsageError("--schedule.name multistep and --schedule.milestones go together; give both or neither.")
+
+
+def _check_spelling(flag: str, value: Span, parse: Callable[[str], object]) -> None:
+    try:
+        parse(str(value))
+    except ValueError as error:
+        raise UsageError(f"{flag} {value}: {error}.") from None

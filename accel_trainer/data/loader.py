@@ -1,101 +1,123 @@
 """Fetching batches: in this process or in workers, and ahead of time on a GPU."""
 
-import itertools
 import sys
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader
-from torch.utils.data._utils.pin_memory import pin_memory
 
-from accel_trainer.data.order import ExampleOrder, example_seeds, seed_globals
+from accel_trainer.data.order import ExampleOrder, example_seeds
 from accel_trainer.errors import UsageError
+from accel_trainer.io.splits import Split
 from accel_trainer.plan import Plan
+from accel_trainer.runtime import compat
 from accel_trainer.runtime.runtime import Runtime
+from accel_trainer.runtime.seeding import derive_seed, seed_globals
 from accel_trainer.runtime.stopping import follow_trainer
-from accel_trainer.task import Batch, BatchDataset, Dataset, Draw, Split, Stream, Task
+from accel_trainer.task import Batch, BatchDataset, Dataset, Draw, Stream, Task
+
+
+class MicroBatch(NamedTuple):
+    draw: Draw
+    batch: Batch
+
+    @property
+    def forward_seed(self) -> int:
+        """For dropout, and whatever else the model draws."""
+        return derive_seed(int(self.draw.seeds[0]), "forward")
 
 
 def get_dataset(task: Task[Any], split: Split) -> Dataset | None:
     """The task's split, if it has any examples."""
     dataset = task.dataset(split)
-    if dataset is not None and not hasattr(dataset, "__len__"):
+    if dataset is None:
+        return None
+    if not hasattr(dataset, "__len__"):
         raise UsageError(f"The {split} data set has no length. Give a map-style data set, with __len__.")
-    return dataset if dataset is not None and len(dataset) else None
+    return dataset if len(dataset) else None
 
 
 def training_draws(plan: Plan, seed: int, rank: int, step: int, position: int) -> Iterator[Draw]:
     """One process's micro-batches, from the update that follows `step` and begins at `position`."""
     order = ExampleOrder(plan.examples, seed)
-    size, share = plan.micro_batch_size, plan.share
-    for update, first in zip(range(step, plan.total_steps), itertools.count(position, plan.batch_size)):
-        for start in range(first + rank * share, first + (rank + 1) * share, size):
-            positions = np.arange(start, start + size)
-            seeds = example_seeds(seed, "train", positions)
-            indices = positions if plan.endless else order.indices(start, start + size)
-            yield Draw(indices, positions // plan.examples, seeds, plan.progress(update))
+    for update in range(step, plan.total_steps):
+        first = position + rank * plan.share
+        for start in range(first, first + plan.share, plan.micro_batch_size):
+            stop = start + plan.micro_batch_size
+            positions = np.arange(start, stop)
+            yield Draw(
+                indices=positions if plan.endless else order.indices(start, stop),
+                epochs=positions // plan.examples,
+                seeds=example_seeds(seed, "train", positions),
+                progress=plan.progress(update),
+            )
+        position += plan.batch_size
 
 
-class _Fetcher(torch.utils.data.Dataset[tuple[Draw, Batch]]):
+def load(
+    task: Task[Any], dataset: Dataset, draws: Iterable[Draw], runtime: Runtime
+) -> Generator[MicroBatch, None, None]:
+    """Each draw with its batch, on the device. Close the generator to end its workers."""
+    fetcher = _Fetcher(task, dataset)
+    cuda = runtime.device.type == "cuda"
+    if not task.config.workers or isinstance(dataset, Stream):  # A worker's cursor could not be saved.
+        fetched = (fetcher[draw] for draw in draws)
+        if cuda:
+            yield from _prefetch(map(compat.pin_memory, fetched), runtime.device)
+        else:
+            yield from fetched
+        return
+
+    loader = DataLoader(
+        fetcher,
+        batch_size=None,
+        sampler=draws,
+        collate_fn=_unchanged,
+        num_workers=task.config.workers,
+        worker_init_fn=follow_trainer,
+        multiprocessing_context="fork" if sys.platform == "linux" else None,  # Shares the data, and starts at once.
+        pin_memory=cuda,
+        generator=torch.Generator(),  # Or it would draw a seed from the global one.
+    )
+    from_workers = iter(loader)
+    try:
+        yield from _prefetch(from_workers, runtime.device) if cuda else from_workers
+    finally:
+        compat.end_workers(from_workers)
+
+
+class _Fetcher(torch.utils.data.Dataset[MicroBatch]):
     def __init__(self, task: Task[Any], dataset: Any) -> None:
-        self.task, self.dataset = task, dataset
+        self.task = task
+        self.dataset = dataset
 
-    def __getitem__(self, draw: Draw) -> tuple[Draw, Batch]:
+    def __getitem__(self, draw: Draw) -> MicroBatch:
         if isinstance(self.dataset, BatchDataset):
-            return draw, self.dataset.batch(draw)
+            return MicroBatch(draw, self.dataset.batch(draw))
         examples = []
         for index, seed in zip(draw.indices.tolist(), draw.seeds.tolist(), strict=True):
             seed_globals(seed)
             examples.append(self.dataset[index])
-        return draw, self.task.collate(examples)
+        return MicroBatch(draw, self.task.collate(examples))
 
 
 def _unchanged(item: Any) -> Any:
     return item
 
 
-def load(
-    task: Task[Any], dataset: Dataset, draws: Iterable[Draw], runtime: Runtime
-) -> Generator[tuple[Draw, Batch], None, None]:
-    """Each draw with its batch, on the device. Close the generator to end its workers."""
-    fetcher, cuda = _Fetcher(task, dataset), runtime.device.type == "cuda"
-    if not task.config.workers or isinstance(dataset, Stream):  # A worker's cursor could not be saved.
-        fetched: Iterator[tuple[Draw, Batch]] = map(fetcher.__getitem__, draws)
-        yield from _prefetch(((d, pin_memory(b)) for d, b in fetched), runtime.device) if cuda else fetched
-        return
-    workers: Any = iter(
-        DataLoader(
-            fetcher,
-            batch_size=None,
-            sampler=draws,
-            collate_fn=_unchanged,
-            num_workers=task.config.workers,
-            worker_init_fn=follow_trainer,
-            multiprocessing_context="fork" if sys.platform == "linux" else None,  # Shares the data, and starts at once.
-            pin_memory=cuda,
-            generator=torch.Generator(),
-        )
-    )
-    try:
-        yield from _prefetch(workers, runtime.device) if cuda else workers
-    finally:
-        workers._shutdown_workers()
-        for worker in workers._workers:  # One that is stuck in an example ignores the SIGTERM it was just sent.
-            worker.kill()
-
-
-def _prefetch(fetched: Iterable[tuple[Draw, Batch]], device: torch.device) -> Iterator[tuple[Draw, Batch]]:
+def _prefetch(fetched: Iterable[MicroBatch], device: torch.device) -> Iterator[MicroBatch]:
     """Copy each batch on a side stream while the one before it is in use."""
-    side, main = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+    side = torch.cuda.Stream(device)
+    main = torch.cuda.current_stream(device)
     ready = None
     for draw, batch in fetched:
         # Memory that the side stream reuses may belong to a batch that the main stream is still reading.
         side.wait_stream(main)
         with torch.cuda.stream(side):
-            copied = draw, send_to_device(batch, device, non_blocking=True)
+            copied = MicroBatch(draw, send_to_device(batch, device, non_blocking=True))
         if ready is not None:
             yield ready
         main.wait_stream(side)

@@ -1,47 +1,18 @@
-"""The endless order of examples, and all randomness, as functions of the seed and a position.
+"""The endless order of examples, and the seed of each, as functions of the run's seed and a position.
 
 Nothing here comes from a library's generator, whose stream may change with its version. Stored runs depend on
 every constant in this file.
 """
 
-import hashlib
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-_ROUNDS = 12
-_BLOCK = 8192
+from accel_trainer.runtime.seeding import derive_seed
 
-
-def derive_seed(*keys: int | str) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest(), "little")
-
-
-def seed_globals(seed: int, device: torch.device | None = None) -> None:
-    """Seed Python, NumPy and torch, and the device's generator if one is given."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    if device is not None and device.type == "cuda":
-        torch.cuda.manual_seed(seed)
-
-
-@contextmanager
-def own_randomness(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the global generators, and afterwards give the caller theirs back."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([device] if device is not None and device.type == "cuda" else []):
-            seed_globals(seed, device)
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+_FEISTEL_ROUNDS = 12
+_LOOK_AHEAD = 8192  # Positions that are permuted at a time.
 
 
 def _mix(x: NDArray[Any]) -> NDArray[Any]:
@@ -62,14 +33,16 @@ class ExampleOrder:
     """
 
     def __init__(self, size: int, seed: int) -> None:
-        self.size, self.seed = size, seed
+        self.size = size
+        self.seed = seed
         self._half_bits = max(2, ((size - 1).bit_length() + 1) // 2)
         self._start = 0
         self._block: NDArray[np.int64] = np.empty(0, np.int64)
 
     def indices(self, start: int, stop: int) -> NDArray[np.int64]:
         if start < self._start or stop > self._start + len(self._block):
-            self._start, self._block = start, self._permute(np.arange(start, max(stop, start + _BLOCK)))
+            self._start = start
+            self._block = self._permute(np.arange(start, max(stop, start + _LOOK_AHEAD)))
         return self._block[start - self._start : stop - self._start]
 
     def _permute(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -85,9 +58,9 @@ class ExampleOrder:
 
     def _feistel(self, values: NDArray[Any], keys: NDArray[Any]) -> NDArray[Any]:
         mask = np.uint64(2**self._half_bits - 1)
-        left: NDArray[Any]
-        right: NDArray[Any]
-        left, right = values >> self._half_bits, values & mask
-        for round_ in range(_ROUNDS):
-            left, right = right, (left + _mix(keys + (right << 8) + np.uint64(round_))) & mask
+        left: NDArray[Any] = values >> self._half_bits
+        right: NDArray[Any] = values & mask
+        for round_ in range(_FEISTEL_ROUNDS):
+            scrambled = _mix(keys + (right << 8) + np.uint64(round_))
+            left, right = right, (left + scrambled) & mask
         return (left << self._half_bits) | right

@@ -33,7 +33,8 @@ def built_once(kind: str, key: object, build: Callable[[Path], None]) -> Path:
     Other processes wait on a file lock and not in a collective, so no timeout applies. If the builder is killed,
     the next in line begins again.
     """
-    folder = cache_folder() / f"{kind}-{hashlib.sha256(ascii(key).encode()).hexdigest()[:24]}"
+    digest = hashlib.sha256(ascii(key).encode()).hexdigest()
+    folder = cache_folder() / f"{kind}-{digest[:24]}"
     if folder.is_dir():
         return folder
     aside = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")

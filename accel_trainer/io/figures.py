@@ -13,7 +13,8 @@ def new_figure(width: float, height: float) -> Any:
 
 
 def to_png(figure: Any) -> bytes:
+    content = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure.savefig(content := io.BytesIO(), format="png", dpi=100)
+        figure.savefig(content, format="png", dpi=100)
     return content.getvalue()

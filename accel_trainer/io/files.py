@@ -13,7 +13,8 @@ from accel_trainer.errors import RunError, UsageError
 from accel_trainer.io.text import read_text
 
 MAX_JSON_BYTES = 64 * 2**20
-MAX_DEPTH, MAX_FOLDERS = 32, 200_000
+MAX_DEPTH = 32
+MAX_FOLDERS = 200_000
 CLUTTER = ("desktop.ini", "thumbs.db")
 
 
@@ -59,19 +60,26 @@ def walk(root: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.")
 
-    above: dict[Path, set[Path]] = {}  # Where each folder and its parents really are, to end a loop of links.
-    for name, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        folder = Path(name)
-        real, parents = folder.resolve(), above.get(folder.parent, set())
-        if real in parents or (".lock" in names and "checkpoints" in subfolders):
+    real_paths: dict[Path, set[Path]] = {}  # Where each folder and its parents really are, to end a loop of links.
+    for folder_name, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        folder = Path(folder_name)
+        real_path = folder.resolve()
+        parents = real_paths.get(folder.parent, set())
+        is_a_run = ".lock" in names and "checkpoints" in subfolders
+        if real_path in parents or is_a_run:
             subfolders.clear()
             continue
-        above[folder] = parents | {real}
-        if len(parents) > MAX_DEPTH or len(above) > MAX_FOLDERS:
+        real_paths[folder] = parents | {real_path}
+        if len(parents) > MAX_DEPTH or len(real_paths) > MAX_FOLDERS:
             raise UsageError(f"{root} has over {MAX_FOLDERS:,} folders, or over {MAX_DEPTH} levels. Name a part of it.")
+
         subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name != "__MACOSX")
-        files = (folder / name for name in sorted(names) if not name.startswith(".") and name.lower() not in CLUTTER)
-        yield from (file for file in files if file.is_file() or not file.exists())  # A broken link is reported later.
+        for name in sorted(names):
+            if name.startswith(".") or name.lower() in CLUTTER:
+                continue
+            file = folder / name
+            if file.is_file() or not file.exists():  # A broken link is reported by whoever opens it.
+                yield file
 
 
 def finite(value: Any) -> Any:

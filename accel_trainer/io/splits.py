@@ -7,12 +7,16 @@ from typing import Literal
 Split = Literal["train", "val", "test"]
 
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
-_WORDS = dict(zip(SPLITS, ("train(ing|val)?", "val(id|idation)?|dev", "test(ing)?"), strict=True))
+_SPELLINGS: dict[Split, str] = {
+    "train": "train|training|trainval",
+    "val": "val|valid|validation|dev",
+    "test": "test|testing",
+}
 
 
 @cache
 def named_split(name: str) -> Split | None:
     """The split that a name like `valid`, `Train` or `instances_val2017` means, if it means just one."""
     words = re.findall(r"[a-z]+", name.lower().replace("test-dev", "test"))
-    found = [split for split, pattern in _WORDS.items() if any(re.fullmatch(pattern, word) for word in words)]
+    found = [split for split, spellings in _SPELLINGS.items() if any(re.fullmatch(spellings, word) for word in words)]
     return found[0] if len(found) == 1 else None

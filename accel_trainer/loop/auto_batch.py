@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 USABLE = 0.85  # The rest is for fragmentation, and for batches that need more than the ones that were tried.
 STATES = 3  # Copies of the trained weights that come later: two for the optimizer, and one for an average.
+GIB = 2**30
 
 
 class GpuMemory:
@@ -27,7 +29,8 @@ class GpuMemory:
     def capacity(self) -> float | None:
         if self.device.type != "cuda":
             return None
-        return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+        free, _ = torch.cuda.mem_get_info(self.device)
+        return free + torch.cuda.memory_reserved(self.device)
 
     def peak(self, work: Callable[[], None]) -> float:
         torch.cuda.reset_peak_memory_stats(self.device)
@@ -35,46 +38,75 @@ class GpuMemory:
         return torch.cuda.max_memory_allocated(self.device)
 
 
+class _Trial(NamedTuple):
+    size: int
+    peak: float  # Bytes.
+
+
 def fitting_micro_batch(step: Step, data: Dataset, plan: Plan) -> int:
     """Sizes are tried from the smallest up, each only if those before say that it will fit on every process.
 
     Running out of memory on one process would leave the others waiting in a collective.
     """
-    runtime, task, share = step.runtime, step.task, plan.share
+    runtime = step.runtime
     memory = GpuMemory(runtime.device)
-    if (capacity := memory.capacity()) is None:
+    capacity = memory.capacity()
+    if capacity is None:
         return plan.micro_batch_size
-    weights = sum(local(parameter).nbytes for parameter in step.optimizer.parameters)
-    room = USABLE * capacity - STATES * weights
-    task_state, scaler_state = copy.deepcopy(task.state_dict()), runtime.scaler.state_dict()
+    weight_bytes = sum(local(parameter).nbytes for parameter in step.optimizer.parameters)
+    room = USABLE * capacity - STATES * weight_bytes
+    sizes = _possible_sizes(step, plan.share)
+    scaler_state = runtime.scaler.state_dict()
 
-    def attempt(size: int) -> None:
-        places = np.arange(size)
-        draw = Draw(places % len(data), places * 0, example_seeds(0, "train", places), plan.progress(0))
-        # Two passes, because the second also holds the gradients of the first.
-        step.discard(step.measure(load(task, data, [draw, draw], runtime), 2))
-        task.load_state_dict(copy.deepcopy(task_state))
+    def trial(size: int) -> _Trial:
+        return _Trial(size, memory.peak(lambda: _dry_run(step, data, plan, size)))
 
-    # BatchNorm may refuse a single example.
-    least = 2 if share > 1 and any("BatchNorm" in type(module).__name__ for module in step.wrapped.modules()) else 1
-    sizes = [size for size in range(least, share + 1) if share % size == 0]
     with torch.compiler.set_stance("force_eager"):
-        tried = [(0, memory.peak(lambda: None)), (sizes[0], memory.peak(lambda: attempt(sizes[0])))]
-        while larger := [size for size in sizes if size > tried[-1][0]]:
-            (before, low), (size, high) = tried[-2:]
-            near = [n for n in larger if n <= 2 * size] or larger[:1]
-            # The first rise includes the gradients, which do not grow with the batch.
-            slope = max(0, high - low - weights * (before == 0)) / (size - before)
-            too_large = runtime.any(*(high + slope * (n - size) > room for n in near))
-            if not (fitting := [n for n, large in zip(near, too_large, strict=True) if not large]):
+        # With no examples there would still be the gradients.
+        previous = _Trial(0, memory.peak(lambda: None) + weight_bytes)
+        largest = trial(sizes[0])
+        while largest.size < sizes[-1]:
+            candidates = _next_sizes(sizes, largest.size)
+            too_large = runtime.any(*(_expected_peak(previous, largest, size) > room for size in candidates))
+            fitting = [size for size, refused in zip(candidates, too_large, strict=True) if not refused]
+            if not fitting:
                 break
-            peak = memory.peak(lambda: attempt(fitting[-1]))
-            if runtime.any(peak > room)[0]:
+            tried = trial(fitting[-1])
+            (over,) = runtime.any(tried.peak > room)
+            if over:
                 break
-            tried.append((fitting[-1], peak))
+            previous, largest = largest, tried
+
     runtime.scaler.load_state_dict(scaler_state)
-    log.info("Micro-batches of %d fit, in %.1f of %.1f GiB.", tried[-1][0], tried[-1][1] / 2**30, capacity / 2**30)
-    return tried[-1][0]
+    log.info("Micro-batches of %d fit, in %.1f of %.1f GiB.", largest.size, largest.peak / GIB, capacity / GIB)
+    return largest.size
+
+
+def _possible_sizes(step: Step, share: int) -> list[int]:
+    has_batch_norm = any("BatchNorm" in type(module).__name__ for module in step.wrapped.modules())
+    least = 2 if has_batch_norm and share > 1 else 1  # BatchNorm may refuse a single example.
+    return [size for size in range(least, share + 1) if share % size == 0]
+
+
+def _next_sizes(sizes: list[int], current: int) -> list[int]:
+    """Those up to twice the current one, or else the next."""
+    larger = [size for size in sizes if size > current]
+    return [size for size in larger if size <= 2 * current] or larger[:1]
+
+
+def _expected_peak(previous: _Trial, latest: _Trial, size: int) -> float:
+    per_example = max(0, latest.peak - previous.peak) / (latest.size - previous.size)
+    return latest.peak + per_example * (size - latest.size)
+
+
+def _dry_run(step: Step, data: Dataset, plan: Plan, size: int) -> None:
+    """Two passes, because the second also holds the gradients of the first. Nothing is learnt."""
+    task_state = copy.deepcopy(step.task.state_dict())
+    places = np.arange(size)
+    draw = Draw(places % len(data), np.zeros_like(places), example_seeds(0, "train", places), plan.progress(0))
+    micro_batches = load(step.task, data, [draw, draw], step.runtime)
+    step.discard(step.forward_backward(micro_batches, accumulation=2))
+    step.task.load_state_dict(task_state)
 
 
 def remedy_for(plan: Plan) -> str:

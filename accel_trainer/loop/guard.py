@@ -1,62 +1,140 @@
-"""Which updates are skipped, and when a run must go back."""
+"""Which updates are skipped, which checkpoint is good, and going back to it. Nothing else changes a run's Health."""
 
 import math
 import statistics
+from enum import StrEnum
+from typing import NamedTuple
 
+from accel_trainer.checkpoint.checkpointer import Checkpointer
+from accel_trainer.checkpoint.train_state import TrainState
 from accel_trainer.config.schema import GuardConfig
-from accel_trainer.counters import Health
-from accel_trainer.loop.step import Measurement
+from accel_trainer.counters import Health, Measurement
+from accel_trainer.errors import DivergedError
 
 SPIKE_WINDOW = 100
 SPIKE_MIN_HISTORY = 10
-
-OVERFLOW = "fp16 overflow"
-OVER_LIMIT = "loss above the limit"
+SPIKE_MIN_DEVIATION = 0.01  # As a share of the mean, so that after a flat history a small rise is no spike.
 
 
-def judge(update: Measurement, config: GuardConfig, health: Health) -> str | None:
-    """Why the update must be skipped, or None. Either way it is noted in `health`."""
-    fault = _fault(update, config, health)
-    if fault is not None:
-        health.skipped += 1
-        health.bad_in_a_row += fault != OVERFLOW  # Overflowing is how the loss scale finds its level.
-        return fault
-    health.bad_in_a_row = 0
-    if config.spike is not None and update.sums.count:
-        health.recent_losses = [*health.recent_losses, update.loss][-SPIKE_WINDOW:]
-        health.recent_norms = [*health.recent_norms, update.grad_norm][-SPIKE_WINDOW:]
-    return None
+class Fault(StrEnum):
+    """Why an update is skipped."""
+
+    NON_FINITE_LOSS = "non-finite loss"
+    OVER_LIMIT = "loss above the limit"
+    OVERFLOW = "fp16 overflow"
+    NON_FINITE_GRADIENT = "non-finite gradient"
+    LOSS_SPIKE = "loss spike"
+    GRADIENT_SPIKE = "gradient spike"
 
 
-def rollback_reason(fault: str | None, config: GuardConfig, health: Health) -> str | None:
-    if fault == OVER_LIMIT:
-        return f"{fault} of {config.loss_limit:g}"
-    if health.bad_in_a_row >= config.max_bad_updates:
-        return f"{health.bad_in_a_row} bad update(s) in a row, the last with a {fault}"
-    return None
+class Rollback(NamedTuple):
+    from_step: int
+    to_step: int
+    examples_passed_over: int
 
 
-def is_sane(loss: float, config: GuardConfig) -> bool:
-    return math.isfinite(loss) and (config.loss_limit is None or loss <= config.loss_limit)
+class Guard:
+    def __init__(self, config: GuardConfig, state: TrainState) -> None:
+        self.config = config
+        self.state = state
 
+    @property
+    def health(self) -> Health:
+        return self.state.counters.health  # Looked up each time, since loading a checkpoint replaces it.
 
-def _fault(update: Measurement, config: GuardConfig, health: Health) -> str | None:
-    if not math.isfinite(update.loss):
-        return "non-finite loss"
-    if not is_sane(update.loss, config):
-        return OVER_LIMIT
-    if not math.isfinite(update.grad_norm):
-        return OVERFLOW if update.overflowed else "non-finite gradient"
-    if config.spike is not None and _spikes(update.loss, health.recent_losses, config.spike):
-        return "loss spike"
-    if config.spike is not None and _spikes(update.grad_norm, health.recent_norms, config.spike):
-        return "gradient spike"
-    return None
+    # Updates
 
+    def judge(self, measurement: Measurement) -> Fault | None:
+        """Why the update must be skipped, or None. Either way it is remembered."""
+        health = self.health
+        fault = self._find_fault(measurement)
+        if fault is not None:
+            health.skipped += 1
+            if fault is not Fault.OVERFLOW:  # Overflowing is how the loss scale finds its level.
+                health.bad_in_a_row += 1
+            return fault
+        health.bad_in_a_row = 0
+        if self.config.spike is not None and measurement.sums.count:
+            health.recent_losses = [*health.recent_losses, measurement.loss][-SPIKE_WINDOW:]
+            health.recent_norms = [*health.recent_norms, measurement.grad_norm][-SPIKE_WINDOW:]
+        return None
 
-def _spikes(value: float, recent: list[float], deviations: float) -> bool:
-    if len(recent) < SPIKE_MIN_HISTORY:
-        return False
-    mean = statistics.fmean(recent)
-    spread = math.sqrt(statistics.fmean((x - mean) ** 2 for x in recent))
-    return value > mean + deviations * max(spread, 0.01 * abs(mean))  # A flat history makes no small rise a spike.
+    def is_sane(self, loss: float) -> bool:
+        limit = self.config.loss_limit
+        return math.isfinite(loss) and (limit is None or loss <= limit)
+
+    def _find_fault(self, measurement: Measurement) -> Fault | None:
+        if not math.isfinite(measurement.loss):
+            return Fault.NON_FINITE_LOSS
+        if not self.is_sane(measurement.loss):
+            return Fault.OVER_LIMIT
+        if measurement.overflowed:
+            return Fault.OVERFLOW
+        if not math.isfinite(measurement.grad_norm):
+            return Fault.NON_FINITE_GRADIENT
+        if self._is_spike(measurement.loss, self.health.recent_losses):
+            return Fault.LOSS_SPIKE
+        if self._is_spike(measurement.grad_norm, self.health.recent_norms):
+            return Fault.GRADIENT_SPIKE
+        return None
+
+    def _is_spike(self, value: float, recent: list[float]) -> bool:
+        if self.config.spike is None or len(recent) < SPIKE_MIN_HISTORY:
+            return False
+        mean = statistics.fmean(recent)
+        deviation = math.sqrt(statistics.fmean((earlier - mean) ** 2 for earlier in recent))
+        return value > mean + self.config.spike * max(deviation, SPIKE_MIN_DEVIATION * abs(mean))
+
+    # Checkpoints
+
+    def note_checkpoint(self) -> None:
+        """The present weights are about to be saved, and have yet to give a sane loss."""
+        step = self.state.counters.step
+        if step != self.health.good_step:
+            self.health.unproven_step = step
+
+    def mark_good(self, checkpointer: Checkpointer) -> None:
+        """The present weights gave a sane loss. If the newest checkpoint is unproven, they are still its weights."""
+        health = self.health
+        if health.unproven_step is not None:
+            health.good_step = health.unproven_step
+            health.unproven_step = None
+            checkpointer.remove_old()
+
+    # Rollbacks
+
+    def rollback_reason(self, fault: Fault | None) -> str | None:
+        if fault is Fault.OVER_LIMIT:
+            return f"{fault} of {self.config.loss_limit:g}"
+        if self.health.bad_in_a_row >= self.config.max_bad_updates:
+            return f"{self.health.bad_in_a_row} bad update(s) in a row, the last with a {fault}"
+        return None
+
+    def roll_back(self, checkpointer: Checkpointer, reason: str) -> Rollback:
+        """Go on from the last good checkpoint, with the data that follows the failed update; or raise DivergedError."""
+        failed = self.state.counters
+        checkpointer.go_back_to(failed.health.good_step)
+        counters = self.state.counters
+        health = counters.health
+        health.skipped = failed.health.skipped
+        health.rollbacks = failed.health.rollbacks
+        health.bad_in_a_row = 0
+        health.good_step = counters.step
+        health.unproven_step = None
+
+        if health.rollbacks >= self.config.max_rollbacks:
+            checkpointer.save()  # So that last/ is good too.
+            self.state.counters = failed  # The summary says how far the run got.
+            raise DivergedError(
+                f"The run diverged at update {failed.step}, after {health.rollbacks} rollback(s): {reason}. "
+                f"The last good checkpoint is {checkpointer.run_folder.checkpoint(counters.step)}; "
+                "the same command with a lower --optim.lr goes on from it."
+            )
+        rollback = Rollback(failed.step, counters.step, failed.position - counters.position)
+        counters.position = failed.position
+        health.rollbacks += 1
+        return rollback
+
+    def forget_rollbacks(self) -> None:
+        """Changed settings may be the cure for a divergence, so they get rollbacks of their own."""
+        self.health.rollbacks = 0

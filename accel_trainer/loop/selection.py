@@ -1,14 +1,17 @@
-"""Which weights are the best so far, and whether patience has run out."""
+"""Validation: when it is due, which weights are the best so far, and whether patience has run out."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from accel_trainer.checkpoint.train_state import TrainState
+from accel_trainer.config.schema import EvalConfig
+from accel_trainer.counters import Best, Scores
 from accel_trainer.data.loader import get_dataset
 from accel_trainer.errors import UsageError
-from accel_trainer.loop.evaluation import Evaluation, Scores
+from accel_trainer.io.splits import Split
+from accel_trainer.loop.evaluation import Evaluation
 from accel_trainer.plan import Plan
-from accel_trainer.reporting.reporter import Reporter
 from accel_trainer.task import Dataset, Task
 
 #: The prefix of test metrics taken during training, which keeps them from passing for the result.
@@ -21,21 +24,37 @@ class HeldOut:
     test: Dataset | None
 
     @classmethod
-    def of(cls, task: Task[Any]) -> "HeldOut":
-        data, settings = cls(get_dataset(task, "val"), get_dataset(task, "test")), task.config.eval
-        if data.val is None and settings.patience:
+    def of(cls, task: Task[Any]) -> Self:
+        val = get_dataset(task, "val")
+        test = get_dataset(task, "test")
+        if task.config.eval.patience and val is None:
             raise UsageError("--eval.patience needs validation data, and there is none.")
-        if settings.track_test and (data.val is None or data.test is None):
+        if task.config.eval.track_test and (val is None or test is None):
             raise UsageError("--eval.track-test needs both validation and test data.")
-        return data
+        return cls(val, test)
 
 
+@dataclass
+class Validation:
+    """What one validation found. It is empty if none was due, or a stop interrupted it."""
+
+    scores: dict[Split, Scores] = field(default_factory=dict)
+    improved: list[Split] = field(default_factory=list)  # The splits on which these weights are the best so far.
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {name: value for scores in self.scores.values() for name, value in scores.metrics.items()}
+
+
+@dataclass
 class Selection:
-    def __init__(
-        self, data: HeldOut, evaluation: Evaluation, state: TrainState, plan: Plan, reporter: Reporter
-    ) -> None:
-        self.data, self.evaluation, self.state, self.plan, self.reporter = data, evaluation, state, plan, reporter
-        self.config = state.task.config.eval
+    """It alone changes the counters `best`, `best_on_test` and `evaluated_step`."""
+
+    config: EvalConfig
+    data: HeldOut
+    evaluation: Evaluation
+    state: TrainState
+    plan: Plan
 
     def out_of_patience(self) -> bool:
         return self.config.patience is not None and self.state.counters.best.stale >= self.config.patience
@@ -45,34 +64,58 @@ class Selection:
         wanted = self.plan.evaluation.due(step) or step >= self.plan.total_steps
         return wanted and self.data.val is not None and self.state.counters.evaluated_step != step
 
-    def validate(self) -> tuple[dict[str, float], list[str]]:
-        """The metrics, and the folders whose weights are beaten. Both are empty if a stop interrupts the scoring."""
-        counters, progress = self.state.counters, self.plan.progress(self.state.counters.step)
-        assert self.data.val is not None
-        with self.state.ema.applied():
-            val = test = self.evaluation.score("val", self.data.val, progress, self.config.max_examples)
-            if val is not None and self.config.track_test and self.data.test is not None:
-                test = self.evaluation.score("test", self.data.test, progress, self.config.max_examples)
-            if test is not None:
-                self.reporter.exhibit(self.state.model, "evaluation", counters.step)
-        if val is None or test is None:
-            return {}, []
+    def score(self) -> dict[Split, Scores] | None:
+        """The model as it is, on the validation split and a tracked test split. None if a stop interrupts that."""
+        datasets: dict[Split, Any] = {"val": self.data.val}
+        if self.config.track_test:
+            datasets["test"] = self.data.test
+        progress = self.plan.progress(self.state.counters.step)
+        found = {}
+        for split, dataset in datasets.items():
+            scores = self.evaluation.score(split, dataset, progress, self.config.max_examples)
+            if scores is None:
+                return None
+            found[split] = scores
+        return found
 
+    def consider(self, found: dict[Split, Scores]) -> Validation:
+        """Compare what `score` gave with the best so far."""
+        counters = self.state.counters
         counters.evaluated_step = counters.step
-        beaten = ["best"] if counters.best.consider(counters.step, self._value(val, "val"), self.config.mode) else []
-        self.reporter.scores(counters.step, val.metrics, val.batches, val.seconds, best=bool(beaten))
-        if test is val:
-            return val.metrics, beaten
-        tracked = {TRACKED + name.removeprefix("test"): value for name, value in test.metrics.items()}
-        self.reporter.scores(counters.step, tracked, test.batches, test.seconds)
-        if counters.best_on_test.consider(counters.step, self._value(test, "test"), self.config.mode):
-            beaten.append("best_test")
-        return val.metrics | tracked, beaten
+        validation = Validation()
+        for split, scores in found.items():
+            best = counters.best if split == "val" else counters.best_on_test
+            value = self._deciding_value(split, scores)
+            if self._improves_on(best, value):
+                best.step = counters.step
+                best.value = value
+                best.stale = 0
+                validation.improved.append(split)
+            else:
+                best.stale += 1
+            validation.scores[split] = scores if split == "val" else _as_tracked(scores)
+        return validation
 
-    def _value(self, scores: Scores, split: str) -> float:
-        value = scores.metrics.get(f"{split}/{self.config.metric.removeprefix('val/')}")
-        if value is None:
-            raise UsageError(
-                f"--eval.metric {self.config.metric} is not one of the task's: {', '.join(scores.metrics)}."
-            )
-        return value
+    def forget_best(self) -> None:
+        """The best weights are lost, so the search begins again."""
+        self.state.counters.best = Best()
+        self.state.counters.evaluated_step = 0
+
+    def _deciding_value(self, split: Split, scores: Scores) -> float:
+        name = f"{split}/{self.config.metric.removeprefix('val/')}"
+        if name not in scores.metrics:
+            known = ", ".join(scores.metrics)
+            raise UsageError(f"--eval.metric {self.config.metric} is not one of the task's: {known}.")
+        return scores.metrics[name]
+
+    def _improves_on(self, best: Best, value: float) -> bool:
+        if not math.isfinite(value):
+            return False
+        if best.value is None:
+            return True
+        return value < best.value if self.config.mode == "min" else value > best.value
+
+
+def _as_tracked(test: Scores) -> Scores:
+    metrics = {TRACKED + name.removeprefix("test"): value for name, value in test.metrics.items()}
+    return replace(test, metrics=metrics)

@@ -3,112 +3,95 @@
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from accel_trainer.counters import Sums
-from accel_trainer.data.order import derive_seed, seed_globals
+from accel_trainer.counters import MIN_LOSS_SCALE, Measurement, Sums
+from accel_trainer.data.loader import MicroBatch
 from accel_trainer.errors import UsageError
 from accel_trainer.optim.buffers import Buffers
 from accel_trainer.optim.optimizer import Optimizer
+from accel_trainer.runtime import compat
 from accel_trainer.runtime.dtensor import local
 from accel_trainer.runtime.runtime import Runtime
-from accel_trainer.task import Batch, Draw, Loss, Task
-
-# Gradients that overflow even at this scale are not overflowing; without a floor the scale would reach zero.
-MIN_LOSS_SCALE = 2.0**-8
-
-
-@dataclass
-class Measurement:
-    """What the whole batch gave. It is the same on every process."""
-
-    sums: Sums
-    grad_norm: float
-    loss_scale: float | None
-    # These are this process's own.
-    data_seconds: float = 0.0
-    flops: float = 0.0
-
-    @property
-    def loss(self) -> float:
-        return self.sums.total / (self.sums.count or 1.0)
-
-    @property
-    def overflowed(self) -> bool:
-        """Whether only the scaled gradient is non-finite, which a lower scale will mend."""
-        lowerable = self.loss_scale is not None and self.loss_scale > MIN_LOSS_SCALE
-        return lowerable and math.isfinite(self.loss) and not math.isfinite(self.grad_norm)
+from accel_trainer.runtime.seeding import seed_globals
+from accel_trainer.task import Loss, Task
 
 
 class Step:
-    """Call `measure`, then either `apply` or `discard`."""
+    """Call `forward_backward`, then either `apply` or `discard`."""
 
     def __init__(
         self, task: Task[Any], model: nn.Module, wrapped: nn.Module, optimizer: Optimizer, runtime: Runtime
     ) -> None:
-        self.task, self.wrapped, self.optimizer, self.runtime = task, wrapped, optimizer, runtime
+        """`wrapped` is `model` as `Runtime.prepare` returned it."""
+        self.task = task
+        self.wrapped = wrapped
+        self.optimizer = optimizer
+        self.runtime = runtime
         self.scaler = runtime.scaler
-        self._parameters, self._buffers = list(model.parameters()), Buffers(model)
-        model.zero_grad()
+        self._parameters = list(model.parameters())
+        self._buffers = Buffers(model)
         self._buffers_before = [buffer.clone() for buffer in self._buffers.tensors()]
         self._one = torch.ones((), device=runtime.device)
+        model.zero_grad()
 
-    def measure(self, batches: Iterator[tuple[Draw, Batch]], micro_batches: int) -> Measurement:
+    def forward_backward(self, micro_batches: Iterator[MicroBatch], accumulation: int) -> Measurement:
         """Leave the gradient of (sum of totals / sum of counts), over all micro-batches and processes, in `.grad`.
 
         The sum of counts is not known until the last forward pass. So each backward pass divides by an estimate of
         it from the counts so far, which also keeps fp16 in range, and the gradient so far moves to each new estimate.
         """
         runtime = self.runtime
-        if self._buffers_before:
-            if runtime.sharded:  # As DDP does by itself.
-                runtime.copy_from_main(self._buffers.tensors())
-            torch._foreach_copy_(self._buffers_before, self._buffers.tensors())
-        sums = divisor = self._one
-        waited = flops = 0.0
-        for index in range(micro_batches):
-            asked = time.perf_counter()
-            draw, batch = next(batches)
-            waited += time.perf_counter() - asked
-            seed_globals(derive_seed(int(draw.seeds[0]), "forward"), runtime.device)
-            with runtime.reducing_gradients(self.wrapped, index == micro_batches - 1):
-                loss = self.task.loss(self.wrapped, batch, draw.progress)
-                values, flops = runtime.sum(self._values(loss)), flops + loss.flops
-                sums = sums + values if index else values
-                estimate = torch.where(sums[0] > 0, sums[0], 1.0).mul(micro_batches / (index + 1)).float()
-                if index:
-                    torch._foreach_mul_(self._gradients(), divisor / estimate)
-                divisor = estimate
-                # DDP and FSDP average over processes, and a sum is wanted.
-                self.scaler.scale(loss.total * (runtime.world_size / divisor)).backward()
+        self._remember_buffers()
+        sums: Any = None  # On the device: count, total, and then the parts.
+        earlier_estimate = None
+        data_seconds = 0.0
+        flops = 0.0
+        for number in range(1, accumulation + 1):
+            asked_at = time.perf_counter()
+            micro_batch = next(micro_batches)
+            data_seconds += time.perf_counter() - asked_at
 
-        for part in self.optimizer.parts:
-            if any(p.grad is not None for group in part.param_groups for p in group["params"]):
-                self.scaler.unscale_(part)
-        norm = torch.nn.utils.get_total_norm(self._gradients(), foreach=True)
-        norm = runtime.sum(norm.double().square()).sqrt() if runtime.sharded else norm
+            seed_globals(micro_batch.forward_seed, runtime.device)
+            with runtime.reducing_gradients(self.wrapped, enabled=number == accumulation):
+                loss = self.task.loss(self.wrapped, micro_batch.batch, micro_batch.draw.progress)
+                new_sums = runtime.all_reduce(self._as_vector(loss))
+                sums = new_sums if sums is None else sums + new_sums
+                flops += loss.flops
+
+                count_so_far = torch.where(sums[0] > 0, sums[0], 1.0)
+                estimate = (count_so_far * (accumulation / number)).float()
+                if earlier_estimate is not None:
+                    compat.foreach_mul_(self._gradients(), earlier_estimate / estimate)
+                earlier_estimate = estimate
+                # DDP and FSDP average over processes, and a sum is wanted.
+                self.scaler.scale(loss.total * (runtime.world_size / estimate)).backward()
+
+        self._unscale_gradients()
+        norm_and_scale = torch.stack([self._gradient_norm(), self.scaler.scale(self._one)])
         # The update's one wait for the device, which the guard needs.
-        extras = torch.stack([norm.float(), self.scaler.scale(self._one)])
-        count, total, *parts, grad_norm, scale = torch.cat([sums, extras]).tolist()
-        named = dict(zip(sorted(loss.parts), parts, strict=True))
+        count, total, *parts, grad_norm, loss_scale = torch.cat([sums, norm_and_scale]).tolist()
         return Measurement(
-            Sums(total, count, named), grad_norm, scale if self.scaler.is_enabled() else None, waited, flops
+            sums=Sums(total, count, dict(zip(sorted(loss.parts), parts, strict=True))),
+            grad_norm=grad_norm,
+            loss_scale=loss_scale if self.scaler.is_enabled() else None,
+            data_seconds=data_seconds,
+            flops=flops,
         )
 
     def apply(self, measurement: Measurement, lr_factor: float | None) -> None:
         clip = self.task.config.optim.clip
         if 0 < clip < measurement.grad_norm:
-            torch._foreach_mul_(self._gradients(), clip / measurement.grad_norm)
+            compat.foreach_mul_(self._gradients(), clip / measurement.grad_norm)
         self.optimizer.step(lr_factor)
         self._finish(measurement)
 
     def discard(self, measurement: Measurement) -> None:
         if self._buffers_before:  # A NaN in the forward pass has already reached BatchNorm's statistics.
-            torch._foreach_copy_(self._buffers.tensors(), self._buffers_before)
+            compat.foreach_copy_(self._buffers.tensors(), self._buffers_before)
         self._finish(measurement)
 
     def _finish(self, measurement: Measurement) -> None:
@@ -118,10 +101,29 @@ class Step:
         for parameter in self._parameters:
             parameter.grad = None
 
+    def _remember_buffers(self) -> None:
+        if not self._buffers_before:
+            return
+        if self.runtime.sharded:  # As DDP does by itself.
+            self.runtime.copy_from_main(self._buffers.tensors())
+        compat.foreach_copy_(self._buffers_before, self._buffers.tensors())
+
     def _gradients(self) -> list[Tensor]:
         return [local(parameter.grad) for parameter in self.optimizer.parameters if parameter.grad is not None]
 
-    def _values(self, loss: Loss) -> Tensor:
+    def _unscale_gradients(self) -> None:
+        for part in self.optimizer.parts:
+            parameters = (parameter for group in part.param_groups for parameter in group["params"])
+            if any(parameter.grad is not None for parameter in parameters):
+                self.scaler.unscale_(part)
+
+    def _gradient_norm(self) -> Tensor:
+        norm = torch.nn.utils.get_total_norm(self._gradients(), foreach=True)
+        if self.runtime.sharded:  # That was of this process's rows alone.
+            norm = self.runtime.all_reduce(norm.double().square()).sqrt()
+        return norm.float()
+
+    def _as_vector(self, loss: Loss) -> Tensor:
         """(count, total, parts by name), in float64 on the device."""
         if not isinstance(loss, Loss) or not isinstance(loss.total, Tensor) or loss.total.numel() != 1:
             raise UsageError("The task's loss must be Loss(total, count), where total is a tensor with one value.")
@@ -130,13 +132,10 @@ class Step:
                 "The loss has no gradient. Compute it from the model's output, without detach, item or no_grad; "
                 "for a batch with nothing to learn from, return output.sum() * 0."
             )
-        values = [loss.count, loss.total, *(loss.parts[name] for name in sorted(loss.parts))]
-        device = self.runtime.device
-        return torch.stack(
-            [
-                value.detach().reshape(()).to(device, torch.float64)
-                if isinstance(value, Tensor)
-                else torch.full((), value, dtype=torch.float64, device=device)
-                for value in values
-            ]
-        )
+        parts = [loss.parts[name] for name in sorted(loss.parts)]
+        return torch.stack([self._as_scalar(value) for value in (loss.count, loss.total, *parts)])
+
+    def _as_scalar(self, value: Tensor | float) -> Tensor:
+        if isinstance(value, Tensor):
+            return value.detach().reshape(()).to(self.runtime.device, torch.float64)
+        return torch.full((), value, dtype=torch.float64, device=self.runtime.device)

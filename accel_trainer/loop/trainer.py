@@ -1,42 +1,42 @@
 """When things happen. Every process runs this same code and takes the same decisions."""
 
-import dataclasses
 import logging
 import math
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
 from accel_trainer.checkpoint import resume
-from accel_trainer.checkpoint.checkpointer import Saver
-from accel_trainer.checkpoint.storage.run_folder import Store
-from accel_trainer.checkpoint.train_state import TrainState
+from accel_trainer.checkpoint.checkpointer import Checkpointer
+from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.weights import StoredWeights
+from accel_trainer.config.naming import run_path
 from accel_trainer.config.schema import Config
-from accel_trainer.config.tree import check, run_folder
-from accel_trainer.data.loader import get_dataset, load, training_draws
-from accel_trainer.data.order import derive_seed, seed_globals
+from accel_trainer.config.validation import check
+from accel_trainer.counters import Measurement
+from accel_trainer.data.loader import MicroBatch, load, training_draws
 from accel_trainer.errors import DivergedError, RunError, UsageError, out_of_memory
-from accel_trainer.loop import guard
-from accel_trainer.loop.auto_batch import fitting_micro_batch, remedy_for
-from accel_trainer.loop.evaluation import Evaluation, inference
-from accel_trainer.loop.selection import HeldOut, Selection
-from accel_trainer.loop.step import Step
-from accel_trainer.optim.optimizer import Optimizer
-from accel_trainer.optim.schedule import Schedule
-from accel_trainer.plan import Plan
+from accel_trainer.loop.auto_batch import remedy_for
+from accel_trainer.loop.guard import Fault, Guard
+from accel_trainer.loop.selection import Selection, Validation
+from accel_trainer.loop.setup import set_up
+from accel_trainer.loop.summary import Summary
 from accel_trainer.reporting.console import Transcript, start_logging
-from accel_trainer.reporting.record import make_record
+from accel_trainer.reporting.record import introduce, make_record
 from accel_trainer.reporting.reporter import Reporter
 from accel_trainer.reporting.trackers import require_libraries
 from accel_trainer.runtime import launcher
 from accel_trainer.runtime.failures import Failure, FailureWatch
+from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.runtime import Runtime
+from accel_trainer.runtime.seeding import derive_seed, seed_globals
 from accel_trainer.runtime.stopping import BY_THE_USER, RESTART_STATUS, StopRequests
-from accel_trainer.task import Batch, Draw, Task
+from accel_trainer.task import Moment, Task
 
 log = logging.getLogger(__name__)
 
@@ -44,242 +44,288 @@ DEBUG_UPDATES = 3
 DEBUG_EXAMPLES = 32
 
 
+class Next(Enum):
+    GO_ON = auto()
+    STOP = auto()  # Someone asked for it, and the state is saved.
+
+
 def train(task: Task[Any]) -> dict[str, Any]:
     """Train, or resume, the run that `task.config` describes. Returns the content of summary.json."""
     transcript = start_logging(is_main=launcher.rank() == 0)
     check(task.config)
     require_libraries(task.config)
-    store = Store(run_folder(task.name, task.config))
-    if task.config.debug:
-        task.config = _shortened(task.config)
-    runtime = Runtime(task.config)
+    run_folder = RunFolder(run_path(task.name, task.config))
+    runtime = Runtime(_shortened(task.config) if task.config.debug else task.config)
     try:
-        with StopRequests(runtime, store.run, task.config.time_limit) as stop, FailureWatch(runtime) as watch:
-            trainer = Trainer(task, runtime, store, stop)
+        with StopRequests(runtime, run_folder.path, task.config.time_limit) as stop, FailureWatch(runtime) as watch:
+            trainer = Trainer(task, runtime, run_folder, stop)
             watch.record = trainer.record_failure
             summary = trainer.run(transcript)
             runtime.wait_for_all()
     finally:
         transcript.write_to(None)
-        store.unlock()
-    interrupted = summary["status"] == "preempted" and summary["stop_reason"] not in BY_THE_USER
-    if launcher.leave_status(RESTART_STATUS * interrupted) and interrupted:
+        run_folder.unlock()
+
+    wants_restart = summary["status"] == "preempted" and summary["stop_reason"] not in BY_THE_USER
+    launcher.leave_status(RESTART_STATUS if wants_restart else 0)
+    if wants_restart and launcher.status_file():
         sys.exit(RESTART_STATUS)  # After a 0, torchrun would wait for a node that may be gone.
     return summary
 
 
 def _shortened(config: Config) -> Config:
-    evaluation = dataclasses.replace(config.eval, every=0, max_examples=DEBUG_EXAMPLES)
-    logs = dataclasses.replace(config.log, every=1)
-    return dataclasses.replace(config, duration=DEBUG_UPDATES, eval=evaluation, log=logs)
+    evaluation = replace(config.eval, every=0, max_examples=DEBUG_EXAMPLES)
+    return replace(config, duration=DEBUG_UPDATES, eval=evaluation, log=replace(config.log, every=1))
 
 
 class Trainer:
-    def __init__(self, task: Task[Any], runtime: Runtime, store: Store, stop: StopRequests) -> None:
-        """Build everything and make every check. Nothing is written yet."""
-        self.task, self.config, self.runtime, self.store, self.stop = task, task.config, runtime, store, stop
-        config: Config = task.config
+    summary: Summary  # From the moment that the run has something to do.
 
-        if not config.debug:
-            resume.require_shared(store.run, runtime)
-        self.checkpoint = None if config.debug else resume.find_checkpoint(store, runtime)
-        source = StoredWeights.open(config.init_from) if config.init_from and not self.checkpoint else None
-        if origin := source.folder if source else self.checkpoint:
-            task.load_assets(origin, training=True)
+    def __init__(self, task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopRequests) -> None:
+        self.task = task
+        self.config = runtime.config
+        self.runtime = runtime
+        self.run_folder = run_folder
+        self.stop = stop
 
-        seed_globals(derive_seed(config.seed, "data"))
-        dataset = get_dataset(task, "train")
-        if dataset is None:
-            raise UsageError("The training data set is empty.")
-        self.train_data, self.held_out = dataset, HeldOut.of(task)
-        self.plan = plan = Plan(config, len(dataset), runtime.world_size, launcher.accumulation())
-        runtime.wait_for_all()  # Without a timeout, since preparing the data may take one process much longer.
-
-        seed_globals(derive_seed(config.seed, "model"), runtime.device)
-        self.model = model = task.build_model().train()
-        if source:
-            task.load_weights(model, source.tensors())
-            log.info("Stage '%s' begins from the weights in %s.", resume.stage_name(task), source.folder)
-        identity = resume.identity(task, model, len(dataset))
-        if self.checkpoint:
-            resume.require_same_run(self.checkpoint, identity)
-
-        wrapped = runtime.prepare(model, plan.total_steps)
-        optimizer = Optimizer.for_task(task, model, runtime.has_fast_bf16, runtime.world_size)
-        self.schedule = task.build_schedule(plan.total_steps) or Schedule(config.schedule, plan)
-        self.step = Step(task, model, wrapped, optimizer, runtime)
-        if config.micro_batch_size == "auto":
-            plan.micro_batch_size = fitting_micro_batch(self.step, dataset, plan)
-        self.state = TrainState(task, model, optimizer, runtime.scaler, identity)
-        eval_batch_size = config.eval.batch_size or task.eval_batch_size(plan.micro_batch_size)
-        self.evaluation = Evaluation(task, model, runtime, eval_batch_size, stop.requested)
-
-        record = make_record(task, plan, runtime, optimizer.lr)
-        self.saver = Saver(self.state, store, runtime, record)
-        self.reporter = Reporter(task, plan, runtime, store.run, record)
-        self.selection = Selection(self.held_out, self.evaluation, self.state, plan, self.reporter)
+        self.setup = set_up(task, runtime, run_folder, stop)
+        self.plan = self.setup.plan
+        self.state = self.setup.state
+        self.record = make_record(task.name, self.plan, runtime, self.state.optimizer.lr)
+        self.guard = Guard(self.config.guard, self.state)
+        self.selection = Selection(self.config.eval, self.setup.held_out, self.setup.evaluation, self.state, self.plan)
+        self.checkpointer = Checkpointer(self.state, run_folder, runtime, self.record)
+        self.reporter = Reporter(self.plan, runtime, run_folder.path, self.record, task.unit)
 
     def run(self, transcript: Transcript) -> dict[str, Any]:
-        if self.checkpoint is None:
+        checkpoint = self.setup.checkpoint
+        if checkpoint is None:
             self._begin()
-        elif (summary := self._resume(self.checkpoint)) is not None:
-            log.info("%s is already %s; there is nothing to do.", self.store.run, summary["status"].replace("_", " "))
-            return summary
-
-        state, reporter = self.state, self.reporter
-        resumed_from = state.counters.step if self.checkpoint else None
-        facts = {
-            "stage": resume.stage_name(self.task),
-            "init_from": self.config.init_from,
-            "resumed_from": resumed_from,
-        }
-        reporter.open(self.model, state.counters, state.run_id, transcript, **facts)
-        if self.checkpoint:
-            reporter.event(state.counters.step, "resume", world_size=self.runtime.world_size)
-        if best := self.saver.best():
-            reporter.summary["metrics"] = best.record["metrics"]
-        if self.held_out.val is None:
-            log.warning("There is no validation data, so there are no best weights; the last ones are the result.")
-        reporter.exhibit(self.model, "start", state.counters.step)
+        else:
+            self.state.load(checkpoint)
+            if summary := self._summary_if_completed():
+                return summary
+            self._resume(checkpoint)
+        self._open_reports(transcript)
 
         with out_of_memory("training", remedy_for(self.plan)):
-            completed = self._train()
-        if completed and self._test():
-            status, reason = self._ending()
-        else:
-            self.saver.wait()
-            status, reason = "preempted", self.stop.accept()
-        self.saver.writer.close()
-        return reporter.close(state.counters, status, reason)
+            outcome = self._train()
+        if outcome is Next.GO_ON:
+            outcome = self._test_and_conclude()
+
+        if outcome is Next.STOP:
+            self.checkpointer.wait()
+            return self._end("preempted", self.stop.accept())
+        if self.state.counters.step >= self.plan.total_steps:
+            return self._end("finished", "duration reached")
+        settings = self.config.eval
+        return self._end("early_stopped", f"no better {settings.metric} in {settings.patience} evaluation(s)")
+
+    # Starting
 
     def _begin(self) -> None:
-        """Claim the folder and save the initial state, so that there is always a checkpoint to go back to."""
-        if not self.config.debug:
-            self.runtime.on_main(self.store.lock)
-            if resume.find_checkpoint(self.store, self.runtime):
-                raise UsageError(f"Another job began a run in {self.store.run} just now. Run this again to resume it.")
-            self.saver.save(checkpoint=True)
-            self.saver.wait()
-            self.saver.writer.release()  # The next save may be a long way off.
+        if self.config.debug:
+            return
+        self.runtime.on_main(self.run_folder.lock)
+        if resume.find_checkpoint(self.run_folder, self.runtime):
+            folder = self.run_folder.path
+            raise UsageError(f"Another job began a run in {folder} just now. Run this again to resume it.")
+        self.checkpointer.save_initial()
 
-    def _resume(self, checkpoint: Path) -> dict[str, Any] | None:
-        """Load the checkpoint. If the run has nothing left to do, return its summary."""
-        self.state.restore(checkpoint)
-        step, total = self.state.counters.step, self.plan.total_steps
-        summary = self.runtime.on_main(
-            lambda: resume.completed(self.store.run, step, total, self.selection.out_of_patience())
-        )
-        if summary is None:
-            changes = resume.changed_settings(checkpoint, self.task)
-            factor = self.schedule(min(step, total - 1))
-            resume.announce(checkpoint, step, total, factor * self.state.optimizer.lr, changes)
-            if changes:  # They may be the cure for a divergence, so they get their own rollbacks.
-                self.state.counters.health.rollbacks = 0
+    def _summary_if_completed(self) -> dict[str, Any] | None:
+        folder = self.run_folder.path
+        step = self.state.counters.step
+        out_of_patience = self.selection.out_of_patience()
+        summary = self.runtime.on_main(lambda: resume.completed(folder, step, self.plan.total_steps, out_of_patience))
+        if summary:
+            log.info("%s is already %s; there is nothing to do.", folder, summary["status"].replace("_", " "))
         return summary
 
-    def _train(self) -> bool:
-        """Take updates until the run is done; False if it was asked to stop first. Either way it is saved."""
+    def _resume(self, checkpoint: Path) -> None:
+        step = self.state.counters.step
+        changes = resume.changed_settings(checkpoint, self.config)
+        next_lr = self.state.optimizer.lr * self.setup.schedule(min(step, self.plan.total_steps - 1))
+        resume.announce(checkpoint, step, self.plan.total_steps, next_lr, changes)
+        if changes:
+            self.guard.forget_rollbacks()
+
+    def _open_reports(self, transcript: Transcript) -> None:
+        step = self.state.counters.step
+        resumed = self.setup.checkpoint is not None
+        self.summary = Summary(self.state, self.plan, self.runtime, resumed_from=step if resumed else None)
+        introduce(self.record, self.state.model)
+        self.reporter.open(self.summary.content(), self.state.run_id, transcript)
+        if resumed:
+            self.reporter.event(step, "resume", world_size=self.runtime.world_size)
+        if best := self._recover_best():
+            self.summary.set_metrics(best.record["metrics"])
+        if self.setup.held_out.val is None:
+            log.warning("There is no validation data, so there are no best weights; the last ones are the result.")
+        self._exhibit("start")
+
+    # Training
+
+    def _train(self) -> Next:
+        """Take updates until the run is done, or is asked to stop. Either way it is saved."""
         # A stop may have interrupted the evaluation of the checkpoint's own update.
-        if self.checkpoint and (self.selection.due() or self._done()) and not self._after_update():
-            return False
+        unfinished = self.setup.checkpoint is not None and (self.selection.due() or self._done())
+        if unfinished and self._validate_and_save() is Next.STOP:
+            return Next.STOP
+
         while not self._done():
             counters = self.state.counters
             draws = training_draws(self.plan, self.config.seed, self.runtime.rank, counters.step, counters.position)
-            with closing(load(self.task, self.train_data, draws, self.runtime)) as batches:
+            with closing(load(self.task, self.setup.train_data, draws, self.runtime)) as micro_batches:
                 while not self._done():
-                    if reason := self._update(batches):
+                    fault = self._update(micro_batches)
+                    if reason := self.guard.rollback_reason(fault):
                         self._roll_back(reason)
                         break  # The loader has fetched ahead for the updates that were abandoned.
-                    if not self._after_update():
-                        return False
-        return True
-
-    def _update(self, batches: Iterator[tuple[Draw, Batch]]) -> str | None:
-        """Take one update, or skip it. Returns the reason for a rollback, if one is needed."""
-        began, counters = time.perf_counter(), self.state.counters
-        lr_factor = self.schedule(counters.step)
-        update = self.step.measure(batches, self.plan.accumulation)
-        fault = guard.judge(update, self.config.guard, counters.health)
-        if fault is None:
-            self.saver.prove()
-            self.step.apply(update, lr_factor)
-            self.state.ema.update()
-        else:
-            self.step.discard(update)
-
-        seconds = time.perf_counter() - began
-        counters.train_seconds += seconds
-        counters.advance(self.plan.batch_size, update.sums, applied=fault is None)
-        self.reporter.update(counters, update, self.state.optimizer.lr * lr_factor, seconds, fault)
-        return guard.rollback_reason(fault, self.config.guard, counters.health)
-
-    def _after_update(self) -> bool:
-        """Evaluate and save, as due. False means that the run must stop."""
-        counters = self.state.counters
-        metrics, beaten = self.selection.validate() if self.selection.due() else ({}, [])
-        stopping, overdue = self.runtime.any(self.stop.requested_here(), self.saver.overdue())
-        checkpoint = stopping or overdue or self._done() or self.plan.checkpoint.due(counters.step)
-        with self.reporter.times.while_saving():
-            self.saver.save(checkpoint=checkpoint, beaten=beaten, metrics=metrics)
-        # With a moving average, validation says nothing about the weights that are being trained.
-        if not self.config.ema.decay and guard.is_sane(metrics.get("val/loss", math.nan), self.config.guard):
-            self.saver.prove()
-        if (checkpoint or beaten) and not stopping:
-            self.reporter.refresh(counters)
-        return not stopping
-
-    def _roll_back(self, reason: str) -> None:
-        failed = self.state.counters
-        if self.config.debug:
-            raise DivergedError(f"The run diverged at update {failed.step}: {reason}.")
-        self.saver.restore_good()
-        counters = self.state.counters
-        if failed.health.rollbacks >= self.config.guard.max_rollbacks:
-            self.saver.save(checkpoint=True)  # So that last/ is good too.
-            good, self.state.counters = self.store.folder(counters.step), failed
-            raise DivergedError(
-                f"The run diverged at update {failed.step}, after {failed.health.rollbacks} rollback(s): {reason}. "
-                f"The last good checkpoint is {good}; the same command with a lower --optim.lr goes on from it."
-            )
-        self.reporter.rollback(failed.step, counters.step, reason, failed.position - counters.position)
-        counters.position = failed.position
-        counters.health.rollbacks += 1
-        self.saver.save(checkpoint=True)  # So that a resume passes over the same data.
-
-    def _test(self) -> bool:
-        """Score the test split with the best weights and let the task conclude; False if a stop interrupts it."""
-        counters, summary = self.state.counters, self.reporter.summary
-        self.saver.wait()
-        best = self.saver.best()
-        self.state.load_weights(best.tensors(self.state.rows) if best else self.state.ema.weights())
-        if best:
-            summary["metrics"], summary["best_step"] = best.record["metrics"], best.record["step"]
-        elif self.held_out.val is not None and not self.config.debug:
-            log.warning("No validation gave a finite %s, so the last weights are the result.", self.config.eval.metric)
-        if self.held_out.test is not None and not self.config.debug:
-            scores = self.evaluation.score("test", self.held_out.test, self.plan.progress(counters.step))
-            if scores is None:
-                return False
-            self.reporter.scores(counters.step, scores.metrics, scores.batches, scores.seconds)
-            summary["metrics"] = summary["metrics"] | scores.metrics
-        seed_globals(derive_seed(self.config.seed, "conclude"), self.runtime.device)
-        folder = None if self.config.debug else self.store.run
-        with inference(self.model):
-            summary |= self.runtime.on_main(lambda: self.task.conclude(self.model, summary["metrics"], folder))
-        self.reporter.exhibit(self.model, "end", counters.step)
-        return True
+                    if self._validate_and_save() is Next.STOP:
+                        return Next.STOP
+        return Next.GO_ON
 
     def _done(self) -> bool:
         return self.state.counters.step >= self.plan.total_steps or self.selection.out_of_patience()
 
-    def _ending(self) -> tuple[str, str]:
-        if self.state.counters.step >= self.plan.total_steps:
-            return "finished", "duration reached"
-        return "early_stopped", f"no better {self.config.eval.metric} in {self.config.eval.patience} evaluation(s)"
+    def _update(self, micro_batches: Iterator[MicroBatch]) -> Fault | None:
+        """Take one update, or skip it."""
+        began = time.perf_counter()
+        counters = self.state.counters
+        lr_factor = self.setup.schedule(counters.step)
+
+        measurement = self.setup.step.forward_backward(micro_batches, self.plan.accumulation)
+        fault = self.guard.judge(measurement)
+        if fault is None:
+            self.guard.mark_good(self.checkpointer)
+            self.setup.step.apply(measurement, lr_factor)
+            self.state.ema.update()
+            counters.add_losses(measurement.sums)
+        else:
+            self.setup.step.discard(measurement)
+
+        seconds = time.perf_counter() - began
+        counters.advance(self.plan.batch_size, measurement.sums, seconds)
+        self.reporter.update(counters.step, measurement, seconds, fault)
+        self._log_means(measurement, lr_factor)
+        return fault
+
+    def _log_means(self, measurement: Measurement, lr_factor: float) -> None:
+        counters = self.state.counters
+        if self.plan.log.due(counters.step) or counters.step == self.plan.total_steps:
+            means = self.task.training_metrics(counters.end_log_period().means())
+            self.reporter.training(counters.step, means, measurement, lr=self.state.optimizer.lr * lr_factor)
+        if self.plan.epoch.due(counters.step):
+            epoch = counters.end_epoch()
+            self.reporter.epoch(counters.step, self.task.training_metrics(epoch.sums.means()), epoch.seconds)
+
+    def _validate_and_save(self) -> Next:
+        """Each only if it is due."""
+        validation = self._validate() if self.selection.due() else Validation()
+        self.checkpointer.raise_if_failed()
+        stopping, overdue = self.runtime.any(self.stop.requested_here(), self.checkpointer.overdue())
+        checkpoint_due = stopping or overdue or self._done() or self.plan.checkpoint.due(self.state.counters.step)
+        if checkpoint_due:
+            self.guard.note_checkpoint()
+            with self.reporter.timing_a_save():
+                self.checkpointer.save(validation.improved, validation.metrics)
+        elif validation.improved:
+            with self.reporter.timing_a_save():
+                self.checkpointer.save_best(validation.improved, validation.metrics)
+
+        # With a moving average, validation says nothing about the weights that are being trained.
+        if not self.config.ema.decay and self.guard.is_sane(validation.metrics.get("val/loss", math.nan)):
+            self.guard.mark_good(self.checkpointer)
+        if stopping:
+            return Next.STOP
+        if checkpoint_due or validation.improved:
+            self.reporter.refresh(self.summary.content(self.reporter.usage_so_far()))
+        return Next.GO_ON
+
+    def _validate(self) -> Validation:
+        with self.state.ema.applied():
+            found = self.selection.score()
+            if found is None:
+                return Validation()
+            self._exhibit("evaluation")
+        validation = self.selection.consider(found)
+        for split, scores in validation.scores.items():
+            is_best = split == "val" and split in validation.improved
+            self.reporter.scores(self.state.counters.step, scores, is_best)
+            if is_best:
+                self.summary.set_metrics(scores.metrics)
+        return validation
+
+    def _roll_back(self, reason: str) -> None:
+        if self.config.debug:
+            raise DivergedError(f"The run diverged at update {self.state.counters.step}: {reason}.")
+        rollback = self.guard.roll_back(self.checkpointer, reason)
+        self.reporter.rollback(rollback.from_step, rollback.to_step, reason, rollback.examples_passed_over)
+        self.checkpointer.save()  # So that a resume passes over the same data.
+
+    def _exhibit(self, moment: Moment) -> None:
+        def show() -> None:
+            seed_globals(derive_seed(self.config.seed, "exhibits"), self.runtime.device)
+            exhibits = self.task.exhibits(self.state.model, moment)
+            self.summary.add_exhibits(self.reporter.exhibit(self.state.counters.step, exhibits))
+
+        with inference(self.state.model):
+            self.runtime.on_main(show)
+
+    # Ending
+
+    def _recover_best(self) -> StoredWeights | None:
+        """Check best/. If it is damaged or gone, the search for the best weights begins again."""
+        if self.state.counters.best.step is None or self.config.debug:
+            return None
+        self.checkpointer.set_aside_damaged_best()
+        best = self.checkpointer.best()
+        if best is None:
+            log.warning("The best weights so far are lost; the best from here on will take their place.")
+            self.selection.forget_best()
+        return best
+
+    def _load_result(self) -> None:
+        """Give the model its best weights or, if there are none, those that would have been validated."""
+        self.checkpointer.wait()
+        if best := self._recover_best():
+            self.state.load_weights(best.tensors(self.state.rows))
+            self.summary.set_metrics(best.record["metrics"])
+            self.summary.add({"best_step": best.record["step"]})
+            return
+        self.state.load_weights(self.state.ema.weights())
+        if self.setup.held_out.val is not None and not self.config.debug:
+            log.warning("No validation gave a finite %s, so the last weights are the result.", self.config.eval.metric)
+
+    def _test_and_conclude(self) -> Next:
+        self._load_result()
+        step = self.state.counters.step
+        test_data = self.setup.held_out.test
+        if test_data is not None and not self.config.debug:
+            scores = self.setup.evaluation.score("test", test_data, self.plan.progress(step))
+            if scores is None:
+                return Next.STOP
+            self.reporter.scores(step, scores)
+            self.summary.set_metrics(self.summary.metrics | scores.metrics)
+
+        model = self.state.model
+        folder = None if self.config.debug else self.run_folder.path
+        seed_globals(derive_seed(self.config.seed, "conclude"), self.runtime.device)
+        with inference(model):
+            self.summary.add(self.runtime.on_main(lambda: self.task.conclude(model, self.summary.metrics, folder)))
+        self._exhibit("end")
+        return Next.GO_ON
+
+    def _end(self, status: str, reason: str) -> dict[str, Any]:
+        self.checkpointer.close()
+        self.summary.end(status, reason)
+        content = self.summary.content(self.reporter.stop_measuring())
+        self.reporter.close(content)
+        return content
 
     def record_failure(self, failure: Failure) -> None:
-        self.saver.writer.close()
-        if self.reporter.summary.get("status") == "running":
+        self.checkpointer.close()
+        if self.reporter.opened and self.summary.running:
             log.error("%s", failure.details)
             with suppress(RunError):  # The disk may be the failure.
-                self.reporter.close(self.state.counters, failure.status, failure.reason)
+                self._end(failure.status, failure.reason)

@@ -9,8 +9,10 @@ class Buffers:
     def __init__(self, model: nn.Module) -> None:
         stored = model.state_dict().keys()
         self.names = [name for name, _ in model.named_buffers() if name in stored]
-        places = (name.rpartition(".") for name in self.names)
-        self._places = [(model.get_submodule(owner), attribute) for owner, _, attribute in places]
+        self._places: list[tuple[nn.Module, str]] = []
+        for name in self.names:
+            owner, _, attribute = name.rpartition(".")
+            self._places.append((model.get_submodule(owner), attribute))
 
     def tensors(self) -> list[Tensor]:
         return [getattr(module, attribute) for module, attribute in self._places]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from accel_trainer.config.schema import EmaConfig
 from accel_trainer.optim.buffers import Buffers
+from accel_trainer.runtime import compat
 from accel_trainer.runtime.dtensor import local
 
 
@@ -15,15 +16,20 @@ class Ema:
     """With a decay of zero it holds nothing, and `weights` and `applied` give the model's own."""
 
     def __init__(self, model: nn.Module, config: EmaConfig) -> None:
-        self.model, self.config = model, config
-        self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.model = model
+        self.config = config
+        self._trained: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._buffers = Buffers(model)
-        self.load({}, 0)
+        self.averages: dict[str, Tensor] = {}
+        self.updates = 0
+        self.load({}, updates=0)
 
     def _live(self) -> dict[str, Tensor]:
+        """The model's own tensors, of which there are averages."""
         if not self.config.decay:
             return {}
-        return {**self._trained, **dict(zip(self._buffers.names, self._buffers.tensors(), strict=True))}
+        buffers = dict(zip(self._buffers.names, self._buffers.tensors(), strict=True))
+        return self._trained | buffers
 
     @torch.no_grad()
     def load(self, averages: dict[str, Tensor], updates: int) -> None:
@@ -41,14 +47,15 @@ class Ema:
         decay = self.config.decay
         if self.config.warmup:
             decay = min(decay, (1 + self.updates) / (10 + self.updates))
-        averages, values = [], []
+        averages = []
+        values = []
         for name, value in self._live().items():
             if value.is_floating_point():
                 averages.append(local(self.averages[name]))
                 values.append(local(value))
             else:
                 self.averages[name].copy_(value)
-        torch._foreach_lerp_(averages, values, 1 - decay)
+        compat.foreach_lerp_(averages, values, 1 - decay)
 
     def weights(self) -> dict[str, Tensor]:
         """The model's state dict with averages in place of values, under every name of a tied weight."""
@@ -58,6 +65,7 @@ class Ema:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """Within this, the model has the averages as its weights."""
         self._swap()
         try:
             yield
@@ -67,7 +75,7 @@ class Ema:
     @torch.no_grad()
     def _swap(self) -> None:
         for name, value in self._live().items():
-            value, average = local(value), local(self.averages[name])
-            held = value.clone()
-            value.copy_(average)
+            average = local(self.averages[name])
+            held = local(value).clone()
+            local(value).copy_(average)
             average.copy_(held)

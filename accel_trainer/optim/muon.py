@@ -12,34 +12,42 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from accel_trainer.runtime import compat
 from accel_trainer.runtime.dtensor import gathered, is_sharded, local, own_rows
 
 # The momentum of a unit that gets no gradient fades away, and products of such values are subnormal numbers, on which
 # Intel CPUs are dozens of times slower. Entries under this share of their matrix's norm count as zero.
 NEGLIGIBLE = 1e-9
+# Newton-Schulz takes X to A X + (B G + C G^2) X, where G = X X^T. These move small singular values up quickly.
+A, B, C = 3.4445, -4.7750, 2.0315
 
 
 def orthogonalise(matrices: Tensor, steps: int) -> Tensor:
     """Move the singular values of each of (n, rows, columns) near 1, by a quintic Newton-Schulz iteration."""
     tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = F.hardshrink(x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7), NEGLIGIBLE)
+    x = matrices.mT if tall else matrices  # So that the Gram matrix is the smaller one.
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = F.hardshrink(x, NEGLIGIBLE)
     for _ in range(steps):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
+        x = torch.baddbmm(x, polynomial, x, beta=A)
     return x.mT if tall else x
 
 
 def orthogonalise_together(matrices: Tensor, steps: int, processes: int) -> Tensor:
     """The same, when every process holds these matrices: each works on its share, and all get the whole result."""
-    if processes == 1 or len(matrices) == 1:
+    count, *shape = matrices.shape
+    if processes == 1 or count == 1:
         return orthogonalise(matrices, steps)
-    share = math.ceil(len(matrices) / processes)
-    mine = matrices[share * dist.get_rank() :][:share]
-    padded, result = (matrices.new_zeros(n, *matrices.shape[1:]) for n in (share, share * processes))
+    share = math.ceil(count / processes)
+    first = share * dist.get_rank()
+    mine = matrices[first : first + share]
+    padded = matrices.new_zeros(share, *shape)  # The last processes may have fewer, or none.
     padded[: len(mine)] = orthogonalise(mine, steps)
+    result = matrices.new_zeros(share * processes, *shape)
     dist.all_gather(list(result.split(share)), padded)
-    return result[: len(matrices)]
+    return result[:count]
 
 
 class Muon(torch.optim.Optimizer):
@@ -49,36 +57,51 @@ class Muon(torch.optim.Optimizer):
         self, groups: list[dict[str, Any]], momentum: float, nesterov: bool, steps: int, bf16: bool, processes: int = 1
     ) -> None:
         super().__init__(groups, {})
-        self.momentum, self.nesterov, self.steps, self.bf16, self.processes = momentum, nesterov, steps, bf16, processes
+        self.momentum = momentum
+        self.nesterov = nesterov
+        self.steps = steps
+        self.bf16 = bf16
+        self.processes = processes
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            by_shape = defaultdict(list)
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    # A sharded matrix has to be gathered, so it goes alone.
-                    by_shape[id(parameter) if is_sharded(parameter) else parameter.shape].append(parameter)
-            for parameters in by_shape.values():
-                self._update(parameters, group["lr"], group["weight_decay"])
+            for parameters in _stackable(group["params"]):
+                directions = self._advance_momentum(parameters)
+                self._descend(parameters, directions, group["lr"], group["weight_decay"])
 
-    def _update(self, parameters: list[Any], lr: float, weight_decay: float) -> None:
+    def _advance_momentum(self, parameters: list[Any]) -> list[Tensor]:
+        """Returns each parameter's direction. It may overwrite the gradients."""
         for parameter in parameters:
             if not self.state[parameter]:
                 self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         gradients = [parameter.grad for parameter in parameters]
         buffers = [self.state[parameter]["momentum_buffer"] for parameter in parameters]
-        torch._foreach_lerp_(buffers, gradients, 1 - self.momentum)
-        if self.nesterov:  # In place, which alone torch 2.11 can do with sharded tensors.
-            torch._foreach_lerp_(gradients, buffers, self.momentum)
-        directions = gradients if self.nesterov else buffers
-        stacked = torch.stack([gathered(direction) for direction in directions])
+        compat.foreach_lerp_(buffers, gradients, 1 - self.momentum)
+        if not self.nesterov:
+            return buffers
+        compat.foreach_lerp_(gradients, buffers, self.momentum)  # torch 2.11 has only this form for sharded tensors.
+        return gradients
 
+    def _descend(self, parameters: list[Tensor], directions: list[Tensor], lr: float, weight_decay: float) -> None:
+        stacked = torch.stack([gathered(direction) for direction in directions])
         matrices = stacked.flatten(2).to(torch.bfloat16 if self.bf16 else stacked.dtype)
         updates = orthogonalise_together(matrices, self.steps, self.processes)
         updates = updates.to(stacked.dtype).reshape(stacked.shape).contiguous()
-        updates, parameters = updates[:, own_rows(parameters[0])], [local(parameter) for parameter in parameters]
+
+        own_updates = updates[:, own_rows(parameters[0])].unbind()
+        own_weights = [local(parameter) for parameter in parameters]
         if weight_decay:
-            torch._foreach_mul_(parameters, 1 - lr * weight_decay)
+            compat.foreach_mul_(own_weights, 1 - lr * weight_decay)
         rows, columns = matrices.shape[1:]
-        torch._foreach_add_(parameters, updates.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
+        compat.foreach_add_(own_weights, own_updates, alpha=-lr * max(1, rows / columns) ** 0.5)
+
+
+def _stackable(parameters: list[Tensor]) -> list[list[Tensor]]:
+    """Those with gradients, by shape. A sharded matrix has to be gathered, so it goes alone."""
+    stacks = defaultdict(list)
+    for parameter in parameters:
+        if parameter.grad is not None:
+            key = id(parameter) if is_sharded(parameter) else parameter.shape
+            stacks[key].append(parameter)
+    return list(stacks.values())

@@ -12,12 +12,17 @@ from accel_trainer.optim.muon import Muon
 from accel_trainer.runtime.dtensor import is_sharded, local
 from accel_trainer.task import ParameterGroup, Task
 
+TorchGroup = dict[str, Any]
+
+ADAM_SHARE_OF_MUON_LR = 0.3
+
 
 class Optimizer:
     """One torch optimizer or, under Muon, two. A group's `peak_lr` is what the schedule takes a share of."""
 
     def __init__(self, model: nn.Module, parts: list[torch.optim.Optimizer], lr: float | None = None) -> None:
-        self.parts, self._lr = parts, lr
+        self.parts = parts
+        self._lr = lr
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         self._groups = [group for part in parts for group in part.param_groups]
         self.parameters: list[Tensor] = [parameter for group in self._groups for parameter in group["params"]]
@@ -28,7 +33,7 @@ class Optimizer:
             )
         for group in self._groups:
             group.setdefault("peak_lr", group["lr"])
-        self._initial = [dict(group) for group in self._groups]
+        self._initial_groups = [dict(group) for group in self._groups]
 
     @classmethod
     def configured(
@@ -40,36 +45,30 @@ class Optimizer:
         bf16: bool = False,
         processes: int = 1,
     ) -> Self:
-        muon, adam_lr = config.name == "muon", 0.3 * lr if config.adam_lr is None else config.adam_lr
-        hidden: list[dict[str, Any]] = []
-        others: list[dict[str, Any]] = []
-        for group in groups:
-            if parameters := [parameter for parameter in group.parameters if parameter.requires_grad]:
-                peak = group.lr_scale * (adam_lr if muon and not group.hidden else lr)
-                decay = (config.weight_decay or 0.0) if group.decay else 0.0
-                settings = {"params": parameters, "lr": peak, "weight_decay": decay}
-                (hidden if muon and group.hidden else others).append(settings)
-        if not hidden and not others:
-            raise UsageError("The model has no parameters to train. Check requires_grad and parameter_groups.")
+        if config.name == "muon":
+            adam_lr = ADAM_SHARE_OF_MUON_LR * lr if config.adam_lr is None else config.adam_lr
+            for_muon = _torch_groups([group for group in groups if group.hidden], config, lr)
+            others = _torch_groups([group for group in groups if not group.hidden], config, adam_lr)
+        else:
+            for_muon = []
+            others = _torch_groups(groups, config, lr)
 
         parts: list[torch.optim.Optimizer] = []
-        if hidden:
-            parts.append(Muon(hidden, config.momentum, config.nesterov, config.ns_steps, bf16, processes))
-        if others and config.name == "sgd":
-            nesterov = config.nesterov and config.momentum > 0
-            fused = not is_sharded(others[0]["params"][0])  # torch has no fused SGD for sharded tensors.
-            parts.append(torch.optim.SGD(others, momentum=config.momentum, nesterov=nesterov, fused=fused))
-        elif others:
-            adam = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW
-            parts.append(adam(others, betas=config.betas, eps=config.eps, fused=True))
+        if for_muon:
+            parts.append(Muon(for_muon, config.momentum, config.nesterov, config.ns_steps, bf16, processes))
+        if others:
+            parts.append(_sgd_or_adam(others, config))
+        if not parts:
+            raise UsageError("The model has no parameters to train. Check requires_grad and parameter_groups.")
         return cls(model, parts, lr)
 
     @classmethod
     def for_task(cls, task: Task[Any], model: nn.Module, bf16: bool, processes: int = 1) -> Self:
         """The task's own, or else the configured one with the task's defaults for what the settings leave open."""
-        if (own := task.build_optimizer(model)) is not None:
-            if isinstance(own, torch.optim.LBFGS):
-                raise UsageError("LBFGS evaluates the loss by itself, which the loop does not allow. Use another.")
+        own = task.build_optimizer(model)
+        if isinstance(own, torch.optim.LBFGS):
+            raise UsageError("LBFGS evaluates the loss by itself, which the loop does not allow. Use another.")
+        if own is not None:
             return cls(model, [own])
         config = task.config.optim
         if config.weight_decay is None and config.name in ("adamw", "muon"):
@@ -84,45 +83,82 @@ class Optimizer:
 
     def step(self, lr_factor: float | None) -> None:
         """None leaves the learning rates as they are."""
-        for group in self._groups if lr_factor is not None else ():
-            group["lr"] = group["peak_lr"] * lr_factor
+        if lr_factor is not None:
+            for group in self._groups:
+                group["lr"] = group["peak_lr"] * lr_factor
         for part in self.parts:
             part.step()
 
-    def _state(self) -> dict[str, Any]:
-        states = (item for part in self.parts for item in part.state.items())
-        return {f"{self._names[p]}/{key}": value for p, state in states for key, value in state.items()}
-
     def state_dict(self) -> dict[str, Tensor]:
         """Tensors named like `blocks.0.up.weight/exp_avg`."""
-        return {name: value for name, value in self._state().items() if isinstance(value, Tensor)}
+        return {name: value for name, value in self._named_state().items() if isinstance(value, Tensor)}
 
     def values(self) -> dict[str, Any]:
         """What else a user's optimizer keeps. Settings that have not changed are left out: they come from the call."""
+        plain = {name: value for name, value in self._named_state().items() if not isinstance(value, Tensor | None)}
         changed = [
             {key: value for key, value in group.items() if value is not initial.get(key) and key != "peak_lr"}
-            for group, initial in zip(self._groups, self._initial, strict=True)
+            for group, initial in zip(self._groups, self._initial_groups, strict=True)
         ]
-        plain = {name: value for name, value in self._state().items() if not isinstance(value, Tensor | None)}
         return {"state": plain, "groups": changed}
 
+    def _named_state(self) -> dict[str, Any]:
+        named = {}
+        for part in self.parts:
+            for parameter, state in part.state.items():
+                for key, value in state.items():
+                    named[f"{self._names[parameter]}/{key}"] = value
+        return named
+
     def load_state_dict(self, tensors: dict[str, Tensor], values: dict[str, Any] | None = None) -> None:
-        groups = [(part, group) for part in self.parts for group in part.param_groups]
-        owners = {self._names[p]: (part, group, p) for part, group in groups for p in group["params"]}
+        """Take back what `state_dict` and `values` gave."""
+        values = values or {"state": {}, "groups": []}
+        owners = {}
         for part in self.parts:
             part.state.clear()
-        for full_name, value in (tensors | (values["state"] if values else {})).items():
+            for group in part.param_groups:
+                for parameter in group["params"]:
+                    owners[self._names[parameter]] = part, group, parameter
+
+        for full_name, value in (tensors | values["state"]).items():
             name, _, key = full_name.rpartition("/")
             part, group, parameter = owners[name]
-            if key == "step" and isinstance(value, Tensor):
-                on_device = group.get("fused") or group.get("capturable")
-                value = value.to(parameter.device if on_device else "cpu", copy=True)
-            elif isinstance(value, Tensor) and value.shape == local(parameter).shape:
-                # Fused kernels need the state laid out as its parameter is, which may be channels-last.
-                stored, value = value, torch.empty_like(parameter, dtype=value.dtype if value.numel() else None)
-                local(value).copy_(stored)
-            elif isinstance(value, Tensor):
-                value = value.to(parameter.device, copy=True)
-            part.state[parameter][key] = value
-        for group, changed in zip(self._groups, values["groups"] if values else (), strict=False):
-            group |= changed
+            part.state[parameter][key] = _placed(key, value, parameter, group)
+        for group, changed in zip(self._groups, values["groups"], strict=False):
+            group.update(changed)
+
+
+def _torch_groups(groups: list[ParameterGroup], config: OptimConfig, lr: float) -> list[TorchGroup]:
+    """Without frozen parameters, and without the groups that this leaves empty."""
+    torch_groups = []
+    for group in groups:
+        trained = [parameter for parameter in group.parameters if parameter.requires_grad]
+        weight_decay = config.weight_decay if group.decay else None
+        if trained:
+            torch_groups.append({"params": trained, "lr": group.lr_scale * lr, "weight_decay": weight_decay or 0.0})
+    return torch_groups
+
+
+def _sgd_or_adam(groups: list[TorchGroup], config: OptimConfig) -> torch.optim.Optimizer:
+    if config.name == "sgd":
+        nesterov = config.nesterov and config.momentum > 0
+        fused = not is_sharded(groups[0]["params"][0])  # torch has no fused SGD for sharded tensors.
+        return torch.optim.SGD(groups, momentum=config.momentum, nesterov=nesterov, fused=fused)
+    adam = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW
+    return adam(groups, betas=config.betas, eps=config.eps, fused=True)
+
+
+def _placed(key: str, stored: Any, parameter: Tensor, group: TorchGroup) -> Any:
+    """A stored piece of a parameter's state, on the device and in the layout that its optimizer expects."""
+    if not isinstance(stored, Tensor):
+        return stored
+    if key == "step":
+        on_device = group.get("fused") or group.get("capturable")
+        return stored.to(parameter.device if on_device else "cpu", copy=True)
+    if stored.shape != local(parameter).shape:
+        return stored.to(parameter.device, copy=True)
+    # Fused kernels need the state laid out as its parameter is, which may be channels-last.
+    dtype = stored.dtype if stored.numel() else parameter.dtype  # A process with no rows has read no type.
+    state = torch.empty_like(parameter, dtype=dtype)
+    local(state).copy_(stored)
+    return state

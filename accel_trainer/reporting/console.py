@@ -1,84 +1,103 @@
 """The log, on the screen and in train.log, and the progress bar."""
 
 import logging
+import math
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from accel_trainer.io.text import printable
 
-if TYPE_CHECKING:
-    from rich.progress import Progress
+log = logging.getLogger(__name__)
+
+# A job log gets a line of progress this often at most; metrics.jsonl has every row.
+LINE_SECONDS = 5.0
 
 
 class Transcript(logging.Handler):
     """Prints each message, and keeps it for train.log, which is opened only when all checks have passed."""
 
-    def __init__(self) -> None:
+    def __init__(self, to_stderr: bool) -> None:
         super().__init__()
-        self.to_stderr = False
+        self._to_stderr = to_stderr
         self._path: Path | None = None
         self._unwritten: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = printable(("warning: " if record.levelno == logging.WARNING else "") + record.getMessage())
-        try:
-            if record.levelno < logging.ERROR:  # Errors are shown by whoever ends the process.
-                stream = sys.stderr if self.to_stderr else sys.stdout
-                encoding = getattr(stream, "encoding", None) or "utf-8"
-                print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
-        except OSError:
-            pass  # A closed terminal or pipe is no reason to lose the run.
-        self._unwritten.append(f"{logging.Formatter().formatTime(record, '%Y-%m-%d %H:%M:%S')} {text}\n")
+        text = printable(record.getMessage())
+        if record.levelno == logging.WARNING:
+            text = f"warning: {text}"
+        if record.levelno < logging.ERROR:  # Errors are shown by whoever ends the process.
+            self._print(text)
+        stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
+        self._unwritten.append(f"{stamp} {text}\n")
         self.write_to(self._path)
+
+    def _print(self, text: str) -> None:
+        stream = sys.stderr if self._to_stderr else sys.stdout
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        with suppress(OSError):  # A closed terminal or pipe is no reason to lose the run.
+            print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
     def write_to(self, path: Path | None) -> None:
         self._path = path
-        if path is not None:
-            try:
-                with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                    file.writelines(self._unwritten)
-                self._unwritten.clear()
-            except OSError:
-                pass  # The lines wait for the next try; a disk that stays full is reported by the next save.
+        if path is None:
+            return
+        # After an error the lines wait for the next try; a disk that stays full is reported by the next save.
+        with suppress(OSError):
+            with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(self._unwritten)
+            self._unwritten.clear()
 
 
-def start_logging(is_main: bool) -> Transcript:
+def start_logging(is_main: bool, to_stderr: bool = False) -> Transcript:
     """Send the package's messages to a new transcript, on process 0 alone."""
-    transcript, logger = Transcript(), logging.getLogger("accel_trainer")
+    transcript = Transcript(to_stderr)
+    logger = logging.getLogger("accel_trainer")
     logger.handlers = [transcript if is_main else logging.NullHandler()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
     return transcript
 
 
-class ProgressBar:
-    """Drawn on a terminal only."""
+class ProgressDisplay:
+    """A bar on a terminal, once it is started, and otherwise a line in the log now and then."""
 
-    def __init__(self, step: int, total: int) -> None:
-        self._progress: Progress | None = None
-        if sys.stdout.isatty():
-            from rich import progress
+    def __init__(self, total_steps: int) -> None:
+        self._total_steps = total_steps
+        self._bar: Any = None
+        self._bar_task: Any = None
+        self._logged_at = -math.inf
 
-            self._progress = progress.Progress(
-                progress.BarColumn(bar_width=20),
-                progress.MofNCompleteColumn(),
-                progress.TextColumn("{task.description}", markup=False),
-                transient=True,
-                refresh_per_second=4,
-            )
-            self._task = self._progress.add_task("", total=total, completed=step)
-            self._progress.start()
+    def start(self, step: int) -> None:
+        if not sys.stdout.isatty():
+            return
+        from rich import progress
 
-    @property
-    def visible(self) -> bool:
-        return self._progress is not None
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=20),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            transient=True,
+            refresh_per_second=4,
+        )
+        self._bar_task = self._bar.add_task("", total=self._total_steps, completed=step)
+        self._bar.start()
 
-    def show(self, step: int, status: str | None = None) -> None:
-        if self._progress is not None:
-            self._progress.update(self._task, completed=step, description=status)
+    def advance_to(self, step: int) -> None:
+        if self._bar is not None:
+            self._bar.update(self._bar_task, completed=step)
+
+    def show(self, step: int, status: str) -> None:
+        if self._bar is not None:
+            self._bar.update(self._bar_task, description=status)
+        elif time.perf_counter() - self._logged_at >= LINE_SECONDS or step == self._total_steps:
+            self._logged_at = time.perf_counter()
+            log.info("update %d/%d  %s", step, self._total_steps, status)
 
     def close(self) -> None:
-        if self._progress is not None:
-            self._progress.stop()
-            self._progress = None
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None

@@ -11,17 +11,16 @@ from typing import Any
 import psutil
 from torch import nn
 
-from accel_trainer.config.tree import flatten, to_tree
+from accel_trainer.config.tree import flatten, to_tree, without
 from accel_trainer.plan import Plan
 from accel_trainer.runtime.runtime import Runtime
-from accel_trainer.task import Task
 
 log = logging.getLogger(__name__)
 
 MAX_MODEL_LINES = 40
 
 
-def make_record(task: Task[Any], plan: Plan, runtime: Runtime, lr: float) -> dict[str, Any]:
+def make_record(task_name: str, plan: Plan, runtime: Runtime, lr: float) -> dict[str, Any]:
     resolved = {
         "total_steps": plan.total_steps,
         "training_examples": None if plan.endless else plan.examples,
@@ -39,7 +38,7 @@ def make_record(task: Task[Any], plan: Plan, runtime: Runtime, lr: float) -> dic
         "cpu_count": psutil.cpu_count(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
     }
-    return {"task": task.name, **to_tree(task.config), "resolved": resolved, "environment": environment}
+    return {"task": task_name, **to_tree(runtime.config), "resolved": resolved, "environment": environment}
 
 
 def _version(package: str) -> str | None:
@@ -50,23 +49,27 @@ def _version(package: str) -> str | None:
 
 
 def introduce(record: dict[str, Any], model: nn.Module) -> None:
-    settings = flatten({key: value for key, value in record.items() if key not in ("task", "resolved", "environment")})
-    words = " ".join(f"{key}={value}".replace(", ", ",") for key, value in settings.items() if value not in (None, []))
-    log.info(
-        "Settings:\n%s",
-        textwrap.fill(
-            words, 110, initial_indent="  ", subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
-        ),
-    )
+    log.info("Settings:\n%s", _settings_paragraph(record))
+
     lines = repr(model).splitlines()
-    log.info("Model: %s", "\n".join(lines if len(lines) <= MAX_MODEL_LINES else [*lines[:MAX_MODEL_LINES], "  ..."]))
-    sizes = [(parameter.numel(), parameter.requires_grad) for parameter in model.parameters()]
-    log.info("%s parameters, %s trained.", f"{sum(n for n, _ in sizes):,}", f"{sum(n for n, t in sizes if t):,}")
-    log.info(
-        "{total_steps:,} updates of {batch} examples = {world_size} process(es) x {accumulation} x {micro_batch_size}, "
-        "peak learning rate {lr:g}; {precision} on {hardware}, {threads} thread(s) each{note}.".format(
-            **record["resolved"],
-            batch=record["batch_size"],
-            note="".join(f", {how}" for how in ("sharded", "compiled") if record["resolved"][how]),
-        )
-    )
+    if len(lines) > MAX_MODEL_LINES:
+        lines = [*lines[:MAX_MODEL_LINES], "  ..."]
+    log.info("Model: %s", "\n".join(lines))
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    log.info(f"{parameters:,} parameters, {trained:,} trained.")
+
+    resolved = record["resolved"]
+    plan = (
+        "{total_steps:,} updates of {batch_size} examples = {world_size} process(es) x {accumulation} x "
+        "{micro_batch_size}, peak learning rate {lr:g}; {precision} on {hardware}, {threads} thread(s) each"
+    ).format(**resolved, batch_size=record["batch_size"])
+    extras = [how for how in ("sharded", "compiled") if resolved[how]]
+    log.info("%s.", ", ".join([plan, *extras]))
+
+
+def _settings_paragraph(record: dict[str, Any]) -> str:
+    settings = flatten(without(record, ("task", "resolved", "environment")))
+    words = [f"{key}={value}".replace(", ", ",") for key, value in settings.items() if value not in (None, [])]
+    wrapper = textwrap.TextWrapper(110, "  ", "  ", break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(" ".join(words))

@@ -12,8 +12,20 @@ MIB = 2**20
 SAMPLE_SECONDS = 0.5
 #: The makers' figures for dense 16-bit matrix products. The first name that fits counts.
 PEAK_TFLOPS = {
-    **{"B200": 2250, "H200 NVL": 835, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989, "A100": 312},
-    **{"L40S": 362, "L4": 121, "A10": 125, "V100-SXM2": 125, "T4": 65, "RTX 4090": 165, "RTX 3090": 71},
+    "B200": 2250,
+    "H200 NVL": 835,
+    "H200": 989,
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H100": 989,
+    "A100": 312,
+    "L40S": 362,
+    "L4": 121,
+    "A10": 125,
+    "V100-SXM2": 125,
+    "T4": 65,
+    "RTX 4090": 165,
+    "RTX 3090": 71,
 }
 
 
@@ -28,17 +40,25 @@ class Resources:
     def __init__(self, device: torch.device) -> None:
         self._gpu = device if device.type == "cuda" else None
         self._process = psutil.Process()
-        self._began = time.perf_counter(), time.process_time()
+        self._latest: dict[str, float] = {}
         self._totals: dict[str, float] = {}
         self._peaks: dict[str, float] = {}
         self._samples = 0
-        self.now: dict[str, float] = {}
-        if self._gpu is not None:
-            torch.cuda.reset_peak_memory_stats(device)
-        self._sample()
+        self._began = 0.0
+        self._cpu_seconds_before = 0.0
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="resources", daemon=True)
+
+    def start(self) -> None:
+        self._began = time.perf_counter()
+        self._cpu_seconds_before = time.process_time()
+        if self._gpu is not None:
+            torch.cuda.reset_peak_memory_stats(self._gpu)
+        self._sample()
         self._thread.start()
+
+    def memory(self) -> dict[str, float]:
+        return {name: value for name, value in self._latest.items() if name.endswith("_mib")}
 
     def _watch(self) -> None:
         while not self._done.wait(SAMPLE_SECONDS):
@@ -51,7 +71,7 @@ class Resources:
         for name, value in now.items():
             self._totals[name] = self._totals.get(name, 0.0) + value
             self._peaks[name] = max(self._peaks.get(name, 0.0), value)
-        self.now = now
+        self._latest = now
         self._samples += 1
 
     def close(self) -> dict[str, float]:
@@ -61,9 +81,8 @@ class Resources:
         self._sample()
         usage = {f"mean_{name}": total / self._samples for name, total in self._totals.items()}
         usage |= {f"peak_{name}": peak for name, peak in self._peaks.items()}
-        usage["mean_cpu_percent"] = (
-            100 * (time.process_time() - self._began[1]) / (time.perf_counter() - self._began[0])
-        )
+        cpu_seconds = time.process_time() - self._cpu_seconds_before
+        usage["mean_cpu_percent"] = 100 * cpu_seconds / (time.perf_counter() - self._began)
         usage["peak_cpu_percent"] = max(usage["peak_cpu_percent"], usage["mean_cpu_percent"])
         if self._gpu is not None:
             usage["peak_gpu_memory_mib"] = torch.cuda.max_memory_allocated(self._gpu) / MIB

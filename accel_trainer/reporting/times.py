@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import Self
 
-from accel_trainer.loop.step import Measurement
+from accel_trainer.counters import Measurement, Scores
 
 
 @dataclass
@@ -24,15 +24,20 @@ class Times:
     saving: float = 0.0
 
     def __sub__(self, earlier: Self) -> Self:
-        return type(self)(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
+        differences = {name: value - getattr(earlier, name) for name, value in vars(self).items()}
+        return type(self)(**differences)
 
-    def add_update(self, update: Measurement, seconds: float, waited_in_all: float) -> None:
+    def add_update(self, measurement: Measurement, seconds: float, waited_in_all: float) -> None:
         self.updates += 1
-        self.units += update.sums.count
-        self.flops += update.flops
+        self.units += measurement.sums.count
+        self.flops += measurement.flops
         self.training += seconds
-        self.data += update.data_seconds
+        self.data += measurement.data_seconds
         self.processes = waited_in_all
+
+    def add_evaluation(self, scores: Scores) -> None:
+        self.batches += scores.batches
+        self.evaluation += scores.seconds
 
     @contextmanager
     def while_saving(self) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import html
-import itertools
 import logging
 import netrc
 import os
@@ -13,6 +12,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 from accel_trainer.config.schema import Config, WandbConfig
+from accel_trainer.config.tree import without
 from accel_trainer.errors import require_extra
 from accel_trainer.io.jsonl import Row, rows_backwards
 
@@ -29,8 +29,11 @@ def require_libraries(config: Config) -> None:
 
 
 def wandb_mode(config: WandbConfig) -> str:
-    mode = os.environ.get("WANDB_MODE", "auto").lower() if config.mode == "auto" else config.mode
-    if mode == "disabled" or (config.mode == "auto" and os.environ.get("WANDB_DISABLED", "").lower() in ("true", "1")):
+    mode: str = config.mode
+    if mode == "auto":
+        turned_off = os.environ.get("WANDB_DISABLED", "").lower() in ("true", "1")
+        mode = "disabled" if turned_off else os.environ.get("WANDB_MODE", "auto").lower()
+    if mode == "disabled":
         return "disabled"
     if mode in ("offline", "dryrun"):
         return "offline"
@@ -61,34 +64,42 @@ class Trackers:
         # W&B buffers its offline file and loses the buffer to SIGKILL. This holds the last step known to be safe.
         self._flushed = folder / "wandb" / "flushed-step"
         mode = wandb_mode(config.wandb)
-        for attempt in {"online": ["online", "offline"], "offline": ["offline"], "disabled": []}[mode]:
-            if self._wandb is None:
-                with self._surviving(f"W&B ({attempt})"):
-                    if attempt != mode:
-                        sys.modules["wandb"].teardown()  # The failed attempt still holds the run's id.
-                    self._wandb = _start_wandb(config.wandb, attempt, folder, run_id, record)
-                    log.info("W&B: %s", self._wandb.url if attempt == "online" else f"offline, in {folder / 'wandb'}")
-                    self._resend(folder / "metrics.jsonl")
+        if mode == "online":
+            with self._surviving_wandb("W&B (online)"):
+                self._wandb = _start_wandb(config.wandb, "online", folder, run_id, record)
+                log.info("W&B: %s", self._wandb.url)
+                self._resend(folder / "metrics.jsonl")
+        if mode != "disabled" and self._wandb is None:
+            with self._surviving_wandb("W&B (offline)"):
+                if mode == "online":
+                    sys.modules["wandb"].teardown()  # The failed attempt still holds the run's id.
+                self._wandb = _start_wandb(config.wandb, "offline", folder, run_id, record)
+                log.info("W&B: offline, in %s", folder / "wandb")
+                self._resend(folder / "metrics.jsonl")
         if config.log.tensorboard:
-            with self._surviving("TensorBoard"):
+            with self._surviving_tensorboard():
                 from torch.utils.tensorboard import SummaryWriter
 
                 self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1 if step else None)
 
     def _resend(self, metrics: Path) -> None:
         text = self._flushed.read_text() if self._flushed.exists() else ""
-        safe = int(text) if text.isdigit() else 0
-        rows = itertools.takewhile(lambda row: row["step"] > safe, (row for _, row in rows_backwards(metrics)))
-        for row in reversed(list(itertools.islice(rows, MAX_RESENT_ROWS))):
+        flushed_step = int(text) if text.isdigit() else 0
+        rows: list[Row] = []
+        for row, _ in rows_backwards(metrics):
+            if row["step"] <= flushed_step or len(rows) == MAX_RESENT_ROWS:
+                break
+            rows.append(row)
+        for row in reversed(rows):
             self._wandb.log(row)
 
     def write(self, row: Row) -> None:
         self._step = row["step"]
         if self._wandb is not None:
-            with self._surviving("W&B"):
+            with self._surviving_wandb():
                 self._wandb.log(row)  # With `step=`, W&B would drop the rows that follow a resume or a rollback.
         if self._board is not None:
-            with self._surviving("TensorBoard"):
+            with self._surviving_tensorboard():
                 for name, value in row.items():
                     if "/" in name and isinstance(value, int | float):
                         self._board.add_scalar(name, value, row["step"])
@@ -96,35 +107,43 @@ class Trackers:
     def show(self, step: int, path: Path, text: str | None) -> None:
         """Send the picture at `path`, or the text that it holds."""
         if self._wandb is not None:
-            with self._surviving("W&B"):
+            with self._surviving_wandb():
                 wandb = sys.modules["wandb"]
                 media = wandb.Image(str(path)) if text is None else wandb.Html(f"<pre>{html.escape(text)}</pre>")
                 self._wandb.log({"step": step, f"media/{path.stem}": media})
 
     def close(self, summary: dict[str, Any]) -> None:
         if self._board is not None:
-            with self._surviving("TensorBoard"):
+            with self._surviving_tensorboard():
                 self._board.close()
         if self._wandb is not None:
-            with self._surviving("W&B"):
-                self._wandb.summary.update(
-                    {**{k: v for k, v in summary.items() if k != "metrics"}, **summary["metrics"]}
-                )
+            with self._surviving_wandb():
+                self._wandb.summary.update(without(summary, ["metrics"]) | summary["metrics"])
                 if summary["status"] == "preempted":
                     self._wandb.mark_preempting()
-                self._wandb.finish(exit_code=int(summary["status"] in ("failed", "diverged")))
+                self._wandb.finish(exit_code=1 if summary["status"] in ("failed", "diverged") else 0)
                 self._flushed.write_text(str(self._step))
 
     @contextlib.contextmanager
-    def _surviving(self, name: str) -> Iterator[None]:
+    def _surviving_wandb(self, name: str = "W&B") -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            log.warning("%s failed, and the run goes on without it: %s", name, str(error).partition("\n")[0][:200])
-            if name.startswith("W&B"):
-                self._wandb = None
-            else:
-                self._board = None
+            _warn_of_failure(name, error)
+            self._wandb = None
+
+    @contextlib.contextmanager
+    def _surviving_tensorboard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            _warn_of_failure("TensorBoard", error)
+            self._board = None
+
+
+def _warn_of_failure(tracker: str, error: Exception) -> None:
+    first_line = str(error).partition("\n")[0]
+    log.warning("%s failed, and the run goes on without it: %s", tracker, first_line[:200])
 
 
 def _start_wandb(config: WandbConfig, mode: str, folder: Path, run_id: str, record: dict[str, Any]) -> Any:

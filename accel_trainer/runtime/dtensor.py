@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from accel_trainer.runtime import compat
+
 
 def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
@@ -12,15 +14,16 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """This process's rows, sharing memory with the tensor."""
-    return tensor._local_tensor.detach() if is_sharded(tensor) else tensor
+    return compat.local_shard(tensor) if is_sharded(tensor) else tensor
 
 
 def own_rows(tensor: Any) -> slice:
     if not is_sharded(tensor):
         return slice(None)
     mesh = tensor.device_mesh
-    size = math.ceil(len(tensor) / mesh.size())
-    return slice(size * mesh.get_local_rank(), size * (mesh.get_local_rank() + 1))
+    rows_each = math.ceil(len(tensor) / mesh.size())
+    first = rows_each * mesh.get_local_rank()
+    return slice(first, first + rows_each)
 
 
 def gathered(tensor: Any) -> Tensor:

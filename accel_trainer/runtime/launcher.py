@@ -47,12 +47,19 @@ def wants_fsdp() -> bool:
     return os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
-def leave_status(status: int) -> bool:
-    """Tell launch/node.sh how the run ended, since torchrun hides it. False if that script is not there."""
-    if path := os.environ.get("ACCEL_TRAINER_STATUS_FILE"):
+def wants_deepspeed() -> bool:
+    return os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+
+
+def status_file() -> str | None:
+    """Where launch/node.sh, if it started this process, looks for how the run ended. torchrun hides that."""
+    return os.environ.get("ACCEL_TRAINER_STATUS_FILE") or None
+
+
+def leave_status(status: int) -> None:
+    if path := status_file():
         with contextlib.suppress(OSError):
             Path(path).write_text(str(status))
-    return bool(path)
 
 
 def accumulation() -> int:
@@ -62,12 +69,15 @@ def accumulation() -> int:
 
 def option(name: str) -> str | None:
     """A flag on the launcher's own command line. Its variables cannot tell `no` or `1` from a flag left out."""
+    if not launched():
+        return None
     try:
-        words = psutil.Process(_PARENT).cmdline() if launched() else []
+        command = psutil.Process(_PARENT).cmdline()
     except psutil.Error:
         return None
-    words = [part for word in words for part in word.split("=", 1)]
-    return next((value for word, value in itertools.pairwise(words) if word.replace("-", "_") == f"__{name}"), None)
+    words = [part for word in command for part in word.split("=", 1)]
+    spellings = (f"--{name}", f"--{name.replace('_', '-')}")
+    return next((value for word, value in itertools.pairwise(words) if word in spellings), None)
 
 
 def precision() -> str | None:

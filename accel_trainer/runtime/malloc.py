@@ -4,7 +4,9 @@ import ctypes
 import platform
 
 _LIBRARY = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # From malloc.h.
+# From malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
 
 
 def keep_freed_memory() -> None:

@@ -18,7 +18,9 @@ def join(backend: str, timeout: float) -> None:
     patience = max(timeout, LEAST_JOIN_SECONDS)
     store, rank, world_size = next(dist.rendezvous("env://", timeout=timedelta(seconds=patience)))
     # torchrun keeps its store over a restart, and the addresses in it are then those of dead workers.
-    own = dist.PrefixStore(_fresh_name(store, rank, world_size, time.monotonic() + patience), store)
+    deadline = time.monotonic() + patience
+    name = _offer_name(store, world_size, deadline) if rank == 0 else _ask_for_name(store, rank)
+    own = dist.PrefixStore(name, store)
     dist.init_process_group(backend, store=own, rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout))
     atexit.register(_leave)
 
@@ -28,20 +30,25 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-def _fresh_name(store: dist.Store, rank: int, world_size: int, deadline: float) -> str:
-    """Process 0's random name, which it gives to each other process under that one's own.
+def _offer_name(store: dist.Store, world_size: int, deadline: float) -> str:
+    """On process 0: choose a random name, and give it to each other process under that one's own random token.
 
-    The count of restarts would not do, since machines can disagree on it.
+    The count of restarts would not do as the name, since machines can disagree on it.
     """
     name = secrets.token_hex(8)
-    if rank:
-        store.set(f"asking/{rank}", name)
-        name = store.get(f"answer/{name}").decode()
-        store.add(f"{name}/joined", 1)
-    while not rank and store.add(f"{name}/joined", 0) < world_size - 1:
+    while store.add(f"{name}/joined", 0) < world_size - 1:
         if time.monotonic() > deadline:
             raise RunError(f"Not all {world_size} processes have joined. Check that every node was started.")
-        for other in range(1, world_size):
-            store.set(f"answer/{store.get(f'asking/{other}').decode()}", name)
+        for rank in range(1, world_size):
+            token = store.get(f"asking/{rank}").decode()  # It may still be a dead worker's, hence the loop.
+            store.set(f"answer/{token}", name)
         time.sleep(0.01)
+    return name
+
+
+def _ask_for_name(store: dist.Store, rank: int) -> str:
+    token = secrets.token_hex(8)
+    store.set(f"asking/{rank}", token)
+    name = store.get(f"answer/{token}").decode()
+    store.add(f"{name}/joined", 1)
     return name

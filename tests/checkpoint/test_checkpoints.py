@@ -30,7 +30,7 @@ from hypothesis import strategies as st
 from toy import Net, ToyModel
 
 from accel_trainer import UsageError
-from accel_trainer.checkpoint.storage.folder import DamagedError, verify
+from accel_trainer.checkpoint.storage.folder import damage_in
 from accel_trainer.checkpoint.storage.shards import read_tensors
 from accel_trainer.checkpoint.storage.values import pack, unpack
 from accel_trainer.checkpoint.storage.writer import BackgroundWriter
@@ -120,7 +120,7 @@ def test_damaged_best_weights_are_set_aside_and_replaced(run, originals):
     shutil.copytree(originals[1], run)
     zero_512_bytes(run / "best/model.safetensors")
     assert "best is damaged" in toy(run, FLAGS).stdout
-    verify(run / "best")
+    assert damage_in(run / "best") is None
     assert summary(run)["metrics"] == summary(originals[0])["metrics"]
 
 
@@ -242,11 +242,10 @@ def test_any_tensors_are_written_as_they_were_and_any_flipped_bit_is_noticed(tmp
     for tensor in tensors.values():  # Training goes on during the write.
         tensor.zero_()
     writer.wait()
-    verify(folder)
+    assert damage_in(folder) is None
     assert_same_tensors(read_tensors(folder / "model.safetensors"), expected)
 
     content = bytearray((folder / "model.safetensors").read_bytes())
     content[data.draw(st.integers(0, len(content) - 1))] ^= 1 << data.draw(st.integers(0, 7))
     (folder / "model.safetensors").write_bytes(content)
-    with pytest.raises(DamagedError):
-        verify(folder)
+    assert "checksum" in damage_in(folder)

@@ -13,7 +13,7 @@ from toy import Toy, ToyConfig
 import accel_trainer
 from accel_trainer import UsageError, parse, train
 from accel_trainer.config.durations import parse_seconds
-from accel_trainer.config.tree import run_folder
+from accel_trainer.config.naming import run_path
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 
 
@@ -95,7 +95,7 @@ def test_a_mistake_ends_with_status_2_and_writes_nothing(tmp_path):
 
 def test_the_default_folder_depends_on_what_is_computed_and_not_on_how():
     def folder(flags):
-        return run_folder("lm", lm(flags))
+        return run_path("lm", lm(flags))
 
     assert folder("") == folder("--micro-batch-size 2 --threads 1 --time-limit 1h --checkpoint.every 5 --workers 2")
     different = ["", "--seed 1", "--duration 5", "--optim.lr 0.1", "--data.path a", "--data.path b", "--precision fp16"]

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from toy import ToyConfig
 
 from accel_trainer.data.loader import training_draws
-from accel_trainer.data.order import ExampleOrder, derive_seed, example_seeds
+from accel_trainer.data.order import ExampleOrder, example_seeds
 from accel_trainer.plan import Plan
+from accel_trainer.runtime.seeding import derive_seed
 
 seeds = st.integers(0, 2**70)
 

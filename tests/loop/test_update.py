@@ -1,5 +1,6 @@
 """The numbers of one update, against plain PyTorch, however the batch is split."""
 
+import itertools
 import math
 
 import pytest
@@ -12,8 +13,10 @@ from torch import nn
 from toy import Net, Toy, ToyConfig, ToyModel, arrays
 
 from accel_trainer import Draw, Loss, OptimConfig, Progress
+from accel_trainer.counters import MIN_LOSS_SCALE
+from accel_trainer.data.loader import MicroBatch
 from accel_trainer.data.order import example_seeds
-from accel_trainer.loop.step import MIN_LOSS_SCALE, Step
+from accel_trainer.loop.step import Step
 from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.runtime.runtime import Runtime
 
@@ -72,7 +75,9 @@ def test_any_counts_accumulate_to_total_over_count(counts):
     positions = torch.arange(4).numpy()
     draw = Draw(positions, positions, example_seeds(0, "train", positions), Progress(0, 0, 1))
     batches = ((draw, {"x": part, "count": count}) for part, count in zip(x, counts, strict=True))
-    measurement = Step(task, model, model, optimizer, Runtime(config)).measure(batches, len(counts))
+    measurement = Step(task, model, model, optimizer, Runtime(config)).forward_backward(
+        itertools.starmap(MicroBatch, batches), len(counts)
+    )
 
     torch.testing.assert_close([p.grad for p in model.parameters()], list(expected), rtol=1e-5, atol=1e-6)
     assert measurement.sums.count == sum(counts)

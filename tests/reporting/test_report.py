@@ -1,5 +1,6 @@
 """report.html and loss.png."""
 
+import base64
 import json
 import re
 import shlex
@@ -12,7 +13,7 @@ from PIL import Image
 
 from accel_trainer.reporting.html.history import History
 
-TAGS = "html meta title style h1 h2 p strong b span table tr th td div figure figcaption svg polyline circle text"
+TAGS = "html meta title style h1 h2 p strong b span table tr th td div figure figcaption"
 TAGS += " pre details summary img"
 
 
@@ -33,7 +34,9 @@ class Page(HTMLParser):
 
     @property
     def charts(self):
-        return [attributes["aria-label"] for tag, attributes in self.tags if tag == "svg"]
+        """Each one's SVG, by its title."""
+        images = [attributes for tag, attributes in self.tags if tag == "img" and "image/svg" in attributes["src"]]
+        return {image["alt"]: base64.b64decode(image["src"].partition(",")[2]).decode() for image in images}
 
 
 def test_the_report_has_results_curves_marks_and_times(run):
@@ -74,8 +77,10 @@ def test_several_runs_are_overlaid_with_the_settings_that_differ(run, reference)
     cli("report", run, reference)
     page = Page("comparison.html")
     assert {"optim.lr", "0.125", "0.02"} <= set(page.texts) and "optim.eps" not in page.texts
-    first_chart = page.source.split("</svg>")[0]
-    assert re.findall("<title>(run|reference)</title>", first_chart) == ["run", "run", "reference", "reference"]
+    keys = re.findall(r'color: (#\w+)">■</b> (\w+)<', page.source.partition("</figcaption>")[0])
+    assert [name for _, name in keys] == ["run", "reference"]
+    for colour, _ in keys:  # A line for training and another for validation.
+        assert page.charts["loss"].count(f"fill: none; stroke: {colour}") == 2
 
 
 def test_text_stays_text_and_only_the_runs_own_files_are_shown(tmp_path):

@@ -181,7 +181,8 @@ def test_a_wandb_server_that_refuses_or_is_down_does_not_fail_the_run(run, statu
 
 
 def test_tensorboard_on_request(run):
-    accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    from tensorboard.backend.event_processing import event_accumulator as accumulator
+
     toy(run, "--log.tensorboard")
     scalars = accumulator.EventAccumulator(str(run / "tensorboard")).Reload().Scalars("train/loss")
     assert {scalar.step: scalar.value for scalar in scalars} == pytest.approx(series(run, "train/loss"))

@@ -11,7 +11,7 @@ import safetensors.torch
 from safetensors import SafetensorError
 
 from accel_trainer.checkpoint.storage.shards import Handover, Tensors, writer_of
-from accel_trainer.errors import RunError, UsageError
+from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json, replace_file, sync, to_json, writing
 
 VERSION = 1
@@ -19,14 +19,14 @@ MANIFEST = "manifest.json"
 
 Files = Mapping[str, Tensors | bytes]
 
-
-class DamagedError(RunError):
-    """A folder's files are not the ones that were written."""
+# A folder on its way in or out, under the name that `_sibling` or a Handover gives it.
+_LEFTOVER = re.compile(r"\.(?P<name>best|best_test|last|step-\d+)\.(?P<state>partial|replaced|removed|parts-\w+)")
 
 
 def write_folder(folder: Path, files: Files, others: Handover | None = None) -> None:
     """Write aside, sync, then rename. A crash leaves the old folder or the new, once `recover` has run."""
-    aside, replaced = _sibling(folder, "partial"), _sibling(folder, "replaced")
+    aside = _sibling(folder, "partial")
+    replaced = _sibling(folder, "replaced")
     with writing(folder):
         try:
             shutil.rmtree(aside, ignore_errors=True)
@@ -68,13 +68,16 @@ def recover(parent: Path) -> list[Path]:
     """Clear up after a crash in `write_folder` or `remove_folder`. Returns the folders that were left unfinished."""
     unfinished = []
     for path in sorted(parent.glob(".*")):
-        if match := re.fullmatch(r"\.(best|best_test|last|step-\d+)\.(partial|replaced|removed|parts-\w+)", path.name):
-            folder = parent / match[1]
+        leftover = _LEFTOVER.fullmatch(path.name)
+        if leftover is None:
+            continue
+        folder = parent / leftover["name"]
+        if leftover["state"] == "replaced" and not folder.exists():
             with writing(folder):
-                if match[2] == "replaced" and not folder.exists():
-                    path.rename(folder)
-            unfinished += [folder] if match[2] == "partial" else []
-            shutil.rmtree(path, ignore_errors=True)
+                path.rename(folder)
+        if leftover["state"] == "partial":
+            unfinished.append(folder)
+        shutil.rmtree(path, ignore_errors=True)
     return unfinished
 
 
@@ -84,8 +87,8 @@ def current(folder: Path) -> Path:
     return replaced if not folder.exists() and replaced.exists() else folder
 
 
-def verify(folder: Path, rank: int = 0, world_size: int = 1) -> None:
-    """Raise DamagedError unless every file is as it was written, or UsageError if the format is too new.
+def damage_in(folder: Path, rank: int = 0, world_size: int = 1) -> str | None:
+    """What is wrong, or None if every file is as it was written. A format that is too new raises UsageError.
 
     Of several processes that do this together, each reads only its share of the parts.
     """
@@ -95,29 +98,37 @@ def verify(folder: Path, rank: int = 0, world_size: int = 1) -> None:
     try:
         manifest = read_json(folder / MANIFEST)
     except UsageError:
-        raise DamagedError(f"{MANIFEST} is missing or unreadable") from None
-    version, files = manifest.get("format_version"), manifest.get("files")
+        return f"{MANIFEST} is missing or unreadable"
+
+    version = manifest.get("format_version")
     if isinstance(version, int) and version > VERSION:
         raise UsageError(
             f"{folder} has format version {version}, but this accel_trainer reads up to version {VERSION}. "
             "Upgrade accel_trainer to open it."
         )
+    files = manifest.get("files")
     if version != VERSION or not isinstance(files, dict) or not any(name.startswith("model") for name in files):
-        raise DamagedError(f"{MANIFEST} is not a manifest")
+        return f"{MANIFEST} is not a manifest"
+
     for name, entry in files.items():
-        path = folder / name
         if writer_of(name) % world_size != rank:
             continue
-        if path.name != name or not path.is_file():
-            raise DamagedError(f"{name} is missing")
-        try:
-            found = _describe(path)
-        except PermissionError:
-            raise UsageError(f"Cannot read {path}: permission denied.") from None
-        except OSError as error:
-            raise DamagedError(f"{name} cannot be read: {error.strerror}") from None
-        if found != entry:
-            raise DamagedError(f"{name} does not match its size and checksum")
+        if damage := _damage_in_file(folder, name, entry):
+            return damage
+    return None
+
+
+def _damage_in_file(folder: Path, name: str, entry: object) -> str | None:
+    path = folder / name
+    if path.name != name or not path.is_file():
+        return f"{name} is missing"
+    try:
+        found = _manifest_entry(path)
+    except PermissionError:
+        raise UsageError(f"Cannot read {path}: permission denied.") from None
+    except OSError as error:
+        return f"{name} cannot be read: {error.strerror}"
+    return None if found == entry else f"{name} does not match its size and checksum"
 
 
 def _sibling(folder: Path, state: str) -> Path:
@@ -125,21 +136,25 @@ def _sibling(folder: Path, state: str) -> Path:
 
 
 def _write_file(path: Path, content: Tensors | bytes) -> dict[str, int | str]:
-    path.write_bytes(content if isinstance(content, bytes) else b"")
-    if not isinstance(content, bytes):
-        mode = path.stat().st_mode  # What the umask allows; safetensors always writes 0600.
-        try:
-            safetensors.torch.save_file(content, path, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error).rpartition("I/O error: ")[2]) from error
-        path.chmod(mode)
+    if isinstance(content, bytes):
+        path.write_bytes(content)
+    else:
+        _write_tensors(path, content)
     sync(path)
-    return _describe(path)
+    return _manifest_entry(path)
 
 
-def _describe(path: Path) -> dict[str, int | str]:
-    digest, block = hashlib.sha256(), memoryview(bytearray(2**21))
-    with path.open("rb", buffering=0) as file:
-        while size := file.readinto(block):
-            digest.update(block[:size])
+def _write_tensors(path: Path, tensors: Tensors) -> None:
+    path.write_bytes(b"")
+    mode = path.stat().st_mode  # What the umask allows; safetensors always writes 0600.
+    try:
+        safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error).rpartition("I/O error: ")[2]) from error
+    path.chmod(mode)
+
+
+def _manifest_entry(path: Path) -> dict[str, int | str]:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
         return {"bytes": file.tell(), "sha256": digest.hexdigest()}

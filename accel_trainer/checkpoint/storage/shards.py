@@ -29,40 +29,52 @@ def part_name(name: str, rank: int, world_size: int) -> str:
 
 def writer_of(name: str) -> int:
     """The process that wrote a file."""
-    return int(match[1]) - 1 if (match := re.search(r"-(\d{5})-of-\d{5}\.safetensors$", name)) else 0
+    part = re.search(r"-(\d{5})-of-\d{5}\.safetensors$", name)
+    return int(part[1]) - 1 if part else 0
 
 
 def stored_as(path: Path) -> list[Path]:
     """The file, or its parts in order, or nothing."""
-    return [path] if path.exists() else sorted(path.parent.glob(f"{path.stem}-?????-of-?????.safetensors"))
+    if path.exists():
+        return [path]
+    return sorted(path.parent.glob(f"{path.stem}-?????-of-?????.safetensors"))
 
 
 def read_tensors(path: Path, rows: Mapping[str, slice] | None = None) -> Tensors:
     """`rows` limits what is read of a parameter, and of its optimizer state. A tensor in several parts is joined."""
-    holders: dict[str, list[Any]] = defaultdict(list)
+    rows = rows or {}
+    holders: dict[str, list[Any]] = defaultdict(list)  # The open files that have each name.
     try:
         with ExitStack() as stack:
             for part in stored_as(path) or [path]:
                 file = stack.enter_context(safe_open(part, "pt"))
                 for name in file.keys():  # noqa: SIM118 (it is not a dict)
                     holders[name].append(file)
-            return {
-                name: _read(files, name, (rows or {}).get(name.partition("/")[0])) for name, files in holders.items()
-            }
+            tensors = {}
+            for name, files in holders.items():
+                parameter_name = name.partition("/")[0]
+                tensors[name] = _read_rows(files, name, rows.get(parameter_name))
+            return tensors
     except (SafetensorError, OSError) as error:
         raise UsageError(f"Cannot read {path} as safetensors: {error}.") from None
 
 
-def _read(files: list[Any], name: str, rows: slice | None) -> Tensor:
+def _read_rows(files: list[Any], name: str, rows: slice | None) -> Tensor:
     shapes = [file.get_slice(name).get_shape() for file in files]
-    if not shapes[0] or (rows is None and len(files) == 1):
+    is_scalar = not shapes[0]
+    if is_scalar or (rows is None and len(files) == 1):
         return files[0].get_tensor(name)
-    first, last, _ = (rows or slice(None)).indices(sum(shape[0] for shape in shapes))
+
+    heights = [shape[0] for shape in shapes]
+    wanted = range(sum(heights))[rows or slice(None)]
     pieces = []
-    for file, (size, *_) in zip(files, shapes, strict=True):
-        if max(first, 0) < min(last, size):
-            pieces.append(file.get_slice(name)[max(first, 0) : min(last, size)])
-        first, last = first - size, last - size
+    offset = 0  # Of this file's first row in the joined tensor.
+    for file, height in zip(files, heights, strict=True):
+        start = max(wanted.start - offset, 0)
+        stop = min(wanted.stop - offset, height)
+        if start < stop:
+            pieces.append(file.get_slice(name)[start:stop])
+        offset += height
     return torch.cat(pieces) if pieces else torch.empty(0, *shapes[0][1:])
 
 
@@ -83,7 +95,8 @@ class Handover:
     def collect(self, target: Path) -> dict[str, Any]:
         """Wait for every receipt, and move the parts to `target`. Returns their entries for the manifest."""
         entries: dict[str, Any] = {}
-        for receipt in map(self.receipt, range(1, self.world_size)):
+        for rank in range(1, self.world_size):
+            receipt = self.receipt(rank)
             # By listing, because a network file system remembers for a while that a name did not exist.
             while receipt.name not in os.listdir(self.folder):  # noqa: PTH208
                 if self.abandoned.is_set():

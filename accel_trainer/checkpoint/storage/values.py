@@ -14,10 +14,10 @@ def pack(value: Any, tensors: dict[str, Tensor]) -> Any:
     """`value` as JSON, with its tensors and arrays moved to `tensors`. What JSON lacks becomes `{"$type": ...}`."""
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
-        name = str(len(tensors))
-        tensors[name] = value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
-        return {"$tensor" if isinstance(value, Tensor) else "$array": name}
+    if isinstance(value, Tensor):
+        return {"$tensor": _set_apart(value, tensors)}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {"$array": _set_apart(torch.from_numpy(value.copy()), tensors)}
     if isinstance(value, dict):
         if all(isinstance(key, str) and not key.startswith("$") for key in value):
             return {key: pack(item, tensors) for key, item in value.items()}
@@ -33,6 +33,12 @@ def pack(value: Any, tensors: dict[str, Tensor]) -> Any:
         f"A checkpoint cannot hold a {type(value).__name__}. Use tensors, numeric arrays, numbers, strings, "
         "None, lists, tuples and dicts."
     )
+
+
+def _set_apart(tensor: Tensor, tensors: dict[str, Tensor]) -> str:
+    name = str(len(tensors))
+    tensors[name] = tensor
+    return name
 
 
 def unpack(packed: Any, tensors: dict[str, Tensor]) -> Any:

@@ -29,50 +29,64 @@ class BackgroundWriter:
         self._spare: dict[tuple[torch.Size, torch.dtype], list[Tensor]] = {}
         self._in_use: list[Tensor] = []
 
-    def write(self, folders: Mapping[Path, Files], store: Callable[[Path, Files], None] = write_folder) -> None:
+    def write(self, folders: Mapping[Path, Files], write_one: Callable[[Path, Files], None] = write_folder) -> None:
         """Copy the tensors now, and write the folders later. A dict of tensors that folders share is copied once."""
         self.wait()
+        self._recycle_copies()
+        give_back_freed_memory()  # So that the copy takes the place of the last update's activations.
+
+        copies: dict[int, Tensors] = {}  # By the id of the original.
+        for files in folders.values():
+            for content in files.values():
+                if not isinstance(content, bytes | Snapshot) and id(content) not in copies:
+                    copies[id(content)] = {name: self._copy(tensor) for name, tensor in content.items()}
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self._drop_unused_shapes()
+
+        for folder, files in folders.items():
+            copied = {name: copies.get(id(content), content) for name, content in files.items()}
+            self.then(write_one, folder, copied)
+
+    def _recycle_copies(self) -> None:
         while self._in_use:
             tensor = self._in_use.pop()
             self._spare.setdefault((tensor.shape, tensor.dtype), []).append(tensor)
-        give_back_freed_memory()  # So that the copy takes the place of the last update's activations.
-        shared = {id(c): c for files in folders.values() for c in files.values() if not isinstance(c, bytes | Snapshot)}
-        copies = {key: self._copy(tensors) for key, tensors in shared.items()}
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        # Tensors that change shape from save to save must not pile up.
-        shapes = {(tensor.shape, tensor.dtype) for tensor in self._in_use}
-        self._spare = {kind: tensors for kind, tensors in self._spare.items() if kind in shapes}
-        for folder, files in folders.items():
-            self.then(store, folder, {name: copies.get(id(content), content) for name, content in files.items()})
 
-    def _copy(self, tensors: Tensors) -> Tensors:
+    def _drop_unused_shapes(self) -> None:
+        """Tensors that change shape from save to save must not pile up."""
+        used = {(tensor.shape, tensor.dtype) for tensor in self._in_use}
+        self._spare = {kind: tensors for kind, tensors in self._spare.items() if kind in used}
+
+    def _copy(self, tensor: Tensor) -> Tensor:
         """Contiguous and unshared, as safetensors needs; so tied and channels-last weights are fine."""
-        copies = {}
-        for name, tensor in tensors.items():
-            spare = self._spare.get((tensor.shape, tensor.dtype))
-            copy = spare.pop() if spare else torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-            copies[name] = copy.copy_(tensor.detach(), non_blocking=True)
-            self._in_use.append(copy)
-        return copies
+        spare = self._spare.get((tensor.shape, tensor.dtype))
+        copy = spare.pop() if spare else torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+        self._in_use.append(copy)
+        return copy.copy_(tensor.detach(), non_blocking=True)
 
     def release(self) -> None:
         """Give up the copy's memory, once nothing is being written."""
         self.wait()
-        self._spare, self._in_use = {}, []
+        self._spare = {}
+        self._in_use = []
 
     def then(self, job: Callable[..., None], *arguments: object) -> None:
         """Run `job` after those before it, unless one of them has failed."""
 
         def run() -> None:
-            if not self._failed:
-                self._failed = True
+            if self._failed:
+                return
+            try:
                 job(*arguments)
-                self._failed = False
+            except BaseException:
+                self._failed = True
+                raise
 
         self._jobs.append(self._thread.submit(run))
 
     def check(self) -> None:
+        """Raise the error of any job that has ended, without waiting for the others."""
         while self._jobs and self._jobs[0].done():
             self._jobs.pop(0).result()
 

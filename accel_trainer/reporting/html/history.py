@@ -1,24 +1,46 @@
 """What a run folder says about its run, at a cost that does not grow with the run's length."""
 
-import json
 import math
-import mmap
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json
-from accel_trainer.io.jsonl import Row, headline
+from accel_trainer.io.jsonl import Row, headline, mapped, parse_row
 
-Points = list[tuple[float, float]]
+READ_WHOLE_BYTES = 2**22  # From a longer metrics.jsonl, rows of each kind are taken at even distances.
+SAMPLED_ROWS = 4000
+MAX_POINTS = 400
+MAX_MARKS = 150  # Of each kind.
+MARKED_EVENTS = ("resume", "rollback", "skip")
+#: Version 0.1 stored no `highlights`, and showed these keys of any task's summary.
+HIGHLIGHTS_IN_0_1 = {
+    "baselines": {"val": "val_baselines", "test": "baselines"},
+    "texts": {"sample": "Sample from the best weights"},
+}
 
-READ_WHOLE = 2**22  # Bytes. From a longer metrics.jsonl, rows of each kind are taken at even distances.
-SAMPLED_ROWS, MAX_POINTS, MAX_MARKS = 4000, 400, 150
-MARKED = ("resume", "rollback", "skip")
+
+class Point(NamedTuple):
+    step: float
+    value: float
+
+
+Points = list[Point]
+
+
+class Mark(NamedTuple):
+    step: int
+    kind: str
+    reason: str
+
+
+class Text(NamedTuple):
+    title: str
+    text: str
 
 
 @dataclass
@@ -26,49 +48,84 @@ class History:
     folder: Path
     summary: dict[str, Any]
     config: dict[str, Any]
-    curves: dict[str, Points] = field(default_factory=dict)
-    marks: list[Row] = field(default_factory=list)
+    curves: dict[str, Points]
+    marks: list[Mark]
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         if not (folder / "summary.json").exists():
             raise UsageError(f"{folder} is not a run folder: it has no summary.json.")
-        history = cls(folder, read_json(folder / "summary.json"), read_json(folder / "config.json"))
-        curves: dict[str, Points] = defaultdict(list)
-        for kind in ("train", "val"):
-            for row in _rows_with(folder / "metrics.jsonl", f'"{kind}/'):
-                for name, value in headline(row).items():
-                    if name.startswith((kind, "system")) and isinstance(value, int | float) and math.isfinite(value):
-                        curves[name].append((row["step"], value))
-        history.curves = {name: _averaged(points) for name, points in curves.items()}
-        for event in MARKED:
-            rows = [
-                row for row in _rows_with(folder / "metrics.jsonl", f'"event": "{event}"') if row.get("event") == event
-            ]
-            history.marks += rows[:: len(rows) // MAX_MARKS + 1]
-        return history
+        summary = read_json(folder / "summary.json")
+        config = read_json(folder / "config.json")
+        return cls(folder, summary, config, _curves(folder / "metrics.jsonl"), _marks(folder / "metrics.jsonl"))
+
+    @property
+    def baselines(self) -> dict[str, dict[str, Any]]:
+        """Each baseline's metrics, named like test/mae."""
+        baselines: dict[str, dict[str, Any]] = defaultdict(dict)
+        for split, key in self._highlights("baselines").items():
+            for name, metrics in (self.summary.get(key) or {}).items():
+                baselines[name] |= {f"{split}/{metric}": value for metric, value in metrics.items()}
+        return baselines
+
+    @property
+    def texts(self) -> dict[str, Text]:
+        """Those that the task concluded with, by their key in the summary."""
+        titles = self._highlights("texts")
+        return {key: Text(title, self.summary[key]) for key, title in titles.items() if self.summary.get(key)}
+
+    def _highlights(self, kind: str) -> dict[str, str]:
+        highlights = self.summary.get("highlights")
+        if not isinstance(highlights, dict):  # A user's task may have had the name for something else.
+            highlights = HIGHLIGHTS_IN_0_1
+        return highlights.get(kind, {})
 
 
-def _rows_with(path: Path, word: str) -> Iterator[Row]:
-    """The first and the last such row are always among them."""
-    if not path.exists() or not (size := path.stat().st_size):
-        return
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        needle, gap = word.encode(), size // SAMPLED_ROWS * (size > READ_WHOLE)
-        at = text.find(needle)
-        last = text.rfind(needle, 0, text.rfind(b"\n") + 1) if at >= 0 else -1
-        while 0 <= at <= last:
-            end = text.find(b"\n", at)
-            try:
-                row = json.loads(text[text.rfind(b"\n", 0, at) + 1 : end])
-            except (ValueError, RecursionError):
-                row = None
-            if isinstance(row, dict) and isinstance(row.get("step"), int):
-                yield row
-            at = text.find(needle, min(end + gap, last)) if end < last else -1
+def _curves(path: Path) -> dict[str, Points]:
+    curves: dict[str, Points] = defaultdict(list)
+    for split in ("train", "val"):
+        for row in _rows_with(path, f'"{split}/'):
+            for name, value in headline(row).items():
+                is_number = isinstance(value, int | float) and math.isfinite(value)
+                if is_number and name.startswith((split, "system")):
+                    curves[name].append(Point(row["step"], value))
+    return {name: _averaged(points) for name, points in curves.items()}
 
 
 def _averaged(points: Points) -> Points:
     size = math.ceil(len(points) / MAX_POINTS)
-    buckets = (zip(*points[start : start + size], strict=True) for start in range(0, len(points), size))
-    return [(statistics.fmean(steps), statistics.fmean(values)) for steps, values in buckets]
+    averaged = []
+    for start in range(0, len(points), size):
+        steps, values = zip(*points[start : start + size], strict=True)
+        averaged.append(Point(statistics.fmean(steps), statistics.fmean(values)))
+    return averaged
+
+
+def _marks(path: Path) -> list[Mark]:
+    marks = []
+    for event in MARKED_EVENTS:
+        rows = [row for row in _rows_with(path, f'"event": "{event}"') if row.get("event") == event]
+        stride = len(rows) // MAX_MARKS + 1
+        marks += [Mark(row["step"], event, row.get("reason", "")) for row in rows[::stride]]
+    return marks
+
+
+def _rows_with(path: Path, word: str) -> Iterator[Row]:
+    """Rows whose line holds `word`. The first and the last such row are always among them."""
+    needle = word.encode()
+    with mapped(path) as content:
+        gap = len(content) // SAMPLED_ROWS if len(content) > READ_WHOLE_BYTES else 0
+        whole_lines_end = content.rfind(b"\n") + 1
+        at = content.find(needle, 0, whole_lines_end)
+        if at < 0:
+            return
+        last = content.rfind(needle, 0, whole_lines_end)
+        while True:
+            start = content.rfind(b"\n", 0, at) + 1
+            end = content.find(b"\n", at)
+            row = parse_row(content[start:end])
+            if row is not None:
+                yield row
+            if end > last:
+                return
+            at = content.find(needle, min(end + gap, last))

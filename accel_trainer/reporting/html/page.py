@@ -1,21 +1,28 @@
-"""report.html, which needs no network and has no script, and loss.png."""
+"""What report.html shows, for the template beside this file. The page needs no network and has no script."""
 
 import base64
-import html
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import jinja2
+from markupsafe import Markup
 
 from accel_trainer.config.durations import format_seconds
-from accel_trainer.config.tree import flatten
+from accel_trainer.config.tree import flatten, without
 from accel_trainer.io.files import replace_file
 from accel_trainer.io.jsonl import headline
 from accel_trainer.io.text import printable
-from accel_trainer.reporting.html.charts import COLOURS, MARK_COLOURS, Chart, Line, Mark
+from accel_trainer.reporting.html.charts import COLOURS, MARK_COLOURS, Chart, Line, Size, as_png, as_svgs
 from accel_trainer.reporting.html.history import History
+from accel_trainer.reporting.messages import title_of
 
 MAX_EXHIBIT_BYTES = 2**23
+WIDE = Size(1060, 280)
+SMALL = Size(345, 180)
+LOSS_PNG = Size(900, 450)
 TITLES = {
     "lr": "learning rate",
     "grad_norm": "gradient norm",
@@ -29,176 +36,175 @@ TIMES = {
     "evaluation_seconds": "evaluating",
     "saving_seconds": "saving",
 }
-STYLE = """
-body{font:15px/1.4 system-ui,sans-serif;color:#222;background:#fff;max-width:1080px;margin:2em auto;padding:0 1em}
-h1{margin-bottom:.1em;overflow-wrap:anywhere}h2{font-size:1.15em;margin:1.6em 0 .5em}table{border-collapse:collapse}
-td,th{padding:3px 22px 3px 0;text-align:left;vertical-align:top;border-bottom:1px solid #eee;overflow-wrap:anywhere}
-td{font-variant-numeric:tabular-nums}pre{background:#f6f6f6;padding:.7em;white-space:pre-wrap;overflow-wrap:anywhere}
-.charts{display:grid;grid-template-columns:repeat(auto-fill,minmax(320px,1fr));gap:12px 16px}figure{margin:0}
-.charts figure:first-child{grid-column:1/-1}figcaption{font-weight:600}
-figcaption span,.key{font-weight:400;margin-left:1em}
-svg{width:100%;font-size:12px}svg text{fill:#555}polyline{fill:none}img{max-width:100%}.bar{display:flex;height:18px}"""
-POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+#: By the name that each has on the page.
+Runs = Mapping[str, History]
+
+
+class Table(NamedTuple):
+    columns: list[str]
+    rows: dict[str, list[Any]]  # By their labels.
+
+
+class TimeShare(NamedTuple):
+    label: str
+    seconds: float
+    colour: str
+
+
+class Exhibit(NamedTuple):
+    title: str
+    text: str | None = None
+    png: bytes | None = None
 
 
 def write_report(folder: Path) -> None:
-    run = History.read(folder)
-    replace_file(folder / "report.html", _page([run]))
-    replace_file(folder / "loss.png", _charts([run], [""])[0].png(900, 420))
+    runs = _named([History.read(folder)])
+    charts = _charts(runs)
+    replace_file(folder / "report.html", _page(runs, charts))
+    replace_file(folder / "loss.png", as_png(charts[0], LOSS_PNG))
 
 
 def write_comparison(folders: Sequence[Path], path: Path) -> None:
-    replace_file(path, _page([History.read(folder) for folder in folders]))
+    runs = _named([History.read(folder) for folder in folders])
+    replace_file(path, _page(runs, _charts(runs)))
 
 
-def _page(runs: Sequence[History]) -> bytes:
-    names = [run.folder.resolve().name for run in runs]
-    names = names if len(set(names)) == len(names) else [str(run.folder) for run in runs]
-    alone, title = len(runs) == 1, _text(names[0] if len(runs) == 1 else f"{len(runs)} runs")
-    settings = [flatten({k: v for k, v in run.config.items() if k != "environment"}) for run in runs]
-    keys = [key for key in _keys(settings) if alone or len({repr(each.get(key)) for each in settings}) > 1]
-    table = _table(["", *names], ([key, *(each.get(key, "") for each in settings)] for key in keys))
-    parts = [
-        f"<h1>{title}</h1>",
-        *(
-            f"<p>{'' if alone else _text(name) + ': '}{_status(run.summary)}</p>"
-            for name, run in zip(names, runs, strict=True)
-        ),
-        _results(runs, names),
-        "" if alone else f"<h2>Settings that differ</h2>{table}",
-        _curves(_charts(runs, names)),
-        *(
-            _time(run.summary.get("usage") or {}, "" if alone else f": {name}")
-            for name, run in zip(names, runs, strict=True)
-        ),
-        _exhibits(runs[0]) if alone else "",
-        "<h2>To repeat it</h2>",
-        *(f"<pre>{_text(_command(run.config))}</pre>" for run in runs),
-        f"<details><summary>All settings</summary>{table}</details>" * alone,
-    ]
-    head = f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{POLICY}">'
-    head += f'<meta name="viewport" content="width=device-width"><title>{title}</title><style>{STYLE}</style>'
-    return f'<!doctype html><html lang="en">{head}{"".join(parts)}</html>\n'.encode(errors="backslashreplace")
+def _named(runs: Sequence[History]) -> Runs:
+    """By their folders' names or, if two are alike, their paths."""
+    by_name = {run.folder.resolve().name: run for run in runs}
+    return by_name if len(by_name) == len(runs) else {str(run.folder): run for run in runs}
 
 
-def _text(value: Any) -> str:
-    return html.escape(printable(f"{value:.5g}" if isinstance(value, float) else "-" if value is None else str(value)))
+def _page(runs: Runs, charts: list[Chart]) -> bytes:
+    first = next(iter(runs.values()))
+    alone = len(runs) == 1
+    metrics = {name: run.summary.get("metrics") or {} for name, run in runs.items()}
+    main_metrics = _keys(headline(each) for each in metrics.values())
+    other_metrics = [key for key in _keys(metrics.values()) if key not in main_metrics]
+    svgs = as_svgs(charts[:1], WIDE) + as_svgs(charts[1:], SMALL)
+
+    page = _template().render(
+        runs=runs,
+        alone=alone,
+        results=_table(main_metrics, metrics, first.baselines),
+        breakdown=_table(other_metrics, metrics),
+        settings=_settings(runs),
+        charts=list(zip(charts, svgs, strict=True)),
+        mark_colours=MARK_COLOURS,
+        times={name: _time_shares(run.summary.get("usage") or {}) for name, run in runs.items()},
+        exhibits=_exhibits(first) if alone else [],
+        commands=[_command(run.config) for run in runs.values()],
+    )
+    return page.encode(errors="backslashreplace")
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        finalize=_as_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["seconds"] = format_seconds
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    return environment.get_template("report.html.jinja")
+
+
+def _as_shown(value: Any) -> str:
+    """Every value that the template prints goes through this, and is then escaped."""
+    if isinstance(value, Markup):  # What one of its macros gave.
+        return value
+    if value is None or isinstance(value, jinja2.Undefined):
+        return "-"
+    return f"{value:.5g}" if isinstance(value, float) else printable(str(value))
 
 
 def _keys(mappings: Iterable[Mapping[str, Any]]) -> list[str]:
     return list(dict.fromkeys(key for mapping in mappings for key in mapping))
 
 
-def _table(heading: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
-    lines = ["<tr>" + "".join(f"<th>{_text(cell)}" for cell in heading)]
-    lines += ["<tr>" + "".join(f"<td>{_text(cell)}" for cell in row) for row in rows]
-    return f"<table>{''.join(lines)}</table>" * (len(lines) > 1)
+def _table(keys: list[str], *groups: Mapping[str, Mapping[str, Any]]) -> Table:
+    """A row for each key, and a column for each member of each group."""
+    names = [name for group in groups for name in group]
+    columns = [column for group in groups for column in group.values()]
+    return Table(names, {key: [column.get(key) for column in columns] for key in keys})
 
 
-def _status(summary: dict[str, Any]) -> str:
-    facts = [
-        f"{summary.get('step')} of {summary.get('total_steps')} updates",
-        f"{summary.get('parameters', 0):,} parameters",
+def _settings(runs: Runs) -> Table:
+    """All of one run's; of several, those that differ."""
+    settings = {name: flatten(without(run.config, ["environment"])) for name, run in runs.items()}
+    table = _table(_keys(settings.values()), settings)
+    if len(runs) == 1:
+        return table
+    differing = {key: values for key, values in table.rows.items() if len(set(map(repr, values))) > 1}
+    return Table(table.columns, differing)
+
+
+def _charts(runs: Runs) -> list[Chart]:
+    """The loss comes first, then whatever else was validated. Training and validation share a chart."""
+    curves = _keys(run.curves for run in runs.values())
+    validated_first = sorted(curves, key=lambda name: not name.startswith("val/"))
+    subjects = dict.fromkeys(["loss", *(name.partition("/")[2] for name in validated_first)])
+
+    marks = next(iter(runs.values())).marks if len(runs) == 1 else []
+    ends = [points[-1].step for run in runs.values() for points in run.curves.values()]
+    last_step = round(max([0, *ends, *(mark.step for mark in marks)]))
+    return [
+        Chart(TITLES.get(subject, subject.replace("_", " ")), _lines(runs, subject), marks, last_step, subject != "lr")
+        for subject in subjects
+        if "_wait_" not in subject
     ]
-    facts += [
-        f"{summary.get('world_size')} process(es)",
-        f"{format_seconds(summary.get('train_seconds') or 0)} of training",
-    ]
-    facts += [f"{summary[key]} {key.replace('_', ' ')}" for key in ("skipped_updates", "rollbacks") if summary.get(key)]
-    reason = f" ({summary['stop_reason']})" if summary.get("stop_reason") else ""
-    return f"<strong>{_text(summary.get('status'))}</strong>{_text(reason)}: {_text(', '.join(facts))}"
 
 
-def _results(runs: Sequence[History], names: Sequence[str]) -> str:
-    metrics = [run.summary.get("metrics") or {} for run in runs]
-    baselines: dict[str, dict[str, Any]] = {}
-    for split, key in (("val", "val_baselines"), ("test", "baselines")):
-        for name, scores in (runs[0].summary.get(key) or {}).items():
-            baselines.setdefault(name, {}).update({f"{split}/{metric}": value for metric, value in scores.items()})
-    columns, main = [*metrics, *baselines.values()], _keys(map(headline, metrics))
-    rest = [key for key in _keys(metrics) if key not in main]
-    table = _table(["", *names, *baselines], ([key, *(column.get(key) for column in columns)] for key in main))
-    details = _table(["", *names], ([key, *(column.get(key) for column in metrics)] for key in rest))
-    details = f"<details><summary>Breakdown</summary>{details}</details>" * bool(rest)
-    return f"<h2>Results of the best weights</h2>{table}{details}" * bool(main)
+def _lines(runs: Runs, subject: str) -> list[Line]:
+    """For one run, a colour for each split; for several, a colour for each run."""
+    lines = []
+    for number, (name, run) in enumerate(runs.items()):
+        for kind in ("train", "val", "system"):
+            points = run.curves.get(f"{kind}/{subject}")
+            if not points:
+                continue
+            is_validation = kind == "val"
+            if len(runs) == 1:
+                lines.append(Line(kind, COLOURS[1 if is_validation else 0], points, is_validation))
+            else:
+                lines.append(Line(name, COLOURS[number % len(COLOURS)], points, is_validation))
+    return lines
 
 
-def _charts(runs: Sequence[History], names: Sequence[str]) -> list[Chart]:
-    """The loss comes first. Training and validation share a chart."""
-    curves = sorted(_keys(run.curves for run in runs), key=lambda name: not name.startswith("val/"))
-    subjects = [s for s in dict.fromkeys(["loss", *(name.partition("/")[2] for name in curves)]) if "_wait_" not in s]
-    marks = [
-        Mark(row["step"], row["event"], f"{row['event']} at update {row['step']} {row.get('reason', '')}")
-        for row in (runs[0].marks if len(runs) == 1 else ())
-    ]
-    steps = [step for run in runs for points in run.curves.values() for step, _ in points[-1:]]
-    last = round(max([0, *steps, *(mark.step for mark in marks)]))
-    charts = []
-    for subject in subjects:
-        lines = [
-            Line(
-                kind if len(runs) == 1 else name,
-                COLOURS[(kind == "val") if len(runs) == 1 else index % len(COLOURS)],
-                points,
-                kind == "val",
-            )
-            for index, (name, run) in enumerate(zip(names, runs, strict=True))
-            for kind in ("train", "val", "system")
-            if (points := run.curves.get(f"{kind}/{subject}"))
-        ]
-        charts.append(Chart(TITLES.get(subject, subject.replace("_", " ")), lines, marks, last))
-    return charts
-
-
-def _key(label: str, colour: str, sign: str = "&#9632;") -> str:
-    return f'<span class="key"><b style="color:{colour}">{sign}</b> {_text(label)}</span>'
-
-
-def _curves(charts: Sequence[Chart]) -> str:
-    figures = []
-    for index, chart in enumerate(charts):
-        keys = dict.fromkeys(_key(line.label, line.colour) for line in chart.lines)
-        by_split = {line.label for line in chart.lines} == {"train", "val"}
-        legend = "".join(keys) * (index == 0 or by_split)
-        if index == 0:
-            legend += "".join(_key(kind, MARK_COLOURS[kind], "|") for kind in sorted({m.kind for m in chart.marks}))
-            legend += "<span>dots are validation</span>" * (not by_split and any(line.dotted for line in chart.lines))
-        svg = chart.svg(1060, 280) if index == 0 else chart.svg(345, 180)
-        figures.append(f"<figure><figcaption>{_text(chart.title)}{legend}</figcaption>{svg}</figure>")
-    return f'<h2>By update</h2><div class="charts">{"".join(figures)}</div>'
-
-
-def _time(usage: dict[str, Any], whose: str) -> str:
-    if not (total := usage.get("total_seconds")):
-        return ""
+def _time_shares(usage: Mapping[str, Any]) -> list[TimeShare]:
+    total = usage.get("total_seconds")
+    if not total:
+        return []
     times = {label: float(usage.get(key) or 0) for key, label in TIMES.items()}
     times["starting, reporting and the rest"] = max(0.0, total - sum(times.values()))
-    shown = [
-        (label, seconds, colour) for (label, seconds), colour in zip(times.items(), COLOURS, strict=False) if seconds
-    ]
-    bar = "".join(f'<div style="flex:{seconds / total:.4f};background:{colour}"></div>' for _, seconds, colour in shown)
-    keys = " ".join(_key(f"{label} {format_seconds(seconds)}", colour) for label, seconds, colour in shown)
-    return f'<h2>Where the time of the latest start went{_text(whose)}</h2><div class="bar">{bar}</div><p>{keys}</p>'
+    shares = [TimeShare(label, times[label], colour) for label, colour in zip(times, COLOURS, strict=False)]
+    return [share for share in shares if share.seconds]
 
 
-def _exhibits(run: History) -> str:
-    sample = run.summary.get("sample")
-    parts = [f"<h2>Sample from the best weights</h2><pre>{_text(sample)}</pre>"] if sample else []
+def _exhibits(run: History) -> list[Exhibit]:
+    """A text that the task concluded with takes the place of an exhibit of the same name."""
+    texts = run.texts
+    exhibits = [Exhibit(title, text) for title, text in texts.values()]
     for name in run.summary.get("exhibits") or ():
         path = (run.folder / name).resolve()
-        if run.folder.resolve() in path.parents and path.is_file() and path.stat().st_size <= MAX_EXHIBIT_BYTES:
-            title = _text(path.stem.replace("_", " ").capitalize())
-            if path.suffix == ".png":
-                content = base64.b64encode(path.read_bytes()).decode()
-                parts.append(f'<h2>{title}</h2><img alt="{title}" src="data:image/png;base64,{content}">')
-            elif not (sample and path.stem == "sample"):
-                parts.append(f"<h2>{title}</h2><pre>{_text(path.read_text('utf-8', 'replace'))}</pre>")
-    return "".join(parts)
+        is_the_runs_own = run.folder.resolve() in path.parents
+        if not is_the_runs_own or not path.is_file() or path.stat().st_size > MAX_EXHIBIT_BYTES:
+            continue
+        if path.suffix == ".png":
+            exhibits.append(Exhibit(title_of(path), png=path.read_bytes()))
+        elif path.stem not in texts:
+            exhibits.append(Exhibit(title_of(path), path.read_text("utf-8", "replace")))
+    return exhibits
 
 
-def _command(config: dict[str, Any]) -> str:
+def _command(config: Mapping[str, Any]) -> str:
     environment = config.get("environment") or {}
     program, *words = map(str, environment.get("command") or [""])
     installed = Path(program).name in ("accel-trainer", "__main__.py")
-    command = shlex.join(["accel-trainer", *words] if installed else ["accelerate", "launch", program, *words])
-    return f"cd {shlex.quote(str(environment.get('folder', '.')))}\n{command}"
+    start = ["accel-trainer"] if installed else ["accelerate", "launch", program]
+    folder = str(environment.get("folder", "."))
+    return f"cd {shlex.quote(folder)}\n{shlex.join([*start, *words])}"

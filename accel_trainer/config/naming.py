@@ -1,0 +1,39 @@
+"""The name of a run's folder, by which the same command finds it again."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from accel_trainer.config.schema import Config
+from accel_trainer.config.tree import differences, flatten, to_tree, without
+from accel_trainer.io.files import read_json
+
+#: Version 0.1 took settings of these names as operational in any task, and users' tasks have runs named that way.
+OPERATIONAL_IN_0_1 = ("activation_checkpointing", "sample")
+
+
+def run_path(task_name: str, config: Config) -> Path:
+    if config.out:
+        return Path(config.out).expanduser()
+    path = _hashed(task_name, config, config.operational)
+    older_path = _hashed(task_name, config, (*config.operational, *OPERATIONAL_IN_0_1))
+    if older_path != path and _was_begun_with(older_path, config):
+        return older_path
+    return path
+
+
+def _hashed(task_name: str, config: Config, left_out: Collection[str]) -> Path:
+    """Only what differs from the defaults counts, so that a flag added by a later version does not rename old runs."""
+    defaults = flatten(to_tree(type(config)()))
+    settings = flatten(without(to_tree(config), left_out))
+    chosen = {key: value for key, value in settings.items() if defaults.get(key) != value}
+    digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()
+    return Path("runs") / f"{task_name}-{digest[:8]}"
+
+
+def _was_begun_with(run: Path, config: Config) -> bool:
+    if not (run / "config.json").exists():
+        return False
+    unhashed = {key: value for key, value in to_tree(config).items() if key in OPERATIONAL_IN_0_1}
+    return not differences(read_json(run / "config.json"), unhashed)

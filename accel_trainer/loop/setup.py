@@ -1,0 +1,87 @@
+"""Building a run's parts, and making every check, before anything is written."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from accel_trainer.checkpoint import resume
+from accel_trainer.checkpoint.storage.run_folder import RunFolder
+from accel_trainer.checkpoint.train_state import TrainState
+from accel_trainer.checkpoint.weights import StoredWeights
+from accel_trainer.data.loader import get_dataset
+from accel_trainer.errors import UsageError
+from accel_trainer.loop.auto_batch import fitting_micro_batch
+from accel_trainer.loop.evaluation import Evaluation
+from accel_trainer.loop.selection import HeldOut
+from accel_trainer.loop.step import Step
+from accel_trainer.optim.optimizer import Optimizer
+from accel_trainer.optim.schedule import Schedule
+from accel_trainer.plan import Plan
+from accel_trainer.runtime import launcher
+from accel_trainer.runtime.runtime import Runtime
+from accel_trainer.runtime.seeding import derive_seed, seed_globals
+from accel_trainer.runtime.stopping import StopRequests
+from accel_trainer.task import Dataset, Task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Setup:
+    checkpoint: Path | None  # To resume from. It has not been loaded yet.
+    train_data: Dataset
+    held_out: HeldOut
+    plan: Plan
+    schedule: Callable[[int], float]
+    step: Step
+    state: TrainState
+    evaluation: Evaluation
+
+
+def set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopRequests) -> Setup:
+    config = runtime.config
+
+    # What it starts from
+    checkpoint = None
+    if not config.debug:
+        resume.require_shared(run_folder.path, runtime)
+        checkpoint = resume.find_checkpoint(run_folder, runtime)
+    earlier_stage = None
+    if checkpoint:
+        task.load_assets(checkpoint, training=True)
+    elif config.init_from:
+        earlier_stage = StoredWeights.open(config.init_from)
+        task.load_assets(earlier_stage.folder, training=True)
+
+    # The data
+    seed_globals(derive_seed(config.seed, "data"))
+    train_data = get_dataset(task, "train")
+    if train_data is None:
+        raise UsageError("The training data set is empty.")
+    held_out = HeldOut.of(task)
+    plan = Plan(config, len(train_data), runtime.world_size, launcher.accumulation())
+    runtime.wait_for_all()  # Without a timeout, since preparing the data may take one process much longer.
+
+    # The model
+    seed_globals(derive_seed(config.seed, "model"), runtime.device)
+    model = task.build_model().train()
+    if earlier_stage:
+        task.load_weights(model, earlier_stage.tensors())
+        log.info("Stage '%s' begins from the weights in %s.", resume.stage_name(config), earlier_stage.folder)
+    identity = resume.identity(task, model, len(train_data))
+    if checkpoint:
+        resume.require_same_run(checkpoint, identity)
+    wrapped = runtime.prepare(model, plan.total_steps)
+
+    # What trains and scores it
+    optimizer = Optimizer.for_task(task, model, runtime.has_fast_bf16, runtime.world_size)
+    schedule = task.build_schedule(plan.total_steps) or Schedule(config.schedule, plan)
+    step = Step(task, model, wrapped, optimizer, runtime)
+    if config.micro_batch_size == "auto":
+        plan.micro_batch_size = fitting_micro_batch(step, train_data, plan)
+    state = TrainState(task, model, optimizer, runtime.scaler, identity)
+    eval_batch_size = config.eval.batch_size or task.eval_batch_size(plan.micro_batch_size)
+    evaluation = Evaluation(task, model, runtime, eval_batch_size, stop.requested)
+    return Setup(checkpoint, train_data, held_out, plan, schedule, step, state, evaluation)

@@ -1,0 +1,63 @@
+"""The wording of a run's progress and ending in the log."""
+
+import logging
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from accel_trainer.config.durations import format_seconds
+from accel_trainer.counters import Measurement
+from accel_trainer.io.jsonl import headline
+
+log = logging.getLogger(__name__)
+
+SPEEDS = {
+    "updates_per_second": "updates/s",
+    "mean_train_step_ms": "ms a training step",
+    "mean_inference_step_ms": "ms an inference step",
+}
+RESOURCES = {"cpu_percent": ("CPU", "%"), "memory_mib": ("memory", " MiB"), "gpu_memory_mib": ("GPU", " MiB")}
+
+
+def listed(metrics: Mapping[str, float | None]) -> str:
+    return "  ".join(f"{name} {math.nan if value is None else value:.4f}" for name, value in headline(metrics).items())
+
+
+def title_of(exhibit: Path) -> str:
+    return exhibit.stem.replace("_", " ").capitalize()
+
+
+def status_line(values: Mapping[str, float], unit: str | None, memory: Mapping[str, float], seconds_left: float) -> str:
+    unit = unit or "examples"
+    mib = memory.get("gpu_memory_mib", memory["memory_mib"])
+    return (
+        f"loss {values['loss']:.4f}  lr {values['lr']:.2e}  {values[f'{unit}_per_second']:,.0f} {unit}/s  "
+        f"{mib:,.0f} MiB  {format_seconds(seconds_left)} left"
+    )
+
+
+def log_skip(step: int, measurement: Measurement, reason: str) -> None:
+    details = f"loss {measurement.loss:.4g}, gradient norm {measurement.grad_norm:.4g}"
+    if measurement.loss_scale is not None:
+        details += f", loss scale {measurement.loss_scale:g}"
+    log.warning("Update %d skipped: %s (%s).", step, reason, details)
+
+
+def log_ending(summary: Mapping[str, Any], folder: Path | None) -> None:
+    status = summary["status"].replace("_", " ").capitalize()
+    log.info("%s at update %d (%s).", status, summary["step"], summary["stop_reason"])
+    if summary["metrics"]:
+        log.info("  results  %s", listed(summary["metrics"]))
+
+    usage = summary["usage"]
+    times = [f"{format_seconds(usage['total_seconds'])} in all"]
+    times += [f"{usage[key]:.1f} {words}" for key, words in SPEEDS.items() if usage[key] is not None]
+    log.info("  time     %s", ", ".join(times))
+    for key, (label, unit) in RESOURCES.items():
+        if f"mean_{key}" in usage:
+            log.info("  %-8s mean %.0f%s, peak %.0f%s", label, usage[f"mean_{key}"], unit, usage[f"peak_{key}"], unit)
+
+    if folder is not None:
+        advice = "; the same command resumes it" if summary["status"] == "preempted" else ""
+        log.info("  folder   %s%s", folder, advice)
