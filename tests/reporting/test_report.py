@@ -8,10 +8,16 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
+import pytest
 from harness import Word, cli, summary, toy
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from PIL import Image
+from toy import Toy, ToyConfig
 
+from accel_trainer import Highlights, train
 from accel_trainer.reporting.html.history import History
+from accel_trainer.reporting.html.page import write_report
 
 TAGS = "html meta title style h1 h2 p strong b span table tr th td div figure figcaption"
 TAGS += " pre details summary img"
@@ -114,3 +120,35 @@ def test_a_million_updates_make_a_small_page_that_keeps_its_ends_and_rare_events
         run / "report.html"
     ).texts
     assert history.curves["val/loss"] == [(10**6, 0.5)] and history.curves["train/loss"][-1][0] > 997_000
+
+
+@settings(max_examples=15)
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=4))
+@example([1.7e308, -1.7e308])
+@example([1.7e308, 1.7e308])
+@example([5e-324, 1.7e308])
+@example([5e-324, 1e-323])
+@pytest.mark.filterwarnings("error")
+def test_any_finite_values_can_be_drawn(tmp_path_factory, values):
+    """A report is written in the middle of a run, so no value may make it fail."""
+    run = tmp_path_factory.mktemp("run")
+    for name in ("summary.json", "config.json"):
+        (run / name).write_text("{}")
+    with (run / "metrics.jsonl").open("w") as file:
+        for step, value in enumerate(values):  # The small charts take turns on the same axes.
+            row = {"step": step, "train/loss": value, "train/a": -value, "train/b": abs(value), "train/c": -value}
+            print(json.dumps(row), file=file)
+    write_report(run)
+    assert "stroke: #3b6fb6" in Page(run / "report.html").charts["loss"]
+
+
+def test_a_task_says_which_of_its_conclusions_the_report_shows(run):
+    class Concluding(Toy):
+        highlights = Highlights(baselines={"test": "rivals"}, texts={"verdict": "What the model says"})
+
+        def conclude(self, model, metrics, folder):
+            return {"rivals": {"guessing": {"loss": 7.25}}, "verdict": "all is well", "sample": "not shown"}
+
+    train(Concluding(ToyConfig(out=str(run))))
+    texts = Page(run / "report.html").texts
+    assert {"guessing", "7.25", "What the model says", "all is well"} <= set(texts) and "not shown" not in texts

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from accel_trainer.io.figures import to_png
-from accel_trainer.reporting.html.history import Mark, Points
+from accel_trainer.reporting.html.history import LARGEST, Mark, Points
 
 COLOURS = ("#3b6fb6", "#e4572e", "#2a9d6f", "#9b5de5", "#c99700", "#17a2b8", "#d6336c", "#6c757d")
 MARK_COLOURS = {"resume": "#2a9d6f", "rollback": "#d6336c", "skip": "#c99700"}
@@ -57,7 +57,9 @@ class Chart:
     @property
     def logarithmic(self) -> bool:
         values = [point.value for line in self.lines for point in line.points]
-        return self.may_be_logarithmic and bool(values) and 0 < LOG_SCALE_FROM * min(values) < max(values)
+        if not values or not self.may_be_logarithmic:
+            return False
+        return min(values) > 1 / LARGEST and max(values) > LOG_SCALE_FROM * min(values)
 
     @property
     def mark_kinds(self) -> list[str]:

@@ -16,6 +16,7 @@ READ_WHOLE_BYTES = 2**22  # From a longer metrics.jsonl, rows of each kind are t
 SAMPLED_ROWS = 4000
 MAX_POINTS = 400
 MAX_MARKS = 150  # Of each kind.
+LARGEST = 1e100  # A perplexity can be as large as any float, and the arithmetic of an axis would overflow.
 MARKED_EVENTS = ("resume", "rollback", "skip")
 #: Version 0.1 stored no `highlights`, and showed these keys of any task's summary.
 HIGHLIGHTS_IN_0_1 = {
@@ -88,7 +89,7 @@ def _curves(path: Path) -> dict[str, Points]:
             for name, value in headline(row).items():
                 is_number = isinstance(value, int | float) and math.isfinite(value)
                 if is_number and name.startswith((split, "system")):
-                    curves[name].append(Point(row["step"], value))
+                    curves[name].append(Point(row["step"], max(-LARGEST, min(value, LARGEST))))
     return {name: _averaged(points) for name, points in curves.items()}
 
 

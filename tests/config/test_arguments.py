@@ -1,0 +1,48 @@
+"""The arguments of a task's own commands, and the names of run folders."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from tyro.conf import Positional
+
+from accel_trainer import Config, UsageError, parse, parse_arguments
+from accel_trainer.config.naming import run_path
+
+
+@dataclass
+class Request:
+    prompt: Positional[str]
+    top_k: int = 0
+
+
+@pytest.mark.parametrize("prompt", ["", "None", "a=b", "-5", "- a list", "-- an SQL comment", "--top-k is a flag"])
+def test_a_prompt_stays_text_before_or_after_the_flags(prompt):
+    for argv in ([prompt, "--top-k", "2"], ["--top-k=2", prompt], ["--top-k", "2", "--", prompt]):
+        assert parse_arguments(Request, argv, "predict") == Request(prompt, 2)
+
+
+@pytest.mark.parametrize(
+    ("argv", "named"), [(["a", "--top-k", "x"], "--top-k"), (["a", "--tpk"], "--tpk"), ([], "STR")]
+)
+def test_a_wrong_argument_is_named(argv, named):
+    with pytest.raises(UsageError, match=named):
+        parse_arguments(Request, argv, "predict")
+
+
+@dataclass
+class OwnConfig(Config):
+    sample: int = 0
+
+
+def test_a_users_setting_named_like_the_language_models_names_a_run_of_its_own():
+    assert run_path("mine", OwnConfig(sample=3)) != run_path("mine", OwnConfig())
+
+
+def test_such_a_run_is_still_found_under_the_name_that_version_0_1_gave_it():
+    released = Path("runs/mine-44136fa3")  # For any value of `sample`.
+    released.mkdir(parents=True)
+    (released / "config.json").write_text(json.dumps({"sample": 3}))
+    assert run_path("mine", parse(OwnConfig, ["--sample", "3"])) == released
+    assert run_path("mine", parse(OwnConfig, ["--sample", "4"])) != released

@@ -1,0 +1,141 @@
+"""What we rely on in torch's and Accelerate's private parts. A new version that changes one fails here first."""
+
+import multiprocessing
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from harness import FORKS, free_port
+from torch import nn
+from torch.utils.data import DataLoader
+
+from accel_trainer.runtime import compat
+
+
+@pytest.fixture
+def _fresh_accelerate():
+    compat.reset_accelerate()
+    yield
+    compat.reset_accelerate()
+
+
+def test_the_foreach_operations_change_each_tensor_in_place():
+    tensors = [torch.zeros(2), torch.zeros(1)]
+    compat.foreach_copy_(tensors, [torch.tensor([1.0, 2.0]), torch.tensor([3.0])])
+    compat.foreach_mul_(tensors, 2.0)
+    compat.foreach_add_(tensors, [torch.ones(2), torch.ones(1)], alpha=-2)
+    compat.foreach_lerp_(tensors, [torch.full((2,), 8.0), torch.full((1,), 8.0)], 0.25)
+    assert [tensor.tolist() for tensor in tensors] == [[2.0, 3.5], [5.0]]
+
+
+@pytest.mark.usefixtures("_fresh_accelerate")
+def test_after_a_reset_a_second_accelerator_has_its_own_precision():
+    Accelerator(cpu=True, mixed_precision="bf16")
+    with pytest.raises(ValueError, match="already been initialized"):
+        Accelerator(cpu=True, mixed_precision="no")
+    compat.reset_accelerate()
+    assert Accelerator(cpu=True, mixed_precision="no").mixed_precision == "no"
+
+
+@pytest.mark.usefixtures("_fresh_accelerate")
+def test_fp16_on_a_cpu_casts_and_scales_only_once_it_is_enabled():
+    def computes_in():
+        model, seen = nn.Sequential(nn.Linear(2, 2)), []
+        model[0].register_forward_hook(lambda module, inputs, output: seen.append(output.dtype))
+        accelerator.prepare_model(model)(torch.ones(2))
+        return seen[0]
+
+    accelerator = Accelerator(cpu=True, mixed_precision="fp16")
+    assert computes_in() == torch.float32 and accelerator.scaler is None
+    compat.enable_fp16_on_cpu(accelerator)
+    assert computes_in() == torch.float16 and accelerator.scaler.scale(torch.ones(())) == 2**16
+
+
+@pytest.mark.usefixtures("_fresh_accelerate")
+def test_the_compile_backend_can_be_chosen_late():
+    accelerator = Accelerator(cpu=True)
+    for backend, compiled in (("eager", True), ("no", False)):
+        compat.set_compile_backend(accelerator, backend)
+        model = nn.Linear(2, 2)
+        assert compat.compiles(accelerator) == compiled == (accelerator.prepare_model(model) is not model)
+
+
+def test_amx_is_claimed_only_by_a_cpu_that_lists_it():
+    with open("/proc/cpuinfo") as info:  # noqa: PTH123
+        listed = "amx_tile" in info.read()
+    assert compat.cpu_has_amx() in (False, listed)
+
+
+class Halves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.arange(4.0) for _ in range(2))
+
+    def forward(self, used):
+        return sum(self.weights[index].sum() for index in used)
+
+
+def use_the_distributed_parts(rank, port):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    compat.default_store().set(f"from/{rank}", "hello")
+    assert compat.default_store().get(f"from/{1 - rank}") == b"hello"
+
+    tensors = [torch.full((2,), rank + 1.5), torch.full((), rank + 7)]
+    compat.broadcast_coalesced(tensors, source=0)
+    assert [tensor.tolist() for tensor in tensors] == [[1.5, 1.5], 7]
+
+    model = fully_shard(Halves(), mesh=init_device_mesh("cpu", (2,)))
+    rows = compat.local_shard(model.weights[0])
+    assert rows.tolist() == [2 * rank, 2 * rank + 1] and not rows.requires_grad
+    rows.zero_()
+    assert model.weights[0].full_tensor().tolist() == [0, 0, 0, 0]
+
+    compat.allow_unused_parameters(model)
+    can_differ = hasattr(model, "set_reduce_scatter_unused_params")
+    model([rank] if can_differ else [0, 1]).backward()
+    assert compat.local_shard(model.weights[1].grad).tolist() == [0.5 if can_differ else 1.0] * 2
+    dist.barrier()
+    os._exit(0)
+
+
+def test_the_store_the_broadcast_and_shards_work_between_two_processes():
+    port = free_port()
+    processes = [FORKS.Process(target=use_the_distributed_parts, args=(rank, port)) for rank in range(2)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(120)
+    assert [process.exitcode for process in processes] == [0, 0]
+
+
+def test_pinning_reaches_each_tensor_of_a_nested_batch(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *device: "pinned")
+    assert compat.pin_memory({"a": [torch.ones(1), 3], "b": torch.ones(1)}) == {"a": ["pinned", 3], "b": "pinned"}
+
+
+class StuckAfterOne:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        time.sleep(600 if index else 0)
+        return index
+
+
+def test_a_stuck_loader_worker_is_ended(monkeypatch):
+    monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.1)
+    batches = iter(DataLoader(StuckAfterOne(), num_workers=1, multiprocessing_context="fork"))
+    next(batches)
+    (worker,) = multiprocessing.active_children()
+    time.sleep(0.3)  # Until it has begun the second example.
+    compat.end_workers(batches)
+    worker.join(30)
+    assert worker.exitcode == -signal.SIGKILL

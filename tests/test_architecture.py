@@ -1,0 +1,90 @@
+"""docs/architecture.md is true, and the tests' own checks can fail."""
+
+import copy
+import inspect
+import json
+import re
+
+import pytest
+from harness import ROOT, assert_same_run, real_data, rows, toy
+from toy import Toy, ToyConfig
+
+from accel_trainer import OptimConfig, RunMode, Task, train
+
+PAGE = (ROOT / "docs/architecture.md").read_text()
+PACKAGE = ROOT / "accel_trainer"
+METHODS = [name for name, member in vars(Task).items() if inspect.isfunction(member) and not name.startswith("_")]
+
+
+def files_in_the_tree():
+    """Each line's first word is a name, and two spaces of indent are one folder."""
+    tree = re.search(r"```text\naccel_trainer/\n(.*?)```", PAGE, re.DOTALL)[1]
+    parents = []
+    for indent, name in re.findall(r"^( +)(\S+)", tree, re.MULTILINE):
+        parents[len(indent) // 2 - 1 :] = [name]
+        if not name.endswith("/"):
+            yield "".join(parents)
+
+
+def test_the_tree_shows_every_file():
+    files = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".jinja") and path.name != "__init__.py"]
+    listed = [name for name in files_in_the_tree() if "__init__" not in name]
+    assert sorted(listed) == sorted(str(path.relative_to(PACKAGE)) for path in files)
+
+
+def test_the_package_has_few_loose_modules():
+    assert len(list(PACKAGE.glob("*.py"))) <= 8
+
+
+def recording(task):
+    """The names of its methods, in the order in which each is first called."""
+    called = {}
+
+    def record(name, method):
+        def recorded(*arguments, **options):
+            called[name] = None
+            return method(*arguments, **options)
+
+        return recorded
+
+    for name in METHODS:
+        setattr(task, name, record(name, getattr(task, name)))
+    return called
+
+
+def test_a_tasks_methods_are_called_in_the_documented_order(run):
+    toy(run, faults={"signal_at": 2})
+    task = Toy(ToyConfig(out=str(run), optim=OptimConfig()))
+    called = recording(task)
+    train(task)
+
+    steps = re.findall(r"^\| \d+ \|(.*?)\|", PAGE, re.MULTILINE)
+    documented = list(dict.fromkeys(re.findall(r"`(\w+)", "".join(steps))))
+    assert list(called) == [name for name in documented if name != "load_weights"]  # That is for --init-from.
+    assert all(f"`{name}" in PAGE for name in METHODS)
+    assert task.run_mode == RunMode(training=True, stored=run / "checkpoints/step-00000002")
+
+
+@pytest.mark.parametrize("settings", [{"debug": True}, {"micro_batch_size": "auto"}])
+def test_training_leaves_the_config_as_it_was(settings):
+    config = ToyConfig(**settings)
+    before = copy.deepcopy(config)
+    task = Toy(config)
+    train(task)
+    assert task.config is config and config == before
+
+
+@pytest.mark.parametrize("lost", ["train/loss", "train/lr", "val/loss", "test/absolute", "epoch/loss"])
+def test_two_runs_that_both_lack_a_metric_do_not_pass_for_the_same(run, lost):
+    toy(run)
+    assert_same_run(run, run)
+    kept = [{name: value for name, value in row.items() if name != lost} for row in rows(run)]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in kept))
+    with pytest.raises(AssertionError):
+        assert_same_run(run, run)
+
+
+def test_real_data_that_was_offered_and_is_missing_is_a_failure(monkeypatch, tmp_path):
+    monkeypatch.setenv("ACCEL_TRAINER_DATA", str(tmp_path))
+    with pytest.raises(AssertionError, match="is not under"):
+        real_data("text/tinyshakespeare.txt")
