@@ -1,5 +1,6 @@
 """Reading a command line into a dataclass, through tyro, with its complaints as UsageError."""
 
+import dataclasses
 import io
 import re
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import tyro
 
+from accel_trainer.config.tree import flag
 from accel_trainer.errors import UsageError
 
 T = TypeVar("T")
@@ -26,10 +28,12 @@ def parse_arguments(kind: type[T], argv: Sequence[str], prog: str) -> T:
     """The arguments of a task's own command, such as `predict`. Each field of the dataclass `kind` is a flag.
 
     A field's docstring is its help, and `tyro.conf.Positional` marks one that is given without a flag.
+    A flag may be shortened, as long as no other begins in the same way.
     """
     words, literal = _split_at_double_dash(argv)
     texts = [word for word in words if _is_text(word)]
-    others = [word for word in words if not _is_text(word)]
+    flags = _flags_of(kind)
+    others = [_spelled_out(word, flags) for word in words if not _is_text(word)]
     if texts or literal:
         others += ["--", *texts, *literal[1:]]
     with complaints_as_errors():
@@ -55,6 +59,25 @@ def complaints_as_errors() -> Iterator[None]:
         if not error.code:
             raise
         raise UsageError("\n" + _COLOUR_CODE.sub("", complaint.getvalue().strip())) from None
+
+
+def _flags_of(kind: Any, prefix: str = "") -> list[str]:
+    flags = []
+    for field in dataclasses.fields(kind):
+        if dataclasses.is_dataclass(field.type):
+            flags += _flags_of(field.type, f"{prefix}{field.name}.")
+        else:
+            flags.append(flag(prefix + field.name))
+    return flags
+
+
+def _spelled_out(word: str, flags: list[str]) -> str:
+    """`--temp=0` gives `--temperature=0`."""
+    name, equals, value = word.partition("=")
+    meant = [whole for whole in flags if whole.startswith(name)]
+    if name.startswith("--") and len(meant) == 1:
+        return meant[0] + equals + value
+    return word
 
 
 def _is_text(word: str) -> bool:
