@@ -15,14 +15,14 @@ from common import ROOT, spread, timed
 def measure(name: str, version: str) -> dict[str, float]:
     import torch
 
-    from accel_trainer.tasks.traffic.config import ForecasterConfig, TrafficConfig
-    from accel_trainer.tasks.traffic.models import build_forecaster
+    from accel_trainer.tasks.traffic.config import ForecasterConfig
+    from accel_trainer.tasks.traffic.models.forecaster import find_forecaster
     from accel_trainer.tasks.traffic.models.shape import Shape
 
     sys.path.append(str(ROOT / "tests"))
     import traffic_references as references
 
-    model = build_forecaster(TrafficConfig(model=ForecasterConfig(name)), Shape(170), None)
+    model = find_forecaster(name).build(ForecasterConfig(name), Shape(170), None)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
 
     def update(batch: int) -> float:

@@ -20,8 +20,7 @@ from accel_trainer import (
     UsageError,
     parse_seconds,
 )
-
-MODELS = ("stid", "mixer", "agcrn", "stgncde", "dcrnn")
+from accel_trainer.tasks.traffic.models import FORECASTERS, is_users_own
 
 
 @dataclass
@@ -132,10 +131,11 @@ class MetricsConfig:
 class TrafficConfig(Config):
     inherited = (
         "model",
-        *(
-            f"data.{name}"
-            for name in ("input_length", "horizon", "input_channels", "output_channels", "zero_is_missing")
-        ),
+        "data.input_length",
+        "data.horizon",
+        "data.input_channels",
+        "data.output_channels",
+        "data.zero_is_missing",
     )
     paths = (*Config.paths, "data.path", "data.graph")
 
@@ -153,34 +153,29 @@ class TrafficConfig(Config):
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
 
     def check(self) -> None:
+        """What depends on a model's traits is checked by the task, since a model's file imports torch."""
         super().check()
-        data, name = self.data, self.model.name
-        if name not in MODELS and ":" not in name:
-            raise UsageError(f"--model.name {name}: expected {', '.join(MODELS)}, or your own as module:factory.")
+        name = self.model.name
+        if name not in FORECASTERS and not is_users_own(name):
+            raise UsageError(f"--model.name {name}: expected {', '.join(FORECASTERS)}, or your own as module:factory.")
         if self.loss.weight_penalty and self.parallel == "fsdp":
             raise UsageError(
                 "--loss.weight-penalty needs whole weights, so it cannot go with --parallel fsdp. Use ddp."
             )
-        if data.sampling == "pairs" and name in MODELS[1:]:
-            raise UsageError(f"--data.sampling pairs is for models that treat sensors apart, and {name} mixes them.")
-        if not data.input_channels or not data.output_channels:
+        if not self.data.input_channels or not self.data.output_channels:
             raise UsageError("--data.input-channels and --data.output-channels each need at least one channel.")
-        if name == "stgncde" and data.input_length < 2:
-            raise UsageError(
-                "--data.input-length must be at least 2 for stgncde, which fits a curve through the window."
-            )
-        if self.eval.metric.removeprefix("val/").partition("/")[0] not in ("loss", "mae", "rmse", "mape"):
+        metric, _, _horizon = self.eval.metric.removeprefix("val/").partition("/")
+        if metric not in ("loss", "mae", "rmse", "mape"):
             raise UsageError(f"--eval.metric {self.eval.metric}: expected mae, rmse, mape or loss.")
-        if data.interval is not None:
-            interval_ms(data.interval)
+        if self.data.interval is not None:
+            interval_ms(self.data.interval)
 
 
 def interval_ms(text: str) -> int:
     """Takes pandas' spellings too, such as 5min and 1H."""
+    duration = text.lower().replace(" ", "").replace("min", "m").replace("sec", "s")
     try:
-        milliseconds = round(
-            1000 * parse_seconds(text.lower().replace(" ", "").replace("min", "m").replace("sec", "s"))
-        )
+        milliseconds = round(1000 * parse_seconds(duration))
     except ValueError as error:
         raise UsageError(f"--data.interval {text}: {error}.") from None
     if milliseconds < 1:

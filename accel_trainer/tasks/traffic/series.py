@@ -1,6 +1,7 @@
 """Readings on a regular grid of times."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -10,9 +11,18 @@ from numpy.typing import NDArray
 from accel_trainer import UsageError
 from accel_trainer.tasks.traffic.config import FileConfig, interval_ms
 
-DAY_MS = 86_400_000
+SECOND_MS = 1000
+MINUTE_MS = 60 * SECOND_MS
+HOUR_MS = 60 * MINUTE_MS
+DAY_MS = 24 * HOUR_MS
+DAYS_PER_WEEK = 7
+MONDAY, TUESDAY, WEDNESDAY, THURSDAY, FRIDAY, SATURDAY, SUNDAY = range(DAYS_PER_WEEK)
+EPOCH = datetime(1970, 1, 1)  # A Thursday.
+
 MAX_READINGS = 2**30
-ASSUMED_START, ASSUMED_INTERVAL = "2024-01-01", "5m"
+MAX_SLOTS_PER_DAY = DAY_MS // MINUTE_MS
+ASSUMED_START = "2024-01-01"
+ASSUMED_INTERVAL = "5m"
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
@@ -31,7 +41,7 @@ class Series:
 
     def repeats_every_weekday(self, steps: int) -> bool:
         """Whether so many steps hold each weekday twice, which is what telling weekdays apart takes."""
-        return steps * self.interval >= 14 * DAY_MS
+        return steps * self.interval >= 2 * DAYS_PER_WEEK * DAY_MS
 
     def digest(self) -> str:
         content = hashlib.sha256(np.ascontiguousarray(self.values).data)
@@ -45,21 +55,27 @@ def time_of_day(clock: Integers) -> Floats:
 
 def weekday(clock: Integers) -> Integers:
     """Monday is 0."""
-    return (clock // DAY_MS + 3) % 7
+    return (clock // DAY_MS + THURSDAY) % DAYS_PER_WEEK
 
 
 def slots_per_day(interval: int) -> int:
-    return min(-(-DAY_MS // interval), 1440)
+    return min(math.ceil(DAY_MS / interval), MAX_SLOTS_PER_DAY)
 
 
 def show_time(milliseconds: int) -> str:
-    return (datetime(1970, 1, 1) + timedelta(milliseconds=int(milliseconds))).isoformat(" ")
+    return (EPOCH + timedelta(milliseconds=int(milliseconds))).isoformat(" ")
 
 
 def show_interval(milliseconds: int) -> str:
-    units = (("d", DAY_MS), ("h", 3_600_000), ("m", 60_000))
-    whole = (f"{milliseconds // size}{unit}" for unit, size in units if milliseconds % size == 0)
-    return next(whole, f"{milliseconds / 1000:g}s")
+    for unit, size in (("d", DAY_MS), ("h", HOUR_MS), ("m", MINUTE_MS)):
+        if milliseconds % size == 0:
+            return f"{milliseconds // size}{unit}"
+    return f"{milliseconds / SECOND_MS:g}s"
+
+
+def numbered_ids(sensors: int) -> list[str]:
+    """The ids of sensors that their file does not name."""
+    return [str(index) for index in range(sensors)]
 
 
 def without_timestamps(values: Floats, sensors: list[str] | None, config: FileConfig) -> Series:
@@ -70,9 +86,14 @@ def without_timestamps(values: Floats, sensors: list[str] | None, config: FileCo
         raise UsageError(
             f"--data.start {config.start}: expected a date such as 2016-07-01 or 2016-07-01T06:00."
         ) from None
+    start_ms = (start - EPOCH) // timedelta(milliseconds=1)
     interval = interval_ms(config.interval or ASSUMED_INTERVAL)
-    clock = (start - datetime(1970, 1, 1)) // timedelta(milliseconds=1) + interval * np.arange(len(values))
-    ids = sensors or [str(index) for index in range(values.shape[1])]
     return Series(
-        values, ids, clock, interval, named=sensors is not None, dated=config.start is not None, stamped=False
+        values,
+        sensors=sensors or numbered_ids(values.shape[1]),
+        clock=start_ms + interval * np.arange(len(values)),
+        interval=interval,
+        named=sensors is not None,
+        dated=config.start is not None,
+        stamped=False,
     )

@@ -2,185 +2,219 @@
 
 import dataclasses
 import hashlib
-import inspect
 import logging
-import sys
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from accel_trainer import (
-    Draw,
-    Evaluator,
-    Exhibits,
-    Highlights,
-    Loss,
-    Moment,
-    ParameterGroup,
-    Progress,
-    Split,
-    Task,
-    UsageError,
-    replace_file,
-)
+from accel_trainer import Evaluator, Exhibits, Highlights, Loss, Moment, ParameterGroup, Progress, Split, Task
 from accel_trainer.tasks.traffic import predict, results
-from accel_trainer.tasks.traffic.config import TrafficConfig
-from accel_trainer.tasks.traffic.metrics import SUMS, Baselines, ForecastEvaluator, error_sums, from_sums
-from accel_trainer.tasks.traffic.models import build_forecaster
+from accel_trainer.tasks.traffic.baselines import Baselines, BaselineScores
+from accel_trainer.tasks.traffic.calling import OutputScale, note_extras, raw_forecast
+from accel_trainer.tasks.traffic.config import SeriesConfig, TrafficConfig
+from accel_trainer.tasks.traffic.loading import load_series
+from accel_trainer.tasks.traffic.losses import summed_loss, summed_weight_norms
+from accel_trainer.tasks.traffic.metrics import (
+    SUMS,
+    BatchForecast,
+    ForecastAndLoss,
+    ForecastEvaluator,
+    error_sums,
+    from_sums,
+)
+from accel_trainer.tasks.traffic.models.forecaster import find_forecaster
 from accel_trainer.tasks.traffic.models.shape import Shape
-from accel_trainer.tasks.traffic.network import Network, load_series
-from accel_trainer.tasks.traffic.series import Floats, Integers, Series, show_time, slots_per_day
+from accel_trainer.tasks.traffic.network import Network
+from accel_trainer.tasks.traffic.series import Series, show_time, slots_per_day
 from accel_trainer.tasks.traffic.windows import Windows, split_windows
 
 log = logging.getLogger(__name__)
 
-#: What a model's forward may name, besides its first argument.
-EXTRAS = ("observed", "time_of_day", "weekday", "targets", "step")
 #: Evaluation batches hold about this many (window, sensor) pairs, where the model is light enough.
 EVAL_PAIRS = 4096
+#: The --data settings that a resumed run must keep. A digest of the readings stands for those that say how to read.
+DEFINING_SETTINGS = (
+    "input_length",
+    "horizon",
+    "input_channels",
+    "output_channels",
+    "split",
+    "split_by",
+    "sampling",
+    "zero_is_missing",
+)
 
 
 class TrafficTask(Task[TrafficConfig]):
     name = "traffic"
     weight_decay = 0.06
+    scores_other_data = True
     highlights = Highlights(baselines={"val": "val_baselines", "test": "baselines"})
 
     def __init__(self, config: TrafficConfig) -> None:
         super().__init__(config)
-        self._plots: Exhibits = {}
-        self._stored: Network | None = None
-        self._training = True
-        self._scoring_everything = False
-        self._test_forecasts: list[tuple[Integers, Floats]] = []
+        self.forecaster = find_forecaster(config.model.name)
+        self.forecaster.check(config.model.name, config.data)
+        self._test_forecasts: list[BatchForecast] = []  # From the test split's evaluator, for `conclude`.
+        self._plots: Exhibits = {}  # From `conclude`, for `exhibits`.
+
+    # The data, read when first needed
+
+    @property
+    def data(self) -> SeriesConfig:
+        """The --data settings, with the path of the other data if that is what is scored."""
+        if self.run_mode.other_data is None:
+            return self.config.data
+        return dataclasses.replace(self.config.data, path=self.run_mode.other_data)
 
     @cached_property
     def series(self) -> Series:
-        data = self.config.data
-        series = load_series(data.path, data, self._stored if self._scoring_everything else None)
-        if self._scoring_everything and not series.stamped:  # The run's own --data.start may not be this file's.
-            first = show_time(series.clock[0])
-            log.warning("%s has no timestamps. If its first row is not at %s, give --data.start.", data.path, first)
-        return series if self._training else self.network.adapt(series, str(data.path))
+        path = self.data.path
+        if self.run_mode.other_data is None:
+            series = load_series(path, self.data)
+        else:
+            series = load_series(path, self.data, self._stored_network)
+            if not series.stamped:  # The run's own --data.start may not be this file's.
+                first = show_time(series.clock[0])
+                log.warning("%s has no timestamps. If its first row is not at %s, give --data.start.", path, first)
+        if self.run_mode.training:
+            return series
+        return self.network.adapt(series, str(path))
 
     @cached_property
     def splits(self) -> dict[Split, range]:
-        data = self.config.data
-        if self._scoring_everything:
-            return {"test": split_windows(len(self.series.values), dataclasses.replace(data, split=(1, 0, 0)))["train"]}
-        splits = split_windows(len(self.series.values), data)
+        """The first step of each window in each split."""
+        steps = len(self.series.values)
+        if self.run_mode.other_data is not None:
+            unsplit = dataclasses.replace(self.data, split=(1, 0, 0))
+            return {"test": split_windows(steps, unsplit)["train"]}
+        splits = split_windows(steps, self.data)
         log.info("Windows: %s.", ", ".join(f"{len(starts):,} {split}" for split, starts in splits.items()))
         return splits
+
+    @cached_property
+    def network(self) -> Network:
+        stored = self._stored_network
+        if stored is not None and not self.run_mode.training:
+            return stored
+        return Network.of(self.series, self.data, self._training_steps, stored)
+
+    @cached_property
+    def _stored_network(self) -> Network | None:
+        folder = self.run_mode.stored
+        return None if folder is None else Network.load(folder)
+
+    @cached_property
+    def _output_scale(self) -> OutputScale:
+        return OutputScale(self.network.scaler, self.data.output_channels)
 
     @property
     def _training_steps(self) -> int:
         """The steps that training windows take as input. Statistics come from these alone."""
-        return self.splits["train"].stop + self.config.data.input_length - 1
+        return self.splits["train"].stop + self.data.input_length - 1
 
-    @cached_property
-    def network(self) -> Network:
-        if self._stored is not None and not self._training:
-            return self._stored
-        return Network.of(self.series, self.config.data, self._training_steps, self._stored)
+    # What every task has
+
+    def build_model(self) -> nn.Module:
+        model = self.forecaster.build(self.config.model, self._shape(), self.network.graph)
+        note_extras(model)
+        return model
+
+    def _shape(self) -> Shape:
+        inputs = self.data.input_channels
+        outputs = self.data.output_channels
+        outputs_in_inputs = None
+        if set(outputs) <= set(inputs):
+            outputs_in_inputs = tuple(inputs.index(channel) for channel in outputs)
+        return Shape(
+            sensors=len(self.network.sensors),
+            input_length=self.data.input_length,
+            horizon=self.data.horizon,
+            input_channels=len(inputs),
+            output_channels=len(outputs),
+            slots_per_day=slots_per_day(self.network.interval),
+            outputs_in_inputs=outputs_in_inputs,
+        )
 
     def dataset(self, split: Split) -> Windows | None:
         if split not in self.splits:
             return None
-        data, scaler, weekdays = self.config.data, self.network.scaler, self.network.weekdays
-        if split != "train":
-            return Windows(self.series, self.splits[split], data, scaler, weekdays)
-        pairs = data.sampling == "pairs" or (data.sampling == "auto" and self.config.model.name == "stid")
+        for_training = split == "train"
         return Windows(
             self.series,
             self.splits[split],
-            data,
-            scaler,
-            weekdays,
-            self.config.seed if pairs else None,
-            data.gain_jitter,
+            self.data,
+            self.network.scaler,
+            self.network.weekdays,
+            pair_seed=self.config.seed if for_training and self._samples_pairs() else None,
+            jitter=self.data.gain_jitter if for_training else 0.0,
         )
 
-    def build_model(self) -> nn.Module:
-        data, network = self.config.data, self.network
-        channels = len(data.input_channels), len(data.output_channels)
-        shape = Shape(len(network.sensors), data.input_length, data.horizon, *channels, slots_per_day(network.interval))
-        model = build_forecaster(self.config, shape, network.graph)
-        self._extras = [name for name in EXTRAS if name in inspect.signature(model.forward).parameters]
-        self._scale = torch.tensor([network.scaler.mean, network.scaler.std])[:, list(data.output_channels)]
-        return model
-
-    def _forecast(self, model: nn.Module, batch: dict[str, Tensor], step: int | None = None) -> tuple[Tensor, Tensor]:
-        """The forecast in raw units, and the summed loss. Only with a training `step` does the model see targets."""
-        truth, scored, settings = batch["truth"], batch["scored"], self.config.loss
-        self._scale = self._scale.to(truth.device)
-        mean, std = self._scale
-        extras: dict[str, Any] = {**batch, "step": step, "targets": None}
-        if step is not None and "targets" in self._extras:
-            extras["targets"] = torch.where(scored, (truth - mean) / std, torch.nan)
-        output = model(batch["inputs"], **{name: extras[name] for name in self._extras})
-        if not isinstance(output, Tensor) or truth.shape not in (output.shape, (*output.shape, 1)):
-            found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-            raise UsageError(
-                f"The model returned {found}, not (batch, horizon, sensors, channels): {tuple(truth.shape)}."
-            )
-
-        forecast = output.reshape(truth.shape) * std + mean
-        error = torch.where(scored, forecast - truth, 0.0)
-        error = error / std if settings.units == "scaled" else error
-        if settings.name == "huber":
-            return forecast, F.huber_loss(error, torch.zeros_like(error), reduction="sum", delta=settings.delta)
-        return forecast, (error.abs() if settings.name == "mae" else error.square()).sum()
+    def _samples_pairs(self) -> bool:
+        if self.data.sampling == "auto":
+            return self.forecaster.treats_sensors_apart is True
+        return self.data.sampling == "pairs"
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor], progress: Progress) -> Loss:
-        forecast, total = self._forecast(model, batch, progress.step)
+        forecast, total = self._forward(model, batch, progress.step)
         count = batch["scored"].sum()
         sums = error_sums(forecast.detach(), batch["truth"], batch["scored"], self.config.metrics).sum(1)
         parts = dict(zip(SUMS, sums, strict=True))
-        if weight := self.config.loss.weight_penalty:
-            parts["penalty"] = (
-                count * weight * sum(p.norm() for p in model.parameters() if p.ndim > 1 and p.requires_grad)
-            )
+        if self.config.loss.weight_penalty:
+            # Times the count, which the loop divides by.
+            parts["penalty"] = count * self.config.loss.weight_penalty * summed_weight_norms(model)
             total = total + parts["penalty"]
         return Loss(total, count, parts)
+
+    def _forward(self, model: nn.Module, batch: dict[str, Tensor], step: int | None = None) -> ForecastAndLoss:
+        forecast = raw_forecast(model, batch, self._output_scale, step)
+        loss = summed_loss(forecast, batch["truth"], batch["scored"], self._output_scale.std, self.config.loss)
+        return ForecastAndLoss(forecast, loss)
+
+    # Batches and metrics
 
     def training_metrics(self, means: dict[str, float]) -> dict[str, float]:
         others = {name: value for name, value in means.items() if name not in SUMS}
         return others | from_sums([means.get(name, 0.0) for name in SUMS])
 
     def evaluator(self, split: Split, progress: Progress) -> Evaluator:
-        keep = self._keep if split == "test" and self._training else None
-        return ForecastEvaluator(self._forecast, self.config.metrics, self.config.data.horizon, keep)
+        keep = self._keep_test_forecasts if split == "test" and self.run_mode.training else None
+        return ForecastEvaluator(self._forward, self.config.metrics, self.data.horizon, keep)
 
-    def _keep(self, forecasts: list[tuple[Integers, Floats]]) -> None:
+    def _keep_test_forecasts(self, forecasts: list[BatchForecast]) -> None:
         self._test_forecasts = forecasts
 
     def eval_batch_size(self, micro_batch_size: int) -> int:
-        light = self.config.model.name in ("stid", "mixer")
-        return max(1, EVAL_PAIRS // len(self.network.sensors)) if light else micro_batch_size
+        if self.forecaster.is_light:
+            return max(1, EVAL_PAIRS // len(self.network.sensors))
+        return micro_batch_size
+
+    # Optimisation
 
     def default_lr(self) -> float:
         return {"muon": 0.015, "sgd": 0.001}.get(self.config.optim.name, 0.003)
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
         """Muon is for linear layers, and not for node tables or pools of weights."""
-        linear = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
-        hidden, other, vectors = super().parameter_groups(model)
-        matrices = [p for p in hidden.parameters if p in linear and min(p.shape) > self.config.data.input_length]
-        other.parameters += [p for p in hidden.parameters if all(p is not matrix for matrix in matrices)]
-        return [ParameterGroup(matrices, hidden=True), other, vectors]
+        linear_weights = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
+        matrices, other, vectors = super().parameter_groups(model)
+        hidden = ParameterGroup([], hidden=True)
+        for matrix in matrices.parameters:
+            if matrix in linear_weights and min(matrix.shape) > self.data.input_length:
+                hidden.parameters.append(matrix)
+            else:
+                other.parameters.append(matrix)
+        return [hidden, other, vectors]
+
+    # Saving and resuming
 
     def identity(self) -> dict[str, Any]:
-        settings, graph = dataclasses.asdict(self.config.data), self.network.graph
-        cutting = ("input_length", "horizon", "input_channels", "output_channels", "split", "split_by", "sampling")
-        data = {name: settings[name] for name in (*cutting, "zero_is_missing")}
-        data |= {
-            "readings": self.series.digest(),
-            "graph": None if graph is None else hashlib.sha256(graph.tobytes()).hexdigest()[:12],
-        }
+        graph = self.network.graph
+        data = {name: getattr(self.data, name) for name in DEFINING_SETTINGS}
+        data["readings"] = self.series.digest()
+        data["graph"] = None if graph is None else hashlib.sha256(graph.tobytes()).hexdigest()[:12]
         return {
             "data": data,
             "model": dataclasses.asdict(self.config.model),
@@ -190,60 +224,35 @@ class TrafficTask(Task[TrafficConfig]):
     def assets(self) -> dict[str, bytes]:
         return self.network.files
 
-    def load_assets(self, folder: Path, training: bool) -> None:
-        self._stored, self._training = Network.load(folder), training
-
-    def score_on(self, path: str) -> None:
-        self.config.data.path, self._scoring_everything = path, True
-
-    def conclude(self, model: nn.Module, metrics: dict[str, float], folder: Path | None) -> dict[str, Any]:
-        data = self.config.data
-        baselines = Baselines(self.series, data, self._training_steps)
-        scores: dict[str, results.Baselines] = {
-            split: baselines.score(starts, self.config.metrics)
-            for split, starts in self.splits.items()
-            if f"{split}/mae" in metrics
-        }
-        del baselines
-        if scores:
-            log.info("Errors in raw units:\n%s", results.table(metrics, scores, data.horizon))
-        if folder is not None and (test := self.dataset("test")) is not None:
-            results.write_predictions(folder / "predictions", test, self._test_forecasts)
-            self._test_forecasts.clear()
-            self._plots = {
-                "pictures/forecast.png": results.plot_forecast(folder / "predictions", test),
-                "pictures/error_by_horizon.png": results.plot_errors(metrics, scores["test"], data.horizon),
-            }
-        return {"baselines": scores.get("test", {}), "val_baselines": scores.get("val", {})}
+    # Showing results
 
     def exhibits(self, model: nn.Module, moment: Moment) -> Exhibits:
         return self._plots
 
+    def conclude(self, model: nn.Module, metrics: dict[str, float], folder: Path | None) -> dict[str, Any]:
+        baselines = self._score_baselines(metrics)
+        if baselines:
+            log.info("Errors in raw units:\n%s", results.table(metrics, baselines, self.data.horizon))
+        test = self.dataset("test")
+        if folder is not None and test is not None:
+            results.write_predictions(folder / "predictions", test, self._test_forecasts)
+            self._test_forecasts.clear()
+            self._plots = {
+                "pictures/forecast.png": results.plot_forecast(folder / "predictions", test),
+                "pictures/error_by_horizon.png": results.plot_errors(metrics, baselines["test"], self.data.horizon),
+            }
+        return {"baselines": baselines.get("test", {}), "val_baselines": baselines.get("val", {})}
+
+    def _score_baselines(self, metrics: dict[str, float]) -> dict[str, BaselineScores]:
+        """On each split that the model was scored on."""
+        baselines = Baselines(self.series, self.data, self._training_steps)
+        return {
+            split: baselines.score(starts, self.config.metrics)
+            for split, starts in self.splits.items()
+            if f"{split}/mae" in metrics
+        }
+
+    # Commands on a stored run
+
     def predict(self, model: nn.Module, argv: list[str]) -> None:
-        data, network = self.config.data, self.network
-        path, to, (reading, afresh) = predict.parse_request(argv, data)
-        try:
-            series = load_series(path, reading, network)
-        except UsageError:
-            series = load_series(path, afresh, network)
-        if not series.dated:
-            raise UsageError(f"{path} has no timestamps. Give the time of its first row with --data.start.")
-        series = network.adapt(series, path)
-        if len(series.values) < data.input_length:
-            raise UsageError(
-                f"{path} has {len(series.values)} steps, and the model needs the last {data.input_length}."
-            )
-        start, zero = len(series.values) - data.input_length, np.zeros(1, np.int64)
-        windows = Windows(series, range(start, start + 1), data, network.scaler, network.weekdays)
-        batch = windows.batch(Draw(zero, zero, zero.astype(np.uint64), Progress(0, 0, 0)))
-        if silent := int((~batch["observed"][0].any(0).any(1)).sum()):
-            log.warning("%d sensor(s) have no reading in the last %d steps.", silent, data.input_length)
-        device = next(model.parameters()).device
-        forecast, _ = self._forecast(model, {name: value.to(device) for name, value in batch.items()})
-        text = predict.forecast_csv(series, forecast[0].cpu().numpy(), data.output_channels, reading.timezone)
-        if to is None:
-            sys.stdout.write(text)
-        elif Path(to).resolve() == Path(path).resolve():
-            raise UsageError(f"--to {to} would overwrite the readings. Name another file.")
-        else:
-            replace_file(Path(to), text.encode())
+        predict.predict(model, argv, self.data, self.network)

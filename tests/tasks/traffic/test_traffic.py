@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from harness import (
@@ -22,10 +23,9 @@ from harness import (
 
 from accel_trainer import Draw, Progress, parse
 from accel_trainer.tasks.traffic.config import SeriesConfig, TrafficConfig
+from accel_trainer.tasks.traffic.models import FORECASTERS
 from accel_trainer.tasks.traffic.task import TrafficTask
 from accel_trainer.tasks.traffic.windows import split_windows
-
-pd = pytest.importorskip("pandas")
 
 SMALL = "traffic --model.width 8 --device cpu --precision fp32 --duration 8 --log.every 1 --data.path flow.csv"
 IDS = ["north", "=1+1", "$x^$", "7"]
@@ -118,7 +118,7 @@ def test_thresholds_leave_out_small_truths(trained):
 def test_weights_chosen_on_test_data_are_marked_and_are_not_the_result(trained):
     record, tracked = json.loads((trained / "best_test/weights.json").read_text()), series(trained, "tracked_test/mae")
     assert len(tracked) == 3 and (record["chosen_on"], record["step"]) == ("test", min(tracked, key=tracked.get))
-    assert all(name.startswith(("val/", "test/")) for name in summary(trained)["metrics"])
+    assert {name.partition("/")[0] for name in summary(trained)["metrics"]} == {"val", "test"}
     assert "chosen on test data" in cli("evaluate", trained / "best_test").stderr
 
 
@@ -155,7 +155,32 @@ def test_predict_matches_sensors_by_id_and_gives_timestamps(trained):
         cli("predict", trained, "recent.csv", ok=False).refused("recent.csv", cause)
 
 
-@pytest.mark.parametrize("name", ["stid", "mixer", "agcrn", "stgncde", "dcrnn"])
+def test_predict_reads_as_training_did_unless_a_flag_says_otherwise(run):
+    readings().to_csv("flow.csv", sep=";", decimal=",")
+    cli(SMALL, "--data.decimal comma --data.split 6 1 0 --out", run)
+    # Only the run's own setting tells that 1,234 is not above a thousand.
+    unsure = readings()[-12:].map(lambda _: 1.234)
+    unsure.to_csv("unsure.csv", sep=";", decimal=",")
+    unsure.to_csv("points.csv")
+    expected = cli("predict", run, "unsure.csv").stdout
+    cli("predict", run, "points.csv --data.decimal auto --out next.csv")
+    assert Path("next.csv").read_text() == expected
+    assert cli("predict", run, "points.csv").stdout != expected
+    cli("predict", run, "points.csv --data.decimal dot", ok=False).refused("--data.decimal")
+    cli("predict", run, "points.csv --to points.csv", ok=False).refused("overwrite")
+
+
+def test_scoring_other_data_leaves_the_settings_as_they_were(trained):
+    readings()[:100].to_csv("other.csv")
+    task = task_for("")
+    task.load_assets(trained / "best", training=False)
+    task.score_on("other.csv")
+    assert task.dataset("val") is None
+    assert len(task.dataset("test")) == 100 - 23
+    assert task.config.data.path == "flow.csv"
+
+
+@pytest.mark.parametrize("name", FORECASTERS)
 def test_every_model_runs_on_two_processes_and_resumes_exactly(run, reference, name):
     flags = f"{SMALL} --duration 4 --eval.every 0 --data.split 6 1 0 --model.name {name} --data.graph graph.npy"
     flags += " --model.dropout 0.1 --data.gain-jitter 0.05 --model.sampling-decay 2 --loss.weight-penalty 0.01"
@@ -167,7 +192,7 @@ def test_every_model_runs_on_two_processes_and_resumes_exactly(run, reference, n
     assert len(cli("predict", run, "flow.csv").stdout.splitlines()) == 13
 
 
-@pytest.mark.parametrize("name", ["stid", "mixer", "agcrn", "stgncde", "dcrnn", "own_models:LinearForecaster"])
+@pytest.mark.parametrize("name", [*FORECASTERS, "own_models:LinearForecaster"])
 def test_lengths_and_channels_are_settings_and_every_model_takes_bf16(run, name):
     np.save("three.npy", np.stack([readings().to_numpy() * n for n in (1, 2, 3)], 2))
     outputs = "2" if ":" in name else "2 0"
@@ -262,6 +287,8 @@ def test_mistakes_are_refused_before_anything_is_written(run):
     cli(SMALL, "--data.horizon 288 --out", run, ok=False).refused("too short", "300 steps")
     cli(SMALL, "--model.name dcrnn --out", run, ok=False).refused("--data.graph")
     cli(SMALL, "--data.output-channels 1 --out", run, ok=False).refused("1 channel")
+    cli(SMALL, "--model.name mixer --data.sampling pairs --out", run, ok=False).refused("mixer mixes them")
+    cli(SMALL, "--model.name stgncde --data.input-length 1 --out", run, ok=False).refused("at least 2 for stgncde")
     assert not run.exists()
 
 

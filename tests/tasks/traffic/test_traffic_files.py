@@ -5,6 +5,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from harness import real_data
 from hypothesis import given
@@ -13,8 +14,6 @@ from hypothesis import strategies as st
 from accel_trainer import UsageError
 from accel_trainer.tasks.traffic.config import FileConfig
 from accel_trainer.tasks.traffic.readers import read_graph, read_series
-
-pd = pytest.importorskip("pandas")
 
 IDS = ["a2", "a10", "b 1"]
 

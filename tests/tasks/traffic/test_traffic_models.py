@@ -9,10 +9,14 @@ from harness import ROOT
 
 from accel_trainer import parse
 from accel_trainer.tasks.traffic.config import ForecasterConfig, TrafficConfig
-from accel_trainer.tasks.traffic.models import build_forecaster, stgncde
-from accel_trainer.tasks.traffic.models.agcrn import Agcrn
-from accel_trainer.tasks.traffic.models.dcrnn import Dcrnn, diffusion_supports, truth_probability
+from accel_trainer.tasks.traffic.models import matrix_field
+from accel_trainer.tasks.traffic.models.dcrnn import diffusion_supports, truth_probability
+from accel_trainer.tasks.traffic.models.forecaster import find_forecaster
 from accel_trainer.tasks.traffic.models.shape import Shape
+
+
+def build(config, shape, graph=None):
+    return find_forecaster(config.name).build(config, shape, graph)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +33,16 @@ from accel_trainer.tasks.traffic.models.shape import Shape
 )
 def test_presets_have_the_published_parameter_counts(name, flags, sensors, count):
     config = parse(TrafficConfig, ["--config", str(ROOT / f"recipes/configs/traffic_{name}.toml"), *flags.split()])
-    model = build_forecaster(config, Shape(sensors), torch.eye(sensors).numpy())
+    model = build(config.model, Shape(sensors), torch.eye(sensors).numpy())
+    assert sum(p.numel() for p in model.parameters()) == count
+
+
+@pytest.mark.parametrize(
+    ("name", "sensors", "count"),
+    [("stid", 170, 116_684), ("agcrn", 170, 150_112), ("stgncde", 170, 374_164 - 170 * 10), ("dcrnn", 207, 372_352)],
+)
+def test_a_size_that_is_left_out_is_the_published_one(name, sensors, count):
+    model = build(ForecasterConfig(name), Shape(sensors), torch.eye(sensors).numpy())
     assert sum(p.numel() for p in model.parameters()) == count
 
 
@@ -44,17 +57,16 @@ def assert_same_outputs_and_gradients(model, ours, theirs):
 @pytest.mark.parametrize(("order", "channels"), [(2, 1), (3, 2)])
 def test_agcrn_matches_its_equations(order, channels):
     torch.manual_seed(0)
-    model = Agcrn(ForecasterConfig(width=8, node_dim=3, order=order), Shape(7, 12, 5, channels, channels))
+    model = build(ForecasterConfig("agcrn", width=8, node_dim=3, order=order), Shape(7, 12, 5, channels, channels))
     inputs = torch.randn(4, 12, 7, channels)
     assert_same_outputs_and_gradients(model, model(inputs), references.agcrn(model, inputs))
 
 
 @pytest.mark.parametrize(("missing", "steps", "channels"), [(0.0, 12, 1), (0.3, 12, 1), (0.5, 5, 2)])
 def test_stgncde_matches_torchcde(monkeypatch, missing, steps, channels):
-    pytest.importorskip("torchcde")
-    monkeypatch.setattr(stgncde, "_block_rows", lambda weight: 6)  # Several blocks, and a short last one.
+    monkeypatch.setattr(matrix_field, "_block_rows", lambda weight: 6)  # Several blocks, and a short last one.
     torch.manual_seed(0)
-    model = stgncde.StgNcde(ForecasterConfig(width=8, node_dim=3), Shape(5, steps, 4, channels))
+    model = build(ForecasterConfig("stgncde", width=8, node_dim=3), Shape(5, steps, 4, channels))
     inputs = torch.randn(4, steps, 5, channels)
     observed = torch.rand_like(inputs) >= missing
     if missing:
@@ -74,7 +86,7 @@ def test_diffusion_runs_along_and_against_the_edges():
 def test_dcrnn_is_fed_the_truth_early_in_training_and_not_late():
     assert truth_probability(15_000, 2000) == pytest.approx(2000 / (2000 + math.exp(7.5)))
     torch.manual_seed(0)
-    model = Dcrnn(ForecasterConfig(width=4), Shape(3), torch.ones(3, 3))
+    model = build(ForecasterConfig("dcrnn", width=4), Shape(3), torch.ones(3, 3).numpy())
     inputs, clock, targets = torch.randn(2, 12, 3, 1), torch.rand(2, 12, 3), torch.randn(2, 12, 3, 1)
     free, fed = model(inputs, clock), model(inputs, clock, targets, 0)
     assert torch.equal(fed[:, 0], free[:, 0]) and (fed[:, 1] - free[:, 1]).abs().max() > 1e-3

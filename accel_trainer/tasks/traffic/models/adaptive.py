@@ -19,7 +19,8 @@ def learned_supports(nodes: Tensor, order: int) -> list[Tensor]:
 
 def spread(x: Tensor, supports: list[Tensor]) -> Tensor:
     """`x` beside each support's product with it: (sensors, batch, order * channels)."""
-    return torch.cat([x, *((support @ x.flatten(1)).view(x.shape) for support in supports)], 2)
+    products = [(support @ x.flatten(1)).view(x.shape) for support in supports]
+    return torch.cat([x, *products], 2)
 
 
 class WeightPool(nn.Module):
@@ -30,7 +31,9 @@ class WeightPool(nn.Module):
 
     def forward(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
         """Each node's weights, (sensors, order, inputs, outputs), and bias, (sensors, 1, outputs)."""
-        return torch.tensordot(nodes, self.weight, 1), (nodes @ self.bias)[:, None]
+        weights = torch.tensordot(nodes, self.weight, 1)
+        bias = nodes @ self.bias
+        return weights, bias[:, None]
 
 
 def initialise(model: nn.Module) -> None:

@@ -5,16 +5,30 @@ direction from the first one's result, and their paper has plain powers.
 """
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from accel_trainer.tasks.traffic.config import ForecasterConfig
+from accel_trainer.tasks.traffic.models.forecaster import Forecaster
 from accel_trainer.tasks.traffic.models.shape import Shape
 
+_MAX_EXPONENT = 700  # math.exp overflows a little above this.
 
-def truth_probability(step: int, k: float) -> float:
-    return k / (k + math.exp(min(step / k, 700))) if k else 0.0
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    width: int = 64
+    layers: int = 2
+    order: int  # Steps of diffusion in each direction.
+    sampling_decay: float
+
+
+def truth_probability(step: int, decay: float) -> float:
+    """Scheduled sampling: the chance that the decoder is fed the truth, which falls as an inverse sigmoid."""
+    if not decay:
+        return 0.0
+    return decay / (decay + math.exp(min(step / decay, _MAX_EXPONENT)))
 
 
 def diffusion_supports(graph: Tensor, order: int) -> Tensor:
@@ -32,65 +46,89 @@ def diffusion_supports(graph: Tensor, order: int) -> Tensor:
 
 def diffuse(x: Tensor, supports: Tensor) -> Tensor:
     """(sensors, batch, channels) to the same beside each support's product with it."""
-    return torch.cat([x, *(supports.flatten(0, 1) @ x.flatten(1)).view(-1, *x.shape)], 2)
+    products = supports.flatten(0, 1) @ x.flatten(1)
+    return torch.cat([x, *products.view(-1, *x.shape)], 2)
 
 
 class Cell(nn.Module):
-    def __init__(self, inputs: int, width: int, terms: int) -> None:
+    def __init__(self, inputs: int, width: int, order: int) -> None:
         super().__init__()
-        self.gates, self.candidate = (nn.Linear(terms * (inputs + width), n * width) for n in (2, 1))
-        for layer, bias in ((self.gates, 1.0), (self.candidate, 0.0)):
-            nn.init.xavier_normal_(layer.weight)
-            nn.init.constant_(layer.bias, bias)
+        diffused = (1 + 2 * order) * (inputs + width)
+        self.gates = nn.Linear(diffused, 2 * width)
+        self.candidate = nn.Linear(diffused, width)
+        nn.init.xavier_normal_(self.gates.weight)
+        nn.init.ones_(self.gates.bias)
+        nn.init.xavier_normal_(self.candidate.weight)
+        nn.init.zeros_(self.candidate.bias)
 
     def forward(self, x: Tensor, state: Tensor, supports: Tensor) -> Tensor:
+        """The next state, (sensors, batch, width)."""
         x = diffuse(x, supports)
-        reset, keep = self.gates(torch.cat([x, diffuse(state, supports)], 2)).sigmoid().chunk(2, 2)
-        new = self.candidate(torch.cat([x, diffuse(reset * state, supports)], 2)).tanh()
-        return keep * state + (1 - keep) * new
+        gates = self.gates(torch.cat([x, diffuse(state, supports)], 2)).sigmoid()
+        reset, keep = gates.chunk(2, 2)
+        candidate = self.candidate(torch.cat([x, diffuse(reset * state, supports)], 2)).tanh()
+        return keep * state + (1 - keep) * candidate
+
+
+def _cells(settings: Settings, channels: int) -> nn.ModuleList:
+    cells = nn.ModuleList()
+    for index in range(settings.layers):
+        inputs = channels if index == 0 else settings.width
+        cells.append(Cell(inputs, settings.width, settings.order))
+    return cells
 
 
 class Dcrnn(nn.Module):
     supports: Tensor
 
-    def __init__(self, config: ForecasterConfig, shape: Shape, graph: Tensor) -> None:
+    def __init__(self, settings: Settings, shape: Shape, graph: Tensor) -> None:
         super().__init__()
-        self.shape, self.sampling_decay = shape, config.sampling_decay
-        width, layers, terms = config.width or 64, config.layers or 2, 1 + 2 * config.order
-        self.register_buffer("supports", diffusion_supports(graph, config.order), persistent=False)
-        self.encoder, self.decoder = (
-            nn.ModuleList(Cell(width if layer else inputs, width, terms) for layer in range(layers))
-            for inputs in (shape.input_channels + 1, shape.output_channels)
-        )
-        self.head = nn.Linear(width, shape.output_channels, bias=False)
+        self.settings = settings
+        self.shape = shape
+        self.register_buffer("supports", diffusion_supports(graph, settings.order), persistent=False)
+        self.encoder = _cells(settings, shape.input_channels + 1)  # The time of day is one more channel.
+        self.decoder = _cells(settings, shape.output_channels)
+        self.head = nn.Linear(settings.width, shape.output_channels, bias=False)
 
     def forward(
         self, inputs: Tensor, time_of_day: Tensor, targets: Tensor | None = None, step: int | None = None
     ) -> Tensor:
         """In training, `targets` are the scaled truths, NaN where missing, and `step` is the update."""
-        steps = torch.cat([inputs, time_of_day[..., None]], 3).permute(1, 2, 0, 3).contiguous()
-        states = [steps.new_zeros(*steps.shape[1:3], self.head.in_features)] * len(self.encoder)
-        for x in steps:
+        by_step = torch.cat([inputs, time_of_day[..., None]], 3).permute(1, 2, 0, 3).contiguous()
+        _, sensors, batch, _ = by_step.shape
+        zero_state = by_step.new_zeros(sensors, batch, self.settings.width)
+        states = [zero_state] * self.settings.layers
+        for x in by_step:
             self._advance(self.encoder, x, states)
 
-        x, outputs = steps.new_zeros(*steps.shape[1:3], self.shape.output_channels), []
-        for ahead, fed in enumerate(self._coins(step if targets is not None else None)):
+        feeds_truth = self._toss_coins(None if targets is None else step)
+        x = by_step.new_zeros(sensors, batch, self.shape.output_channels)
+        outputs = []
+        for ahead in range(self.shape.horizon):
             x = self.head(self._advance(self.decoder, x, states))
             outputs.append(x)
-            if fed and targets is not None:
+            if targets is not None and feeds_truth[ahead]:
                 truth = targets[:, ahead].transpose(0, 1)
                 x = torch.where(truth.isnan(), x, truth)
         return torch.stack(outputs).permute(2, 0, 1, 3)
 
     @torch.compiler.disable
-    def _coins(self, step: int | None) -> list[bool]:
-        """Tossed from the update alone, so that the whole batch shares them however it is split."""
+    def _toss_coins(self, step: int | None) -> list[bool]:
+        """For each step ahead, whether the decoder is fed the truth.
+
+        Tossed from the update alone, so that the whole batch shares them however it is split.
+        """
         if step is None:
             return [False] * self.shape.horizon
         tosses = torch.rand(self.shape.horizon, generator=torch.Generator().manual_seed(step))
-        return (tosses < truth_probability(step, self.sampling_decay)).tolist()
+        return (tosses < truth_probability(step, self.settings.sampling_decay)).tolist()
 
     def _advance(self, cells: nn.ModuleList, x: Tensor, states: list[Tensor]) -> Tensor:
+        """Move each layer's state on by one step, in place, and return the top one."""
         for layer, cell in enumerate(cells):
-            x = states[layer] = cell(x, states[layer], self.supports)
+            x = cell(x, states[layer], self.supports)
+            states[layer] = x
         return x
+
+
+FORECASTER = Forecaster(Dcrnn, Settings, needs_graph=True)

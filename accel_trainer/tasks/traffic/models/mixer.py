@@ -1,16 +1,27 @@
 """A gated MLP on each sensor's window, in which sensors also exchange a few channels over a learned graph."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from accel_trainer.tasks.traffic.config import ForecasterConfig
+from accel_trainer.tasks.traffic.models.forecaster import Forecaster
 from accel_trainer.tasks.traffic.models.shape import Shape
+from accel_trainer.tasks.traffic.series import DAYS_PER_WEEK
 
 HARMONICS = 4
 MESSAGE_WIDTH = 16
+FEATURES_PER_READING = 3  # The reading, how far it is from the window's mean, and whether it is missing.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    width: int = 64
+    layers: int = 3
+    node_dim: int = 32
+    dropout: float
 
 
 def _norm(x: Tensor) -> Tensor:
@@ -24,48 +35,76 @@ def _zeroed(module: nn.Module) -> nn.Module:
 
 
 class Exchange(nn.Module):
+    """Each sensor takes in a weighted mean of all sensors' messages."""
+
     def __init__(self, sensors: int, width: int, node_dim: int) -> None:
         super().__init__()
-        self.receivers, self.senders = (nn.Parameter(0.3 * torch.randn(sensors, node_dim)) for _ in range(2))
-        self.send, self.receive = nn.Linear(width, MESSAGE_WIDTH), _zeroed(nn.Linear(MESSAGE_WIDTH, width))
+        self.receivers = nn.Parameter(0.3 * torch.randn(sensors, node_dim))
+        self.senders = nn.Parameter(0.3 * torch.randn(sensors, node_dim))
+        self.send = nn.Linear(width, MESSAGE_WIDTH)
+        self.receive = _zeroed(nn.Linear(MESSAGE_WIDTH, width))
 
     def forward(self, hidden: Tensor) -> Tensor:
         """(batch, sensors, width) to the same."""
-        return hidden + self.receive((self.receivers @ self.senders.T).softmax(1) @ self.send(_norm(hidden)))
+        graph = (self.receivers @ self.senders.T).softmax(1)
+        messages = self.send(_norm(hidden))
+        return hidden + self.receive(graph @ messages)
 
 
 class Block(nn.Module):
+    """A SwiGLU block, whose norm has a gain for each sensor."""
+
     def __init__(self, sensors: int, width: int, dropout: float) -> None:
         super().__init__()
         self.gain = nn.Parameter(torch.zeros(sensors, width))
-        self.gate, self.up = nn.Linear(width, 2 * width), nn.Linear(width, 2 * width)
-        self.dropout, self.down = nn.Dropout(dropout), _zeroed(nn.Linear(2 * width, width))
+        self.gate = nn.Linear(width, 2 * width)
+        self.up = nn.Linear(width, 2 * width)
+        self.dropout = nn.Dropout(dropout)
+        self.down = _zeroed(nn.Linear(2 * width, width))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        x = _norm(hidden) * (1 + self.gain)
-        return hidden + self.down(self.dropout(F.silu(self.gate(x)) * self.up(x)))
+        """(batch, sensors, width) to the same."""
+        normed = _norm(hidden) * (1 + self.gain)
+        gated = F.silu(self.gate(normed)) * self.up(normed)
+        return hidden + self.down(self.dropout(gated))
 
 
 class Mixer(nn.Module):
-    def __init__(self, config: ForecasterConfig, shape: Shape, anchors: list[int] | None) -> None:
-        """`anchors` are the input channels that are also forecast; the output is then a change from their mean."""
+    """If the channels that it forecasts are inputs too, it forecasts the change from their mean over the window."""
+
+    def __init__(self, settings: Settings, shape: Shape, graph: Tensor | None = None) -> None:
         super().__init__()
-        self.shape, self.anchors, width = shape, anchors, config.width or 64
-        self.window = nn.Linear(3 * shape.input_length * shape.input_channels, width)
+        self.shape = shape
+        width = settings.width
+        self.window = nn.Linear(FEATURES_PER_READING * shape.input_length * shape.input_channels, width)
         self.sensor = nn.Parameter(0.1 * torch.randn(shape.sensors, width))
         self.waves = nn.Linear(2 * HARMONICS, width)
-        self.slot, self.weekday = _zeroed(nn.Embedding(shape.slots_per_day, width)), _zeroed(nn.Embedding(7, width))
-        self.blocks = nn.Sequential(Block(shape.sensors, width, config.dropout))
-        for _ in range((config.layers or 3) - 1):
-            self.blocks.append(Exchange(shape.sensors, width, config.node_dim or 32))
-            self.blocks.append(Block(shape.sensors, width, config.dropout))
+        self.slot = _zeroed(nn.Embedding(shape.slots_per_day, width))
+        self.weekday = _zeroed(nn.Embedding(DAYS_PER_WEEK, width))
+        self.blocks = nn.Sequential(Block(shape.sensors, width, settings.dropout))
+        for _ in range(settings.layers - 1):
+            self.blocks.append(Exchange(shape.sensors, width, settings.node_dim))
+            self.blocks.append(Block(shape.sensors, width, settings.dropout))
         self.head = _zeroed(nn.Linear(width, shape.outputs))
 
     def forward(self, inputs: Tensor, observed: Tensor, time_of_day: Tensor, weekday: Tensor) -> Tensor:
-        level, now = inputs.mean(1, keepdim=True), time_of_day[:, -1, :1]
-        features = torch.cat([inputs, 2 * (inputs - level), ~observed], 1).transpose(1, 2).flatten(2)
-        angles = 2 * math.pi * now[..., None] * torch.arange(1, HARMONICS + 1, device=now.device)
-        clock = self.waves(torch.cat([angles.sin(), angles.cos()], 2))
-        clock = clock + self.slot(self.shape.slot(now)) + self.weekday(weekday[:, -1, :1])
-        forecast = self.shape.as_forecast(self.head(_norm(self.blocks(self.window(features) + self.sensor + clock))))
-        return forecast if self.anchors is None else forecast + torch.stack([level[..., a] for a in self.anchors], 3)
+        level = inputs.mean(1, keepdim=True)
+        features = torch.cat([inputs, 2 * (inputs - level), ~observed], 1)
+        features = features.transpose(1, 2).flatten(2)
+        # All the sensors of a window have the same clock, so the first one's serves.
+        clock = self._embed_clock(time_of_day[:, -1, :1], weekday[:, -1, :1])
+        hidden = self.blocks(self.window(features) + self.sensor + clock)
+        forecast = self.shape.as_forecast(self.head(_norm(hidden)))
+        if self.shape.outputs_in_inputs is None:
+            return forecast
+        return forecast + torch.stack([level[..., channel] for channel in self.shape.outputs_in_inputs], 3)
+
+    def _embed_clock(self, time_of_day: Tensor, weekday: Tensor) -> Tensor:
+        """Two of (batch, 1) to (batch, 1, width)."""
+        harmonics = torch.arange(1, HARMONICS + 1, device=time_of_day.device)
+        angles = 2 * math.pi * time_of_day[..., None] * harmonics
+        waves = self.waves(torch.cat([angles.sin(), angles.cos()], 2))
+        return waves + self.slot(self.shape.slot(time_of_day)) + self.weekday(weekday)
+
+
+FORECASTER = Forecaster(Mixer, Settings, is_light=True)

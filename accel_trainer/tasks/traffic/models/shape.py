@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+# A time of day is a float32 fraction, which may have been rounded down into the slot before.
+_SLOT_MARGIN = 1e-3
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -13,14 +16,18 @@ class Shape:
     input_channels: int = 1
     output_channels: int = 1
     slots_per_day: int = 288
+    #: For each output channel, its place among the input channels. None unless all of them are inputs too.
+    outputs_in_inputs: tuple[int, ...] | None = None
 
     @property
     def outputs(self) -> int:
+        """How many numbers one sensor's forecast has."""
         return self.horizon * self.output_channels
 
     def slot(self, time_of_day: Tensor) -> Tensor:
-        slots = self.slots_per_day
-        return (time_of_day * slots + 1e-3).long().clamp(max=slots - 1)  # The fraction may have been rounded down.
+        """Fractions of a day to indices below `slots_per_day`."""
+        slots = (time_of_day * self.slots_per_day + _SLOT_MARGIN).long()
+        return slots.clamp(max=self.slots_per_day - 1)
 
     def as_forecast(self, flat: Tensor) -> Tensor:
         """(batch, sensors, outputs) to (batch, horizon, sensors, channels)."""

@@ -1,6 +1,7 @@
 """Natural cubic splines through each window, as one matrix for each pattern of missing readings."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,32 +11,45 @@ from torch import Tensor
 from accel_trainer import missing_extra
 
 
+class Spline(NamedTuple):
+    start: Tensor  # (...): its first value.
+    slopes: Tensor  # (..., 3 * steps - 2): its slope at every third of a step.
+
+
 @functools.lru_cache(maxsize=8192)
 def _matrix(pattern: bytes) -> NDArray[np.float64]:
-    """From a window's readings to its value at 0, then its slopes at 0, 1/3, 2/3, ..., steps - 1."""
+    """From a window's readings to its value at 0, then its slopes at 0, 1/3, 2/3, ..., steps - 1.
+
+    `pattern` has a byte for each step, which says whether it was observed.
+    """
     try:
         from scipy.interpolate import CubicSpline
     except ImportError:
         raise missing_extra("--model.name stgncde", "traffic") from None
-    steps, observed = len(pattern), np.flatnonzero(np.frombuffer(pattern, bool))
+    steps = len(pattern)
+    thirds = np.arange(3 * steps - 2) / 3
+    observed = np.flatnonzero(np.frombuffer(pattern, bool))
     if not len(observed):
-        return np.zeros((3 * steps - 1, steps))
+        return np.zeros((1 + len(thirds), steps))
     # A missing first or last reading takes the nearest observed value.
     knots = np.union1d(observed, [0, steps - 1])
     basis = np.eye(steps)[knots.clip(observed[0], observed[-1])]
-    slopes = CubicSpline(knots, basis, bc_type="natural")(np.arange(3 * steps - 2) / 3, 1)
+    slopes = CubicSpline(knots, basis, bc_type="natural")(thirds, nu=1)
     return np.concatenate([basis[:1], slopes])
 
 
 @torch.compiler.disable
-def start_and_slopes(inputs: Tensor, observed: Tensor) -> tuple[Tensor, Tensor]:
-    """(..., steps) to the spline's first value, (...), and its slope at every third of a step, (..., 3 * steps - 2)."""
+def fit_splines(inputs: Tensor, observed: Tensor) -> Spline:
+    """One through the observed readings of each row of `inputs`. Both arguments are (..., steps)."""
+    steps = inputs.shape[-1]
     masks = np.ascontiguousarray(observed.flatten(0, -2).cpu().numpy())
-    patterns, which = np.unique(masks.view(f"V{masks.shape[1]}")[:, 0], return_inverse=True)
-    matrices = torch.from_numpy(np.stack([_matrix(pattern.tobytes()) for pattern in patterns])).to(inputs)
+    masks_as_bytes = masks.view(f"V{steps}")[:, 0]
+    patterns, pattern_of_row = np.unique(masks_as_bytes, return_inverse=True)
+    by_pattern = torch.from_numpy(np.stack([_matrix(pattern.tobytes()) for pattern in patterns])).to(inputs)
+    matrices = by_pattern[torch.from_numpy(pattern_of_row).to(inputs.device)]
+
     readings = torch.where(observed, inputs, 0.0).flatten(0, -2)
     with torch.autocast(inputs.device.type, enabled=False):
-        values = (matrices[torch.from_numpy(which).to(inputs.device)] @ readings[..., None]).view(
-            *inputs.shape[:-1], -1
-        )
-    return values[..., 0], values[..., 1:]
+        values = matrices @ readings[..., None]
+    values = values.view(*inputs.shape[:-1], -1)
+    return Spline(start=values[..., 0], slopes=values[..., 1:])

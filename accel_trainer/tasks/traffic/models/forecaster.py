@@ -1,0 +1,85 @@
+"""What a model's file declares, and how the task finds, checks and builds the model from that."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from accel_trainer import UsageError, build_user_model
+from accel_trainer.tasks.traffic.config import ForecasterConfig, SeriesConfig
+from accel_trainer.tasks.traffic.models import is_users_own
+from accel_trainer.tasks.traffic.models.shape import Shape
+from accel_trainer.tasks.traffic.series import Floats
+
+
+class MinInput(NamedTuple):
+    steps: int
+    reason: str  # Follows "the model, which ..." in the message.
+
+
+@dataclass(frozen=True)
+class Forecaster:
+    """A kind of model. It maps scaled (batch, steps, sensors, channels) to scaled (batch, horizon, sensors, channels).
+
+    Its `forward` may also name any of the inputs in calling.py.
+    """
+
+    #: Called with the settings, the Shape and the road graph, which is (sensors, sensors) or None.
+    model: Callable[[Any, Shape, Any], nn.Module]
+    #: A dataclass. A field takes the value of the --model flag of its name, unless that is None or there is none.
+    settings: type
+    needs_graph: bool = False
+    #: Whether a sensor's forecast depends on that sensor's inputs alone. None if that is not known.
+    treats_sensors_apart: bool | None = False
+    #: Whether it takes so little memory that evaluation can use batches far larger than training's.
+    is_light: bool = False
+    min_input: MinInput | None = None
+
+    def check(self, name: str, data: SeriesConfig) -> None:
+        """Refuse the --data flags that this model cannot work with."""
+        if data.sampling == "pairs" and self.treats_sensors_apart is False:
+            raise UsageError(f"--data.sampling pairs is for models that treat sensors apart, and {name} mixes them.")
+        if self.min_input is not None and data.input_length < self.min_input.steps:
+            steps, reason = self.min_input
+            raise UsageError(f"--data.input-length must be at least {steps} for {name}, which {reason}.")
+
+    def build(self, config: ForecasterConfig, shape: Shape, graph: Floats | None) -> nn.Module:
+        if self.needs_graph and graph is None:
+            raise UsageError(f"--model.name {config.name} needs a road graph. Give one with --data.graph.")
+        weights = None if graph is None else torch.tensor(graph)
+        return self.model(self._settings_from(config), shape, weights)
+
+    def _settings_from(self, config: ForecasterConfig) -> Any:
+        own = {field.name for field in dataclasses.fields(self.settings)}
+        flags = dataclasses.asdict(config)
+        return self.settings(**{name: value for name, value in flags.items() if name in own and value is not None})
+
+
+def find_forecaster(name: str) -> Forecaster:
+    """The one that --model.name asks for."""
+    if is_users_own(name):
+        return Forecaster(partial(_users_model, name), _NoSettings, treats_sensors_apart=None)
+    return importlib.import_module(f"{__package__}.{name}").FORECASTER
+
+
+@dataclass(frozen=True)
+class _NoSettings:
+    """A user's factory is given no --model flags."""
+
+
+def _users_model(name: str, settings: _NoSettings, shape: Shape, graph: Tensor | None) -> nn.Module:
+    return build_user_model(
+        name,
+        sensors=shape.sensors,
+        input_length=shape.input_length,
+        horizon=shape.horizon,
+        input_channels=shape.input_channels,
+        output_channels=shape.output_channels,
+        slots_per_day=shape.slots_per_day,
+        graph=graph,
+    )
