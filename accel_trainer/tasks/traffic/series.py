@@ -4,6 +4,7 @@ import hashlib
 import math
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +48,13 @@ class Series:
         content = hashlib.sha256(np.ascontiguousarray(self.values).data)
         content.update(self.clock.tobytes() + "\0".join(self.sensors).encode())
         return f"{len(self.values):,} steps x {len(self.sensors)} sensors, sha256 {content.hexdigest()[:12]}"
+
+
+class Untimed(NamedTuple):
+    """The readings of a file that has no timestamps."""
+
+    values: NDArray[Any]  # (steps, sensors, channels)
+    sensors: list[str] | None
 
 
 def time_of_day(clock: Integers) -> Floats:

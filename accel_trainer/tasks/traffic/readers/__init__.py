@@ -16,6 +16,7 @@ from accel_trainer.tasks.traffic.series import (
     ASSUMED_START,
     Floats,
     Series,
+    Untimed,
     show_interval,
     without_timestamps,
 )
@@ -27,30 +28,18 @@ def read_series(
     path: Path, config: FileConfig, sensors: list[str] | None = None, interval: int | None = None
 ) -> Series:
     """`sensors` and `interval` are those of a trained run, which settle what a short file leaves open."""
-    usual = show_interval(interval) if interval else None
+    found: Series | Untimed
     with _reading(path, "--data.path"):
         if path.suffix.lower() in (".npz", ".npy"):
-            array = read_array(path, config.key)
-            if array.ndim not in (1, 2, 3) or not array.size:
-                raise UsageError(
-                    f"{path} has shape {array.shape}; expected (steps, sensors) or (steps, sensors, channels)."
-                )
-            found: Series | tuple[Floats, list[str] | None] = array.reshape((*array.shape, 1, 1)[:3]), None
+            found = _read_numpy(path, config.key)
         else:
             from accel_trainer.tasks.traffic.readers.layouts import read_table
 
             found = read_table(path, config, sensors or [], interval)
 
-    if isinstance(found, Series):
-        series = found
-    else:
-        series = without_timestamps(*found, dataclasses.replace(config, interval=config.interval or usual))
-        assumed = [f"--data.start {ASSUMED_START} (a Monday at midnight)"] * (config.start is None)
-        assumed += [f"--data.interval {ASSUMED_INTERVAL}"] * (config.interval is None and usual is None)
-        if assumed and usual is None:
-            log.warning("%s has no timestamps, so this is assumed: %s.", path, " and ".join(assumed))
+    series = found if isinstance(found, Series) else _with_clock(found, path, config, interval)
     with np.errstate(over="ignore"):
-        series.values = np.require(series.values, np.float32, ["C", "W"])
+        series.values = np.require(series.values, np.float32, ["C_CONTIGUOUS", "WRITEABLE"])
     if np.isinf(series.values).any():
         step, sensor, _ = np.argwhere(np.isinf(series.values))[0]
         raise UsageError(f"{path}: sensor {series.sensors[sensor]} is infinite at step {step}. Make that reading NaN.")
@@ -67,10 +56,38 @@ def read_graph(path: Path, sensors: list[str], named: bool) -> Floats:
     return weights
 
 
+def _read_numpy(path: Path, key: str | None) -> Untimed:
+    array = read_array(path, key)
+    if array.ndim not in (1, 2, 3) or not array.size:
+        raise UsageError(f"{path} has shape {array.shape}; expected (steps, sensors) or (steps, sensors, channels).")
+    while array.ndim < 3:
+        array = array[..., None]
+    return Untimed(array, sensors=None)
+
+
+def _with_clock(found: Untimed, path: Path, config: FileConfig, trained_interval: int | None) -> Series:
+    """The clock comes from the flags, then from the trained run, and is otherwise assumed."""
+    if trained_interval:
+        config = dataclasses.replace(config, interval=config.interval or show_interval(trained_interval))
+        return without_timestamps(found.values, found.sensors, config)
+
+    series = without_timestamps(found.values, found.sensors, config)
+    assumed = []
+    if config.start is None:
+        assumed.append(f"--data.start {ASSUMED_START} (a Monday at midnight)")
+    if config.interval is None:
+        assumed.append(f"--data.interval {ASSUMED_INTERVAL}")
+    if assumed:
+        log.warning("%s has no timestamps, so this is assumed: %s.", path, " and ".join(assumed))
+    return series
+
+
 @contextmanager
 def _reading(path: Path, flag: str) -> Iterator[None]:
+    if path.is_dir():
+        raise UsageError(f"{flag} {path} is a folder; name the file in it.")
     if not path.is_file():
-        raise UsageError(f"{flag} {path} {'is a folder; name the file in it' if path.is_dir() else 'does not exist'}.")
+        raise UsageError(f"{flag} {path} does not exist.")
     if not path.stat().st_size:
         raise UsageError(f"{flag} {path} is empty.")
     try:

@@ -1,4 +1,4 @@
-"""NumPy's files, never unpickled."""
+"""NumPy's files, never unpickled; and opening any binary file that may hold several things."""
 
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -12,29 +12,44 @@ from numpy.typing import NDArray
 from accel_trainer import UsageError
 
 MAX_UNPACKED_BYTES = 2**33
+MAX_REASON_LENGTH = 200
+
+
+def is_numeric(dtype: Any) -> bool:
+    """Booleans, integers and floats, as NumPy, pandas or h5py describes them."""
+    return dtype.kind in "biuf"
 
 
 @contextmanager
 def opening(path: Path, kind: str) -> Iterator[None]:
     """Around a library's reading of a binary file. Each has its own errors for a damaged one."""
     try:
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                size = sum(member.file_size for member in archive.infolist())
-        else:
-            size = path.stat().st_size
-        if size > MAX_UNPACKED_BYTES:
+        if _unpacked_bytes(path) > MAX_UNPACKED_BYTES:
             raise UsageError(f"{path} unpacks to more than 8 GiB, the limit for data held in memory.")
         yield
     except (UsageError, ModuleNotFoundError):
         raise
     except Exception as error:
-        raise UsageError(f"Cannot read {path} as {kind}: {str(error).partition('. ')[0][:200]}.") from None
+        first_sentence, _, _ = str(error).partition(". ")
+        raise UsageError(f"Cannot read {path} as {kind}: {first_sentence[:MAX_REASON_LENGTH]}.") from None
+
+
+def _unpacked_bytes(path: Path) -> int:
+    if not zipfile.is_zipfile(path):
+        return path.stat().st_size
+    with zipfile.ZipFile(path) as archive:
+        return sum(member.file_size for member in archive.infolist())
 
 
 def choose_key(path: Path, keys: Sequence[str], asked: str | None, usual: str = "") -> str:
-    if asked in keys or (asked is None and (usual in keys or len(keys) == 1)):
-        return asked or (usual if usual in keys else keys[0])
+    """Which array, group or sheet to read: the one asked for, or else the usual one or the only one."""
+    if asked is None:
+        if usual in keys:
+            return usual
+        if len(keys) == 1:
+            return keys[0]
+    elif asked in keys:
+        return asked
     raise UsageError(f"{path} holds {', '.join(keys) or 'nothing'}. Name the one with the readings, with --data.key.")
 
 
@@ -45,7 +60,7 @@ def read_array(path: Path, key: str | None) -> NDArray[Any]:
             with array as archive:
                 if {"x", "y"} <= set(archive.files):
                     raise UsageError(f"{path} holds ready-made windows. Give the series that they were cut from.")
-                array = archive[choose_key(path, archive.files, key, "data")]
-    if array.dtype.kind not in "biuf":
+                array = archive[choose_key(path, archive.files, key, usual="data")]
+    if not is_numeric(array.dtype):
         raise UsageError(f"{path} holds {array.dtype}, not numbers.")
     return np.array(array)

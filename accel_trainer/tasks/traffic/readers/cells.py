@@ -1,18 +1,18 @@
 """Tables as people save them, brought to one form: a grid of cells, with the line that each row came from."""
 
 import csv
+import functools
 import io
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date, time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from accel_trainer import UsageError, read_text
@@ -20,17 +20,31 @@ from accel_trainer.tasks.traffic.config import FileConfig
 from accel_trainer.tasks.traffic.readers.arrays import choose_key, opening
 
 MAX_TEXT_BYTES = 2**29
+MAX_QUOTED_LENGTH = 40
+#: How many rows the separator and the titles are judged by, and whether the last column is ever filled.
+SAMPLED_ROWS = 100
+SAMPLED_ROWS_FOR_LAST_COLUMN = 200
+#: In the order in which they are tried. The comma comes late, because it may be a decimal mark.
+SEPARATORS = ("\t", ";", "|", ",", " ")
+
 MISSING = frozenset(
     ["", "-", "--", "?", "na", "n/a", "#n/a", "nan", "-nan", "<na>", "null", "none", "\\n", "\u2013", "\u2014"]
 )
 NUMBER = re.compile(r"[+\-\u2212]?[\d.,' \u00a0\u202f\u2019]*\d[\d.,]*(?:[eE][+-]?\d+)?")
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_TIME = re.compile(
-    r"((mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
-    r"(\d{4}[-/.]\d\d?[-/.]\d\d?(?!\d\d)|\d\d?[-/.]\d\d?[-/.](\d{4}|\d\d)(?!\d)|\d{8}[T ]\d\d|\d\d?:\d\d"
-    rf"|\d\d?\.?[ -]{_MONTH}[ ,-]+\d\d|{_MONTH} \d\d?,? \d{{4}})",
-    re.IGNORECASE,
+_WEEKDAY = r"(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? "
+_TIME_FORMS = (
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?(?!\d\d)",  # 2024-01-31
+    r"\d\d?[-/.]\d\d?[-/.](\d{4}|\d\d)(?!\d)",  # 31/01/2024
+    r"\d{8}[T ]\d\d",  # 20240131T06
+    r"\d\d?:\d\d",  # 06:00
+    rf"\d\d?\.?[ -]{_MONTH}[ ,-]+\d\d",  # 31 Jan 2024
+    rf"{_MONTH} \d\d?,? \d{{4}}",  # Jan 31, 2024
 )
+_TIME = re.compile(rf"({_WEEKDAY})?({'|'.join(_TIME_FORMS)})", re.IGNORECASE)
+_DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?')
+_COMMENT = re.compile(r"#(?!N/A)(?!\s*[,;\t|])")  # Not Excel's #N/A, nor a column named #.
+_DOS_END_OF_FILE = "\x1a"
 
 
 @dataclass
@@ -42,145 +56,182 @@ class Cells:
     empty_line: int | None = None  # The first row of empty cells that lay between others, and was dropped.
 
 
-def read_cells(path: Path, config: FileConfig, keep_empty_rows: bool = False) -> Cells:
-    """Without title rows, comments, empty rows or empty outer columns."""
-    if path.suffix.lower() == ".xls":
-        raise UsageError(f"{path} is in Excel's old format. Save it as .xlsx or CSV.")
-    excel = path.suffix.lower() in (".xlsx", ".xlsm")
-    rows, separator = (_excel_rows(path, config.key), "") if excel else _text_rows(path, config.encoding)
-    filled = [index for index, (_, row) in enumerate(rows) if any(row)]
-    if not filled:
-        raise UsageError(f"{path} is empty: it holds no cells.")
-    rows = rows[_first_row(rows, filled) : filled[-1] + 1]
-    empty_line = next((line for line, row in rows if not any(row)), None)
-    rows = [(line, row) for line, row in rows if keep_empty_rows or any(row)]
-
-    width = Counter(len(row) for _, row in rows).most_common(1)[0][0]
-    for line, row in rows:
-        if len(row) != width:
-            # A separator at the end of some lines is harmless. Any other difference would shift readings.
-            spare = len(row) == width - 1 and not any(other[-1] for _, other in rows[:200] if len(other) == width)
-            if any(row[width:]) or (len(row) < width and any(row) and not spare):
-                raise UsageError(
-                    f"{path}, line {line}: {len(row)} cells, where other rows have {width}. Mend that row."
-                )
-            row[:] = (row + [""] * width)[:width]
-    grid = np.array([row for _, row in rows], dtype=object)
-    used = np.flatnonzero((grid != "").any(0))
-    return Cells(path, grid[:, used[0] : used[-1] + 1], np.array([line for line, _ in rows]), separator, empty_line)
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
 
 
-def _first_row(rows: list[tuple[int, list[str]]], filled: list[int]) -> int:
-    """A title has words in it, and far fewer filled cells than the table, or is narrower."""
-    sample = [rows[index][1] for index in filled[:100]]
-    width = Counter(map(len, sample)).most_common(1)[0][0]
-    fullest = max(sum(map(bool, row)) for row in sample if len(row) == width)
-    for index, row in zip(filled, sample, strict=False):
-        cells = [cell for cell in row if cell]
-        wordy = not all(NUMBER.fullmatch(cell) or cell.lower() in MISSING or looks_like_time(cell) for cell in cells)
-        narrow = len(row) < width - 1 or (len(row) > width and len(cells) != fullest)
-        if not (wordy and (narrow or len(cells) <= fullest / 2)):
-            return index
-    return filled[0]
+class _Sheet(NamedTuple):
+    rows: list[_Row]
+    separator: str = ""
+
+
+def is_missing(cell: str) -> bool:
+    return cell.lower() in MISSING
+
+
+def looks_like_number(cell: str) -> bool:
+    return NUMBER.fullmatch(cell) is not None
 
 
 def looks_like_time(cell: str) -> bool:
-    return bool(_TIME.match(cell))
-
-
-def _text_rows(path: Path, encoding: str | None) -> tuple[list[tuple[int, list[str]]], str]:
-    lines = read_text(path, encoding, encoding_flag="--data.encoding", limit=MAX_TEXT_BYTES).split("\n")
-    declared = re.fullmatch(r'"?sep=(.)"?', lines[0].rstrip(" "))
-    comment = re.compile(r"#(?!N/A)(?!\s*[,;\t|])")
-    lines = [
-        "" if (declared and not index) or comment.match(line) else line.rstrip("\x1a")
-        for index, line in enumerate(lines)
-    ]
-    separator = declared[1] if declared else _separator([line for line in lines if line.strip()][:100])
-    if separator == " ":
-        lines = [line.strip() for line in lines]
-    reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=separator, skipinitialspace=True, strict=False)
-    # Readings repeat, so sharing equal strings saves most of the memory.
-    shared: dict[str, str] = {}
-    try:
-        rows = [(reader.line_num, [shared.get(c) or shared.setdefault(c, as_text(c)) for c in row]) for row in reader]
-    except csv.Error as error:
-        raise UsageError(f"{path}, line {reader.line_num}: {error}. Is a quote left open?") from None
-    return [(line, row) for line, row in rows if len(row) > 1 or any(row)], separator
-
-
-def _separator(lines: list[str]) -> str:
-    """The first that splits most lines alike. The comma comes late, because it may be a decimal mark."""
-    for separator in "\t;|, ":
-        try:
-            trimmed = (line.strip(" ") for line in lines)
-            widths = Counter(map(len, csv.reader(trimmed, delimiter=separator, skipinitialspace=True)))
-        except csv.Error:
-            continue
-        if sum(count for width, count in widths.items() if width > 1) > len(lines) / 2:
-            return separator
-    return ","
-
-
-def _excel_rows(path: Path, key: str | None) -> list[tuple[int, list[str]]]:
-    import openpyxl
-
-    with opening(path, "an Excel workbook"):
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-        sheets = {}
-        for sheet in book.worksheets:
-            if key in (None, sheet.title) or key not in book.sheetnames:
-                sheet.reset_dimensions()  # Some writers state a wrong size.
-                sheets[sheet.title] = [list(map(as_text, row)) for row in sheet.iter_rows(values_only=True)]
-        book.close()
-    # A sheet of notes is no rival to the sheet of readings.
-    sizes = {name: sum(map(any, rows)) for name, rows in sheets.items()}
-    rows = sheets[choose_key(path, [name for name, size in sizes.items() if size > max(sizes.values()) / 10], key)]
-    width = max(map(len, rows))
-    return [(line, row + [""] * (width - len(row))) for line, row in enumerate(rows, 1)]
+    return _TIME.match(cell) is not None
 
 
 def as_text(value: Any) -> str:
+    """A cell of any type, as a CSV file would have it."""
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace").strip()
     if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    return "" if value is None or value != value else unicodedata.normalize("NFC", str(value).strip())
+    if value is None or value != value:  # NaN alone differs from itself.
+        return ""
+    return unicodedata.normalize("NFC", str(value).strip())
 
 
-def to_numbers(cells: NDArray[np.object_], where: Cells, names: Sequence[str], decimal: str) -> NDArray[np.float64]:
-    """The values of (rows, columns) of cells, NaN where missing. The decimal mark is decided from them all."""
-    codes, texts = pd.factorize(cells.ravel())
-    plain = [re.sub(r"[' \u00a0\u202f\u2019](?=\d{3}(?!\d))", "", text).replace("\u2212", "-") for text in texts]
-    decimal = _decimal_mark(plain, where) if decimal == "auto" else decimal
-    mark, group = (",", r"\.") if decimal == "comma" else (r"\.", ",")
-    valid = re.compile(rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+)(?:{mark}\d*)?|{mark}\d+)(?:[eE][+-]?\d+)?")
-    values = np.full(len(texts), np.nan)
-    for index, text in enumerate(plain):
-        if valid.fullmatch(text):
-            values[index] = float(text.replace(group[-1], "").replace(",", "."))
-        elif text.lower() not in MISSING:
-            row, column = divmod(int(np.argmax(codes == index)), cells.shape[1])
-            raise UsageError(
-                f"{where.path}, line {where.lines[row]}, column {names[column]}: {texts[index][:40]!r} is not a number "
-                f"with a decimal {decimal}. Mend it, or leave a missing reading empty."
-            )
-    return values[codes].reshape(cells.shape)
+def quoted(cell: str) -> str:
+    """For a message."""
+    return repr(cell[:MAX_QUOTED_LENGTH])
 
 
-def _decimal_mark(texts: Iterable[str], where: Cells) -> str:
-    grouped = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234 could be either.
-    votes, unsure = Counter[str](), {}
-    for text in texts:
-        if marks := re.findall("[.,]", text) if NUMBER.fullmatch(text) else []:
-            if grouped.fullmatch(text):
-                unsure[marks[0]] = text
-            else:  # The last mark is the decimal one, unless it repeats.
-                votes["comma" if (marks[-1] == ",") == (marks.count(marks[-1]) == 1) else "point"] += 1
-    if votes:
-        return votes.most_common(1)[0][0]
-    if example := unsure.get(",") or (unsure.get(".") if where.separator == ";" else None):
-        raise UsageError(f"{where.path}: {example} may hold a decimal mark or a thousands mark. Give --data.decimal.")
-    return "point"
+def first_with(codes: NDArray[np.int64], code: int) -> int:
+    """Where one of the distinct values that `pandas.factorize` found first stands."""
+    return int(np.argmax(codes == code))
+
+
+def read_cells(path: Path, config: FileConfig, keep_empty_rows: bool = False) -> Cells:
+    """Without title rows, comments, empty rows or empty outer columns."""
+    suffix = path.suffix.lower()
+    if suffix == ".xls":
+        raise UsageError(f"{path} is in Excel's old format. Save it as .xlsx or CSV.")
+    if suffix in (".xlsx", ".xlsm"):
+        rows, separator = _read_excel(path, config.key)
+    else:
+        rows, separator = _read_text(path, config.encoding)
+
+    filled = [index for index, row in enumerate(rows) if any(row.cells)]
+    if not filled:
+        raise UsageError(f"{path} is empty: it holds no cells.")
+    titles = _count_titles([rows[index].cells for index in filled[:SAMPLED_ROWS]])
+    rows = rows[filled[titles] : filled[-1] + 1]
+    empty_line = next((row.line for row in rows if not any(row.cells)), None)
+    if not keep_empty_rows:
+        rows = [row for row in rows if any(row.cells)]
+
+    _make_equally_wide(rows, path)
+    grid = np.array([row.cells for row in rows], dtype=object)
+    used_columns = np.flatnonzero((grid != "").any(0))
+    grid = grid[:, used_columns[0] : used_columns[-1] + 1]
+    return Cells(path, grid, np.array([row.line for row in rows]), separator, empty_line)
+
+
+def _usual_width(rows: Iterable[list[str]]) -> int:
+    [(width, _)] = Counter(len(row) for row in rows).most_common(1)
+    return width
+
+
+def _count_titles(rows: list[list[str]]) -> int:
+    """A title has words in it, and far fewer filled cells than the table, or another width. Not all rows are titles."""
+    width = _usual_width(rows)
+    fullest = max(len(row) - row.count("") for row in rows if len(row) == width)
+    for index, row in enumerate(rows):
+        filled = [cell for cell in row if cell]
+        has_words = not all(looks_like_number(cell) or is_missing(cell) or looks_like_time(cell) for cell in filled)
+        narrower = len(row) < width - 1
+        wider = len(row) > width and len(filled) != fullest
+        sparse = len(filled) <= fullest / 2
+        is_title = has_words and (narrower or wider or sparse)
+        if not is_title:
+            return index
+    return 0
+
+
+def _make_equally_wide(rows: list[_Row], path: Path) -> None:
+    """In place. A separator at the end of some lines is harmless. Any other difference would shift readings."""
+    width = _usual_width(row.cells for row in rows)
+    for line, cells in rows:
+        if len(cells) == width:
+            continue
+        if len(cells) > width:
+            harmless = not any(cells[width:])
+        else:
+            harmless = not any(cells) or (len(cells) == width - 1 and _last_column_is_empty(rows, width))
+        if not harmless:
+            raise UsageError(f"{path}, line {line}: {len(cells)} cells, where other rows have {width}. Mend that row.")
+        cells[:] = _padded(cells[:width], width)
+
+
+def _last_column_is_empty(rows: list[_Row], width: int) -> bool:
+    return not any(row.cells[-1] for row in rows[:SAMPLED_ROWS_FOR_LAST_COLUMN] if len(row.cells) == width)
+
+
+def _padded(cells: list[str], width: int) -> list[str]:
+    return cells + [""] * (width - len(cells))
+
+
+def _read_text(path: Path, encoding: str | None) -> _Sheet:
+    lines = read_text(path, encoding, encoding_flag="--data.encoding", limit=MAX_TEXT_BYTES).split("\n")
+    declared = _DECLARED_SEPARATOR.fullmatch(lines[0].rstrip(" "))
+    # What is no row is blanked and not removed, so that the others keep their line numbers.
+    lines = ["" if _COMMENT.match(line) else line.rstrip(_DOS_END_OF_FILE) for line in lines]
+    if declared:
+        lines[0] = ""
+        separator = declared[1]
+    else:
+        separator = _guess_separator(lines)
+    if separator == " ":
+        lines = [line.strip() for line in lines]
+    return _Sheet(_split_lines(lines, separator, path), separator)
+
+
+def _guess_separator(lines: list[str]) -> str:
+    """The first that splits most lines."""
+    sample = [line for line in lines if line.strip()][:SAMPLED_ROWS]
+    sample = [line.strip(" ") for line in sample]
+    for separator in SEPARATORS:
+        try:
+            rows = list(csv.reader(sample, delimiter=separator, skipinitialspace=True))
+        except csv.Error:
+            continue
+        split = [row for row in rows if len(row) > 1]
+        if len(split) > len(sample) / 2:
+            return separator
+    return ","
+
+
+def _split_lines(lines: list[str], separator: str, path: Path) -> list[_Row]:
+    """Blank lines are left out, but not rows of empty cells."""
+    reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=separator, skipinitialspace=True, strict=False)
+    shared_text = functools.cache(as_text)  # Readings repeat, so sharing equal strings saves most of the memory.
+    rows = []
+    try:
+        for raw_cells in reader:
+            cells = [shared_text(cell) for cell in raw_cells]
+            if len(cells) > 1 or any(cells):
+                rows.append(_Row(reader.line_num, cells))
+    except csv.Error as error:
+        raise UsageError(f"{path}, line {reader.line_num}: {error}. Is a quote left open?") from None
+    return rows
+
+
+def _read_excel(path: Path, key: str | None) -> _Sheet:
+    import openpyxl
+
+    with opening(path, "an Excel workbook"):
+        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+        sheets = {}
+        for sheet in book.worksheets:
+            another_is_asked_for = key in book.sheetnames and key != sheet.title
+            if not another_is_asked_for:
+                sheet.reset_dimensions()  # Some writers state a wrong size.
+                sheets[sheet.title] = [[as_text(cell) for cell in row] for row in sheet.iter_rows(values_only=True)]
+        book.close()
+
+    # A sheet of notes is no rival to the sheet of readings.
+    filled_rows = {name: sum(any(row) for row in rows) for name, rows in sheets.items()}
+    rivals = [name for name, count in filled_rows.items() if count > max(filled_rows.values()) / 10]
+    rows = sheets[choose_key(path, rivals, key)]
+    width = max(len(row) for row in rows)
+    return _Sheet([_Row(line, _padded(row, width)) for line, row in enumerate(rows, 1)])
