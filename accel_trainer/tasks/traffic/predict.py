@@ -64,7 +64,7 @@ def _parse_request(argv: list[str], defaults: SeriesConfig) -> Request:
     class Arguments:
         """Forecast the steps after a file's last."""
 
-        recent: tyro.conf.Positional[str]
+        recent: tyro.conf.Positional[Annotated[str, tyro.conf.arg(metavar="FILE")]]
         """The latest readings, in any format that training takes."""
         to: Annotated[str | None, tyro.conf.arg(aliases=["--out"])] = None
         """Write the CSV here, and not to standard output."""
