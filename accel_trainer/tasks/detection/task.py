@@ -38,10 +38,10 @@ from accel_trainer.tasks.detection.data.batches import Images, LetterboxedImages
 from accel_trainer.tasks.detection.data.images import ImageCache
 from accel_trainer.tasks.detection.data.samples import LabelledImages
 from accel_trainer.tasks.detection.models.backbones import TimmBackbone
+from accel_trainer.tasks.detection.models.dense_loss import detection_loss
 from accel_trainer.tasks.detection.models.detector import Detector, Head
-from accel_trainer.tasks.detection.models.loss import detection_loss
-from accel_trainer.tasks.detection.readers import read_images
 from accel_trainer.tasks.detection.readers.entries import Findings
+from accel_trainer.tasks.detection.readers.loading import read_images
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from PIL import Image
 from accel_trainer import UsageError
 from accel_trainer.tasks.detection.config import ImagesConfig
 from accel_trainer.tasks.detection.data.images import load
-from accel_trainer.tasks.detection.readers import read_images
 from accel_trainer.tasks.detection.readers.entries import Findings
+from accel_trainer.tasks.detection.readers.loading import read_images
 
 TRAIN, VAL = scenes(6), scenes(3, seed=1)
 BOTH = {"train": TRAIN, "val": VAL}

@@ -19,7 +19,7 @@ from accel_trainer.tasks.detection.data.batches import LetterboxedImages, Traini
 from accel_trainer.tasks.detection.data.images import ImageCache
 from accel_trainer.tasks.detection.data.samples import Sample
 from accel_trainer.tasks.detection.data.synthetic import Drawing
-from accel_trainer.tasks.detection.models.loss import Targets, assign, detection_loss
+from accel_trainer.tasks.detection.models.dense_loss import Targets, assign, detection_loss
 
 
 def samples():

@@ -14,7 +14,7 @@ from accel_trainer.tasks.detection.config import STRIDES, AugmentConfig
 from accel_trainer.tasks.detection.data.augment import Objects, compose
 from accel_trainer.tasks.detection.data.images import GREY, ImageCache, fitted
 from accel_trainer.tasks.detection.data.samples import Pixels, Sample
-from accel_trainer.tasks.detection.models.loss import Targets
+from accel_trainer.tasks.detection.models.dense_loss import Targets
 
 
 class Images(NamedTuple):
