@@ -20,6 +20,7 @@ from accel_trainer import (
 )
 
 STRIDES = (8, 16, 32)
+SIZE_MULTIPLE = 32
 SIZES = ("pico", "nano", "small", "medium", "large")
 METRICS = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "loss")
 SYNTHETIC_SIZE, DEFAULT_SIZE, MAX_SIZE = 128, 320, 4096

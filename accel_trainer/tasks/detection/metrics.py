@@ -11,7 +11,7 @@ from torch import nn
 
 from accel_trainer.tasks.detection.boxes import Decoded, decode, suppress
 from accel_trainer.tasks.detection.config import NmsConfig
-from accel_trainer.tasks.detection.data.batches import Images, LetterboxedImages
+from accel_trainer.tasks.detection.data.batches import ImageBatch, LetterboxedImages
 from accel_trainer.tasks.detection.data.samples import Floats, Sample
 
 #: By the index of the image: rows of (x, y, width, height, score, class), rounded as they are written.
@@ -20,11 +20,11 @@ Detections = dict[int, Floats]
 BATCH_SIZE = 8
 
 
-def detections(decoded: Decoded, images: Images, data: LetterboxedImages, config: NmsConfig) -> Detections:
+def detections(decoded: Decoded, images: ImageBatch, data: LetterboxedImages, config: NmsConfig) -> Detections:
     found = {}
     for index, boxes, logits in zip(images.indices.tolist(), decoded.boxes, decoded.class_logits, strict=True):
         sample, rows = data.samples[index], suppress(boxes, logits, config).double().cpu().numpy()
-        rows[:, :4] = (rows[:, :4] / data.scale(sample)).clip(0, (sample.width, sample.height) * 2)
+        rows[:, :4] = (rows[:, :4] / data.box_scale(sample)).clip(0, (sample.width, sample.height) * 2)
         rows[:, 2:4] -= rows[:, :2]
         rows[:, :4], rows[:, 4] = rows[:, :4].round(2), rows[:, 4].round(6)
         found[index] = rows[(rows[:, 2:4] > 0).all(1)]

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from accel_trainer import new_figure, to_png
-from accel_trainer.tasks.detection.data.batches import Images
-from accel_trainer.tasks.detection.data.images import fitted, load
+from accel_trainer.tasks.detection.data.batches import ImageBatch
+from accel_trainer.tasks.detection.data.images import fitted_size, load
 from accel_trainer.tasks.detection.data.samples import Floats, Pixels, Sample
 from accel_trainer.tasks.detection.metrics import Detections
 
@@ -56,7 +56,7 @@ def draw_detections(pixels: Pixels, sample: Sample, rows: Floats, classes: Seque
     return draw(Image.fromarray(pixels), boxes, labels, texts)
 
 
-def training_batch(batch: Images, classes: Sequence[str]) -> bytes:
+def training_batch(batch: ImageBatch, classes: Sequence[str]) -> bytes:
     tiles, (boxes, labels, real, ignored) = [], (tensor.numpy() for tensor in batch.targets)
     for index, pixels in enumerate(batch.pixels.numpy()):
         scale, shown = TILE / max(pixels.shape), real[index] | ignored[index]
@@ -70,7 +70,7 @@ def beside_truth(samples: Sequence[Sample], found: Detections, classes: Sequence
     tiles = []
     for index in dict.fromkeys(np.linspace(0, len(samples) - 1, COMPARED).astype(int).tolist()):
         sample, rows = samples[index], found[index]
-        pixels, scale = load(sample, TILE), fitted(sample, TILE)[0] / sample.width
+        pixels, scale = load(sample, TILE), fitted_size(sample, TILE)[0] / sample.width
         texts = [classes[label] * (not crowd) for label, crowd in zip(sample.labels, sample.crowd, strict=True)]
         tiles.append(draw(Image.fromarray(pixels), sample.boxes * scale, sample.labels.tolist(), texts))
         tiles.append(draw_detections(pixels, sample, rows[rows[:, 4] >= MIN_SCORE], classes))

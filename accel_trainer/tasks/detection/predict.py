@@ -14,7 +14,7 @@ from accel_trainer.tasks.detection.config import DetectionConfig
 from accel_trainer.tasks.detection.data.batches import LetterboxedImages
 from accel_trainer.tasks.detection.data.images import SUFFIXES, ImageCache, load, probe
 from accel_trainer.tasks.detection.data.samples import Sample
-from accel_trainer.tasks.detection.readers.entries import listed
+from accel_trainer.tasks.detection.readers.findings import listed
 
 log = logging.getLogger(__name__)
 

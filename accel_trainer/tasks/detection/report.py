@@ -7,7 +7,7 @@ import numpy as np
 
 from accel_trainer import SPLITS
 from accel_trainer.tasks.detection.data.samples import LabelledImages
-from accel_trainer.tasks.detection.readers.entries import Findings, listed
+from accel_trainer.tasks.detection.readers.findings import Findings, listed
 
 SHOWN_CLASSES = 100
 

@@ -33,14 +33,13 @@ require_extra("Object detection", "detection", "cv2", "faster_coco_eval", "PIL",
 from accel_trainer.tasks.detection import export, metrics, pictures, predict, report
 from accel_trainer.tasks.detection.boxes import SIDE_CHANNELS, decode
 from accel_trainer.tasks.detection.config import SIZES, STRIDES, DetectionConfig
-from accel_trainer.tasks.detection.data import synthetic
-from accel_trainer.tasks.detection.data.batches import Images, LetterboxedImages, TrainingImages
+from accel_trainer.tasks.detection.data.batches import ImageBatch, LetterboxedImages, TrainingImages
 from accel_trainer.tasks.detection.data.images import ImageCache
 from accel_trainer.tasks.detection.data.samples import LabelledImages
 from accel_trainer.tasks.detection.models.backbones import TimmBackbone
 from accel_trainer.tasks.detection.models.dense_loss import detection_loss
 from accel_trainer.tasks.detection.models.detector import Detector, Head
-from accel_trainer.tasks.detection.readers.entries import Findings
+from accel_trainer.tasks.detection.readers.findings import Findings
 from accel_trainer.tasks.detection.readers.loading import read_images
 
 log = logging.getLogger(__name__)
@@ -64,13 +63,9 @@ class DetectionTask(Task[DetectionConfig]):
 
     @cached_property
     def data(self) -> LabelledImages:
-        config = self.config.data
-        if config.path is None:
-            data = synthetic.shapes()
-        else:
-            known = None if self._training else self.classes
-            kind, data = read_images(config, self.findings, known, whole=self._scoring_everything)
-            self._source = f"{config.path} ({kind})"
+        known = None if self._training else self.classes
+        loaded = read_images(self.config.data, known, all_as_val=self._scoring_everything)
+        self._source, data, self.findings = loaded.source, loaded.images, loaded.findings
         log.info("%s", report.describe(self._source, data, self.findings, brief=True))
         return data
 
@@ -128,7 +123,7 @@ class DetectionTask(Task[DetectionConfig]):
         if given != wanted:
             raise UsageError(f"{flag}: images of shape (1, 3, {height}, {width}) must give {wanted}, not {given}.")
 
-    def loss(self, model: nn.Module, batch: Images, progress: Progress) -> Loss:
+    def loss(self, model: nn.Module, batch: ImageBatch, progress: Progress) -> Loss:
         return detection_loss(decode(model(batch.inputs())), batch.targets, self.config.loss)
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
@@ -173,7 +168,7 @@ class DetectionTask(Task[DetectionConfig]):
             case _:
                 raise UsageError(f"{folder / CLASSES_FILE} is not a detector's list of classes.")
         if not training:
-            self._cache.size = self.config.data.size = self.config.data.size or size
+            self._cache.longer_side = self.config.data.size = self.config.data.size or size
 
     def load_weights(self, model: nn.Module, weights: dict[str, Tensor]) -> None:
         """A class that both stages have keeps its row, found by name. The others start afresh."""
@@ -241,7 +236,7 @@ class DetectionEvaluator(Evaluator):
         self.found: metrics.Detections = {}
         self.losses: dict[int, tuple[float, float]] = {}  # By each batch's first image, to be summed in one order.
 
-    def update(self, model: nn.Module, batch: list[Images]) -> None:
+    def update(self, model: nn.Module, batch: list[ImageBatch]) -> None:
         for images in batch:
             decoded = decode(model(images.inputs()))
             loss = detection_loss(decoded, images.targets, self.task.config.loss)

@@ -13,7 +13,6 @@ from PIL import Image
 from accel_trainer import UsageError
 from accel_trainer.tasks.detection.config import ImagesConfig
 from accel_trainer.tasks.detection.data.images import load
-from accel_trainer.tasks.detection.readers.entries import Findings
 from accel_trainer.tasks.detection.readers.loading import read_images
 
 TRAIN, VAL = scenes(6), scenes(3, seed=1)
@@ -23,9 +22,9 @@ NAMES = "names: [blue, green, red]\n"
 
 
 def read(path="set", **settings):
-    findings = Findings()
-    _, data = read_images(ImagesConfig(str(path), **{"val_fraction": 0, **settings}), findings)
-    return data, "\n".join(f"{kind}: {place}" for kind, places in findings.places.items() for place in places)
+    loaded = read_images(ImagesConfig(str(path), **{"val_fraction": 0, **settings}))
+    notes = [f"{kind}: {place}" for kind, places in loaded.findings.places.items() for place in places]
+    return loaded.images, "\n".join(notes)
 
 
 def boxes(data):

@@ -15,11 +15,11 @@ from accel_trainer import Draw, Progress
 from accel_trainer.tasks.detection import metrics
 from accel_trainer.tasks.detection.boxes import BINS, FIRST_BIN, SIDE_CHANNELS, decode, overlap
 from accel_trainer.tasks.detection.config import STRIDES, AugmentConfig, DetectionLossConfig
-from accel_trainer.tasks.detection.data.batches import LetterboxedImages, TrainingImages
+from accel_trainer.tasks.detection.data.batches import LetterboxedImages, Targets, TrainingImages
 from accel_trainer.tasks.detection.data.images import ImageCache
 from accel_trainer.tasks.detection.data.samples import Sample
 from accel_trainer.tasks.detection.data.synthetic import Drawing
-from accel_trainer.tasks.detection.models.dense_loss import Targets, assign, detection_loss
+from accel_trainer.tasks.detection.models.dense_loss import assign, detection_loss
 
 
 def samples():
@@ -70,7 +70,7 @@ def test_a_flip_alone_is_exact():
     flip = AugmentConfig(mosaic=0, scale=0, shift=0, flip=1, colour=0, hue=0)
     sample = samples()[1]
     batch = TrainingImages([sample] * 4, ImageCache(96, 0), flip).batch(draw(0))
-    assert (batch.pixels[0].numpy() == ImageCache(96, 0)(sample)[:, ::-1]).all()
+    assert (batch.pixels[0].numpy() == ImageCache(96, 0).load(sample)[:, ::-1]).all()
     assert batch.targets.boxes[0].tolist() == [[96 - c, b, 96 - a, d] for a, b, c, d in sample.boxes]
 
 

@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accel_trainer.tasks.detection.config import AugmentConfig
-from accel_trainer.tasks.detection.data.images import GREY
-from accel_trainer.tasks.detection.data.samples import Floats, Pixels, Sample
+from accel_trainer.tasks.detection.data.images import GREY, GREY_RGB
+from accel_trainer.tasks.detection.data.samples import Floats, Labels, Pixels, Sample
 
 MIN_VISIBLE = 0.3  # An object of which a crop leaves less than this is ignored.
+MOSAIC_IMAGES = 4
 MOSAIC_SCALE = 0.8
+MOSAIC_CENTRE = (0.25, 0.75)  # The range in which the four images meet, as a share of each side.
 STRETCH = 0.25  # The largest change of the aspect ratio, as a share of the largest change of scale.
 LUMA = np.array([0.299, 0.587, 0.114])
 # Cross product with the grey axis, about which the hue turns.
@@ -23,42 +25,67 @@ cv2.setNumThreads(0)  # Its threads would fight torch's for the cores, and can h
 
 
 class Objects(NamedTuple):
+    """What one canvas shows."""
+
     boxes: Floats
-    labels: NDArray[np.int64]
+    labels: Labels
     ignored: NDArray[np.bool_]
+
+
+class _Tile(NamedTuple):
+    """The part of the canvas that one image is drawn in."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+
+class _AxisMap(NamedTuple):
+    """From the image to its tile, along one axis: scale * coordinate + offset. A flip has a negative scale."""
+
+    scale: float
+    offset: float
+
+    @property
+    def opencv_offset(self) -> float:
+        """OpenCV counts from the middle of the first pixel, and boxes from its corner."""
+        return self.offset + (self.scale - 1) / 2
 
 
 def compose(
     canvas: Pixels,
     samples: Sequence[Sample],
-    pixels: Callable[[Sample], Pixels],
+    load: Callable[[Sample], Pixels],
     config: AugmentConfig,
     random: np.random.Generator,
 ) -> Objects:
     """Fill `canvas` with one image or, given four, a mosaic of them."""
     height, width = canvas.shape[:2]
-    tiles, scale = [(0, 0, width, height)], 1.0
-    if len(samples) > 1:
-        x, y = (int(side * random.uniform(0.25, 0.75)) for side in (width, height))
-        tiles, scale = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)], MOSAIC_SCALE
-    boxes, bounds = [], []
+    if len(samples) == 1:
+        tiles = [_Tile(0, 0, width, height)]
+        scale = 1.0
+    else:
+        tiles = _mosaic_tiles(width, height, random)
+        scale = MOSAIC_SCALE
+
+    corners = []
     for tile, sample in zip(tiles, samples, strict=True):
-        boxes.append(_place(canvas, tile, sample, pixels(sample), scale, config, random))
-        bounds += [tile] * len(sample.boxes)
+        corners.append(_place(canvas, tile, sample, load(sample), scale, config, random))
     if config.colour or config.hue:
         cv2.transform(canvas, _colour_matrix(config, random), dst=canvas)
+    return _visible_objects(np.concatenate(corners), tiles, samples)
 
-    corners, limits = np.sort(np.concatenate(boxes), 1), np.array(bounds).reshape(-1, 2, 2)
-    visible = np.minimum(np.maximum(corners, limits[:, :1]), limits[:, 1:])
-    whole, left = ((points[:, 1] - points[:, 0]).prod(1) for points in (corners, visible))
-    ignored = np.concatenate([sample.crowd for sample in samples]) | (left < MIN_VISIBLE * whole)
-    labels, kept = np.concatenate([sample.labels for sample in samples]), left > 0
-    return Objects(visible.reshape(-1, 4)[kept], labels[kept], ignored[kept])
+
+def _mosaic_tiles(width: int, height: int, random: np.random.Generator) -> list[_Tile]:
+    x = int(width * random.uniform(*MOSAIC_CENTRE))
+    y = int(height * random.uniform(*MOSAIC_CENTRE))
+    return [_Tile(0, 0, x, y), _Tile(x, 0, width, y), _Tile(0, y, x, height), _Tile(x, y, width, height)]
 
 
 def _place(
     canvas: Pixels,
-    tile: tuple[int, int, int, int],
+    tile: _Tile,
     sample: Sample,
     image: Pixels,
     base_scale: float,
@@ -66,33 +93,65 @@ def _place(
     random: np.random.Generator,
 ) -> Floats:
     """Draw the image in its tile. Returns where its boxes' corners land on the canvas, (boxes, 2, 2)."""
-    left, top, right, bottom = tile
-    (height, width), most = image.shape[:2], math.log1p(config.scale)
-    zoom, stretch, *chances = random.random(8).tolist()
-    zoom, stretch = most * (2 * zoom - 1), most * STRETCH * (stretch - 0.5)
+    height, width = image.shape[:2]
+    tile_width = tile.right - tile.left
+    tile_height = tile.bottom - tile.top
 
-    def axis(
-        size: int, room: int, scale: float, flip: float, place: float, shift: float, coin: float
-    ) -> tuple[float, float]:
-        # Anywhere that the image covers the tile or lies within it, and then a little further.
-        offset = place * (room - size * scale) + (2 * shift - 1) * config.shift * room
-        return (-scale, offset + size * scale) if coin < flip else (scale, offset)
+    max_log_zoom = math.log1p(config.scale)
+    log_zoom = max_log_zoom * (2 * random.random() - 1)
+    log_stretch = max_log_zoom * STRETCH * (random.random() - 0.5)
+    x_scale = base_scale * math.exp(log_zoom + log_stretch)
+    y_scale = base_scale * math.exp(log_zoom - log_stretch)
+    x = _random_axis_map(width, tile_width, x_scale, config.shift, config.flip, random)
+    y = _random_axis_map(height, tile_height, y_scale, config.shift, config.flip_vertical, random)
 
-    across, x = axis(width, right - left, base_scale * math.exp(zoom + stretch), config.flip, *chances[:3])
-    down, y = axis(height, bottom - top, base_scale * math.exp(zoom - stretch), config.flip_vertical, *chances[3:])
-    # OpenCV counts from the middle of the first pixel, and boxes from its corner.
-    matrix = np.array([[across, 0, x + (across - 1) / 2], [0, down, y + (down - 1) / 2]])
-    canvas[top:bottom, left:right] = cv2.warpAffine(
-        image, matrix, (right - left, bottom - top), borderValue=(GREY,) * 3
-    )
-    scale = across * width / sample.width, down * height / sample.height
-    return sample.boxes.reshape(-1, 2, 2) * scale + (x + left, y + top)
+    matrix = np.array([[x.scale, 0, x.opencv_offset], [0, y.scale, y.opencv_offset]])
+    warped = cv2.warpAffine(image, matrix, (tile_width, tile_height), borderValue=GREY_RGB)
+    canvas[tile.top : tile.bottom, tile.left : tile.right] = warped
+
+    # The boxes are in the pixels of the file, which was resized as it was loaded.
+    box_scale = (x.scale * width / sample.width, y.scale * height / sample.height)
+    box_offset = (x.offset + tile.left, y.offset + tile.top)
+    return sample.boxes.reshape(-1, 2, 2) * box_scale + box_offset
+
+
+def _random_axis_map(
+    length: int, room: int, scale: float, max_shift: float, flip_chance: float, random: np.random.Generator
+) -> _AxisMap:
+    """Anywhere that the image covers the tile or lies within it, and then a little further."""
+    place, shift, coin = random.random(3).tolist()
+    offset = place * (room - length * scale) + (2 * shift - 1) * max_shift * room
+    if coin < flip_chance:
+        return _AxisMap(-scale, offset + length * scale)
+    return _AxisMap(scale, offset)
+
+
+def _visible_objects(corners: Floats, tiles: Sequence[_Tile], samples: Sequence[Sample]) -> Objects:
+    """Crop each box, (boxes, 2, 2), to the tile of its image."""
+    corners = np.sort(corners, axis=1)  # A flip swaps them.
+    counts = [len(sample.boxes) for sample in samples]
+    bounds = np.array(tiles).repeat(counts, axis=0).reshape(-1, 2, 2)
+    visible = np.minimum(np.maximum(corners, bounds[:, :1]), bounds[:, 1:])
+    visible_area = _area(visible)
+
+    labels = np.concatenate([sample.labels for sample in samples])
+    crowd = np.concatenate([sample.crowd for sample in samples])
+    ignored = crowd | (visible_area < MIN_VISIBLE * _area(corners))
+    kept = visible_area > 0
+    return Objects(visible.reshape(-1, 4)[kept], labels[kept], ignored[kept])
+
+
+def _area(corners: Floats) -> Floats:
+    return (corners[:, 1] - corners[:, 0]).prod(axis=1)
 
 
 def _colour_matrix(config: AugmentConfig, random: np.random.Generator) -> Floats:
     """Brightness, contrast, saturation and hue as one affine map of RGB, (3, 4)."""
     brightness, contrast, saturation = 1 + config.colour * random.uniform(-1, 1, 3)
     angle = math.radians(config.hue * random.uniform(-1, 1))
-    turn = np.eye(3) + math.sin(angle) * AROUND_GREY + (1 - math.cos(angle)) * AROUND_GREY @ AROUND_GREY
-    linear = brightness * contrast * turn @ (saturation * np.eye(3) + (1 - saturation) * LUMA)
-    return np.column_stack([linear, np.full(3, brightness * (1 - contrast) * GREY)])
+    # Rodrigues' rotation formula.
+    turn_hue = np.eye(3) + math.sin(angle) * AROUND_GREY + (1 - math.cos(angle)) * AROUND_GREY @ AROUND_GREY
+    saturate = saturation * np.eye(3) + (1 - saturation) * LUMA
+    linear = brightness * contrast * turn_hue @ saturate
+    offset = np.full(3, brightness * (1 - contrast) * GREY)
+    return np.column_stack([linear, offset])

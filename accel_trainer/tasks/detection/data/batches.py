@@ -10,14 +10,24 @@ import torch
 from torch import Tensor
 
 from accel_trainer import BatchDataset, Draw
-from accel_trainer.tasks.detection.config import STRIDES, AugmentConfig
-from accel_trainer.tasks.detection.data.augment import Objects, compose
-from accel_trainer.tasks.detection.data.images import GREY, ImageCache, fitted
-from accel_trainer.tasks.detection.data.samples import Pixels, Sample
-from accel_trainer.tasks.detection.models.dense_loss import Targets
+from accel_trainer.tasks.detection.config import SIZE_MULTIPLE, AugmentConfig
+from accel_trainer.tasks.detection.data.augment import MOSAIC_IMAGES, Objects, compose
+from accel_trainer.tasks.detection.data.images import GREY, ImageCache, fitted_size
+from accel_trainer.tasks.detection.data.samples import Floats, Pixels, Sample
+
+FRAME_QUANTILE = 0.85  # Of the training images' widths and heights.
 
 
-class Images(NamedTuple):
+class Targets(NamedTuple):
+    """Each image's boxes, padded to one length. Padding is neither real nor ignored."""
+
+    boxes: Tensor  # (batch, boxes, 4): left, top, right and bottom, in the batch's pixels.
+    labels: Tensor  # (batch, boxes)
+    real: Tensor  # (batch, boxes): an object to be found.
+    ignored: Tensor  # (batch, boxes): a crowd or a sliver, which is neither an object nor background.
+
+
+class ImageBatch(NamedTuple):
     pixels: Tensor  # (batch, height, width, 3), in bytes.
     targets: Targets
     indices: Tensor  # (batch,), into the split's samples.
@@ -27,30 +37,51 @@ class Images(NamedTuple):
         return self.pixels.permute(0, 3, 1, 2) / 255
 
 
-def frame(width: float, height: float) -> tuple[int, int]:
-    """The least (height, width) that holds such an image and that the network takes."""
-    step = STRIDES[-1]
-    return math.ceil(height / step) * step, math.ceil(width / step) * step
+class Frame(NamedTuple):
+    """The size of the images in a batch."""
+
+    height: int
+    width: int
+
+    @classmethod
+    def around(cls, width: float, height: float) -> "Frame":
+        """The least that holds such an image and that a model takes."""
+        return cls(
+            height=math.ceil(height / SIZE_MULTIPLE) * SIZE_MULTIPLE,
+            width=math.ceil(width / SIZE_MULTIPLE) * SIZE_MULTIPLE,
+        )
 
 
 class TrainingImages(BatchDataset):
     def __init__(self, samples: list[Sample], cache: ImageCache, config: AugmentConfig) -> None:
-        self.samples, self.cache, self.config = samples, cache, config
+        self.samples = samples
+        self.cache = cache
+        self.config = config
         # One frame for the whole run, which most images fit: a few portraits do not make all landscapes square.
-        self.frame = frame(*np.quantile([fitted(sample, cache.size) for sample in samples], 0.85, 0, method="higher"))
+        sizes = [fitted_size(sample, cache.longer_side) for sample in samples]
+        width, height = np.quantile(sizes, FRAME_QUANTILE, axis=0, method="higher")
+        self.frame = Frame.around(width, height)
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def batch(self, draw: Draw) -> Images:
-        mosaics = draw.progress.step < self.config.mosaic_until * draw.progress.total_steps
-        pixels, objects = np.empty((len(draw.indices), *self.frame, 3), np.uint8), []
+    def batch(self, draw: Draw) -> ImageBatch:
+        mosaic_allowed = draw.progress.step < self.config.mosaic_until * draw.progress.total_steps
+        pixels = np.empty((len(draw.indices), self.frame.height, self.frame.width, 3), np.uint8)
+        objects = []
         for canvas, index, seed in zip(pixels, draw.indices, draw.seeds, strict=True):
-            random, chosen = np.random.default_rng(seed), [index]
-            if random.random() < self.config.mosaic and mosaics:
-                chosen = list(random.permutation([index, *random.integers(len(self), size=3)]))
-            objects.append(compose(canvas, [self.samples[i] for i in chosen], self.cache, self.config, random))
-        return _batch(pixels, objects, draw.indices.tolist())
+            random = np.random.default_rng(seed)
+            samples = self._ingredients(index, mosaic_allowed, random)
+            objects.append(compose(canvas, samples, self.cache.load, self.config, random))
+        return _collate(pixels, objects, draw.indices.tolist())
+
+    def _ingredients(self, index: int, mosaic_allowed: bool, random: np.random.Generator) -> list[Sample]:
+        """The image itself, alone or at any place in a mosaic with random others."""
+        wants_mosaic = random.random() < self.config.mosaic
+        if not (wants_mosaic and mosaic_allowed):
+            return [self.samples[index]]
+        others = random.integers(len(self), size=MOSAIC_IMAGES - 1)
+        return [self.samples[chosen] for chosen in random.permutation([index, *others])]
 
 
 class LetterboxedImages(BatchDataset):
@@ -60,39 +91,61 @@ class LetterboxedImages(BatchDataset):
     """
 
     def __init__(self, samples: list[Sample], cache: ImageCache) -> None:
-        self.samples, self.cache = samples, cache
-        self._frames = [frame(*fitted(sample, cache.size)) for sample in samples]
-        self._order = sorted(range(len(samples)), key=self._frames.__getitem__)
+        self.samples = samples
+        self.cache = cache
+        self._frames = [Frame.around(*fitted_size(sample, cache.longer_side)) for sample in samples]
+        self._order = sorted(range(len(samples)), key=self._frame_of)
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def batch(self, draw: Draw) -> list[Images]:
+    def batch(self, draw: Draw) -> list[ImageBatch]:
         return self.take(draw.indices.tolist())
 
-    def take(self, places: Sequence[int]) -> list[Images]:
-        groups = itertools.groupby((self._order[place] for place in places), self._frames.__getitem__)
-        return [self._letterbox(list(indices), shape) for shape, indices in groups]
+    def take(self, places: Sequence[int]) -> list[ImageBatch]:
+        """The images at these places in the order by frame."""
+        indices = [self._order[place] for place in places]
+        return [self._letterbox(list(group), frame) for frame, group in itertools.groupby(indices, self._frame_of)]
 
-    def _letterbox(self, indices: list[int], shape: tuple[int, int]) -> Images:
-        pixels, objects = np.full((len(indices), *shape, 3), GREY, np.uint8), []
-        for canvas, sample in zip(pixels, map(self.samples.__getitem__, indices), strict=True):
-            image = self.cache(sample)
-            canvas[: image.shape[0], : image.shape[1]] = image
-            objects.append(Objects(sample.boxes * self.scale(sample), sample.labels, sample.crowd))
-        return _batch(pixels, objects, indices)
-
-    def scale(self, sample: Sample) -> np.ndarray:
+    def box_scale(self, sample: Sample) -> Floats:
         """What a box's four numbers are multiplied by on their way into the frame."""
-        return np.tile(np.divide(fitted(sample, self.cache.size), (sample.width, sample.height)), 2)
+        fitted = fitted_size(sample, self.cache.longer_side)
+        x_scale = fitted.width / sample.width
+        y_scale = fitted.height / sample.height
+        return np.array([x_scale, y_scale, x_scale, y_scale])
+
+    def _frame_of(self, index: int) -> Frame:
+        return self._frames[index]
+
+    def _letterbox(self, indices: list[int], frame: Frame) -> ImageBatch:
+        pixels = np.full((len(indices), frame.height, frame.width, 3), GREY, np.uint8)
+        objects = []
+        for canvas, index in zip(pixels, indices, strict=True):
+            sample = self.samples[index]
+            image = self.cache.load(sample)
+            height, width = image.shape[:2]
+            canvas[:height, :width] = image
+            objects.append(Objects(sample.boxes * self.box_scale(sample), sample.labels, ignored=sample.crowd))
+        return _collate(pixels, objects, indices)
 
 
-def _batch(pixels: Pixels, objects: list[Objects], indices: list[int]) -> Images:
-    shape = len(objects), max(1, *(len(found.labels) for found in objects))
-    boxes, labels = np.zeros((*shape, 4), np.float32), np.zeros(shape, np.int64)
-    real, ignored = np.zeros(shape, bool), np.zeros(shape, bool)
-    for row, found in enumerate(objects):
-        used = row, slice(len(found.labels))
-        boxes[used], labels[used], real[used], ignored[used] = found.boxes, found.labels, ~found.ignored, found.ignored
-    targets = Targets(*map(torch.from_numpy, (boxes, labels, real, ignored)))
-    return Images(torch.from_numpy(pixels), targets, torch.tensor(indices))
+def _collate(pixels: Pixels, objects: list[Objects], indices: list[int]) -> ImageBatch:
+    most_boxes = max(len(image.labels) for image in objects)
+    shape = (len(objects), max(1, most_boxes))
+    boxes = np.zeros((*shape, 4), np.float32)
+    labels = np.zeros(shape, np.int64)
+    real = np.zeros(shape, bool)
+    ignored = np.zeros(shape, bool)
+    for row, image in enumerate(objects):
+        count = len(image.labels)
+        boxes[row, :count] = image.boxes
+        labels[row, :count] = image.labels
+        real[row, :count] = ~image.ignored
+        ignored[row, :count] = image.ignored
+    targets = Targets(
+        boxes=torch.from_numpy(boxes),
+        labels=torch.from_numpy(labels),
+        real=torch.from_numpy(real),
+        ignored=torch.from_numpy(ignored),
+    )
+    return ImageBatch(torch.from_numpy(pixels), targets, torch.tensor(indices))

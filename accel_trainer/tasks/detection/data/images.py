@@ -4,6 +4,7 @@ import hashlib
 import io
 import math
 import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,50 +20,74 @@ FORMATS = tuple(name for name in ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "
 MAX_PIXELS = 120_000_000
 MAX_FILE_BYTES = 2**30
 GREY = 128  # Behind transparency, and around an image that does not fill its frame.
+GREY_RGB = (GREY, GREY, GREY)
+# Sensors of 10 to 14 bits save into 16, and would come out nearly black on the full scale.
+WHITE_LEVELS = tuple(2**bits - 1 for bits in (8, 10, 12, 14, 16))
+
+# EXIF orientations.
+ORIENTATIONS = range(1, 9)
+UPRIGHT = 1
+SIDEWAYS = (5, 6, 7, 8)
 
 warnings.filterwarnings("ignore", module="PIL")  # Of odd metadata, and of sizes that MAX_PIXELS judges.
 
 
+class Size(NamedTuple):
+    width: int
+    height: int
+
+
 class Probe(NamedTuple):
-    """What decoding a file once has shown."""
+    """What decoding a file once has shown. The data cache stores these fields by position."""
 
     problem: str | None
     width: int = 0  # Upright.
     height: int = 0
-    orientation: int = 1
+    orientation: int = UPRIGHT
     mode: str = "RGB"
     digest: str = ""
     pixel_digest: str = ""
 
     @property
     def sideways(self) -> bool:
-        return self.orientation in (5, 6, 7, 8)
+        return self.orientation in SIDEWAYS
+
+
+class _TooLargeError(Exception):
+    pass
 
 
 def probe(source: Source) -> Probe:
     try:
-        image, content = _open(source)
-        orientation, (width, height), mode = image.getexif().get(ExifTags.Base.Orientation, 1), image.size, image.mode
+        content = _read(source)
+        image = _open(content)
+        orientation = image.getexif().get(ExifTags.Base.Orientation, UPRIGHT)
+        width, height = image.size
+        mode = image.mode
         image.draft(None, (1, 1))  # An eighth of the size is enough to find damage in a JPEG.
-        digests = [hashlib.sha256(data).hexdigest()[:16] for data in (content, _to_rgb(image).tobytes())]
+        pixel_digest = _digest(_to_rgb(image).tobytes())
     except Exception as error:  # Decoders raise nearly anything on a damaged file.
         return Probe(_problem(error))
-    found = Probe(None, width, height, orientation if orientation in range(1, 9) else 1, mode, *digests)
-    return found._replace(width=height, height=width) if found.sideways else found
+    if orientation not in ORIENTATIONS:
+        orientation = UPRIGHT
+    if orientation in SIDEWAYS:
+        width, height = height, width
+    return Probe(None, width, height, orientation, mode, _digest(content), pixel_digest)
 
 
-def fitted(sample: Sample, size: int) -> tuple[int, int]:
-    """The width and height at which the longer side is `size`."""
-    scale = size / max(sample.width, sample.height)
-    return max(1, round(sample.width * scale)), max(1, round(sample.height * scale))
+def fitted_size(sample: Sample, longer_side: int) -> Size:
+    scale = longer_side / max(sample.width, sample.height)
+    return Size(max(1, round(sample.width * scale)), max(1, round(sample.height * scale)))
 
 
-def load(sample: Sample, size: int) -> Pixels:
+def load(sample: Sample, longer_side: int) -> Pixels:
     try:
-        image, _ = _open(sample.source)
-        image.draft(None, (math.ceil(size * min(image.size) / max(image.size)),) * 2)
-        image = ImageOps.exif_transpose(image) if sample.turned else image
-        return np.asarray(_to_rgb(image).resize(fitted(sample, size), Image.Resampling.BILINEAR))
+        image = _open(_read(sample.source))
+        shorter_side = math.ceil(longer_side * min(image.size) / max(image.size))
+        image.draft(None, (shorter_side, shorter_side))  # A JPEG is decoded no larger than is needed.
+        if sample.apply_exif:
+            image = ImageOps.exif_transpose(image)
+        return np.asarray(_to_rgb(image).resize(fitted_size(sample, longer_side), Image.Resampling.BILINEAR))
     except Exception as error:
         raise UsageError(f"{sample.source} {_problem(error)}.") from None
 
@@ -70,30 +95,36 @@ def load(sample: Sample, size: int) -> Pixels:
 class ImageCache:
     """Keeps images until it is full. Nothing is evicted: under a shuffled order that would only cost time."""
 
-    def __init__(self, size: int, mib: float) -> None:
-        self.size, self._room = size, mib * 2**20
+    def __init__(self, longer_side: int, mib: float) -> None:
+        self.longer_side = longer_side
+        self._free_bytes = mib * 2**20
         self._held: dict[int, Pixels] = {}
 
-    def __call__(self, sample: Sample) -> Pixels:
-        if (pixels := self._held.get(id(sample))) is None:
-            pixels = load(sample, self.size)
-            if pixels.nbytes <= self._room:
-                self._held[id(sample)], self._room = pixels, self._room - pixels.nbytes
+    def load(self, sample: Sample) -> Pixels:
+        if id(sample) in self._held:
+            return self._held[id(sample)]
+        pixels = load(sample, self.longer_side)
+        if pixels.nbytes <= self._free_bytes:
+            self._held[id(sample)] = pixels
+            self._free_bytes -= pixels.nbytes
         return pixels
 
 
-class _TooLargeError(Exception):
-    pass
-
-
-def _open(source: Source) -> tuple[Image.Image, bytes]:
-    if hasattr(source, "stat") and source.stat().st_size > MAX_FILE_BYTES:
+def _read(source: Source) -> bytes:
+    if isinstance(source, Path) and source.stat().st_size > MAX_FILE_BYTES:
         raise _TooLargeError
-    content = source.read_bytes()
+    return source.read_bytes()
+
+
+def _open(content: bytes) -> Image.Image:
     image = Image.open(io.BytesIO(content), formats=FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise _TooLargeError
-    return image, content
+    return image
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _problem(error: Exception) -> str:
@@ -101,16 +132,23 @@ def _problem(error: Exception) -> str:
         return f"is too large: the limit is {MAX_PIXELS // 10**6} million pixels and 1 GiB. Reduce or tile it"
     if isinstance(error, UnidentifiedImageError):
         return "is corrupt, or not an image"
-    return f"is corrupt or unreadable ({getattr(error, 'strerror', None) or error})"
+    cause = getattr(error, "strerror", None) or error
+    return f"is corrupt or unreadable ({cause})"
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        # Sensors of 10 to 14 bits save into 16, and would come out nearly black on the full scale.
-        scales = (1,) * (image.mode == "F") + (255, 1023, 4095, 16383, 65535)
-        white = next((scale for scale in scales if values.max() <= scale), values.max())
-        image = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
+        image = _to_eight_bits(image)
     elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, (GREY,) * 3), image.convert("RGBA"))
+        background = Image.new("RGBA", image.size, GREY_RGB)
+        image = Image.alpha_composite(background, image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """White is the lowest of the usual levels that no pixel exceeds."""
+    values = np.nan_to_num(np.asarray(image, np.float32))
+    brightest = values.max()
+    levels = (1, *WHITE_LEVELS) if image.mode == "F" else WHITE_LEVELS
+    white = min((level for level in levels if brightest <= level), default=brightest)
+    return Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from accel_trainer import Split
 
 Floats = NDArray[np.floating]
+Labels = NDArray[np.int64]  # Indices into the list of classes.
 Pixels = NDArray[np.uint8]  # (height, width, 3), RGB.
 
 
@@ -26,14 +27,18 @@ class Sample:
     width: int
     height: int
     boxes: Floats = field(default_factory=lambda: np.zeros((0, 4)))  # Left, top, right, bottom, in pixels.
-    labels: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    labels: Labels = field(default_factory=lambda: np.zeros(0, np.int64))
     crowd: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, bool))
     areas: Floats = field(default_factory=lambda: np.zeros(0))  # They decide what COCO calls small, medium and large.
     image_id: int | str = 0
-    turned: bool = True  # Whether the EXIF orientation applies. It does not if the boxes were drawn without it.
+    apply_exif: bool = True  # The EXIF orientation does not apply if the boxes were drawn without it.
     digest: str = ""  # Of the file.
     pixel_digest: str = ""
     category_ids: dict[str, int] = field(default_factory=dict)  # By class name, in the file that labelled this image.
+
+    def clip(self, boxes: Floats) -> Floats:
+        """The part of each box, (boxes, 4), that lies within the image."""
+        return boxes.clip(0, (self.width, self.height, self.width, self.height))
 
 
 @dataclass
@@ -42,11 +47,13 @@ class LabelledImages:
     splits: dict[Split, list[Sample]]
 
     def digest(self, split: Split) -> str | None:
-        if (samples := self.splits.get(split)) is None:
+        if split not in self.splits:
             return None
+        samples = self.splits[split]
         content = hashlib.sha256()
         for sample in samples:
-            content.update(
-                sample.digest.encode() + sample.boxes.round(3).tobytes() + (sample.labels * 2 + sample.crowd).tobytes()
-            )
+            labels_and_crowds = sample.labels * 2 + sample.crowd  # A crowd is the lowest bit.
+            content.update(sample.digest.encode())
+            content.update(sample.boxes.round(3).tobytes())
+            content.update(labels_and_crowds.tobytes())
         return f"{len(samples):,} images, sha256 {content.hexdigest()[:12]}"

@@ -31,20 +31,39 @@ class Drawing:
 
 def shapes() -> LabelledImages:
     random = np.random.RandomState(0)  # Its stream is frozen, so that a run resumes under another NumPy.
-    return LabelledImages(CLASSES, {split: [_draw(random, n) for n in range(COUNTS[split])] for split in COUNTS})
+    splits = {split: [_scene(random, number) for number in range(count)] for split, count in COUNTS.items()}
+    return LabelledImages(CLASSES, splits)
 
 
-def _draw(random: np.random.RandomState, number: int) -> Sample:
-    pixels = cv2.resize(random.randint(0, 110, (4, 4, 3)).astype(np.uint8), (SIZE, SIZE))
-    labels, boxes = random.randint(len(CLASSES), size=random.randint(1, 5)), []
-    for label in labels:
-        extent = (random.uniform(14, 50) * random.uniform(0.8, 1.25, 2)).astype(int)
-        corner = random.randint(0, SIZE - extent)
-        outline = (corner + OUTLINES[label] * (extent - 1)).round().astype(np.int32)
-        cv2.fillPoly(pixels, [outline], random.randint(120, 256, 3).tolist())
-        boxes.append([*corner, *(corner + extent)])
-    sample = Sample(f"shapes-{number:03d}.bmp", Drawing(cv2.imencode(".bmp", pixels)[1].tobytes()), SIZE, SIZE)
-    sample.boxes, sample.labels, sample.crowd = np.array(boxes, np.float64), labels, np.zeros(len(labels), bool)
-    sample.areas = np.prod(sample.boxes[:, 2:] - sample.boxes[:, :2], 1)
-    sample.image_id, sample.category_ids = number + 1, {name: label for label, name in enumerate(CLASSES)}
-    return sample
+def _scene(random: np.random.RandomState, number: int) -> Sample:
+    """One to four bright shapes on a dark, blurred background."""
+    blotches = random.randint(0, 110, (4, 4, 3)).astype(np.uint8)
+    pixels = cv2.resize(blotches, (SIZE, SIZE))
+    count = random.randint(1, 5)
+    labels = random.randint(len(CLASSES), size=count)
+    boxes = np.array([_draw_shape(pixels, OUTLINES[label], random) for label in labels], np.float64)
+    _, encoded = cv2.imencode(".bmp", pixels)
+    return Sample(
+        name=f"shapes-{number:03d}.bmp",
+        source=Drawing(encoded.tobytes()),
+        width=SIZE,
+        height=SIZE,
+        boxes=boxes,
+        labels=labels,
+        crowd=np.zeros(count, bool),
+        areas=np.prod(boxes[:, 2:] - boxes[:, :2], axis=1),
+        image_id=number + 1,
+        category_ids={name: label for label, name in enumerate(CLASSES)},
+    )
+
+
+def _draw_shape(pixels: np.ndarray, outline: np.ndarray, random: np.random.RandomState) -> np.ndarray:
+    """Returns its box."""
+    side = random.uniform(14, 50)
+    stretch = random.uniform(0.8, 1.25, 2)
+    extent = (side * stretch).astype(int)
+    corner = random.randint(0, SIZE - extent)
+    points = (corner + outline * (extent - 1)).round().astype(np.int32)
+    colour = random.randint(120, 256, 3).tolist()
+    cv2.fillPoly(pixels, [points], colour)
+    return np.concatenate([corner, corner + extent])

@@ -12,19 +12,11 @@ from torch import Tensor
 from accel_trainer import Loss
 from accel_trainer.tasks.detection.boxes import BINS, FIRST_BIN, Decoded, overlap, to_boxes
 from accel_trainer.tasks.detection.config import STRIDES, DetectionLossConfig
+from accel_trainer.tasks.detection.data.batches import Targets
 
 # A box counts as at least this wide and high when positions are looked for, so that even the smallest has some.
 MIN_EXTENT = 1.5 * STRIDES[0]
 UNFIT = -1e9
-
-
-class Targets(NamedTuple):
-    """Each image's boxes, padded to one length."""
-
-    boxes: Tensor  # (batch, boxes, 4)
-    labels: Tensor  # (batch, boxes)
-    real: Tensor  # (batch, boxes): an object to be found.
-    ignored: Tensor  # (batch, boxes): a crowd or a sliver, which is neither an object nor background.
 
 
 class Assignment(NamedTuple):

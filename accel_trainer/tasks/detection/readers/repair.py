@@ -6,91 +6,131 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from accel_trainer import built_once, stamp
-from accel_trainer.tasks.detection.data.images import Probe, probe
+from accel_trainer.tasks.detection.data.images import UPRIGHT, Probe, probe
 from accel_trainer.tasks.detection.data.samples import Floats, Sample
-from accel_trainer.tasks.detection.readers.entries import Entry, Findings
+from accel_trainer.tasks.detection.readers.entries import Entry
+from accel_trainer.tasks.detection.readers.findings import Findings
 from accel_trainer.tasks.detection.readers.tables import Row
 
 PROBE_VERSION = 1
+PROBES_FILE = "probes.json"
+MAX_THREADS = 8
 ROUNDING = 0.01  # Pixels past the border that are not worth a word.
-CONVERTED = {"L": "greyscale", "LA": "alpha", "RGBA": "alpha", "I": "16-bit", "I;16": "16-bit", "I;16B": "16-bit"}
+SIZE_SLACK = 1  # Pixels by which a stated size may be off.
+OVERHANG = 1.05  # Boxes that reach no further than this times a size still fit that size.
+ASPECT_SLACK = 0.02  # The relative change of aspect ratio that resizing may cause.
+CONVERTED_MODES = {
+    "L": "greyscale",
+    "LA": "alpha",
+    "RGBA": "alpha",
+    "I": "16-bit",
+    "I;16": "16-bit",
+    "I;16B": "16-bit",
+}
 
 
 def probe_all(entries: list[Entry]) -> list[Probe]:
+    """Through the data cache."""
     sources = [entry.source for entry in entries]
 
     def build(folder: Path) -> None:
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
-            (folder / "probes.json").write_text(json.dumps(list(threads.map(probe, sources))))
+        with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as threads:
+            probes = list(threads.map(probe, sources))
+        (folder / PROBES_FILE).write_text(json.dumps(probes))
 
     stamps = [source.stamp() if isinstance(source, Row) else stamp(Path(str(source))) for source in sources]
     folder = built_once("images", (PROBE_VERSION, stamps), build)
-    return [Probe(*row) for row in json.loads((folder / "probes.json").read_text())]
+    return [Probe(*fields) for fields in json.loads((folder / PROBES_FILE).read_text())]
 
 
-def to_sample(entry: Entry, found: Probe, labels: dict[str, int], findings: Findings) -> Sample | None:
-    """None if the entry has problems, to which this may add."""
-    if found.problem:
-        entry.problems.append(f"{entry.source} {found.problem}.")
-    entry.problems += [
-        f"{entry.place(box.where)}: the class '{box.name}' is not one of the model's."
-        for box in entry.boxes
-        if box.name not in labels
-    ]
+def to_sample(entry: Entry, image: Probe, labels: dict[str, int], findings: Findings) -> Sample | None:
+    """None if the entry has problems, to which this may add. `labels` has each class's index."""
+    if image.problem:
+        entry.problems.append(f"{entry.source} {image.problem}.")
+    for box in entry.boxes:
+        if box.name not in labels:
+            entry.problems.append(f"{entry.place(box.where)}: the class '{box.name}' is not one of the model's.")
     if entry.problems:
         return None
-    sample = Sample(entry.name, entry.source, found.width, found.height)
-    sample.digest, sample.pixel_digest = found.digest, found.pixel_digest
-    if found.sideways and entry.declared == (found.height, found.width) and found.width != found.height:
-        sample.width, sample.height, sample.turned = found.height, found.width, False
-        findings.note("images labelled without their EXIF rotation, used as stored", entry.source)
-    elif found.orientation != 1:
-        findings.note("images turned upright by their EXIF orientation", entry.source)
-    if found.mode in CONVERTED:
-        findings.note(f"{CONVERTED[found.mode]} images, converted to RGB", entry.source)
 
+    sample = _without_boxes(entry, image, findings)
     boxes = np.array([box.corners for box in entry.boxes], np.float64).reshape(-1, 4)
-    if (scale := _scale(entry, sample, boxes, findings)) is None:
+    scale = _scale_to_pixels(entry, sample, boxes, findings)
+    if scale is None:
         return None
     boxes *= np.tile(scale, 2)
-    ordered = np.sort(boxes.reshape(-1, 2, 2), 1).reshape(-1, 4)
-    clipped = ordered.clip(0, (sample.width, sample.height) * 2)
-    kept = (clipped[:, 2:] - clipped[:, :2] > ROUNDING).all(1)
-    for kind, which in (
-        ("boxes of zero area or outside their image, left out", ~kept),
-        ("boxes with swapped corners, put in order", kept & (ordered != boxes).any(1)),
-        ("boxes past the border, clipped", kept & (abs(clipped - ordered) > ROUNDING).any(1)),
-    ):
-        for index in np.flatnonzero(which):
-            findings.note(kind, entry.place(entry.boxes[index].where))
 
-    stated = np.array([box.area or np.nan for box in entry.boxes]) * np.prod(scale)
+    ordered = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
+    clipped = sample.clip(ordered)
+    sizes = clipped[:, 2:] - clipped[:, :2]
+    kept = (sizes > ROUNDING).all(axis=1)
+    swapped = (ordered != boxes).any(axis=1)
+    overhanging = (abs(clipped - ordered) > ROUNDING).any(axis=1)
+    _note_boxes("boxes of zero area or outside their image, left out", ~kept, entry, findings)
+    _note_boxes("boxes with swapped corners, put in order", kept & swapped, entry, findings)
+    _note_boxes("boxes past the border, clipped", kept & overhanging, entry, findings)
+
+    stated_areas = np.array([box.area or np.nan for box in entry.boxes]) * np.prod(scale)
     sample.boxes = clipped[kept]
-    sample.areas = np.where(stated > 0, stated, np.prod(clipped[:, 2:] - clipped[:, :2], 1))[kept]
+    sample.areas = np.where(stated_areas > 0, stated_areas, sizes.prod(axis=1))[kept]
     sample.labels = np.array([labels[box.name] for box in entry.boxes], np.int64)[kept]
     sample.crowd = np.array([box.crowd for box in entry.boxes], bool)[kept]
     return sample
 
 
-def _scale(entry: Entry, sample: Sample, boxes: Floats, findings: Findings) -> Floats | None:
-    """From the label file's units to the image's pixels."""
+def _without_boxes(entry: Entry, image: Probe, findings: Findings) -> Sample:
+    """The image, turned the way in which it was labelled."""
+    sample = Sample(
+        entry.name, entry.source, image.width, image.height, digest=image.digest, pixel_digest=image.pixel_digest
+    )
+    states_stored_size = image.width != image.height and entry.stated_size == (image.height, image.width)
+    if image.sideways and states_stored_size:
+        sample.width = image.height
+        sample.height = image.width
+        sample.apply_exif = False
+        findings.note("images labelled without their EXIF rotation, used as stored", entry.source)
+    elif image.orientation != UPRIGHT:
+        findings.note("images turned upright by their EXIF orientation", entry.source)
+    if image.mode in CONVERTED_MODES:
+        findings.note(f"{CONVERTED_MODES[image.mode]} images, converted to RGB", entry.source)
+    return sample
+
+
+def _note_boxes(kind: str, mask: ArrayLike, entry: Entry, findings: Findings) -> None:
+    for index in np.flatnonzero(mask):
+        findings.note(kind, entry.place(entry.boxes[index].where))
+
+
+def _scale_to_pixels(entry: Entry, sample: Sample, boxes: Floats, findings: Findings) -> Floats | None:
+    """The factors, for x and y, from the label file's units to the image's pixels. None if they are unclear."""
     actual = np.array([sample.width, sample.height], np.float64)
-    if entry.fractions:
+    if entry.normalised:
         return actual
-    if not entry.declared or min(entry.declared) <= 0 or not len(boxes) or (abs(actual - entry.declared) <= 1).all():
-        return np.ones(2)
-    scale = actual / entry.declared
-    sizes = "is {}x{}, but {} says {:g}x{:g}".format(sample.width, sample.height, entry.labels_from, *entry.declared)
+    unscaled = np.ones(2)
+    if entry.stated_size is None or len(boxes) == 0:
+        return unscaled
+    stated = np.array(entry.stated_size)
+    if stated.min() <= 0 or (abs(actual - stated) <= SIZE_SLACK).all():
+        return unscaled
+
+    stated_width, stated_height = entry.stated_size
+    mismatch = (
+        f"{entry.source} is {sample.width}x{sample.height}, "
+        f"but {entry.label_file} says {stated_width:g}x{stated_height:g}"
+    )
     # Either the image was resized after it was labelled, or the stated size is wrong. Boxes may show which.
-    reach = boxes[:, 2:].max(0)
-    fits_stated, fits_actual = ((reach <= 1.05 * np.asarray(size)).all() for size in (entry.declared, actual))
+    reach = boxes[:, 2:].max(axis=0)
+    fits_actual = (reach <= OVERHANG * actual).all()
+    fits_stated = (reach <= OVERHANG * stated).all()
     if fits_actual and not fits_stated:
-        findings.note("images whose stated size is wrong, with boxes kept as they are", f"{entry.source} {sizes}")
-        return np.ones(2)
-    if abs(scale[0] / scale[1] - 1) < 0.02:
-        findings.note("images resized since they were labelled, with boxes scaled to fit", f"{entry.source} {sizes}")
+        findings.note("images whose stated size is wrong, with boxes kept as they are", mismatch)
+        return unscaled
+    scale = actual / stated
+    if abs(scale[0] / scale[1] - 1) < ASPECT_SLACK:
+        findings.note("images resized since they were labelled, with boxes scaled to fit", mismatch)
         return scale
-    entry.problems.append(f"{entry.source} {sizes}, so the boxes' places are unclear. Correct the size or the image.")
+    entry.problems.append(f"{mismatch}, so the boxes' places are unclear. Correct the size or the image.")
     return None

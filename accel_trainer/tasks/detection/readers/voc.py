@@ -1,5 +1,6 @@
 """Pascal VOC: an XML file for each image."""
 
+import contextlib
 import re
 from pathlib import Path
 from xml.etree.ElementTree import Element, TreeBuilder
@@ -9,108 +10,152 @@ from accel_trainer import UsageError, read_text
 from accel_trainer.tasks.detection.readers.entries import (
     MAX_LABEL_BYTES,
     Box,
+    Corners,
     Entry,
-    Findings,
-    around,
+    bounding_box,
     class_name,
-    numbers,
+    parse_numbers,
+    to_corners,
 )
-from accel_trainer.tasks.detection.readers.layout import Layout, claim
+from accel_trainer.tasks.detection.readers.findings import Findings
+from accel_trainer.tasks.detection.readers.label_files import LabelFiles, add_entry
+from accel_trainer.tasks.detection.readers.layout import Layout
 
 MAX_DEPTH = 32
+DECLARATION_BYTES = 200
 _DECLARATION = re.compile(r"<\?xml[^>]*\?>")
+_DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]*encoding=["']([\w-]+)""")
+_COORDINATE_TAG = re.compile(r"[xy]\d*")
 
 
-def read_voc(layout: Layout, origin: str, findings: Findings) -> tuple[str, dict[Path, Entry]]:
-    """A description, and an entry for each image that has a file."""
-    labelled: dict[Path, Entry] = {}
-    for file in layout.ending(".xml"):
-        image = layout.image_for(file)
-        try:
-            root = _parse(file)
-        except UsageError as error:
-            if entry := claim(labelled, image, file, findings):
-                entry.problems.append(str(error))
-            continue
-        if root.tag != "annotation":
-            continue
-        # The file's own name comes first, because <filename> is often from before the image was renamed.
-        if image is None and (named := layout.find(root.findtext("filename", ""), file, layout.split(file))):
-            image = None if named in labelled or file.with_stem(named.stem).exists() else named
-        if entry := claim(labelled, image, file, findings):
-            _fill(entry, root, findings)
+def read_voc(layout: Layout, origin: str, findings: Findings) -> LabelFiles:
+    by_image: dict[Path, Entry] = {}
+    for file in layout.with_suffix(".xml"):
+        _read_file(file, layout, by_image, findings)
 
-    boxes = [box for entry in labelled.values() for box in entry.boxes]
-    first = int(origin) if origin != "auto" else int(all(min(box.corners[:2]) >= 1 for box in boxes))
-    for entry in labelled.values():
-        entry.boxes = [_from_zero(box, first) for box in entry.boxes]
-    return f"Pascal VOC, pixels counted from {first}", labelled
+    boxes = [box for entry in by_image.values() for box in entry.boxes]
+    first_pixel = _guess_first_pixel(boxes) if origin == "auto" else int(origin)
+    for entry in by_image.values():
+        entry.boxes = [_counted_from_zero(box, first_pixel) for box in entry.boxes]
+    classes = sorted({box.name for box in boxes})
+    return LabelFiles(f"Pascal VOC, pixels counted from {first_pixel}", classes, by_image, first_id=1)
 
 
-def _from_zero(box: Box, first: int) -> Box:
+def _read_file(file: Path, layout: Layout, by_image: dict[Path, Entry], findings: Findings) -> None:
+    image = layout.image_for(file)
+    try:
+        root = _parse_xml(file)
+    except UsageError as error:
+        if entry := add_entry(by_image, image, file, findings):
+            entry.problems.append(str(error))
+        return
+    if root.tag != "annotation":
+        return
+
+    # The file's own name comes first, because <filename> is often from before the image was renamed.
+    if image is None:
+        named = layout.find_image(root.findtext("filename", ""), file, layout.split_of(file))
+        if named is not None and named not in by_image and not file.with_stem(named.stem).exists():
+            image = named
+    if entry := add_entry(by_image, image, file, findings):
+        with contextlib.suppress(ValueError):
+            width, height = parse_numbers([root.findtext("size/width"), root.findtext("size/height")])
+            entry.stated_size = (width, height)
+        for element in root.iter("object"):
+            _add_box(entry, element, findings)
+
+
+def _add_box(entry: Entry, element: Element, findings: Findings) -> None:
+    where = f"line {element.get('line')}"
+    try:
+        if element.find("bndbox") is not None:
+            corners = _box_corners(element)
+        else:
+            corners = _polygon_corners(element)
+            findings.note("polygons, replaced by their boxes", entry.place(where))
+    except ValueError:
+        entry.problems.append(f"{entry.place(where)}: the object needs numbers in xmin, ymin, xmax and ymax.")
+        return
+    if name := class_name(element.findtext("name", "")):
+        entry.boxes.append(Box(name, corners, where))
+    else:
+        entry.problems.append(f"{entry.place(where)}: the object has no <name>.")
+
+
+def _box_corners(element: Element) -> Corners:
+    texts = [element.findtext(f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")]
+    return to_corners(parse_numbers(texts), "xyxy")
+
+
+def _polygon_corners(element: Element) -> Corners:
+    texts = [child.text for child in element.iterfind("polygon//*") if _COORDINATE_TAG.fullmatch(child.tag)]
+    return bounding_box(parse_numbers(texts))
+
+
+def _guess_first_pixel(boxes: list[Box]) -> int:
+    for box in boxes:
+        left, top, _, _ = box.corners
+        if left < 1 or top < 1:
+            return 0
+    return 1
+
+
+def _counted_from_zero(box: Box, first_pixel: int) -> Box:
     """Counted from 1, both ends belong to the box. Equal ends are a stray click either way, and stay without area."""
     left, top, right, bottom = box.corners
     if left == right or top == bottom:
         return box
-    (left, right), (top, bottom) = sorted((left, right)), sorted((top, bottom))
-    return box._replace(corners=(left - first, top - first, right, bottom))
+    left, right = sorted((left, right))
+    top, bottom = sorted((top, bottom))
+    return box._replace(corners=(left - first_pixel, top - first_pixel, right, bottom))
 
 
-def _fill(entry: Entry, root: Element, findings: Findings) -> None:
-    try:
-        width, height = numbers(root.findtext(f"size/{side}") for side in ("width", "height"))
-        entry.declared = width, height
-    except ValueError:
-        pass
-    for element in root.iter("object"):
-        where, name = f"line {element.get('line')}", class_name(element.findtext("name", ""))
-        try:
-            if element.find("bndbox") is not None:
-                ends = (element.findtext(f"bndbox/{end}") for end in ("xmin", "ymin", "xmax", "ymax"))
-                left, top, right, bottom = numbers(ends)
-            else:
-                points = (e.text for e in element.iterfind("polygon//*") if re.fullmatch(r"[xy]\d*", e.tag))
-                left, top, right, bottom = around(numbers(points))
-                findings.note("polygons, replaced by their boxes", entry.place(where))
-        except ValueError:
-            entry.problems.append(f"{entry.place(where)}: the object needs numbers in xmin, ymin, xmax and ymax.")
-            continue
-        if name:
-            entry.boxes.append(Box(name, (left, top, right, bottom), where))
-        else:
-            entry.problems.append(f"{entry.place(where)}: the object has no <name>.")
-
-
-def _parse(file: Path) -> Element:
+def _parse_xml(file: Path) -> Element:
     """With lower-case tags, and each element's line as its only attribute."""
-    try:
-        with file.open("rb") as raw:
-            declared = re.search(rb"""<\?xml[^>]*encoding=["']([\w-]+)""", raw.read(200))
-    except OSError:
-        declared = None
-    # Tools declare UTF-16 and then write UTF-8. Real UTF-16 does not match above, and has a byte order mark.
-    encoding = declared[1].decode() if declared and not declared[1].lower().startswith(b"utf") else None
-    text = _DECLARATION.sub("", read_text(file, encoding, limit=MAX_LABEL_BYTES), 1)
-    builder, parser, depth = TreeBuilder(), expat.ParserCreate(), 0
+    text = read_text(file, _declared_encoding(file), limit=MAX_LABEL_BYTES)
+    builder = TreeBuilder()
+    parser = expat.ParserCreate()
+    depth = 0
 
     def start(tag: str, attributes: object) -> None:
         nonlocal depth
-        if (depth := depth + 1) > MAX_DEPTH:
+        depth += 1
+        if depth > MAX_DEPTH:
             raise UsageError(f"{file}, line {parser.CurrentLineNumber}: nested more than {MAX_DEPTH} levels deep.")
-        builder.start(tag.rpartition(":")[2].lower(), {"line": str(parser.CurrentLineNumber)})
+        builder.start(_plain_tag(tag), {"line": str(parser.CurrentLineNumber)})
 
     def end(tag: str) -> None:
         nonlocal depth
         depth -= 1
-        builder.end(tag.rpartition(":")[2].lower())
+        builder.end(_plain_tag(tag))
 
     def refuse_entity(*declaration: object) -> None:
         raise UsageError(f"{file}, line {parser.CurrentLineNumber}: XML entities are not read. Write them out.")
 
-    parser.StartElementHandler, parser.EndElementHandler = start, end
-    parser.CharacterDataHandler, parser.EntityDeclHandler = builder.data, refuse_entity
+    parser.StartElementHandler = start
+    parser.EndElementHandler = end
+    parser.CharacterDataHandler = builder.data
+    parser.EntityDeclHandler = refuse_entity
     try:
-        parser.Parse(text, True)
+        parser.Parse(_DECLARATION.sub("", text, count=1), True)
     except expat.ExpatError as error:
         raise UsageError(f"{file}, line {error.lineno}: not valid XML ({expat.ErrorString(error.code)}).") from None
     return builder.close()
+
+
+def _plain_tag(tag: str) -> str:
+    """Without its namespace."""
+    return tag.split(":")[-1].lower()
+
+
+def _declared_encoding(file: Path) -> str | None:
+    try:
+        with file.open("rb") as raw:
+            declared = _DECLARED_ENCODING.search(raw.read(DECLARATION_BYTES))
+    except OSError:
+        return None
+    if declared is None:
+        return None
+    encoding = declared[1].decode()
+    # Tools declare UTF-16 and then write UTF-8. Real UTF-16 does not match above, and has a byte order mark.
+    return None if encoding.lower().startswith("utf") else encoding

@@ -1,189 +1,127 @@
-"""YOLO: a text file for each image, with a class and shares of the image on each line, and perhaps a data.yaml."""
+"""YOLO: a text file for each image, with a class and fractions of the image on each line."""
 
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import yaml
-
-from accel_trainer import Split, UsageError, named_split, read_text, walk
-from accel_trainer.tasks.detection.data.images import SUFFIXES
+from accel_trainer import UsageError
 from accel_trainer.tasks.detection.readers.entries import (
     MAX_CLASSES,
     Box,
     Entry,
-    Findings,
-    around,
-    class_name,
-    distinct,
-    numbers,
+    bounding_box,
+    parse_numbers,
     to_corners,
 )
-from accel_trainer.tasks.detection.readers.layout import Layout, claim, fold, follow, list_lines, parts
+from accel_trainer.tasks.detection.readers.findings import Findings
+from accel_trainer.tasks.detection.readers.label_files import LabelFiles, add_entry
+from accel_trainer.tasks.detection.readers.layout import Layout
+from accel_trainer.tasks.detection.readers.manifest import Manifest, numbered_classes, read_class_names
+from accel_trainer.tasks.detection.readers.paths import fold, read_lines
 
-MAX_YAML_BYTES = 4 * 2**20
 NAME_FILES = ("classes.txt", "labels.txt", "_classes.txt", "_darknet.labels")
 # Boxes do run past the border, but not by a whole image.
 MAX_FRACTION = 2.0
+BOX_WORDS = 5  # The class and four numbers.
+_OTHER_TEXT = re.compile(r"readme|licen[sc]e|trainval")
 
 
-@dataclass
-class Manifest:
-    """What a data.yaml says. Its `download` script is never run."""
-
-    file: Path
-    classes: list[str] | None
-    keypoints: bool
-    sources: dict[Split | None, list[Path]] = field(default_factory=dict)  # Folders of images, and lists of them.
-
-    def files(self) -> list[Path]:
-        """The images that it names, and the label files that may be theirs."""
-        folders = []
-        for source in (source for sources in self.sources.values() for source in sources):
-            if source.is_dir():
-                folders.append(source)
-            else:
-                written = dict.fromkeys("/".join(parts(line)[:-1]) for _, line in list_lines(source))
-                folders += filter(None, (_locate(folder, [source.parent, self.file.parent]) for folder in written))
-        return [file for folder in folders for place in {folder, _labels_folder(folder)} for file in walk(place)]
-
-    def images(self, layout: Layout, findings: Findings) -> dict[Split | None, list[Path]]:
-        def named(source: Path, split: Split | None) -> list[Path]:
-            if source.is_dir():
-                return [file for file in walk(source) if file.suffix.lower() in SUFFIXES]
-            return layout.listed(source, split, findings)
-
-        return {split: [i for s in sources for i in named(s, split)] for split, sources in self.sources.items()}
+class _BadLineError(Exception):
+    pass
 
 
-def read_manifest(file: Path, findings: Findings) -> Manifest | None:
-    """None if the file is some other YAML."""
-    try:
-        # Every value stays text, so that classes named `no` or `007` do too.
-        document = yaml.load(read_text(file, limit=MAX_YAML_BYTES), yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise UsageError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
-    except RecursionError:
-        raise UsageError(f"{file} is nested too deeply.") from None
-    if not isinstance(document, dict) or not {"names", "nc", "train"} & document.keys():
-        return None
-    manifest = Manifest(file, _classes(document, file), "kpt_shape" in document)
-    base = _locate(document["path"], [file.parent]) if isinstance(document.get("path"), str) else None
-    for key, value in document.items():
-        if key not in ("train", "val", "valid", "validation", "test") or value in ("", "null", "~", "None"):
-            continue
-        for written in value if isinstance(value, list) else [value]:
-            if not isinstance(written, str):
-                raise UsageError(f"{file}: `{key}` should be a path, or a list of paths.")
-            if source := _locate(written, [base or file.parent, file.parent]):
-                manifest.sources.setdefault(named_split(key), []).append(source)
-            elif key == "test":  # Exports name a test folder whether or not there is one.
-                findings.note("splits that do not exist, left out", f"{file}: test: {written}")
-            else:
-                raise UsageError(f"{file}: `{key}: {written}` does not exist. Give it relative to {file.parent}.")
-    return manifest
+class _Shape(NamedTuple):
+    class_name: str
+    coordinates: list[float]  # A box's centre and size, or a polygon's points.
 
 
-def _locate(written: str, bases: list[Path]) -> Path | None:
-    """Paths are often another machine's, or one level off as Roboflow's are, so their ends are tried too."""
-    steps = parts(written)
-    if written.startswith(("/", "~")) and (found := follow(Path("/"), parts(str(Path(written).expanduser())))):
-        return found
-    # `../train` inside the data set comes before a neighbour's folder of that name.
-    ends = [[step for step in steps if step != ".."], steps, *(steps[i:] for i in range(1, len(steps)))]
-    split = next(filter(None, map(named_split, steps[-2:])), None)
-    ends = [end for end in ends if split is None or split in map(named_split, end)]
-    return next(filter(None, (follow(base, end) for end in ends for base in bases)), None)
-
-
-def _labels_folder(images: Path) -> Path:
-    for index in reversed(range(1, len(images.parts))):
-        if fold(images.parts[index]) in ("images", "jpegimages"):
-            return follow(Path(*images.parts[:index]), ["labels", *images.parts[index + 1 :]]) or images
-    return follow(images.parent, ["labels", images.name]) or images
-
-
-def _classes(document: dict[str, Any], file: Path) -> list[str] | None:
-    names, count = document.get("names"), document.get("nc", "")
-    count = int(count) if isinstance(count, str) and re.fullmatch(r"[0-9]{1,5}", count) else None
-    if isinstance(names, str) and names and (names_file := _locate(names, [file.parent])):
-        return _read_names(names_file)
-    if not names:
-        return None if count is None else [f"class {number}" for number in range(count)]
-    by_id = dict(enumerate(names)) if isinstance(names, list) else names
-    if not isinstance(by_id, dict) or not all(
-        re.fullmatch(r"[0-9]{1,5}", str(key)) and isinstance(name, str) for key, name in by_id.items()
-    ):
-        raise UsageError(f"{file}: `names` should be a list of class names, or a mapping from 0, 1, ... to names.")
-    by_id = {int(key): class_name(name) for key, name in by_id.items()}
-    if count not in (None, len(by_id), max(by_id) + 1):
-        raise UsageError(f"{file}: `nc` is {count}, but `names` has {len(by_id)}. Make them agree.")
-    ids = range(max(by_id) + 1)
-    return distinct([by_id.get(number, "") or f"class {number}" for number in ids], ids, file)
-
-
-def _read_names(file: Path) -> list[str]:
-    lines = read_text(file, limit=MAX_YAML_BYTES).rstrip().split("\n")
-    if not all(names := [class_name(line) for line in lines]):
-        raise UsageError(
-            f"{file}, line {names.index('') + 1} is empty, so the classes' numbers are unclear. Remove it."
-        )
-    return distinct(names, range(len(names)), file)
-
-
-def read_yolo(layout: Layout, manifest: Manifest | None, findings: Findings) -> tuple[list[str], dict[Path, Entry]]:
-    """The classes, and an entry for each image that has a file."""
+def read_yolo(layout: Layout, manifest: Manifest | None, findings: Findings) -> LabelFiles:
     name_files = [file for file in layout.files if fold(file.name) in NAME_FILES or file.suffix.lower() == ".names"]
     classes = manifest.classes if manifest else None
     if classes is None and name_files:
-        classes, *others = map(_read_names, name_files)
-        if differing := [file for file, other in zip(name_files[1:], others, strict=True) if other != classes]:
-            raise UsageError(f"{name_files[0]} and {differing[0]} list different classes. Keep one of them.")
-    not_labels = {*name_files, *(file for _, file in layout.split_lists())}
+        classes = _agreed_classes(name_files)
+    keypoints = manifest is not None and manifest.keypoints
+    not_labels = set(name_files) | {split_list.file for split_list in layout.split_lists()}
 
-    labelled: dict[Path, Entry] = {}
-    for file in layout.ending(".txt"):
+    by_image: dict[Path, Entry] = {}
+    for file in layout.with_suffix(".txt"):
         if file in not_labels:
             continue
         image = layout.image_for(file)
-        if image is None and re.match(r"readme|licen[sc]e|trainval", fold(file.stem)):
+        if image is None and _OTHER_TEXT.match(fold(file.stem)):
             continue
-        if entry := claim(labelled, image, file, findings):
-            entry.fractions = True
-            _fill(entry, file, classes, bool(manifest and manifest.keypoints), findings)
+        if entry := add_entry(by_image, image, file, findings):
+            entry.normalised = True
+            _add_boxes(entry, file, classes, keypoints, findings)
+
     if classes is None:
-        ids = [int(box.name.split()[1]) for entry in labelled.values() for box in entry.boxes]
-        classes = [f"class {number}" for number in range(max(ids, default=-1) + 1)]
+        ids = {int(box.name.removeprefix("class ")) for entry in by_image.values() for box in entry.boxes}
+        classes = numbered_classes(max(ids, default=-1) + 1)
         if ids:
             findings.note("no data.yaml or classes.txt, so classes are named by number", layout.root)
-    return classes, labelled
+    return LabelFiles("YOLO text", classes, by_image)
 
 
-def _fill(entry: Entry, file: Path, classes: list[str] | None, keypoints: bool, findings: Findings) -> None:
+def _agreed_classes(name_files: list[Path]) -> list[str]:
+    names = {file: read_class_names(file) for file in name_files}
+    first = name_files[0]
+    for file in name_files:
+        if names[file] != names[first]:
+            raise UsageError(f"{first} and {file} list different classes. Keep one of them.")
+    return names[first]
+
+
+def _add_boxes(entry: Entry, file: Path, classes: list[str] | None, keypoints: bool, findings: Findings) -> None:
     try:
-        lines = list_lines(file)
+        lines = read_lines(file)
     except UsageError as error:
         entry.problems.append(str(error))
         return
-    for number, line in lines:
-        where, words = f"line {number}", line.replace(";", " ").split()
-        words = [word.rstrip(",") for word in words] if len(words) >= 5 else line.replace(",", " ").split()
+    for line in lines:
+        where = f"line {line.number}"
         try:
-            label, *values = numbers(words[:5] if keypoints else words)
-        except ValueError:
-            label, values = 0, []
-        if len(values) != 4 and (len(values) < 6 or len(values) % 2):
-            problem = f"expected `class x_centre y_centre width height` or a polygon, not {line[:60]!r}"
-        elif not label.is_integer() or not 0 <= label < (MAX_CLASSES if classes is None else len(classes)):
-            known = "" if classes is None else f" of {len(classes)} classes (0 to {len(classes) - 1})"
-            problem = f"class {words[0]} is outside the list{known}"
-        elif max(map(abs, values)) > MAX_FRACTION:
-            problem = f"{max(values, key=abs):g} looks like pixels, but YOLO boxes are fractions of the image, 0 to 1"
-        else:
-            if len(values) > 4:
-                findings.note("polygons, replaced by their boxes", entry.place(where))
-            corners = around(values) if len(values) > 4 else to_corners(values, "cxcywh")
-            entry.boxes.append(Box(f"class {label:.0f}" if classes is None else classes[int(label)], corners, where))
+            shape = _parse_line(line.text, classes, keypoints)
+        except _BadLineError as problem:
+            entry.problems.append(f"{entry.place(where)}: {problem}.")
             continue
-        entry.problems.append(f"{entry.place(where)}: {problem}.")
+        if len(shape.coordinates) == 4:
+            corners = to_corners(shape.coordinates, "cxcywh")
+        else:
+            findings.note("polygons, replaced by their boxes", entry.place(where))
+            corners = bounding_box(shape.coordinates)
+        entry.boxes.append(Box(shape.class_name, corners, where))
+
+
+def _parse_line(line: str, classes: list[str] | None, keypoints: bool) -> _Shape:
+    words = _words(line)
+    if keypoints:  # They follow the box.
+        words = words[:BOX_WORDS]
+    try:
+        numbers = parse_numbers(words)
+    except ValueError:
+        numbers = []
+
+    coordinates = numbers[1:]
+    is_polygon = len(coordinates) >= 6 and len(coordinates) % 2 == 0
+    if len(coordinates) != 4 and not is_polygon:
+        raise _BadLineError(f"expected `class x_centre y_centre width height` or a polygon, not {line[:60]!r}")
+
+    label = numbers[0]
+    limit = MAX_CLASSES if classes is None else len(classes)
+    if not label.is_integer() or not 0 <= label < limit:
+        known = "" if classes is None else f" of {limit} classes (0 to {limit - 1})"
+        raise _BadLineError(f"class {words[0]} is outside the list{known}")
+
+    largest = max(coordinates, key=abs)
+    if abs(largest) > MAX_FRACTION:
+        raise _BadLineError(f"{largest:g} looks like pixels, but YOLO boxes are fractions of the image, 0 to 1")
+    name = f"class {label:.0f}" if classes is None else classes[int(label)]
+    return _Shape(name, coordinates)
+
+
+def _words(line: str) -> list[str]:
+    """Commas separate words only if spaces and semicolons do not. Otherwise they may be decimal commas."""
+    words = line.replace(";", " ").split()
+    if len(words) >= BOX_WORDS:
+        return [word.rstrip(",") for word in words]
+    return line.replace(",", " ").split()

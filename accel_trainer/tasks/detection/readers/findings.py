@@ -1,0 +1,27 @@
+"""What was repaired or left out while the data was read."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+SHOWN_LINES = 20
+
+
+class Findings:
+    """The places, under a heading for each kind of finding."""
+
+    def __init__(self) -> None:
+        self.places: dict[str, list[str]] = defaultdict(list)
+
+    def note(self, kind: str, place: object) -> None:
+        self.places[kind].append(str(place))
+
+    def forget(self, kind: str) -> None:
+        self.places.pop(kind, None)
+
+
+def listed(lines: Sequence[str], limit: int | None = SHOWN_LINES) -> str:
+    """An indented list to follow a heading. Lines past `limit` are only counted."""
+    shown = list(lines[:limit])
+    if len(shown) < len(lines):
+        shown.append(f"and {len(lines) - len(shown):,} more")
+    return "".join(f"\n    {line}" for line in shown)

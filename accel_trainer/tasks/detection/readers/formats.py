@@ -1,0 +1,114 @@
+"""Telling which format a path holds, and handing it to that format's reader."""
+
+import os
+import re
+from pathlib import Path
+
+from accel_trainer import UsageError
+from accel_trainer.tasks.detection.config import ImagesConfig
+from accel_trainer.tasks.detection.readers import coco, tables, voc, yolo
+from accel_trainer.tasks.detection.readers.entries import Reading
+from accel_trainer.tasks.detection.readers.findings import Findings
+from accel_trainer.tasks.detection.readers.label_files import IN_NO_SPLIT, ImagesBySplit, LabelFiles, assign_splits
+from accel_trainer.tasks.detection.readers.layout import Layout, data_set_folder
+from accel_trainer.tasks.detection.readers.manifest import YAML_SUFFIXES, Manifest, find_manifest, read_manifest
+from accel_trainer.tasks.detection.readers.paths import fold
+
+_HUB_NAME = re.compile(r"[\w-]+/[\w-][\w.-]*")
+
+
+def read_path(written: str, config: ImagesConfig, findings: Findings) -> Reading:
+    path = Path(os.path.abspath(Path(written).expanduser()))  # noqa: PTH100 (resolving would leave a linked folder)
+    if not path.exists():
+        if _HUB_NAME.fullmatch(written) and not path.parent.exists():
+            return tables.read_table(written, None, config.box_format, findings)
+        raise UsageError(f"{written} does not exist. Give a folder of images and labels, or a data.yaml.")
+    reading = _read_folder(path, config, findings) if path.is_dir() else _read_file(path, config, findings)
+    _refuse_fractions_for_pixels(reading)
+    return reading
+
+
+def _refuse_fractions_for_pixels(reading: Reading) -> None:
+    in_pixels = [entry for entry in reading.entries if entry.boxes and not entry.normalised]
+    if in_pixels and all(max(box.corners) < yolo.MAX_FRACTION for entry in in_pixels for box in entry.boxes):
+        first = in_pixels[0]
+        place = first.place(first.boxes[0].where)
+        raise UsageError(f"{place}: all boxes look like fractions of the image, but {reading.kind} takes pixels.")
+
+
+def _read_folder(folder: Path, config: ImagesConfig, findings: Findings) -> Reading:
+    layout = Layout(folder)
+    if config.format in ("auto", "yolo"):
+        manifest = find_manifest(layout, findings)
+        if manifest is not None:
+            return _read_by_manifest(manifest, findings)
+    if config.format == "datasets" or (config.format == "auto" and tables.holds_table(layout)):
+        return tables.read_table(str(folder), layout, config.box_format, findings)
+    if config.format in ("auto", "coco"):
+        files = coco.annotation_files(layout)
+        if files:
+            return coco.read_coco(layout, files, findings)
+    if config.format == "coco":
+        raise UsageError(f"--data.format coco: {folder} has no JSON file with `images` and `annotations`.")
+
+    # One split of a YOLO set has its class names in the folder above.
+    above = Layout(folder.parent, folder.parent.glob("data.yaml"))
+    labels = _read_label_files(layout, find_manifest(above, Findings()), config, findings)
+    return assign_splits(layout, labels, None, findings)
+
+
+def _read_file(file: Path, config: ImagesConfig, findings: Findings) -> Reading:
+    suffix = file.suffix.lower()
+    if suffix in YAML_SUFFIXES:
+        manifest = read_manifest(file, findings)
+        if manifest is None:
+            raise UsageError(f"{file} is not a data.yaml: it has no `train` or `names`.")
+        return _read_by_manifest(manifest, findings)
+    if suffix == ".parquet":
+        return tables.read_table(str(file), Layout(file.parent, [file]), config.box_format, findings)
+    if suffix not in (".json", ".txt", ".xml"):
+        raise UsageError(f"{file} is not a data.yaml, a COCO .json, a VOC .xml, a .txt list or a Parquet file.")
+
+    layout = Layout(data_set_folder(file))
+    if suffix == ".json":
+        return coco.read_coco(layout, [file], findings)
+    if suffix == ".txt" and layout.image_for(file) is None and fold(file.name) not in yolo.NAME_FILES:
+        return _read_image_list(file, layout, config, findings)
+    # One label file stands for the whole set.
+    labels = _read_label_files(layout, find_manifest(layout, findings), config, findings)
+    return assign_splits(layout, labels, None, findings)
+
+
+def _read_image_list(file: Path, layout: Layout, config: ImagesConfig, findings: Findings) -> Reading:
+    chosen: ImagesBySplit = {None: layout.listed_images(file, None, findings)}
+    labels = _read_label_files(layout, find_manifest(layout, findings), config, findings)
+    reading = assign_splits(layout, labels, chosen, findings)
+    findings.forget(IN_NO_SPLIT)  # To leave the others out is what the user asked for.
+    return reading
+
+
+def _read_by_manifest(manifest: Manifest, findings: Findings) -> Reading:
+    layout = Layout(manifest.file.parent, manifest.files() if manifest.sources else None)
+    labels = yolo.read_yolo(layout, manifest, findings)
+    labels.kind += f", by {manifest.file.name}"
+    chosen = manifest.images(layout, findings) if manifest.sources else None
+    return assign_splits(layout, labels, chosen, findings)
+
+
+def _read_label_files(
+    layout: Layout, manifest: Manifest | None, config: ImagesConfig, findings: Findings
+) -> LabelFiles:
+    if not layout.images:
+        raise UsageError(f"{layout.root} holds no images. Give the folder that holds both images and labels.")
+    if config.format != "yolo":
+        labels = voc.read_voc(layout, config.voc_origin, findings)
+        if labels.by_image:
+            return labels
+    if config.format != "voc":
+        labels = yolo.read_yolo(layout, manifest, findings)
+        if labels.by_image:
+            return labels
+    raise UsageError(
+        f"{layout.root} has {len(layout.images):,} images, but no labels for them. Give the folder that also "
+        "holds the COCO .json, or the YOLO .txt or VOC .xml files that are named like the images."
+    )
