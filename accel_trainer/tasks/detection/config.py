@@ -19,11 +19,14 @@ from accel_trainer import (
     UsageError,
 )
 
-STRIDES = (8, 16, 32)
-SIZE_MULTIPLE = 32
-SIZES = ("pico", "nano", "small", "medium", "large")
+MODEL_SIZES = ("pico", "nano", "small", "medium", "large")
 METRICS = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "loss")
-SYNTHETIC_SIZE, DEFAULT_SIZE, MAX_SIZE = 128, 320, 4096
+
+SIZE_MULTIPLE = 32  # Of the height and the width of what a model is given.
+MIN_SIZE = 64
+MAX_SIZE = 4096
+DEFAULT_SIZE = 320
+SYNTHETIC_SIZE = 128
 
 
 @dataclass
@@ -55,7 +58,10 @@ class ImagesConfig:
 
     @property
     def pixels(self) -> int:
-        return self.size or (SYNTHETIC_SIZE if self.path is None else DEFAULT_SIZE)
+        """`size`, or its default."""
+        if self.size:
+            return self.size
+        return SYNTHETIC_SIZE if self.path is None else DEFAULT_SIZE
 
 
 @dataclass
@@ -148,17 +154,35 @@ class DetectionConfig(Config):
 
     def check(self) -> None:
         super().check()
-        name, size, metric = self.model.name, self.data.pixels, self.eval.metric.removeprefix("val/")
-        if name not in SIZES and ":" not in name:
+        self._check_model()
+        self._check_size()
+        self._check_metric()
+
+    def _check_model(self) -> None:
+        name = self.model.name
+        if name in MODEL_SIZES:
+            return
+        if ":" not in name:
             raise UsageError(
-                f"--model.name {name}: expected {', '.join(SIZES)} or module:factory. "
+                f"--model.name {name}: expected {', '.join(MODEL_SIZES)} or module:factory. "
                 "A timm model goes in --model.backbone."
             )
-        if name not in SIZES and self.model.backbone:
+        if self.model.backbone:
             raise UsageError("--model.backbone is for the built-in detector. Leave it out with your own model.")
-        if size % STRIDES[-1] or not 2 * STRIDES[-1] <= size <= MAX_SIZE:
-            raise UsageError(f"--data.size {size}: expected a multiple of 32 from 64 to {MAX_SIZE}, such as 320.")
-        if metric.partition("/")[0] not in METRICS:
+
+    def _check_size(self) -> None:
+        size = self.data.pixels
+        if size % SIZE_MULTIPLE != 0 or not MIN_SIZE <= size <= MAX_SIZE:
+            raise UsageError(
+                f"--data.size {size}: expected a multiple of {SIZE_MULTIPLE} from {MIN_SIZE} to {MAX_SIZE}, "
+                f"such as {DEFAULT_SIZE}."
+            )
+
+    def _check_metric(self) -> None:
+        metric = self.eval.metric.removeprefix("val/")
+        without_class = metric.split("/")[0]
+        if without_class not in METRICS:
             raise UsageError(f"--eval.metric {metric}: expected one of {', '.join(METRICS)}.")
-        if self.eval.mode != (better := "min" if metric == "loss" else "max"):
-            raise UsageError(f"--eval.metric {metric} needs --eval.mode {better}.")
+        mode = "min" if metric == "loss" else "max"
+        if self.eval.mode != mode:
+            raise UsageError(f"--eval.metric {metric} needs --eval.mode {mode}.")

@@ -7,70 +7,102 @@ import json
 import logging
 import warnings
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from accel_trainer import RunError, replace_file, require_extra
-from accel_trainer.tasks.detection.boxes import decode
-from accel_trainer.tasks.detection.config import STRIDES, DetectionConfig
+from accel_trainer.tasks.detection.config import SIZE_MULTIPLE, NmsConfig
 from accel_trainer.tasks.detection.data.images import GREY
+from accel_trainer.tasks.detection.model_info import ModelInfo
+from accel_trainer.tasks.detection.models.architecture import Architecture
 
 log = logging.getLogger(__name__)
 
-BOX_TOLERANCE, SCORE_TOLERANCE = 0.05, 1e-3
+BOX_TOLERANCE = 0.05  # Pixels.
+SCORE_TOLERANCE = 1e-3
 
 
 class Decoding(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+    """The model, and its decoding to boxes and scores."""
+
+    def __init__(self, model: nn.Module, architecture: Architecture[Any]) -> None:
         super().__init__()
         self.model = model
+        self.architecture = architecture
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        decoded = decode(self.model(images))
-        return decoded.boxes, decoded.class_logits.sigmoid()
+        candidates = self.architecture.decode(self.architecture.forward(self.model, images))
+        return candidates.boxes, candidates.scores
 
 
-def export(model: nn.Module, config: DetectionConfig, ids: dict[str, int], folder: Path) -> None:
+class _Difference(NamedTuple):
+    """The largest between onnxruntime's results and torch's."""
+
+    boxes: float
+    scores: float
+
+
+def export(model: nn.Module, architecture: Architecture[Any], info: ModelInfo, limits: NmsConfig, folder: Path) -> None:
     require_extra("Export to ONNX", "onnx", "onnx", "onnxscript", "onnxruntime")
-    import onnxruntime
+    network = Decoding(model, architecture).eval()
+    content = _to_onnx(network, info.image_size)
 
-    network, size, step = Decoding(model).eval(), config.data.pixels, STRIDES[-1]
-    free = {0: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC}
+    difference = _compare(content, network, info.image_size)
+    agreement = f"boxes differ from torch's by {difference.boxes:.1e} pixels and scores by {difference.scores:.1e}"
+    agrees = difference.boxes <= BOX_TOLERANCE and difference.scores <= SCORE_TOLERANCE  # NaN does not.
+    if not agrees:
+        raise RunError(f"In onnxruntime, {agreement}, which is too much. Nothing was written.")
+
+    description = json.dumps(_description(info, limits), indent=2) + "\n"
+    replace_file(folder / "model.onnx", content)
+    replace_file(folder / "model.json", description.encode())
+    log.info("Wrote %s and model.json. In onnxruntime, %s.", folder / "model.onnx", agreement)
+
+
+def _to_onnx(network: Decoding, size: int) -> bytes:
+    """For any batch size, height and width."""
+    example = torch.rand(2, 3, size, size + SIZE_MULTIPLE)
+    dynamic = torch.export.Dim.DYNAMIC
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         program = torch.onnx.export(
             network,
-            (torch.rand(2, 3, size, size + step),),
+            (example,),
             input_names=["images"],
             output_names=["boxes", "scores"],
-            dynamic_shapes=[free],
+            dynamic_shapes=[{0: dynamic, 2: dynamic, 3: dynamic}],
             dynamo=True,
         )
     assert program is not None
-    content = program.model_proto.SerializeToString()
+    return program.model_proto.SerializeToString()
+
+
+def _compare(content: bytes, network: Decoding, size: int) -> _Difference:
+    """On other shapes than the one that was traced."""
+    import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    worst = np.zeros(2)
-    for shape in ((1, 3, size, size), (3, 3, size - step, size)):
+    box_differences = []
+    score_differences = []
+    for shape in ((1, 3, size, size), (3, 3, size - SIZE_MULTIPLE, size)):
         images = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-        pairs = zip(session.run(None, {"images": images.numpy()}), network(images), strict=True)
-        worst = np.maximum(worst, [abs(theirs - ours.numpy()).max() for theirs, ours in pairs])
-    agreement = f"boxes differ from torch's by {worst[0]:.1e} pixels and scores by {worst[1]:.1e}"
-    if not (worst <= (BOX_TOLERANCE, SCORE_TOLERANCE)).all():
-        raise RunError(f"In onnxruntime, {agreement}, which is too much. Nothing was written.")
+        onnx_boxes, onnx_scores = session.run(None, {"images": images.numpy()})
+        boxes, scores = network(images)
+        box_differences.append(abs(onnx_boxes - boxes.numpy()).max())
+        score_differences.append(abs(onnx_scores - scores.numpy()).max())
+    return _Difference(float(np.max(box_differences)), float(np.max(score_differences)))
 
-    description = {
-        "classes": list(ids),
-        "category_ids": list(ids.values()),
-        "size": size,
-        "images": f"float32 (batch, 3, height, width), RGB from 0 to 1. Scale the longer side to {size}, then pad the "
-        f"right and bottom with {GREY}/255 to multiples of {step}.",
+
+def _description(info: ModelInfo, limits: NmsConfig) -> dict[str, Any]:
+    return info.as_dict() | {
+        "images": (
+            f"float32 (batch, 3, height, width), RGB from 0 to 1. Scale the longer side to {info.image_size}, "
+            f"then pad the right and bottom with {GREY}/255 to multiples of {SIZE_MULTIPLE}."
+        ),
         "boxes": "(batch, positions, 4): left, top, right and bottom in the input's pixels",
         "scores": "(batch, positions, classes), before non-maximum suppression",
-        "nms": dataclasses.asdict(config.nms),
+        "nms": dataclasses.asdict(limits),
     }
-    replace_file(folder / "model.onnx", content)
-    replace_file(folder / "model.json", (json.dumps(description, indent=2) + "\n").encode())
-    log.info("Wrote %s and model.json. In onnxruntime, %s.", folder / "model.onnx", agreement)

@@ -1,77 +1,124 @@
 """`accel-trainer predict RUN IMAGE_OR_FOLDER`."""
 
-import argparse
-import dataclasses
-import io
 import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import tyro
 from torch import nn
 
-from accel_trainer import UsageError, replace_file, walk
-from accel_trainer.tasks.detection import metrics, pictures
-from accel_trainer.tasks.detection.config import DetectionConfig
+from accel_trainer import UsageError, parse_arguments, replace_file, walk
+from accel_trainer.tasks.detection import pictures
+from accel_trainer.tasks.detection.config import NmsConfig
 from accel_trainer.tasks.detection.data.batches import LetterboxedImages
 from accel_trainer.tasks.detection.data.images import SUFFIXES, ImageCache, load, probe
 from accel_trainer.tasks.detection.data.samples import Sample
+from accel_trainer.tasks.detection.detections import Detections, DetectionsByImage, detect, results_file
+from accel_trainer.tasks.detection.drawing import encode
+from accel_trainer.tasks.detection.model_info import ModelInfo
+from accel_trainer.tasks.detection.models.architecture import Architecture
 from accel_trainer.tasks.detection.readers.findings import listed
 
 log = logging.getLogger(__name__)
 
-RESULTS = "predictions.json"
+RESULTS_FILE = "predictions.json"
+JPEG_QUALITY = 90
 
 
-def predict(model: nn.Module, config: DetectionConfig, ids: dict[str, int], argv: list[str]) -> None:
-    """`ids` has each class's category id, in the model's order."""
-    parser = argparse.ArgumentParser("accel-trainer predict RUN", description="Find objects in images.")
-    parser.add_argument("input", type=Path, help="an image, or a folder of them")
-    parser.add_argument("--to", type=Path, default=Path("detections"), help="the folder to write (default: detections)")
-    parser.add_argument("--min-score", type=float, default=pictures.MIN_SCORE, help="default: %(default)s")
-    options = parser.parse_args(argv)
-    source, folder = options.input.expanduser(), options.to.expanduser()
-    if not 0 <= options.min_score < 1:
-        raise UsageError(f"--min-score {options.min_score}: expected a number from 0 to below 1.")
-    files = _images(source, folder)
+@dataclass
+class PredictArguments:
+    """Find objects in images."""
 
-    samples: list[Sample] = []
-    problems = []
-    for name, file in files.items():
-        if (found := probe(file)).problem:
-            problems.append(f"{file} {found.problem}.")
-        else:
-            samples.append(Sample(name, file, found.width, found.height, image_id=len(samples) + 1, category_ids=ids))
+    input: tyro.conf.Positional[Path]
+    """An image, or a folder of them."""
+    to: Path = Path("detections")
+    """The folder to write."""
+    min_score: float = pictures.MIN_SCORE
+    """Lower scores are dropped."""
+
+
+class _Probed(NamedTuple):
+    samples: list[Sample]
+    problems: list[str]  # One for each file that cannot be read.
+
+
+def predict(
+    model: nn.Module, architecture: Architecture[Any], info: ModelInfo, limits: NmsConfig, argv: list[str]
+) -> None:
+    arguments = parse_arguments(PredictArguments, argv, "accel-trainer predict RUN")
+    if not 0 <= arguments.min_score < 1:
+        raise UsageError(f"--min-score {arguments.min_score}: expected a number from 0 to below 1.")
+    folder = arguments.to.expanduser()
+    files = _find_images(arguments.input.expanduser(), folder)
+    _refuse_overwriting(files, folder)
+
+    samples, problems = _probe_all(files, info)
     if samples:
-        data, classes = LetterboxedImages(samples, ImageCache(config.data.pixels, 0)), list(ids)
-        detections = metrics.detect(model, data, dataclasses.replace(config.nms, min_score=options.min_score))
-        for index, sample in enumerate(samples):
-            pixels = load(sample, max(sample.width, sample.height))
-            drawn = pictures.draw_detections(pixels, sample, detections[index], classes)
-            is_jpeg = Path(sample.name).suffix.lower() in (".jpg", ".jpeg")
-            drawn.save(content := io.BytesIO(), "JPEG" if is_jpeg else "PNG", quality=90)
-            kept_suffix = is_jpeg or sample.name.lower().endswith(".png")
-            replace_file(folder / (sample.name + ".png" * (not kept_suffix)), content.getvalue())
-        rows = list(metrics.results(samples, detections, classes))
-        replace_file(folder / RESULTS, metrics.to_json(rows))
-        log.info(
-            "%d object(s) in %d image(s): see %s and the pictures beside it.", len(rows), len(samples), folder / RESULTS
-        )
+        data = LetterboxedImages(samples, ImageCache(info.image_size, mib=0))
+        detections = detect(model, architecture, data, replace(limits, min_score=arguments.min_score))
+        _write_results(samples, detections, info.classes, folder)
     if problems:
         raise UsageError(f"{len(problems)} of {len(files)} image(s) could not be read:{listed(problems)}")
 
 
-def _images(source: Path, folder: Path) -> dict[str, Path]:
+def _find_images(source: Path, folder: Path) -> dict[str, Path]:
     """By their names in the results."""
     if not source.exists():
         raise UsageError(f"{source} does not exist. Give an image, or a folder of them.")
-    files = {source.name: source}
-    if source.is_dir():
-        earlier = folder.resolve() if (folder / RESULTS).exists() and folder.resolve() != source.resolve() else None
-        found = (f for f in walk(source) if f.suffix.lower() in SUFFIXES and earlier not in f.resolve().parents)
-        files = {file.relative_to(source).as_posix(): file for file in found}
-    if not files:
+    if not source.is_dir():
+        return {source.name: source}
+
+    images = [file for file in walk(source) if file.suffix.lower() in SUFFIXES]
+    output = folder.resolve()
+    if _holds_results(folder) and output != source.resolve():  # Earlier pictures may lie within the source.
+        images = [file for file in images if output not in file.resolve().parents]
+    if not images:
         raise UsageError(f"{source} holds no images ({', '.join(SUFFIXES)}).")
+    return {file.relative_to(source).as_posix(): file for file in images}
+
+
+def _holds_results(folder: Path) -> bool:
+    return (folder / RESULTS_FILE).exists()
+
+
+def _refuse_overwriting(files: dict[str, Path], folder: Path) -> None:
     targets = [folder / name for name in files]
-    foreign = not (folder / RESULTS).exists() and any(target.exists() for target in targets)
-    if foreign or {target.resolve() for target in targets} & {file.resolve() for file in files.values()}:
+    inputs = {file.resolve() for file in files.values()}
+    overwrites_others = not _holds_results(folder) and any(target.exists() for target in targets)
+    overwrites_inputs = any(target.resolve() in inputs for target in targets)
+    if overwrites_others or overwrites_inputs:
         raise UsageError(f"--to {folder} would overwrite images that are not earlier results. Name another folder.")
-    return files
+
+
+def _probe_all(files: dict[str, Path], info: ModelInfo) -> _Probed:
+    samples: list[Sample] = []
+    problems = []
+    for name, file in files.items():
+        image = probe(file)
+        if image.problem:
+            problems.append(f"{file} {image.problem}.")
+            continue
+        image_id = len(samples) + 1
+        samples.append(Sample(name, file, image.width, image.height, image_id=image_id, category_ids=info.category_ids))
+    return _Probed(samples, problems)
+
+
+def _write_results(samples: list[Sample], detections: DetectionsByImage, classes: list[str], folder: Path) -> None:
+    for index, sample in enumerate(samples):
+        _write_picture(sample, detections[index], classes, folder)
+    path = folder / RESULTS_FILE
+    replace_file(path, results_file(samples, detections, classes))
+    objects = sum(len(found.scores) for found in detections.values())
+    log.info("%d object(s) in %d image(s): see %s and the pictures beside it.", objects, len(samples), path)
+
+
+def _write_picture(sample: Sample, detections: Detections, classes: list[str], folder: Path) -> None:
+    """At full size. A JPEG stays one, and anything else becomes a PNG."""
+    pixels = load(sample, max(sample.width, sample.height))
+    picture = pictures.with_detections(pixels, sample, detections, classes)
+    if Path(sample.name).suffix.lower() in (".jpg", ".jpeg"):
+        replace_file(folder / sample.name, encode(picture, "JPEG", quality=JPEG_QUALITY))
+    else:
+        name = sample.name if sample.name.lower().endswith(".png") else f"{sample.name}.png"
+        replace_file(folder / name, encode(picture, "PNG"))

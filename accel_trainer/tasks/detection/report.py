@@ -1,59 +1,83 @@
 """The tables that are printed: the data before training, and the results by class after it."""
 
-import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from accel_trainer import SPLITS
-from accel_trainer.tasks.detection.data.samples import LabelledImages
-from accel_trainer.tasks.detection.readers.findings import Findings, listed
+from accel_trainer import SPLITS, text_table
+from accel_trainer.tasks.detection.data.samples import Sample
+from accel_trainer.tasks.detection.readers.findings import SHOWN_LINES, listed
+from accel_trainer.tasks.detection.readers.loading import LoadedData
 
-SHOWN_CLASSES = 100
+SHOWN_TABLE_LINES = 100
+NO_FIGURE = "-"
 
 
-def describe(source: str, data: LabelledImages, findings: Findings, brief: bool) -> str:
-    splits = [split for split in SPLITS if split in data.splits]
-    rows: dict[int, list[str]] = {label: [] for label in range(len(data.classes))}
-    totals, empty, crowds = [], [], []
-    for samples in map(data.splits.__getitem__, splits):
-        objects = [sample.labels[~sample.crowd] for sample in samples]
-        boxes, images = (
-            np.bincount(np.concatenate(labels), minlength=len(rows))
-            for labels in (objects, [np.unique(labels) for labels in objects])
-        )
-        for label, cells in rows.items():
-            cells.append(f"{images[label]:,} / {boxes[label]:,}")
-        totals.append(f"{len(samples):,} / {boxes.sum():,}")
-        empty.append(sum(not len(sample.boxes) for sample in samples))
-        crowds.append(sum(sample.crowd.sum() for sample in samples))
+@dataclass
+class _SplitCounts:
+    images: int
+    empty_images: int
+    crowd_boxes: int
+    images_by_class: NDArray[np.int64]
+    boxes_by_class: NDArray[np.int64]  # Crowds apart.
 
-    line = functools.partial(_line, data.classes)
-    table = [line("images / boxes", list(splits)), line("all", totals)]
-    table += [
-        line(label, [f"{count:,}" for count in counts])
-        for label, counts in (("without objects", empty), ("crowd boxes", crowds))
-        if any(counts)
-    ]
-    table += [line(data.classes[label], cells) for label, cells in rows.items()]
-    notes = dict(findings.places)
-    if splits[0] == "train" and (unused := [data.classes[label] for label, c in rows.items() if c[0] == "0 / 0"]):
-        notes["classes with no training boxes, which cannot be learnt"] = unused
-    return f"Data: {source}{listed(table, SHOWN_CLASSES if brief else None)}" + "".join(
-        f"\n  {kind} ({len(places):,}):{listed(places) if brief else listed(places, None)}"
-        for kind, places in notes.items()
+
+def describe_data(data: LoadedData, brief: bool) -> str:
+    """A table of the splits, and then what was repaired or left out."""
+    classes = data.images.classes
+    splits = data.images.splits
+    counts = {split: _count(splits[split], len(classes)) for split in SPLITS if split in splits}
+    table = text_table(["images / boxes", *counts], _count_rows(list(counts.values()), classes))
+
+    notes = dict(data.findings.places)
+    if "train" in counts:
+        unused = [classes[label] for label in np.flatnonzero(counts["train"].boxes_by_class == 0)]
+        if unused:
+            notes["classes with no training boxes, which cannot be learnt"] = unused
+
+    text = f"Data: {data.source}"
+    text += listed(table.splitlines(), SHOWN_TABLE_LINES if brief else None)
+    for kind, places in notes.items():
+        text += f"\n  {kind} ({len(places):,}):"
+        text += listed(places, SHOWN_LINES if brief else None)
+    return text
+
+
+def _count(samples: Sequence[Sample], class_count: int) -> _SplitCounts:
+    labels_by_image = [sample.labels[~sample.crowd] for sample in samples]
+    classes_by_image = [np.unique(labels) for labels in labels_by_image]
+    return _SplitCounts(
+        images=len(samples),
+        empty_images=sum(len(sample.boxes) == 0 for sample in samples),
+        crowd_boxes=sum(int(sample.crowd.sum()) for sample in samples),
+        images_by_class=np.bincount(np.concatenate(classes_by_image), minlength=class_count),
+        boxes_by_class=np.bincount(np.concatenate(labels_by_image), minlength=class_count),
     )
 
 
-def by_class(classes: Sequence[str], scores: Mapping[str, float]) -> str:
-    columns = [f"{split}/{name}" for split in SPLITS for name in ("ap", "ap50") if f"{split}/{name}" in scores]
-    rows = {
-        name: [f"{scores[key]:.3f}" if (key := f"{column}/{name}") in scores else "-" for column in columns]
-        for name in classes
-    }
-    lines = [_line(classes, name, cells) for name, cells in [("", columns), *rows.items()] if set(cells) != {"-"}]
-    return listed(lines, SHOWN_CLASSES)
+def _count_rows(splits: Sequence[_SplitCounts], classes: Sequence[str]) -> list[list[str]]:
+    totals = [f"{split.images:,} / {split.boxes_by_class.sum():,}" for split in splits]
+    rows = [["all", *totals]]
+    if any(split.empty_images for split in splits):
+        rows.append(["without objects", *(f"{split.empty_images:,}" for split in splits)])
+    if any(split.crowd_boxes for split in splits):
+        rows.append(["crowd boxes", *(f"{split.crowd_boxes:,}" for split in splits)])
+    for label, name in enumerate(classes):
+        cells = [f"{split.images_by_class[label]:,} / {split.boxes_by_class[label]:,}" for split in splits]
+        rows.append([name, *cells])
+    return rows
 
 
-def _line(classes: Sequence[str], label: str, cells: Sequence[str]) -> str:
-    return f"{label:<{max(16, *map(len, classes))}}" + "".join(f"{cell:>18}" for cell in cells)
+def scores_by_class(classes: Sequence[str], metrics: Mapping[str, float]) -> str:
+    """A class without any figure has no row."""
+    columns = [f"{split}/{metric}" for split in SPLITS for metric in ("ap", "ap50")]
+    columns = [column for column in columns if column in metrics]
+    rows = []
+    for name in classes:
+        scores = [metrics.get(f"{column}/{name}") for column in columns]
+        if any(score is not None for score in scores):
+            cells = [NO_FIGURE if score is None else f"{score:.3f}" for score in scores]
+            rows.append([name, *cells])
+    return listed(text_table(["", *columns], rows).splitlines(), SHOWN_TABLE_LINES)

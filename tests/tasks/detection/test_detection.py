@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from test_detection_model import reference_scores
 
-from accel_trainer.tasks.detection.config import SIZES
+from accel_trainer.tasks.detection.config import MODEL_SIZES
 from accel_trainer.tasks.detection.models.detector import Detector
 
 QUICK = "--model.name pico --data.size 96 --batch-size 4 --precision fp32 --log.every 1"
@@ -166,7 +166,7 @@ def test_a_process_with_only_background_is_harmless_and_its_false_boxes_count(ru
 @pytest.mark.parametrize(
     "model",
     [
-        *(f"--model.name {size}" for size in SIZES),
+        *(f"--model.name {size}" for size in MODEL_SIZES),
         "--model.backbone test_resnet --model.no-pretrained",
         "--model.backbone test_vit --model.no-pretrained",
         "--model.name own_models:detector",

@@ -12,14 +12,16 @@ from labelled import CLASSES, picture, scenes
 from torchvision.ops import box_iou, generalized_box_iou
 
 from accel_trainer import Draw, Progress
-from accel_trainer.tasks.detection import metrics
-from accel_trainer.tasks.detection.boxes import BINS, FIRST_BIN, SIDE_CHANNELS, decode, overlap
-from accel_trainer.tasks.detection.config import STRIDES, AugmentConfig, DetectionLossConfig
+from accel_trainer.tasks.detection.boxes import generalised_iou, iou, nms
+from accel_trainer.tasks.detection.config import AugmentConfig, DetectionLossConfig, NmsConfig
 from accel_trainer.tasks.detection.data.batches import LetterboxedImages, Targets, TrainingImages
 from accel_trainer.tasks.detection.data.images import ImageCache
 from accel_trainer.tasks.detection.data.samples import Sample
 from accel_trainer.tasks.detection.data.synthetic import Drawing
-from accel_trainer.tasks.detection.models.dense_loss import assign, detection_loss
+from accel_trainer.tasks.detection.detections import Detections, to_xywh
+from accel_trainer.tasks.detection.metrics import coco_scores
+from accel_trainer.tasks.detection.models.dense_decoding import BINS, FIRST_BIN, SIDE_CHANNELS, STRIDES, decode_maps
+from accel_trainer.tasks.detection.models.dense_loss import assign, dense_loss
 
 
 def samples():
@@ -102,17 +104,19 @@ def targets(boxes, labels, ignored=None):
 
 def plain_loss(decoded, boxes, labels, config):
     """One box and one position at a time."""
-    scores, iou, claims = decoded.class_logits[0].sigmoid(), box_iou(boxes, decoded.boxes[0]), {}
-    aligned = scores[:, labels].T.detach() ** config.alpha * (iou + 0.01) ** config.beta
+    scores = decoded.class_logits[0].sigmoid()
+    ious = box_iou(boxes, decoded.boxes[0])
+    claims = {}
+    aligned = scores[:, labels].T.detach() ** config.alpha * (ious + 0.01) ** config.beta
     for g, (left, top, right, bottom) in enumerate(boxes.tolist()):
         inside = [a for a, (x, y) in enumerate(decoded.centres.tolist()) if left < x < right and top < y < bottom]
         for a in sorted(inside, key=lambda a: -aligned[g, a])[: config.top_k]:
-            claims[a] = g if a not in claims or iou[g, a] > iou[claims[a], a] else claims[a]
+            claims[a] = g if a not in claims or ious[g, a] > ious[claims[a], a] else claims[a]
     wanted, box, dfl, count = torch.zeros_like(scores), 0, 0, 0
     for a, g in claims.items():
         own = [other for other in claims if claims[other] == g]
         weight = aligned[g, a] / aligned[g, own].max()
-        wanted[a, labels[g]] = weight * iou[g, own].max()
+        wanted[a, labels[g]] = weight * ious[g, own].max()
         box += weight * (1 - generalized_box_iou(decoded.boxes[0, a, None], boxes[g, None])[0, 0])
         reach = torch.cat([decoded.centres[a] - boxes[g, :2], boxes[g, 2:] - decoded.centres[a]]) / decoded.strides[a]
         for logs, place in zip(decoded.side_logits[0, a].log_softmax(1), (reach - FIRST_BIN).tolist(), strict=True):
@@ -129,26 +133,37 @@ def plain_loss(decoded, boxes, labels, config):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_losses_equal_a_plain_reference(seed):
     truth, config = targets([[5, 5, 70, 60], [15, 9, 77, 63], [61, 3, 95, 41]], [0, 2, 2]), DetectionLossConfig()
-    decoded = decode(random_maps(seed))
-    loss = detection_loss(decoded, truth, config)
+    decoded = decode_maps(random_maps(seed))
+    loss = dense_loss(decoded, truth, config)
     torch.testing.assert_close(
         (loss.count, loss.parts), plain_loss(decoded, truth.boxes[0], truth.labels[0], config), rtol=1e-4, atol=1e-4
     )
 
 
-def test_overlap_equals_torchvisions():
+def test_both_ious_equal_torchvisions():
     corners = torch.rand(2, 20, 2, 2, generator=torch.Generator().manual_seed(0)).sort(2).values.flatten(2) * 100
-    torch.testing.assert_close(overlap(corners[0, :, None], corners[1], True), generalized_box_iou(*corners))
+    first, second = corners
+    torch.testing.assert_close(iou(first[:, None], second), box_iou(first, second))
+    torch.testing.assert_close(generalised_iou(first[:, None], second), generalized_box_iou(first, second))
+
+
+def test_nms_suppresses_within_a_class_and_drops_low_scores_and_broken_boxes():
+    boxes = torch.tensor([[0, 0, 10, 10], [0, 0, 10, 11], [20, 20, 30, 30], [0, 0, torch.nan, 5]])
+    scores = torch.tensor([[0.9, 0.0], [0.8, 0.7], [0.1, 0.0], [1.0, 1.0]])
+    kept = nms(boxes, scores, NmsConfig(min_score=0.2))
+    assert torch.equal(kept.boxes, boxes[:2])
+    assert kept.labels.tolist() == [0, 1]
+    assert kept.scores.tolist() == pytest.approx([0.9, 0.7])
 
 
 def test_a_box_between_positions_is_still_learnt():
-    found = assign(decode(random_maps()), targets([[7, 7, 9, 9]], [1]), DetectionLossConfig())
+    found = assign(decode_maps(random_maps()), targets([[7, 7, 9, 9]], [1]), DetectionLossConfig())
     assert found.weights.max() == 1
 
 
 def test_a_crowd_is_neither_object_nor_background_for_its_class():
     maps = random_maps()
-    loss = detection_loss(decode(maps), targets([[0, 0, 48, 64]], [1], [True]), DetectionLossConfig())
+    loss = dense_loss(decode_maps(maps), targets([[0, 0, 48, 64]], [1], [True]), DetectionLossConfig())
     loss.total.backward()
     pushed = maps[0].grad[0, SIDE_CHANNELS:] != 0
     assert loss.count == 0 and not pushed[1, :, :6].any() and pushed[1, :, 6:].all() and pushed[[0, 2]].all()
@@ -186,13 +201,13 @@ def test_scores_equal_pycocotools_on_cocos_own_example():
         boxes[:, 2:] += boxes[:, :2]
         columns = zip(*((labels[a["category_id"]], bool(a["iscrowd"]), a["area"]) for a in own), strict=True)
         data.append(Sample("", None, image["width"], image["height"], boxes, *map(np.array, columns)))
-        rows = [
-            [*row["bbox"], row["score"], labels[row["category_id"]]]
-            for row in results
-            if row["image_id"] == image["id"]
-        ]
-        found[index] = np.array(rows).reshape(-1, 6)
-    scores = metrics.score(data, found, [item["name"] for item in truth["categories"]]).metrics
+        rows = [row for row in results if row["image_id"] == image["id"]]
+        found[index] = Detections(
+            xywh=np.array([row["bbox"] for row in rows]).reshape(-1, 4),
+            scores=np.array([row["score"] for row in rows]),
+            labels=np.array([labels[row["category_id"]] for row in rows], int),
+        )
+    scores = coco_scores(data, found, [item["name"] for item in truth["categories"]]).metrics
     assert scores == pytest.approx(reference_scores(truth, results), abs=1e-9)
     assert (scores["ap"], scores["ap50"]) == pytest.approx((0.5046, 0.6970), abs=1e-4)
 
@@ -201,9 +216,7 @@ def test_perfect_boxes_score_one_and_none_score_zero():
     data = samples()
     for sample in data:
         sample.areas = np.ones(2)
-    perfect = {
-        i: np.column_stack([s.boxes[:, :2], s.boxes[:, 2:] - s.boxes[:, :2], np.ones(2), s.labels])
-        for i, s in enumerate(data)
-    }
-    assert metrics.score(data, perfect, CLASSES).metrics["ap"] == pytest.approx(1)
-    assert metrics.score(data, dict.fromkeys(perfect, np.zeros((0, 6))), CLASSES).metrics["ap"] == 0
+    perfect = {index: Detections(to_xywh(sample.boxes), np.ones(2), sample.labels) for index, sample in enumerate(data)}
+    nothing = Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))
+    assert coco_scores(data, perfect, CLASSES).metrics["ap"] == pytest.approx(1)
+    assert coco_scores(data, dict.fromkeys(perfect, nothing), CLASSES).metrics["ap"] == 0

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.detection.config import STRIDES
+from accel_trainer.tasks.detection.models.dense_decoding import STRIDES
 
 # Transformers are built for one image size unless told otherwise, and each family is told in its own way.
 ANY_IMAGE_SIZE: list[dict[str, Any]] = [
@@ -15,10 +15,11 @@ ANY_IMAGE_SIZE: list[dict[str, Any]] = [
     {"strict_img_size": False},
     {},
 ]
+DEFAULT_STATISTIC = (0.5, 0.5, 0.5)  # The mean and the standard deviation, for a model that states neither.
 
 
 class TimmBackbone(nn.Module):
-    """The last features at each stride. A model with one resolution, such as a ViT, has its last three resampled."""
+    """The last features at each stride. A model with one resolution, such as a ViT, has its last one resampled."""
 
     mean: Tensor
     std: Tensor
@@ -26,46 +27,66 @@ class TimmBackbone(nn.Module):
     def __init__(self, name: str, download: bool) -> None:
         super().__init__()
         self.body = _create(name, download)
-        info = self.body.feature_info.get_dicts()  # type: ignore[union-attr,operator]
-        self._picks = [
-            min(reversed(range(len(info))), key=lambda index: abs(info[index]["reduction"] - stride))
-            for stride in STRIDES
-        ]
-        self.channels = [info[index]["num_chs"] for index in self._picks]
+        stages = self.body.feature_info.get_dicts()  # type: ignore[union-attr,operator]
+        reductions = [stage["reduction"] for stage in stages]
+        self._stage_indices = [_last_nearest(reductions, stride) for stride in STRIDES]
+        self.channels = [stages[index]["num_chs"] for index in self._stage_indices]
         self._channels_last = "NHWC" in str(getattr(self.body, "output_fmt", ""))
         settings = getattr(self.body, "pretrained_cfg", {})
-        for key in ("mean", "std"):
-            self.register_buffer(key, torch.tensor(settings.get(key, (0.5,) * 3)).view(3, 1, 1))
+        for statistic in ("mean", "std"):
+            values = torch.tensor(settings.get(statistic, DEFAULT_STATISTIC))
+            self.register_buffer(statistic, values.view(3, 1, 1))
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        features, levels = self.body((images - self.mean) / self.std), []
-        for index, stride in zip(self._picks, STRIDES, strict=True):
-            x = features[index].permute(0, 3, 1, 2) if self._channels_last else features[index]
-            shape = images.shape[2] // stride, images.shape[3] // stride
-            levels.append(x if x.shape[2:] == shape else F.interpolate(x, shape, mode="bilinear"))
+        height, width = images.shape[2:]
+        features = self.body((images - self.mean) / self.std)
+        levels = []
+        for index, stride in zip(self._stage_indices, STRIDES, strict=True):
+            level = features[index]
+            if self._channels_last:
+                level = level.permute(0, 3, 1, 2)
+            size = (height // stride, width // stride)
+            if level.shape[2:] != size:
+                level = F.interpolate(level, size, mode="bilinear")
+            levels.append(level)
         return levels
+
+
+def _last_nearest(reductions: list[int], stride: int) -> int:
+    last_first = reversed(range(len(reductions)))
+    return min(last_first, key=lambda index: abs(reductions[index] - stride))
 
 
 def _create(name: str, download: bool) -> nn.Module:
     import timm
 
-    known = name.removeprefix("timm/")
-    if not timm.is_model(known):
-        similar = timm.list_models(f"{known[:5]}*")[:5]
+    timm_name = name.removeprefix("timm/")
+    if not timm.is_model(timm_name):
+        similar = timm.list_models(f"{timm_name[:5]}*")[:5]
         hint = f" Similar names: {', '.join(similar)}." if similar else ""
         raise UsageError(f"--model.backbone {name} is not a timm model.{hint}")
-    for options in ANY_IMAGE_SIZE:
-        try:
-            timm.create_model(known, features_only=True, **options)
-            break
-        except (TypeError, AssertionError):
-            continue
-        except RuntimeError as error:
-            raise UsageError(f"--model.backbone {name} cannot be used: {error}") from None
     try:
-        return timm.create_model(known, pretrained=download, features_only=True, **options)
+        options = _options_for_any_size(timm_name)
+    except RuntimeError as error:
+        raise UsageError(f"--model.backbone {name} cannot be used: {error}") from None
+    try:
+        return timm.create_model(timm_name, pretrained=download, features_only=True, **options)
     except Exception as error:  # The hub's client has errors of its own for each cause.
+        cause = str(error).strip().splitlines()[0]
         raise UsageError(
-            f"--model.backbone {name}: its weights could not be fetched ({str(error).strip().splitlines()[0]}). "
+            f"--model.backbone {name}: its weights could not be fetched ({cause}). "
             "Check the name and the network, or add --model.no-pretrained."
         ) from None
+
+
+def _options_for_any_size(timm_name: str) -> dict[str, Any]:
+    """Found by building the model without its weights."""
+    import timm
+
+    for options in ANY_IMAGE_SIZE:
+        try:
+            timm.create_model(timm_name, features_only=True, **options)
+        except (TypeError, AssertionError):
+            continue
+        return options
+    return {}

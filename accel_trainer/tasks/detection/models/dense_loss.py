@@ -10,13 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accel_trainer import Loss
-from accel_trainer.tasks.detection.boxes import BINS, FIRST_BIN, Decoded, overlap, to_boxes
-from accel_trainer.tasks.detection.config import STRIDES, DetectionLossConfig
+from accel_trainer.tasks.detection.boxes import generalised_iou, iou
+from accel_trainer.tasks.detection.config import DetectionLossConfig
 from accel_trainer.tasks.detection.data.batches import Targets
+from accel_trainer.tasks.detection.models.dense_decoding import BINS, FIRST_BIN, STRIDES, DenseOutputs, to_boxes
 
 # A box counts as at least this wide and high when positions are looked for, so that even the smallest has some.
 MIN_EXTENT = 1.5 * STRIDES[0]
-UNFIT = -1e9
+IOU_FLOOR = 0.01  # Added before the logarithm, so that positions with no overlap are still ranked by their scores.
+NO_ALIGNMENT = -1e9  # The log alignment of a position that a box cannot have.
+NO_CLAIM = -1.0  # In place of an IoU, where a box does not ask for a position.
 
 
 class Assignment(NamedTuple):
@@ -26,53 +29,89 @@ class Assignment(NamedTuple):
     inside: Tensor  # (batch, boxes, positions)
 
 
+def dense_loss(outputs: DenseOutputs, targets: Targets, config: DetectionLossConfig) -> Loss:
+    """A sum over matched positions, by their weight.
+
+    Each box has a position of weight 1, however badly it is placed, so that rare and small objects are not starved
+    while the common ones are learnt.
+    """
+    assignment = assign(outputs, targets, config)
+    class_loss = _class_loss(outputs.class_logits, targets, assignment)
+
+    positions = assignment.positions
+    side_logits = outputs.side_logits.flatten(2).take_along_dim(positions.flatten(1)[..., None], 1)
+    side_logits = side_logits.view(*positions.shape, 4, BINS)
+    centres = outputs.centres[positions]
+    strides = outputs.strides[positions]
+    truth = targets.boxes[:, :, None]
+
+    predicted = to_boxes(side_logits, centres, strides)
+    box_loss = ((1 - generalised_iou(predicted, truth)) * assignment.weights).sum()
+
+    true_distances = torch.cat([centres - truth[..., :2], truth[..., 2:] - centres], -1) / strides
+    dfl_loss = (_distribution_focal_loss(side_logits, true_distances) * assignment.weights).sum()
+
+    total = config.box * box_loss + config.dfl * dfl_loss + config.cls * class_loss
+    parts = {"box_loss": box_loss, "dfl_loss": dfl_loss, "cls_loss": class_loss}
+    return Loss(total, assignment.weights.sum(), parts)
+
+
 @torch.no_grad()
-def assign(decoded: Decoded, targets: Targets, config: DetectionLossConfig) -> Assignment:
+def assign(outputs: DenseOutputs, targets: Targets, config: DetectionLossConfig) -> Assignment:
     """Each box takes the positions in it that already score and place it best. A contested one goes to the best fit."""
     boxes = targets.boxes[:, :, None]
-    middle, half = (boxes[..., :2] + boxes[..., 2:]) / 2, (boxes[..., 2:] - boxes[..., :2]).clamp(min=MIN_EXTENT) / 2
-    x, y = decoded.centres.unbind(1)
-    inside = ((x - middle[..., 0]).abs() < half[..., 0]) & ((y - middle[..., 1]).abs() < half[..., 1])
-    iou = overlap(boxes, decoded.boxes[:, None])
-    logs = F.logsigmoid(decoded.class_logits).mT.take_along_dim(targets.labels[..., None], 1)
+    inside = _contains(boxes, outputs.centres)
+    ious = iou(boxes, outputs.boxes[:, None])  # (batch, boxes, positions)
+
     # In logarithms, because a high power of a small IoU underflows.
-    alignment = config.alpha * logs + config.beta * (iou + 0.01).log()
-    alignment = alignment.masked_fill(~(inside & targets.real[..., None]), UNFIT)
-    alignment, positions = alignment.topk(min(config.top_k, len(x)), 2)
+    log_scores = F.logsigmoid(outputs.class_logits).mT.take_along_dim(targets.labels[..., None], 1)
+    alignment = config.alpha * log_scores + config.beta * (ious + IOU_FLOOR).log()
+    alignment = alignment.masked_fill(~(inside & targets.real[..., None]), NO_ALIGNMENT)
+    alignment, positions = alignment.topk(min(config.top_k, len(outputs.centres)), 2)
 
-    fit = torch.where(alignment > UNFIT, iou.gather(2, positions), -1.0)
-    owners = torch.full_like(iou, -1.0).scatter_(2, positions, fit).max(1, keepdim=True).indices
-    own = owners.take_along_dim(positions, 2) == torch.arange(iou.shape[1], device=iou.device)[:, None]
-    own &= fit >= 0
-    alignment = alignment.masked_fill(~own, UNFIT)
-    weights = (alignment - alignment.amax(2, keepdim=True)).exp() * own
-    return Assignment(positions, weights, weights * (fit * own).amax(2, keepdim=True), inside)
+    claims = torch.where(alignment > NO_ALIGNMENT, ious.gather(2, positions), NO_CLAIM)
+    won = _settle_claims(claims, positions, len(outputs.centres))
+    alignment = alignment.masked_fill(~won, NO_ALIGNMENT)
+    weights = (alignment - alignment.amax(2, keepdim=True)).exp() * won
+    best_iou = (claims * won).amax(2, keepdim=True)
+    return Assignment(positions, weights, weights * best_iou, inside)
 
 
-def detection_loss(decoded: Decoded, targets: Targets, config: DetectionLossConfig) -> Loss:
-    """A sum over matched positions, by their weight. Each box has a position of weight 1, however badly it is placed,
-    so that rare and small objects are not starved while the common ones are learnt."""
-    positions, weights, scores, inside = assign(decoded, targets, config)
-    logits, classes = decoded.class_logits, decoded.class_logits.shape[2]
+def _contains(boxes: Tensor, centres: Tensor) -> Tensor:
+    """From (batch, boxes, 1, 4) and (positions, 2) to (batch, boxes, positions)."""
+    middle_x, middle_y = ((boxes[..., :2] + boxes[..., 2:]) / 2).unbind(-1)
+    half_width, half_height = ((boxes[..., 2:] - boxes[..., :2]).clamp(min=MIN_EXTENT) / 2).unbind(-1)
+    x, y = centres.unbind(1)
+    return ((x - middle_x).abs() < half_width) & ((y - middle_y).abs() < half_height)
 
-    cells = (positions * classes + targets.labels[..., None]).flatten(1)
-    wanted = torch.zeros_like(logits).flatten(1).scatter_reduce_(1, cells, scores.flatten(1), "amax").view_as(logits)
-    ignored_class = (targets.labels[..., None] == torch.arange(classes, device=logits.device)) & targets.ignored[
-        ..., None
-    ]
-    counted = ((inside.mT.float() @ ignored_class.float()) == 0) | (wanted > 0)
-    class_loss = (F.binary_cross_entropy_with_logits(logits, wanted, reduction="none") * counted).sum()
 
-    sides = decoded.side_logits.flatten(2).take_along_dim(positions.flatten(1)[..., None], 1)
-    sides = sides.view(*positions.shape, 4, BINS)
-    centres, strides, truth = decoded.centres[positions], decoded.strides[positions], targets.boxes[:, :, None]
-    box_loss = ((1 - overlap(to_boxes(sides, centres, strides), truth, generalised=True)) * weights).sum()
+def _settle_claims(claims: Tensor, positions: Tensor, position_count: int) -> Tensor:
+    """Whether each box's claim, an IoU, is the highest on its position. All three are (batch, boxes, top_k)."""
+    batch, boxes, _ = claims.shape
+    by_position = claims.new_full((batch, boxes, position_count), NO_CLAIM).scatter_(2, positions, claims)
+    winners = by_position.max(1, keepdim=True).indices
+    box_indices = torch.arange(boxes, device=claims.device)[:, None]
+    return (winners.take_along_dim(positions, 2) == box_indices) & (claims >= 0)
 
+
+def _class_loss(logits: Tensor, targets: Targets, assignment: Assignment) -> Tensor:
+    """Cross-entropy at every position and class, but for those within an ignored box of that class."""
+    classes = logits.shape[2]
+    cells = (assignment.positions * classes + targets.labels[..., None]).flatten(1)
+    wanted = torch.zeros_like(logits).flatten(1)
+    wanted = wanted.scatter_reduce_(1, cells, assignment.scores.flatten(1), "amax").view_as(logits)
+
+    one_hot = targets.labels[..., None] == torch.arange(classes, device=logits.device)
+    ignored_class = one_hot & targets.ignored[..., None]  # (batch, boxes, classes)
+    counted = (assignment.inside.mT.float() @ ignored_class.float()) == 0  # (batch, positions, classes)
+    counted |= wanted > 0
+    return (F.binary_cross_entropy_with_logits(logits, wanted, reduction="none") * counted).sum()
+
+
+def _distribution_focal_loss(side_logits: Tensor, distances: Tensor) -> Tensor:
+    """The mean over the four sides, of logits (..., 4, BINS) against true distances in strides, (..., 4)."""
     # The true distance is shared between the two bins around it.
-    distances = torch.cat([centres - truth[..., :2], truth[..., 2:] - centres], -1) / strides
-    place = (distances - FIRST_BIN).clamp(0, BINS - 1)[..., None]
-    shares = (1 - (place - torch.arange(BINS, device=place.device)).abs()).clamp(min=0)
-    side_loss = (-(shares * sides.log_softmax(-1)).sum(-1).mean(-1) * weights).sum()
-
-    total = config.box * box_loss + config.dfl * side_loss + config.cls * class_loss
-    return Loss(total, weights.sum(), {"box_loss": box_loss, "dfl_loss": side_loss, "cls_loss": class_loss})
+    true_bin = (distances - FIRST_BIN).clamp(0, BINS - 1)[..., None]
+    bins = torch.arange(BINS, device=true_bin.device)
+    shares = (1 - (true_bin - bins).abs()).clamp(min=0)
+    return -(shares * side_logits.log_softmax(-1)).sum(-1).mean(-1)

@@ -1,4 +1,4 @@
-"""The built-in detector: a residual backbone, a two-way feature pyramid and an anchor-free head."""
+"""The built-in network: a residual backbone, a two-way feature pyramid and an anchor-free head."""
 
 import itertools
 import math
@@ -9,60 +9,75 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from accel_trainer.tasks.detection.boxes import BINS, SIDE_CHANNELS, bin_distances
-from accel_trainer.tasks.detection.config import STRIDES
+from accel_trainer.tasks.detection.models.dense_decoding import BINS, SIDE_CHANNELS, STRIDES, bin_distances
 
 PRIOR_SCORE = 0.01
 PRIOR_DISTANCE = 2.0  # In strides. From a flat distribution, first guesses would be far too large for small objects.
+PRIOR_SHARPNESS = 0.5  # How much a bin's first logit falls with each stride from that distance.
+OUTPUT_STD = 0.01
+RESIDUAL_GAIN = 0.3  # A residual branch's first scale.
 
 
 @dataclass(frozen=True)
-class Size:
+class Dimensions:
     widths: tuple[int, int, int, int]  # At strides 4 to 32.
     depths: tuple[int, int, int, int]  # Residual blocks at strides 4 to 32.
-    pyramid: int
+    pyramid_width: int
     head_depth: int
 
 
 DIMENSIONS = {
-    "pico": Size((16, 32, 48, 64), (0, 1, 1, 1), 32, 1),
-    "nano": Size((24, 48, 80, 112), (0, 1, 1, 1), 48, 1),
-    "small": Size((32, 64, 128, 192), (1, 2, 2, 1), 96, 2),
-    "medium": Size((64, 128, 192, 320), (1, 2, 4, 2), 128, 2),
-    "large": Size((64, 128, 256, 512), (2, 4, 6, 3), 192, 3),
+    "pico": Dimensions(widths=(16, 32, 48, 64), depths=(0, 1, 1, 1), pyramid_width=32, head_depth=1),
+    "nano": Dimensions(widths=(24, 48, 80, 112), depths=(0, 1, 1, 1), pyramid_width=48, head_depth=1),
+    "small": Dimensions(widths=(32, 64, 128, 192), depths=(1, 2, 2, 1), pyramid_width=96, head_depth=2),
+    "medium": Dimensions(widths=(64, 128, 192, 320), depths=(1, 2, 4, 2), pyramid_width=128, head_depth=2),
+    "large": Dimensions(widths=(64, 128, 256, 512), depths=(2, 4, 6, 3), pyramid_width=192, head_depth=3),
 }
 
 
-def unit(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - stride + 1) // 2, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+def conv_bn_relu(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+    padding = (kernel - stride + 1) // 2  # So that the size is divided by exactly the stride.
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, kernel, stride, padding, bias=False),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(inplace=True),
+    )
 
 
 class Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.branch = nn.Sequential(*unit(width, width), *unit(width, width)[:2])
-        nn.init.constant_(self.branch[-1].get_parameter("weight"), 0.3)
+        last_norm = nn.BatchNorm2d(width)
+        nn.init.constant_(last_norm.weight, RESIDUAL_GAIN)
+        self.branch = nn.Sequential(
+            *conv_bn_relu(width, width),
+            nn.Conv2d(width, width, 3, padding=1, bias=False),
+            last_norm,
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(x + self.branch(x))
 
 
 class Backbone(nn.Module):
-    def __init__(self, size: Size) -> None:
+    def __init__(self, dimensions: Dimensions) -> None:
         super().__init__()
-        self.channels = size.widths[-len(STRIDES) :]
+        widths = dimensions.widths
+        self.channels = widths[-len(STRIDES) :]
         # Straight to a quarter of the size: on a CPU, one layer at half size would take a fifth of the update.
-        entries = [unit(3, size.widths[0], 6, 4), *(unit(*pair, stride=2) for pair in itertools.pairwise(size.widths))]
-        self.stages = nn.ModuleList(
-            nn.Sequential(entry, *(Residual(width) for _ in range(depth)))
-            for entry, width, depth in zip(entries, size.widths, size.depths, strict=True)
-        )
+        downsamplers = [conv_bn_relu(3, widths[0], kernel=6, stride=4)]
+        downsamplers += [conv_bn_relu(inputs, outputs, stride=2) for inputs, outputs in itertools.pairwise(widths)]
+        self.stages = nn.ModuleList()
+        for downsampler, width, depth in zip(downsamplers, widths, dimensions.depths, strict=True):
+            blocks = [Residual(width) for _ in range(depth)]
+            self.stages.append(nn.Sequential(downsampler, *blocks))
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        features = [images - 0.5]
+        x = images - 0.5
+        features = []
         for stage in self.stages:
-            features.append(stage(features[-1]))
+            x = stage(x)
+            features.append(x)
         return features[-len(STRIDES) :]
 
 
@@ -71,48 +86,61 @@ class Pyramid(nn.Module):
 
     def __init__(self, channels: Sequence[int], width: int) -> None:
         super().__init__()
-        self.lateral = nn.ModuleList(unit(inputs, width, 1) for inputs in channels)
-        self.context = unit(3 * width, width, 1)
-        self.down = nn.ModuleList(unit(width, width) for _ in range(2))
-        self.reduce = nn.ModuleList(unit(width, width, stride=2) for _ in range(2))
-        self.up = nn.ModuleList(unit(width, width) for _ in range(2))
+        self.lateral = nn.ModuleList(conv_bn_relu(inputs, width, kernel=1) for inputs in channels)
+        self.context = conv_bn_relu(3 * width, width, kernel=1)
+        self.down = nn.ModuleList(conv_bn_relu(width, width) for _ in range(2))
+        self.reduce = nn.ModuleList(conv_bn_relu(width, width, stride=2) for _ in range(2))
+        self.up = nn.ModuleList(conv_bn_relu(width, width) for _ in range(2))
 
     def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
-        fine, middle, top = (lateral(x) for lateral, x in zip(self.lateral, features, strict=True))
-        pooled = F.max_pool2d(top, 5, 1, 2)
-        top = self.context(torch.cat([top, pooled, F.max_pool2d(pooled, 5, 1, 2)], 1))
+        fine = self.lateral[0](features[0])
+        middle = self.lateral[1](features[1])
+        top = self.lateral[2](features[2])
+
+        pooled = F.max_pool2d(top, kernel_size=5, stride=1, padding=2)
+        pooled_twice = F.max_pool2d(pooled, kernel_size=5, stride=1, padding=2)
+        top = self.context(torch.cat([top, pooled, pooled_twice], 1))
+
         middle = self.down[0](middle + F.interpolate(top, scale_factor=2.0))
         fine = self.down[1](fine + F.interpolate(middle, scale_factor=2.0))
+
         middle = self.up[0](middle + self.reduce[0](fine))
-        return [fine, middle, self.up[1](top + self.reduce[1](middle))]
+        top = self.up[1](top + self.reduce[1](middle))
+        return [fine, middle, top]
 
 
 class Head(nn.Module):
     def __init__(self, width: int, depth: int, classes: int) -> None:
         super().__init__()
-        self.box_tower = nn.Sequential(*(unit(width, width) for _ in range(depth)))
-        self.class_tower = nn.Sequential(*(unit(width, width) for _ in range(depth)))
+        self.box_tower = nn.Sequential(*(conv_bn_relu(width, width) for _ in range(depth)))
+        self.class_tower = nn.Sequential(*(conv_bn_relu(width, width) for _ in range(depth)))
         self.sides = nn.Conv2d(width, SIDE_CHANNELS, 1)
         self.classes = nn.Conv2d(width, classes, 1)
+
+        side_prior = -PRIOR_SHARPNESS * (bin_distances() - PRIOR_DISTANCE).abs()
         with torch.no_grad():
-            for layer in (self.sides, self.classes):
-                layer.weight.normal_(std=0.01)
-            self.sides.get_parameter("bias").view(4, BINS).copy_(-0.5 * (bin_distances() - PRIOR_DISTANCE).abs())
+            self.sides.weight.normal_(std=OUTPUT_STD)
+            self.classes.weight.normal_(std=OUTPUT_STD)
+            self.sides.get_parameter("bias").view(4, BINS).copy_(side_prior)
             self.classes.get_parameter("bias").fill_(math.log(PRIOR_SCORE / classes))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([self.sides(self.box_tower(x)), self.classes(self.class_tower(x))], 1)
+        side_logits = self.sides(self.box_tower(x))
+        class_logits = self.classes(self.class_tower(x))
+        return torch.cat([side_logits, class_logits], 1)
 
 
 class Detector(nn.Module):
     def __init__(self, name: str, classes: int, backbone: nn.Module | None = None) -> None:
         """A `backbone` gives features at the three strides, and lists their `channels`."""
         super().__init__()
-        size = DIMENSIONS[name]
-        self.backbone = backbone or Backbone(size)
-        self.pyramid = Pyramid(self.backbone.channels, size.pyramid)  # type: ignore[arg-type]
-        self.heads = nn.ModuleList(Head(size.pyramid, size.head_depth, classes) for _ in STRIDES)
+        dimensions = DIMENSIONS[name]
+        width = dimensions.pyramid_width
+        self.backbone = backbone or Backbone(dimensions)
+        self.pyramid = Pyramid(self.backbone.channels, width)  # type: ignore[arg-type]
+        self.heads = nn.ModuleList(Head(width, dimensions.head_depth, classes) for _ in STRIDES)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """RGB from 0 to 1, (batch, 3, height, width), to one map for each stride, as `boxes.decode` reads them."""
-        return [head(x) for head, x in zip(self.heads, self.pyramid(self.backbone(images)), strict=True)]
+        """RGB from 0 to 1, (batch, 3, height, width), to one map for each stride, as `decode_maps` reads them."""
+        levels = self.pyramid(self.backbone(images))
+        return [head(level) for head, level in zip(self.heads, levels, strict=True)]

@@ -1,0 +1,60 @@
+"""Scoring one split: COCO's metrics and the loss, from one forward pass."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from accel_trainer import Evaluator
+from accel_trainer.tasks.detection.config import NmsConfig
+from accel_trainer.tasks.detection.data.batches import ImageBatch, LetterboxedImages
+from accel_trainer.tasks.detection.detections import DetectionsByImage, in_original_pixels
+from accel_trainer.tasks.detection.metrics import coco_scores
+from accel_trainer.tasks.detection.models.architecture import Architecture
+
+
+class BatchLoss(NamedTuple):
+    total: float
+    weight: float
+
+
+class ProcessResults(NamedTuple):
+    detections: DetectionsByImage
+    losses: dict[int, BatchLoss]
+
+
+class DetectionEvaluator(Evaluator):
+    """After `compute`, `detections` holds those of all processes."""
+
+    def __init__(self, architecture: Architecture[Any], data: LetterboxedImages, limits: NmsConfig) -> None:
+        self.architecture = architecture
+        self.data = data
+        self.limits = limits
+        self.detections: DetectionsByImage = {}
+        self._losses: dict[int, BatchLoss] = {}  # By each batch's first image, to be summed in one order.
+
+    def update(self, model: nn.Module, batch: list[ImageBatch]) -> None:
+        for images in batch:
+            outputs = self.architecture.forward(model, images.inputs())
+            loss = self.architecture.loss(outputs, images.targets)
+            self._losses[int(images.indices[0])] = BatchLoss(float(loss.total), float(loss.count))
+            picked = self.architecture.pick(outputs, self.limits)
+            self.detections |= in_original_pixels(picked, images, self.data)
+
+    def state(self) -> ProcessResults:
+        return ProcessResults(self.detections, self._losses)
+
+    def compute(self, states: Sequence[ProcessResults]) -> dict[str, float]:
+        for state in states:
+            self.detections |= state.detections
+            self._losses |= state.losses
+        scores = coco_scores(self.data.samples, self.detections, self.architecture.classes)
+        return scores.metrics | {"loss": self._mean_loss()}
+
+    def _mean_loss(self) -> float:
+        total = 0.0
+        weight = 0.0
+        for first_image in sorted(self._losses):
+            total += self._losses[first_image].total
+            weight += self._losses[first_image].weight
+        return total / (weight or 1)

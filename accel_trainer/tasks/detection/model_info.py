@@ -1,0 +1,34 @@
+"""What must be known of a detector, beside its weights, to use it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from accel_trainer import UsageError, read_json
+
+CLASSES_FILE = "classes.json"
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    category_ids: dict[str, int]  # The model's classes in order, each with its id in the data's own files.
+    image_size: int  # Pixels along the longer side.
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.category_ids)
+
+    @classmethod
+    def read(cls, folder: Path) -> "ModelInfo":
+        match read_json(folder / CLASSES_FILE):
+            case {"classes": list(names), "category_ids": list(ids), "size": int(size)}:
+                return cls(dict(zip(names, ids, strict=True)), size)
+            case _:
+                raise UsageError(f"{folder / CLASSES_FILE} is not a detector's list of classes.")
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"classes": self.classes, "category_ids": list(self.category_ids.values()), "size": self.image_size}
+
+    def files(self) -> dict[str, bytes]:
+        return {CLASSES_FILE: json.dumps(self.as_dict(), indent=2).encode()}

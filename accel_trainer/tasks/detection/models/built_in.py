@@ -1,0 +1,72 @@
+"""The built-in detector, on its own backbone or on one from timm."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from accel_trainer import ParameterGroup
+from accel_trainer.tasks.detection.models.architecture import Weights
+from accel_trainer.tasks.detection.models.backbones import TimmBackbone
+from accel_trainer.tasks.detection.models.dense import DenseArchitecture
+from accel_trainer.tasks.detection.models.detector import Detector, Head
+
+
+class BuiltInArchitecture(DenseArchitecture):
+    @property
+    def pretrained(self) -> bool:
+        return self.config.model.backbone is not None and self.config.model.pretrained
+
+    def build(self, weights_follow: bool) -> nn.Module:
+        config = self.config.model
+        if config.backbone is None:
+            model = Detector(config.name, len(self.classes))
+        else:
+            backbone = TimmBackbone(config.backbone, download=self.pretrained and not weights_follow)
+            frozen = self.pretrained and config.backbone_lr == 0
+            backbone.requires_grad_(not frozen)
+            model = Detector(config.name, len(self.classes), backbone)
+            self.check_maps(model, f"--model.backbone {config.backbone}")
+        return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def adapt_weights(self, model: nn.Module, weights: Weights, stored_classes: list[str]) -> Weights:
+        return keep_shared_classes(model, weights, stored_classes, self.classes)
+
+    def parameter_groups(self, model: nn.Module, groups: list[ParameterGroup]) -> list[ParameterGroup]:
+        groups = with_output_layers_not_hidden(model, groups)
+        if not self.pretrained:
+            return groups
+        in_backbone = set(model.get_submodule("backbone").parameters())
+        new_groups = []
+        pretrained_groups = []
+        for group in groups:
+            new = [parameter for parameter in group.parameters if parameter not in in_backbone]
+            pretrained = [parameter for parameter in group.parameters if parameter in in_backbone]
+            new_groups.append(replace(group, parameters=new))
+            # Pretrained weights are left to AdamW, whose steps are gentler and, for large filters, far cheaper.
+            pretrained_groups.append(ParameterGroup(pretrained, group.decay, lr_scale=self.config.model.backbone_lr))
+        return new_groups + pretrained_groups
+
+
+def keep_shared_classes(model: nn.Module, weights: Weights, stored_classes: list[str], classes: list[str]) -> Weights:
+    """A class that both lists have keeps its row in the heads, found by name. The others start afresh."""
+    stored_rows = {name: row for row, name in enumerate(stored_classes)}
+    adapted = dict(weights)
+    for key, fresh in model.state_dict().items():
+        if ".classes." not in key or key not in weights or weights[key].shape[1:] != fresh.shape[1:]:
+            continue
+        adapted[key] = fresh.clone()
+        for row, name in enumerate(classes):
+            if name in stored_rows:
+                adapted[key][row] = weights[key][stored_rows[name]]
+    return adapted
+
+
+def with_output_layers_not_hidden(model: nn.Module, groups: list[ParameterGroup]) -> list[ParameterGroup]:
+    """The default groups take only a model's very last layer for an output, but each head has two."""
+    hidden, other, vectors = groups
+    heads = [module for module in model.modules() if isinstance(module, Head)]
+    output_weights = {layer.weight for head in heads for layer in (head.sides, head.classes)}
+    staying = [parameter for parameter in hidden.parameters if parameter not in output_weights]
+    moving = [parameter for parameter in hidden.parameters if parameter in output_weights]
+    return [replace(hidden, parameters=staying), replace(other, parameters=other.parameters + moving), vectors]
