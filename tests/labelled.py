@@ -12,20 +12,24 @@ COLOURS = {"blue": (0, 0, 255), "green": (0, 255, 0), "red": (255, 0, 0)}
 
 def scenes(count=6, seed=0):
     """By name: the size, and rows of (class, left, top, right, bottom) that do not overlap."""
-    random, found = np.random.RandomState(seed), {}
+    random = np.random.RandomState(seed)
+    found = {}
     for number in range(count):
         width, height = (96, 64) if number % 3 else (64, 80)
         objects = []
         for column in range(2):
-            left, top = 3 + column * width // 2 + random.randint(6), 3 + random.randint(20)
-            right, bottom = left + random.randint(12, 22), top + random.randint(14, 36)
+            left = 3 + column * width // 2 + random.randint(6)
+            top = 3 + random.randint(20)
+            right = left + random.randint(12, 22)
+            bottom = top + random.randint(14, 36)
             objects.append((CLASSES[(number + column) % 3], left, top, right, bottom))
         found[f"shot.{seed}.{number}"] = (width, height), objects
     return found
 
 
 def picture(size, objects):
-    pixels = np.zeros((size[1], size[0], 3), np.uint8)
+    width, height = size
+    pixels = np.zeros((height, width, 3), np.uint8)
     for name, left, top, right, bottom in objects:
         pixels[top:bottom, left:right] = COLOURS[name]
     return Image.fromarray(pixels)
@@ -45,11 +49,12 @@ def images(folder, data, suffix=".png"):
 
 def yolo(folder, data):
     for name, ((width, height), objects) in data.items():
-        rows = (
-            (CLASSES.index(label), (a + c) / 2 / width, (b + d) / 2 / height, (c - a) / width, (d - b) / height)
-            for label, a, b, c, d in objects
-        )
-        write(Path(folder, name + ".txt"), "".join(" ".join(map(str, row)) + "\n" for row in rows))
+        lines = []
+        for label, left, top, right, bottom in objects:
+            x = (left + right) / 2 / width
+            y = (top + bottom) / 2 / height
+            lines.append(f"{CLASSES.index(label)} {x} {y} {(right - left) / width} {(bottom - top) / height}\n")
+        write(Path(folder, name + ".txt"), "".join(lines))
 
 
 def voc(folder, data, first=1):
@@ -58,8 +63,8 @@ def voc(folder, data, first=1):
             "<annotation>",
             f"<filename>old.png</filename><size><width>{width}</width><height>{height}</height></size>",
         ]
-        for label, a, b, c, d in objects:
-            box = f"<xmin>{a + first}</xmin><ymin>{b + first}</ymin><xmax>{c}</xmax><ymax>{d}</ymax>"
+        for label, left, top, right, bottom in objects:
+            box = f"<xmin>{left + first}</xmin><ymin>{top + first}</ymin><xmax>{right}</xmax><ymax>{bottom}</ymax>"
             lines.append(f"<object><name>{label}</name><bndbox>{box}</bndbox></object>")
         write(Path(folder, name + ".xml"), "\n".join([*lines, "</annotation>"]))
 
@@ -72,9 +77,15 @@ def coco(path, data, ids=(0, 7, 90), edit=None):
     }
     for number, (name, ((width, height), objects)) in enumerate(data.items()):
         document["images"].append({"id": 10 * number, "file_name": name + ".png", "width": width, "height": height})
-        for label, a, b, c, d in objects:
-            row = {"image_id": 10 * number, "category_id": ids[CLASSES.index(label)], "bbox": [a, b, c - a, d - b]}
-            document["annotations"].append(row | {"id": len(document["annotations"]), "iscrowd": 0})
+        for label, left, top, right, bottom in objects:
+            annotation = {
+                "image_id": 10 * number,
+                "category_id": ids[CLASSES.index(label)],
+                "bbox": [left, top, right - left, bottom - top],
+                "id": len(document["annotations"]),
+                "iscrowd": 0,
+            }
+            document["annotations"].append(annotation)
     if edit:
         edit(document)
     return write(path, json.dumps(document))

@@ -1,12 +1,18 @@
 import json
 import math
+import os
 import shutil
+import subprocess
+import sys
+from http import HTTPStatus
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from harness import assert_same_run, assert_same_tensors, checkpoint, cli, series, summary, weights
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from labelled import CLASSES, coco, coco_set, images, scenes, voc, write
 from PIL import Image
 from safetensors.torch import load_file
@@ -16,6 +22,7 @@ from accel_trainer.tasks.detection.config import MODEL_SIZES
 from accel_trainer.tasks.detection.models.detector import Detector
 
 QUICK = "--model.name pico --data.size 96 --batch-size 4 --precision fp32 --log.every 1"
+REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.TOO_MANY_REQUESTS)
 
 
 def detection(out, *flags, **options):
@@ -96,6 +103,19 @@ def test_predict_draws_and_lists_boxes_in_original_pixels(trained):
     before = Path("in/deep/a.b.jpg").read_bytes()
     cli("predict", trained[0], "in/deep/a.b.jpg --to in/deep", ok=False).refused("overwrite")
     assert Path("in/deep/a.b.jpg").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("", ["An image, or a folder"]),
+        (". --min-score high", ["--min-score"]),
+        (". --min-score 1", ["below 1"]),
+        (". --x", ["--x"]),
+    ],
+)
+def test_mistakes_in_predicts_arguments_are_explained(trained, arguments, words):
+    cli("predict", trained[0], arguments, ok=False).refused(*words)
 
 
 def test_exported_onnx_finds_what_the_run_found(trained):
@@ -182,18 +202,30 @@ def test_every_model_takes_a_real_update(run, model):
     assert np.mean(changed) > 0.9 and (summary(run)["parameters"] >= 20e6) == model.endswith("large")
 
 
-def test_a_pretrained_backbone_starts_from_its_weights_and_then_needs_no_network(run):
-    import timm
-
+def weights_from_the_hub(repository):
+    """Skips the test if the hub cannot be reached or refuses. Any other error, such as a missing file, fails it."""
     try:
-        pretrained = timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict()
-    except Exception:
-        pytest.skip("timm/resnet18.a1_in1k cannot be downloaded")
+        return load_file(hf_hub_download(repository, "model.safetensors"))
+    except LocalEntryNotFoundError as error:  # The client's word for: no answer from the hub, and no cached copy.
+        pytest.skip(f"the hub cannot be reached: {error}")
+    except HfHubHTTPError as error:
+        if error.response.status_code not in REFUSALS:
+            raise
+        pytest.skip(f"the hub refuses {repository}: {error}")
+
+
+def test_a_pretrained_backbone_starts_from_its_weights_and_then_needs_no_network(run):
+    pretrained = weights_from_the_hub("timm/resnet18.a1_in1k")
     flags = "--model.backbone timm/resnet18.a1_in1k --data.size 64 --duration 1 --checkpoint.keep all"
     detection(run, "--data.path", coco_set("set", [("train", 4)]), flags)
     start = load_file(checkpoint(run, 0) / "model.safetensors")
     assert torch.equal(start["backbone.body.layer4.1.conv2.weight"], pretrained["layer4.1.conv2.weight"])
-    cli("evaluate", run, env={"HF_HUB_OFFLINE": "1", "HF_HOME": "empty"})
+
+    # A new interpreter, since the hub's client reads these as it is imported, and the harness's forks have it already.
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(Path("empty").absolute())}
+    command = [sys.executable, "-m", "accel_trainer", "evaluate", run]
+    result = subprocess.run(command, env=offline, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
 
 
 def test_without_data_it_trains_on_synthetic_shapes(run):

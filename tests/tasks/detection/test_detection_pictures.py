@@ -1,0 +1,55 @@
+import io
+
+import numpy as np
+import pytest
+import torch
+from labelled import picture
+from PIL import Image
+
+from accel_trainer.tasks.detection import drawing, pictures
+from accel_trainer.tasks.detection.data.samples import Sample
+from accel_trainer.tasks.detection.data.synthetic import Drawing
+from accel_trainer.tasks.detection.detections import Detections
+
+LIGHT_GREY = [211, 211, 211]
+
+
+def labelled(box, text):
+    """One box on a black image of 100 by 100."""
+    black = torch.zeros(3, 100, 100, dtype=torch.uint8)
+    return drawing.draw_boxes(black, np.array([box], float), np.array([0]), [text])
+
+
+def test_a_label_stands_above_its_box_and_hides_nothing_in_it():
+    image = labelled([40, 40, 52, 52], "platelet")
+    assert image[:, :40].any()
+    assert not image[:, 42:51, 42:51].any()
+
+
+def test_a_label_in_a_corner_stays_within_the_image():
+    def bright_pixels(box):
+        return int((labelled(box, "platelet")[2] > 150).sum())
+
+    assert bright_pixels([90, 0, 99, 9]) == bright_pixels([20, 40, 29, 49]) > 0
+
+
+@pytest.mark.parametrize("letters", ["жщ", "λψ", "אש"])
+def test_labels_may_be_in_other_alphabets(letters):
+    """A font draws all letters that it lacks as the same box."""
+    first, second = (labelled([40, 40, 60, 60], letter) for letter in letters)
+    assert not torch.equal(first, second)
+
+
+def test_the_sheet_has_headings_and_shows_a_crowd_thin_and_grey():
+    content = io.BytesIO()
+    picture((320, 200), []).save(content, "PNG")
+    box = np.array([[50.0, 50, 150, 150]])
+    sample = Sample("crowd", Drawing(content.getvalue()), 320, 200, box, np.array([0]), crowd=np.array([True]))
+    nothing = Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))
+    sheet = np.asarray(Image.open(io.BytesIO(pictures.beside_truth([sample], {0: nothing}, ["person"]))))
+
+    left_heading, right_heading = np.hsplit(sheet[: drawing.HEADING_HEIGHT], 2)
+    assert 0 < (left_heading < 128).sum() < (right_heading < 128).sum()
+    truth = sheet[drawing.HEADING_HEIGHT + drawing.SHEET_GAP :, drawing.SHEET_GAP :][:200, :320]
+    drawn = truth[truth.any(axis=2)]
+    assert drawn.tolist() == [LIGHT_GREY] * 400
