@@ -1,0 +1,121 @@
+"""From the --data flags to checked samples in their splits."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from accel_trainer import SPLITS, Split, UsageError
+from accel_trainer.tasks.detection.config import ImagesConfig
+from accel_trainer.tasks.detection.data import synthetic
+from accel_trainer.tasks.detection.data.samples import LabelledImages, Sample
+from accel_trainer.tasks.detection.readers.entries import Entry, Reading
+from accel_trainer.tasks.detection.readers.findings import Findings, listed
+from accel_trainer.tasks.detection.readers.formats import read_path
+from accel_trainer.tasks.detection.readers.repair import probe_all, to_sample
+from accel_trainer.tasks.detection.readers.splitting import hold_out, note_shared_images
+from accel_trainer.tasks.detection.readers.tables import Row
+
+SHOWN_REASONS = 3
+
+
+@dataclass
+class LoadedData:
+    source: str  # Where it came from and in which format, in words.
+    images: LabelledImages
+    findings: Findings
+
+
+def read_images(config: ImagesConfig, classes: list[str] | None = None, all_as_val: bool = False) -> LoadedData:
+    """`classes` are a trained model's. With `all_as_val`, all that is at `config.path` is one split to score."""
+    findings = Findings()
+    if config.path is None:
+        return LoadedData("synthetic shapes, since no --data.path was given", synthetic.shapes(), findings)
+
+    reading = read_path(config.path, config, findings)
+    if all_as_val:
+        for entry in reading.entries:
+            entry.split = "val"
+    else:
+        _settle_splits(reading.entries, findings)
+        if config.val_path is not None:
+            _replace_split(reading, "val", read_path(config.val_path, config, findings))
+        if config.test_path is not None:
+            _replace_split(reading, "test", read_path(config.test_path, config, findings))
+
+    classes = classes or list(dict.fromkeys(reading.classes))
+    entries = sorted((entry for entry in reading.entries if entry.split), key=_sort_key)
+    images = LabelledImages(classes, _to_samples(entries, classes, reading.first_id, findings))
+    _report_problems(entries, config.skip_bad, findings)
+    source = f"{config.path} ({reading.kind})"
+    _require_boxes(images, "val" if all_as_val else "train", source, findings)
+
+    if "val" not in images.splits and config.val_fraction:
+        hold_out(images, config, findings)
+    note_shared_images(images, findings)
+    return LoadedData(source, images, findings)
+
+
+def _settle_splits(entries: list[Entry], findings: Findings) -> None:
+    """An entry that still has no split afterwards is left out."""
+    splits = {entry.split for entry in entries}
+    for entry in entries:
+        if len(splits) == 1:  # Whatever its folder is called, it is what the user asked to use.
+            entry.split = "train"
+        elif entry.split is None and "train" in splits:
+            findings.note("labelled images outside the split folders, left out", entry.source)
+        elif entry.split is None:
+            entry.split = "train"
+
+
+def _replace_split(reading: Reading, split: Split, other: Reading) -> None:
+    """With the same split of `other`, or with all of it if it has no such split."""
+    replacement = [entry for entry in other.entries if entry.split == split] or other.entries
+    for entry in replacement:
+        entry.split = split
+    reading.entries = [entry for entry in reading.entries if entry.split != split] + replacement
+    reading.classes = list(dict.fromkeys(reading.classes + other.classes))
+
+
+def _sort_key(entry: Entry) -> tuple[int, str]:
+    """By id, as COCO's evaluator breaks ties between scores; otherwise by name."""
+    if isinstance(entry.image_id, int):
+        return entry.image_id, ""
+    if isinstance(entry.source, Row):
+        return entry.source.index, ""
+    return 0, f"{entry.image_id or entry.name}\0{entry.source}"
+
+
+def _to_samples(
+    entries: list[Entry], classes: list[str], first_id: int, findings: Findings
+) -> dict[Split, list[Sample]]:
+    """Entries with problems are passed over."""
+    labels = {name: label for label, name in enumerate(classes)}
+    default_ids = {name: first_id + label for name, label in labels.items()}
+    by_split: dict[Split | None, list[Sample]] = defaultdict(list)
+    for entry, probe in zip(entries, probe_all(entries), strict=True):
+        sample = to_sample(entry, probe, labels, findings)
+        if sample is None:
+            continue
+        samples = by_split[entry.split]
+        sample.image_id = len(samples) + 1 if entry.image_id is None else entry.image_id
+        sample.category_ids = entry.category_ids or default_ids
+        samples.append(sample)
+    return {split: by_split[split] for split in SPLITS if by_split[split]}
+
+
+def _report_problems(entries: list[Entry], skip_bad: bool, findings: Findings) -> None:
+    problems = list(dict.fromkeys(problem for entry in entries for problem in entry.problems))
+    if problems and not skip_bad:
+        raise UsageError(
+            f"{len(problems):,} problem(s) in the data:{listed(problems)}\n"
+            "Mend them, or add --data.skip-bad to leave those images out."
+        )
+    for problem in problems:
+        findings.note("bad images or labels, left out by --data.skip-bad", problem)
+
+
+def _require_boxes(images: LabelledImages, split: Split, source: str, findings: Findings) -> None:
+    if any(len(sample.boxes) for sample in images.splits.get(split, ())):
+        return
+    wanted = "training boxes" if split == "train" else "boxes"
+    reasons = "".join(f"\n  {kind}:{listed(places, SHOWN_REASONS)}" for kind, places in findings.places.items())
+    raise UsageError(f"{source} has no {wanted}.{reasons}")
