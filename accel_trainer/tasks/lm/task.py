@@ -37,7 +37,7 @@ from accel_trainer.tasks.lm.models import own_model
 from accel_trainer.tasks.lm.models.decoder import Decoder, ShortConvolution
 from accel_trainer.tasks.lm.models.flops import Flops
 from accel_trainer.tasks.lm.models.pretrained import TransformersModel
-from accel_trainer.tasks.lm.objectives.metrics import TextEvaluator
+from accel_trainer.tasks.lm.objectives.next_token import TextEvaluator
 from accel_trainer.tasks.lm.prompts import Prompter
 from accel_trainer.tasks.lm.tokenizers.subwords import load_tokenizer
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
