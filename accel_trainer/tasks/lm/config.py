@@ -18,6 +18,11 @@ from accel_trainer import (
     UsageError,
 )
 
+ModelKind = Literal["decoder", "own", "transformers"]
+
+METRICS = ("loss", "perplexity", "bits_per_byte")
+BPE_BASE_TOKENS = 257  # The bytes and the end marker.
+
 
 @dataclass
 class TextConfig:
@@ -102,21 +107,27 @@ class DecoderConfig:
             self.name = _anchored(self.name)
 
     @property
-    def kind(self) -> Literal["decoder", "own", "transformers"]:
-        return "decoder" if self.name == "decoder" else "own" if ":" in self.name else "transformers"
+    def kind(self) -> ModelKind:
+        if self.name == "decoder":
+            return "decoder"
+        return "own" if ":" in self.name else "transformers"
 
     @property
     def has_weights(self) -> bool:
         """Whether training starts from pretrained weights. A folder may hold a config alone."""
+        if self.kind != "transformers" or not self.pretrained:
+            return False
         folder = Path(self.name)
-        stored = not folder.exists() or any(folder.glob("*.safetensors*")) or any(folder.glob("*.bin*"))
-        return self.kind == "transformers" and self.pretrained and stored
+        is_on_the_hub = not folder.exists()
+        return is_on_the_hub or any(folder.glob("*.safetensors*")) or any(folder.glob("*.bin*"))
 
 
 def _anchored(name: str) -> str:
     """A local folder by its absolute path, so that a stored run finds it from anywhere; a hub name as it is."""
     path = os.path.expanduser(name)  # noqa: PTH111 (Path raises for an unknown user)
-    return str(Path(path).absolute()) if name and os.path.lexists(path) else name
+    if name and os.path.lexists(path):
+        return str(Path(path).absolute())
+    return name
 
 
 @dataclass
@@ -155,26 +166,38 @@ class LanguageModelConfig(Config):
         if not self.model.has_weights:
             return {}
         gentle = {"optim.name": "adamw", "optim.betas": (0.9, 0.999), "schedule.warmup": "3%", "batch_size": 8}
-        return gentle if self.data.stream else gentle | {"duration": "1ep"}
+        if self.data.stream:  # It has no epochs.
+            return gentle
+        return gentle | {"duration": "1ep"}
 
     def check(self) -> None:
         super().check()
-        model, data = self.model, self.data
+        self._check_model()
+        if self.eval.metric.removeprefix("val/") not in METRICS:
+            raise UsageError(f"--eval.metric {self.eval.metric}: expected loss, perplexity or bits_per_byte.")
+        self._check_data()
+
+    def _check_model(self) -> None:
+        model = self.model
         if model.kind == "decoder" and model.width % (2 * model.heads):
             raise UsageError(f"--model.width {model.width} must be a multiple of twice --model.heads {model.heads}.")
         if model.lora_rank and not model.has_weights:
             raise UsageError("--model.lora-rank adapts a pretrained transformers model. Name one with --model.name.")
         if model.kind == "own" and self.activation_checkpointing:
             raise UsageError("--activation-checkpointing cannot reach into your own model. Use torch's, inside it.")
-        if self.eval.metric.removeprefix("val/") not in ("loss", "perplexity", "bits_per_byte"):
-            raise UsageError(f"--eval.metric {self.eval.metric}: expected loss, perplexity or bits_per_byte.")
+
+    def _check_data(self) -> None:
+        data = self.data
         if (data.prompt_field is None) != (data.response_field is None):
             raise UsageError("--data.prompt-field and --data.response-field go together; give both or neither.")
-        if sum(name is not None for name in (data.text_field, data.prompt_field, data.messages_field)) > 1:
+        named = [name for name in (data.text_field, data.prompt_field, data.messages_field) if name is not None]
+        if len(named) > 1:
             raise UsageError("Give just one of --data.text-field, --data.prompt-field and --data.messages-field.")
         if data.stream and data.tokenizer == "char":
             raise UsageError(
                 "--data.tokenizer char needs a pass over all the data. With --data.stream, use byte or bpe."
             )
-        if data.tokenizer == "bpe" and data.vocab_size <= 257:
-            raise UsageError(f"--data.vocab-size {data.vocab_size}: the bytes and the end marker alone take 257.")
+        if data.tokenizer == "bpe" and data.vocab_size <= BPE_BASE_TOKENS:
+            raise UsageError(
+                f"--data.vocab-size {data.vocab_size}: the bytes and the end marker alone take {BPE_BASE_TOKENS}."
+            )
