@@ -77,7 +77,7 @@ def test_an_adapted_head_falls_back_to_plain_logits():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (torch.bfloat16, 3e-2), (torch.float16, 3e-3)])
-@pytest.mark.parametrize("squash", [head.Squash(), head.Squash(0.5, 3.0)])
+@pytest.mark.parametrize("squash", [head.LogitSoftcap(), head.LogitSoftcap(0.5, 3.0)])
 def test_the_chunked_loss_equals_torchs_under_autocast_and_loss_scaling(monkeypatch, dtype, tolerance, squash):
     monkeypatch.setattr(head, "CPU_LOGITS", 1)  # Chunks of 256 rows, and a last one that is not full.
     torch.manual_seed(0)

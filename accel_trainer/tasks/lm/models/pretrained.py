@@ -15,7 +15,7 @@ from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import IGNORED
 from accel_trainer.tasks.lm.hub import loading
 from accel_trainer.tasks.lm.models import probes
-from accel_trainer.tasks.lm.models.head import Squash, mean_cross_entropy
+from accel_trainer.tasks.lm.models.head import LogitSoftcap, mean_cross_entropy
 from accel_trainer.tasks.lm.models.lora import Adapters
 from accel_trainer.tasks.lm.tokenizers.subwords import as_subwords
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
@@ -127,7 +127,7 @@ class TransformersModel:
         log.info("Wrote %s, for AutoModelForCausalLM.from_pretrained.", folder)
 
 
-def _accept_targets(model: Any, squash: Squash | None, routed: bool) -> None:
+def _accept_targets(model: Any, squash: LogitSoftcap | None, routed: bool) -> None:
     """Let the model also be called with a batch's `targets`, for its mean `loss` and any `router_loss`.
 
     The loss is part of the forward pass, because that is what DDP watches and where FSDP has the weights whole.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from accel_trainer.tasks.lm.models.head import Squash
+from accel_trainer.tasks.lm.models.head import LogitSoftcap
 
 SMALL, HUGE = 2.0**-10, 2.0**20
 
@@ -14,7 +14,7 @@ def _tokens(model: nn.Module, count: int, first: int = 1) -> Tensor:
 
 
 @torch.no_grad()
-def squash_of(model: nn.Module) -> Squash | None:
+def squash_of(model: nn.Module) -> LogitSoftcap | None:
     """How the logits follow from the output layer's result, or None if that is not a way that the fused loss knows."""
     head = model.get_output_embeddings()  # type: ignore[operator]
     if type(head) is not nn.Linear:
@@ -29,7 +29,7 @@ def squash_of(model: nn.Module) -> Squash | None:
     except (RuntimeError, IndexError, ValueError):
         return None
     scale, top = float(logits[0, 0, 0]) / SMALL, float(logits[0, 0, 1])
-    squash = Squash(1.0 if abs(scale - 1) < 1e-6 else scale, top if top < 0.5 * scale * HUGE else None)
+    squash = LogitSoftcap(1.0 if abs(scale - 1) < 1e-6 else scale, top if top < 0.5 * scale * HUGE else None)
     return squash if logits.shape == given.shape and torch.allclose(logits, squash(given), 1e-5, 1e-5) else None
 
 
