@@ -6,6 +6,9 @@ import gzip
 import io
 import json
 import lzma
+import sys
+import zipfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +21,14 @@ from tiny_models import write_rows
 
 from accel_trainer import Draw, Progress, UsageError, parse
 from accel_trainer.tasks.lm.config import LanguageModelConfig
-from accel_trainer.tasks.lm.data import rows
+from accel_trainer.tasks.lm.data.files import read_blocks
+from accel_trainer.tasks.lm.data.json_rows import json_rows
 from accel_trainer.tasks.lm.task import LanguageModelTask
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 ROWS = [{"q": "007", "a": 'He said, "no";\nthen 猫.'}, {"q": "NA", "a": "null"}, {"q": "x,y", "a": "1.50"}]
 EXPECTED = [(row["q"] + "\n", row["a"] + "\n") for row in ROWS]
@@ -74,7 +83,6 @@ def test_every_format_gives_the_same_examples(name):
 def test_parquet_zstd_saved_sets_folders_and_globs_do_too():
     import datasets
 
-    zstd = pytest.importorskip("backports.zstd")
     Path("a.jsonl.zst").write_bytes(zstd.compress(LINES.encode()))
     table = datasets.Dataset.from_list(ROWS)
     table.to_parquet("a[1].parquet")
@@ -85,6 +93,48 @@ def test_parquet_zstd_saved_sets_folders_and_globs_do_too():
     Path("parts/2.csv").write_text(as_csv(ROWS[2:]))
     for path in ("a.jsonl.zst", "a[1].parquet", "saved", "parts", "parts/[12].*"):
         assert examples(f"--data.path {path} {FIELDS}") == EXPECTED, path
+
+
+COMPRESSORS = {
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".lzma": partial(lzma.compress, format=lzma.FORMAT_ALONE),
+    ".zst": zstd.compress,
+    ".zstd": zstd.compress,
+}
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_compressed_file_is_read_under_any_name_with_progress(suffix):
+    content = COMPRESSORS[suffix](LINES.encode())
+    for name in (f"a.jsonl{suffix}", f"b.jsonl{suffix}".upper(), f"c[1]*?.jsonl{suffix}", f"d::e.jsonl{suffix}"):
+        Path(name).write_bytes(content)
+        assert examples(f"--data.path {name} {FIELDS}") == EXPECTED, name
+        steps = []
+        assert "".join(read_blocks(Path(name), None, steps.append)) == LINES
+        assert sum(steps) == len(content)
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_damage_to_a_compressed_file_is_told_from_a_fault_in_its_text(suffix):
+    path = Path(f"a.txt{suffix}")
+    content = COMPRESSORS[suffix](LINES.encode())
+    for damaged in (content[:-20], b"\xff" * 8 + content[8:]):
+        path.write_bytes(damaged)
+        with pytest.raises(UsageError, match=f"{path} is cut short or damaged"):
+            list(read_blocks(path, None))
+    path.write_bytes(COMPRESSORS[suffix](b"caf\xe9"))
+    with pytest.raises(UsageError, match=f"^{path}, line 1: byte 0xe9"):
+        list(read_blocks(path, None))
+
+
+def test_an_archive_is_refused_and_not_read_in_part():
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.writestr("1.txt", "first")
+        archive.writestr("2.txt", "second")
+    with pytest.raises(UsageError, match="binary"):
+        list(read_blocks(Path("a.zip"), None))
 
 
 def test_a_folders_own_splits_are_kept_apart():
@@ -118,7 +168,7 @@ def test_a_name_is_handed_to_datasets_with_its_splits(monkeypatch, stream):
 def test_json_is_read_alike_wherever_its_blocks_end(data, size, array):
     text = json.dumps(data, indent=1) if array else "\n".join(map(json.dumps, data))
     blocks = [text[start : start + size] for start in range(0, len(text), size)]
-    assert [row for _, row in rows.json_rows(blocks, Path("a.json"))] == data
+    assert [row for _, row in json_rows(blocks, Path("a.json"))] == data
 
 
 @pytest.mark.parametrize(

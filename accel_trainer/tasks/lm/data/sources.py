@@ -4,7 +4,7 @@ import glob
 import inspect
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,14 +12,20 @@ from typing import Any
 
 from accel_trainer import BinaryFileError, Split, UsageError, named_split, read_text, stamp, walk
 from accel_trainer.tasks.lm.config import TextConfig
-from accel_trainer.tasks.lm.data import rows
+from accel_trainer.tasks.lm.data.csv_rows import csv_rows
+from accel_trainer.tasks.lm.data.files import COMPRESSED_SUFFIXES, FORMATS, Advance, format_of, no_progress, read_blocks
+from accel_trainer.tasks.lm.data.json_rows import json_rows
+from accel_trainer.tasks.lm.data.rows import Row, dataset_rows, text_pieces
 
 log = logging.getLogger(__name__)
 
-SAVED = ("dataset_dict.json", "state.json")
-_ABOUT = re.compile(r"readme|licen[sc]e|notice|dataset_info", re.IGNORECASE)
+SAVED_SET_MARKERS = ("dataset_dict.json", "state.json")
 
-Shard = Callable[[rows.Advance], Iterator[rows.Row]]
+_ABOUT_THE_DATA = re.compile(r"readme|licen[sc]e|notice|dataset_info", re.IGNORECASE)
+_HUB_NAME = re.compile(r"[\w-]+/[\w-][\w.-]*")
+
+#: Reads one file, or one part of a `datasets` set, from its beginning.
+Shard = Callable[[Advance], Iterator[Row]]
 
 
 @dataclass
@@ -27,129 +33,207 @@ class Source:
     name: str
     shards: list[Shard]
     is_text: bool  # Running text, and not rows.
-    key: object  # Changes when the content does.
+    key: object  # Changes when the content does. Its repr is in cache keys.
     size: int | None = None  # In bytes.
-    outline: object = None  # What stays the same when the data is moved.
+    outline: object = None  # What stays the same when the data is moved. Its repr is in a stream's identity.
 
-    def rows(self, advance: rows.Advance = int) -> Iterator[rows.Row]:
+    def rows(self, advance: Advance = no_progress) -> Iterator[Row]:
         for shard in self.shards:
             yield from shard(advance)
 
 
 def open_sources(written: str | None, flag: str, config: TextConfig) -> dict[Split, Source]:
-    """Data that has no splits of its own is all `train`."""
+    """`written` is the value of `flag`. Data that has no splits of its own is all `train`."""
     if written is None:
-        text = python_documentation()
-        return {"train": Source("Python's manual", [lambda _: rows.pieces([text], "", False)], True, text, None, "")}
+        return {"train": _python_manual()}
     path = Path(written).expanduser()
-    if any((path / name).exists() for name in SAVED) and any(path.rglob("*.arrow")):
+    if _is_saved_set(path):
         return _from_datasets(written, flag, config, local=True)
-    if path.is_dir() and written:
-        files = _chosen(list(walk(path)), written, config)
-    elif path.exists() and written:
+
+    if written and path.is_dir():
+        files = _usable_files(list(walk(path)), written, config)
+    elif written and path.exists():
         files = [path]
-    elif matches := sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207
-        files = _chosen(
-            [file for match in matches for file in (walk(match) if match.is_dir() else [match])], written, config
-        )
-    elif re.fullmatch(r"[\w-]+/[\w-][\w.-]*", written) and not path.parent.exists() and not _names_a_file(path):
+    elif matches := glob.glob(str(path), recursive=True):  # noqa: PTH207 (Path.glob takes no absolute pattern)
+        files = _usable_files(_files_in(sorted(map(Path, matches))), written, config)
+    elif _can_be_hub_name(written, path):
         return _from_datasets(written, flag, config, local=False)
     else:
         raise UsageError(f"{flag} {written} does not exist. Give a file, a folder, a quoted glob, or owner/name.")
     if not files:
         raise UsageError(f"{flag} {written} is empty: it holds no text.")
-
-    by_split: dict[Split | None, list[Path]] = {}
-    for file in files if path.is_dir() else ():
-        by_split.setdefault(next(filter(None, map(named_split, file.relative_to(path).parts)), None), []).append(file)
-    if "train" not in by_split or None in by_split:
-        by_split = {"train": files}
-    return {split: _from_files(written, own, config) for split, own in by_split.items() if split}
+    return {split: _from_files(written, own, config) for split, own in _by_split(files, path).items()}
 
 
-def _names_a_file(path: Path) -> bool:
-    return path.suffix.lower() in (".txt", ".md", *rows.FORMATS, *rows.COMPRESSED)
+def _is_saved_set(path: Path) -> bool:
+    return any((path / name).exists() for name in SAVED_SET_MARKERS) and any(path.rglob("*.arrow"))
+
+
+def _can_be_hub_name(written: str, path: Path) -> bool:
+    """As opposed to a mistyped path."""
+    names_a_file = path.suffix.lower() in (".txt", ".md", *FORMATS, *COMPRESSED_SUFFIXES)
+    return _HUB_NAME.fullmatch(written) is not None and not path.parent.exists() and not names_a_file
+
+
+# Files
+
+
+def _files_in(paths: list[Path]) -> list[Path]:
+    files: list[Path] = []
+    for path in paths:
+        files += walk(path) if path.is_dir() else [path]
+    return files
 
 
 def _format(file: Path, config: TextConfig) -> str:
-    return rows.format_of(file) if config.format == "auto" else config.format
+    return format_of(file) if config.format == "auto" else config.format
 
 
-def _chosen(files: list[Path], written: str, config: TextConfig) -> list[Path]:
-    """In the order of their paths, each once, without binary files and without a table's README."""
-    chosen = []
-    for file in sorted({file.resolve(): file for file in reversed(files)}.values()):
-        try:
-            if _format(file, config) == "text":
-                next(rows.blocks(file, config.encoding))
-            chosen += [file] * (not file.is_file() or file.stat().st_size > 0)
-        except BinaryFileError:
-            log.warning("%s is a binary file, and is left out.", file)
-    tables = [file for file in chosen if _format(file, config) != "text" and not _ABOUT.match(file.name)]
-    texts = [file for file in chosen if _format(file, config) == "text" and not _ABOUT.match(file.name)]
+def _usable_files(files: list[Path], written: str, config: TextConfig) -> list[Path]:
+    """In the order of their paths, each once, without binary and empty files and without a table's README."""
+    by_target: dict[Path, Path] = {}
+    for file in files:
+        by_target.setdefault(file.resolve(), file)
+    usable = [file for file in sorted(by_target.values()) if _is_usable(file, config)]
+
+    content = [file for file in usable if not _ABOUT_THE_DATA.match(file.name)]
+    tables = [file for file in content if _format(file, config) != "text"]
+    texts = [file for file in content if _format(file, config) == "text"]
     if tables and texts:
         raise UsageError(
             f"{written} holds both rows ({tables[0].name}) and plain text ({texts[0].name}). Choose with a glob such "
             f"as '*{tables[0].suffix}', or read it all as text with --data.format text."
         )
-    return tables or chosen
+    return tables or usable
+
+
+def _is_usable(file: Path, config: TextConfig) -> bool:
+    if _format(file, config) == "text":
+        try:
+            next(read_blocks(file, config.encoding))
+        except BinaryFileError:
+            log.warning("%s is a binary file, and is left out.", file)
+            return False
+    is_empty = file.is_file() and file.stat().st_size == 0
+    return not is_empty
+
+
+def _by_split(files: list[Path], root: Path) -> dict[Split, list[Path]]:
+    """A folder has splits of its own if every file is named for one, and some for training."""
+    all_training: dict[Split, list[Path]] = {"train": files}
+    if not root.is_dir():
+        return all_training
+    by_split: dict[Split, list[Path]] = {}
+    for file in files:
+        split = _outermost_split(file.relative_to(root))
+        if split is None:
+            return all_training
+        by_split.setdefault(split, []).append(file)
+    return by_split if "train" in by_split else all_training
+
+
+def _outermost_split(path: Path) -> Split | None:
+    for part in path.parts:
+        if split := named_split(part):
+            return split
+    return None
 
 
 def _from_files(name: str, files: list[Path], config: TextConfig) -> Source:
-    def read(file: Path, advance: rows.Advance) -> Iterator[rows.Row]:
-        kind, texts = _format(file, config), rows.blocks(file, config.encoding, advance)
-        if kind == "text":
-            yield from rows.pieces(texts, file, end_line=file != files[-1])
-        elif kind == "parquet":
-            parquet = partial(_datasets().load_dataset, "parquet", data_files=glob.escape(str(file)), split="train")
-            yield from rows.dataset_rows(partial(parquet, streaming=True), file)
-            advance(file.stat().st_size)
-        else:
-            yield from (rows.json_rows if kind == "json" else rows.csv_rows)(texts, file)
-
-    if pipes := [file for file in files if file.exists() and not file.is_file()]:
-        raise UsageError(f"{pipes[0]} is not a regular file, and a run must be able to read it again. Save it first.")
+    for file in files:
+        if file.exists() and not file.is_file():
+            raise UsageError(f"{file} is not a regular file, and a run must be able to read it again. Save it first.")
     sizes = [file.stat().st_size if file.exists() else 0 for file in files]
-    key = list(map(stamp, files)), config.format, config.encoding
-    shards: list[Shard] = [partial(read, file) for file in files]
-    return Source(name, shards, _format(files[0], config) == "text", key, sum(sizes), sizes)
+    stamps = [stamp(file) for file in files]
+    return Source(
+        name,
+        shards=[partial(_file_rows, file, config, is_last=file == files[-1]) for file in files],
+        is_text=_format(files[0], config) == "text",
+        key=(stamps, config.format, config.encoding),
+        size=sum(sizes),
+        outline=sizes,
+    )
 
 
-def _datasets() -> Any:
+def _file_rows(file: Path, config: TextConfig, advance: Advance, *, is_last: bool) -> Iterator[Row]:
+    file_format = _format(file, config)
+    if file_format == "parquet":
+        return _parquet_rows(file, advance)
+    blocks = read_blocks(file, config.encoding, advance)
+    if file_format == "json":
+        return json_rows(blocks, file)
+    if file_format == "csv":
+        return csv_rows(blocks, file)
+    return text_pieces(blocks, str(file), end_line=not is_last)
+
+
+def _parquet_rows(file: Path, advance: Advance) -> Iterator[Row]:
     import datasets
 
-    return datasets
+    load = partial(datasets.load_dataset, "parquet", data_files=glob.escape(str(file)), split="train", streaming=True)
+    yield from dataset_rows(load, str(file))
+    advance(file.stat().st_size)
+
+
+# Sets that `datasets` has saved, and the hub's
 
 
 def _from_datasets(name: str, flag: str, config: TextConfig, local: bool) -> dict[Split, Source]:
-    try:
-        if local:
-            loaded = _datasets().load_from_disk(str(Path(name).expanduser()))
-        else:
-            loaded = _datasets().load_dataset(name, config.subset, streaming=config.stream)
-    except Exception as error:  # Each loader and the hub's client have errors of their own.
-        missing = "does not exist here, and " * (not local)
-        raise UsageError(f"{flag} {name} {missing}cannot be loaded by `datasets`: {str(error).strip()[:300]}") from None
-    parts = loaded if isinstance(loaded, dict) and len(loaded) > 1 else None
-    parts = parts or {"train": next(iter(loaded.values())) if isinstance(loaded, dict) else loaded}
-
-    def read(table: Any, label: str, index: int, count: int, advance: rows.Advance) -> Iterator[rows.Row]:
-        part = partial(table.shard, count, index) if count > 1 else lambda: table
-        return rows.dataset_rows(part, label + f", shard {index}" * (count > 1))
-
+    tables = _load_tables(name, flag, config, local)
     sources: dict[Split, Source] = {}
-    for part, table in parts.items():
-        if (split := named_split(part)) and split not in sources:
-            count, label = getattr(table, "num_shards", 1), f"{name} [{part}]"
-            files = [stamp(Path(file["filename"])) for file in getattr(table, "cache_files", ())]
-            shards: list[Shard] = [partial(read, table, label, index, count) for index in range(count)]
+    for part, table in tables.items():
+        split = named_split(part)
+        if split is not None and split not in sources:
+            count = getattr(table, "num_shards", 1)
             outline = (len(table), count) if local else (name, config.subset, count)
-            sources[split] = Source(
-                label, shards, False, (outline, getattr(table, "_fingerprint", ""), files), None, outline
-            )
+            sources[split] = _from_table(table, f"{name} [{part}]", count, outline)
     if "train" not in sources:
-        raise UsageError(f"{flag} {name} has no training split, but only {', '.join(parts)}.")
+        raise UsageError(f"{flag} {name} has no training split, but only {', '.join(tables)}.")
     return sources
+
+
+def _load_tables(name: str, flag: str, config: TextConfig, local: bool) -> dict[str, Any]:
+    """By the names of their splits. A set's only split is for training, whatever its name."""
+    try:
+        import datasets
+
+        if local:
+            loaded = datasets.load_from_disk(str(Path(name).expanduser()))
+        else:
+            loaded = datasets.load_dataset(name, config.subset, streaming=config.stream)
+    except Exception as error:  # Each loader and the hub's client have errors of their own.
+        problem = "cannot be loaded" if local else "does not exist here, and cannot be loaded"
+        raise UsageError(f"{flag} {name} {problem} by `datasets`: {str(error).strip()[:300]}") from None
+    if not isinstance(loaded, dict):
+        return {"train": loaded}
+    if len(loaded) > 1:
+        return loaded
+    return {"train": next(iter(loaded.values()))}
+
+
+def _from_table(table: Any, label: str, shard_count: int, outline: object) -> Source:
+    def read(index: int, advance: Advance) -> Iterator[Row]:
+        def load() -> Iterable[Any]:
+            return table.shard(shard_count, index) if shard_count > 1 else table
+
+        return dataset_rows(load, f"{label}, shard {index}" if shard_count > 1 else label)
+
+    stamps = [stamp(Path(file["filename"])) for file in getattr(table, "cache_files", ())]
+    fingerprint = getattr(table, "_fingerprint", "")  # `datasets` has no public name for it.
+    shards: list[Shard] = [partial(read, index) for index in range(shard_count)]
+    return Source(label, shards, is_text=False, key=(outline, fingerprint, stamps), outline=outline)
+
+
+# The text that needs no download
+
+
+def _python_manual() -> Source:
+    text = python_documentation()
+
+    def read(advance: Advance) -> Iterator[Row]:
+        return text_pieces([text], name="", end_line=False)
+
+    return Source("Python's manual", [read], is_text=True, key=text, outline="")
 
 
 def python_documentation() -> str:

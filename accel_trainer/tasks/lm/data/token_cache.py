@@ -16,7 +16,7 @@ import numpy as np
 from accel_trainer import built_once
 from accel_trainer.tasks.lm.data.examples import Encoder
 from accel_trainer.tasks.lm.data.packing import UNKNOWN, Flags, Tokens
-from accel_trainer.tasks.lm.data.rows import Advance
+from accel_trainer.tasks.lm.data.files import Advance
 from accel_trainer.tasks.lm.data.sources import Source
 
 log = logging.getLogger(__name__)
