@@ -8,7 +8,7 @@ from typing import Any
 from accel_trainer import UsageError, require_extra
 
 
-def library(needed_for: str) -> Any:
+def import_transformers(needed_for: str) -> Any:
     require_extra(needed_for, "lm", "transformers")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     import transformers
@@ -19,8 +19,8 @@ def library(needed_for: str) -> Any:
 
 @contextmanager
 def loading(flag: str, name: object) -> Iterator[Any]:
-    """Gives the transformers module."""
-    transformers = library(f"{flag} {name}")
+    """Gives the transformers module, and turns what goes wrong into a message about `flag` and its value."""
+    transformers = import_transformers(f"{flag} {name}")
     try:
         yield transformers
     except UsageError:

@@ -1,38 +1,50 @@
 """Prompts in the form that a model was trained on, and their continuations as text."""
 
 import unicodedata
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from torch import nn
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.lm.data.examples import Kind
+from accel_trainer.tasks.lm.data.fields import Kind
 from accel_trainer.tasks.lm.generate import Sampling, generate
+from accel_trainer.tasks.lm.models.adapter import ModelAdapter
 from accel_trainer.tasks.lm.tokenizers.subwords import SubwordTokenizer
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer, unknown_characters
 
 
-@dataclass
+@dataclass(frozen=True)
 class Prompter:
+    adapter: ModelAdapter
     tokenizer: Tokenizer
     kind: Kind  # Of the training data.
     separator: str
-    context: int
-    ends: Collection[int] = ()  # Tokens that end a response, besides the tokenizer's.
 
     def encode(self, prompt: str) -> list[int]:
-        prompt, tokenizer = unicodedata.normalize("NFC", prompt.replace("\r\n", "\n")), self.tokenizer
+        tokenizer = self.tokenizer
+        prompt = unicodedata.normalize("NFC", prompt.replace("\r\n", "\n"))
         if unknown := unknown_characters(prompt, tokenizer):
             raise UsageError(f"The prompt has characters that this model never saw: {unknown}. Leave them out.")
         if self.kind == "chats" and isinstance(tokenizer, SubwordTokenizer):
             chat = tokenizer.render([{"role": "user", "content": prompt}], "The prompt", to_be_answered=True)
             return tokenizer.encode(chat).tolist()
-        return [*tokenizer.start, *tokenizer.encode(prompt + self.separator * (self.kind == "pairs")).tolist()]
+        if self.kind == "pairs":
+            prompt += self.separator
+        return [*tokenizer.start, *tokenizer.encode(prompt).tolist()]
 
     def continued(self, model: nn.Module, prompt: list[int], sampling: Sampling) -> str:
         """The prompt, and what the model writes after it."""
         tokenizer = self.tokenizer
-        stop = () if self.kind == "text" else {*tokenizer.stop, *self.ends}
-        added = generate(model, prompt or [max(0, tokenizer.end[0])], tokenizer.size, self.context, sampling, stop)
-        return tokenizer.decode((prompt + added)[len(tokenizer.start) :])
+        decoding = self.adapter.decoding(model, prompt or [self._opening_token()])
+        added = generate(decoding, tokenizer.size, sampling, self._stop_tokens())
+        tokens = prompt + added
+        return tokenizer.decode(tokens[len(tokenizer.start) :])
+
+    def _opening_token(self) -> int:
+        """In place of an empty prompt: what ends a document, or token 0 if that is UNKNOWN."""
+        return max(0, self.tokenizer.end[0])
+
+    def _stop_tokens(self) -> set[int]:
+        if self.kind == "text":  # Running text has no end.
+            return set()
+        return {*self.tokenizer.stop, *self.adapter.end_tokens()}

@@ -95,6 +95,11 @@ def test_predict_needs_only_the_weights_folder(trained):
     cli("predict copy G --temperature -1", ok=False).refused("--temperature")
 
 
+@pytest.mark.parametrize("prompt", ["-1", "- G", "-G is"])
+def test_a_prompt_may_begin_with_a_dash(trained, prompt):
+    cli("predict", trained, Word(prompt), "--max-tokens 1", ok=False).refused("never saw: '-'")
+
+
 def test_resume_is_exact_and_follows_the_text_and_not_its_path(run, reference, text):
     flags = f"lm {SMALL} --model.dropout 0.1 --duration 8"
     cli(flags, text, "--out", reference, processes=2)
@@ -152,7 +157,6 @@ def test_a_stored_import_path_runs_only_on_the_users_word(run, text):
 
 
 def test_a_transformers_model_trains_and_samples(run, text):
-    pytest.importorskip("transformers")
     result = cli("lm", SMALL, text, "--model.name own_models:gpt2 --out", run)
     assert "which it shifts" in result.stdout and len(summary(run)["sample"]) == 300
     assert summary(run)["metrics"]["val/loss"] < 2.5

@@ -103,7 +103,7 @@ def everything(windows, epoch=0):
 
 @given(st.integers(2, 200), st.integers(1, 20))
 def test_validation_windows_score_every_token_but_the_first_once(length, context):
-    batch = everything(Windows(np.arange(length), None, Packer(context), training=False))
+    batch = everything(Windows(np.arange(length), None, Packer(context, may_pack=lambda: False), training=False))
     assert batch["input_ids"].shape[1] == batch["targets"].shape[1] == context
     scored = batch["targets"] != IGNORED
     assert batch["targets"][scored].tolist() == list(range(1, length))
@@ -111,7 +111,7 @@ def test_validation_windows_score_every_token_but_the_first_once(length, context
 
 
 def test_training_windows_are_cut_at_new_places_each_epoch():
-    windows = Windows(np.arange(1000), None, Packer(16), training=True)
+    windows = Windows(np.arange(1000), None, Packer(16, may_pack=lambda: False), training=True)
     assert len({int(everything(windows, epoch)["input_ids"][0, 0]) for epoch in range(4)}) == 4
     assert len(set(everything(windows, 3)["targets"].flatten().tolist())) == len(windows) * 16
 

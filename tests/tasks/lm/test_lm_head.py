@@ -57,7 +57,8 @@ def test_loss_gradients_logits_and_samples_equal_plain_transformers(kind, flags)
         greedy = [5, 6, 7]
         for _ in range(8):
             greedy.append(int(plain(torch.tensor([greedy])).logits[0, -1].argmax()))
-        assert generate(model.eval(), [5, 6, 7], tiny_models.VOCABULARY, 96, Sampling(8, 0)) == greedy[3:]
+        decoding = task.adapter.decoding(model.eval(), [5, 6, 7])
+        assert generate(decoding, tiny_models.VOCABULARY, Sampling(8, 0)) == greedy[3:]
 
 
 def test_a_routers_loss_is_trained_on_with_its_weight():
@@ -77,15 +78,15 @@ def test_an_adapted_head_falls_back_to_plain_logits():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (torch.bfloat16, 3e-2), (torch.float16, 3e-3)])
-@pytest.mark.parametrize("squash", [head.LogitSoftcap(), head.LogitSoftcap(0.5, 3.0)])
-def test_the_chunked_loss_equals_torchs_under_autocast_and_loss_scaling(monkeypatch, dtype, tolerance, squash):
+@pytest.mark.parametrize("softcap", [head.LogitSoftcap(), head.LogitSoftcap(0.5, 3.0)])
+def test_the_chunked_loss_equals_torchs_under_autocast_and_loss_scaling(monkeypatch, dtype, tolerance, softcap):
     monkeypatch.setattr(head, "CPU_LOGITS", 1)  # Chunks of 256 rows, and a last one that is not full.
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(8, 2500), (3 * torch.randn(2, 150, 8)).requires_grad_()
     targets = torch.randint(2500, (2, 150)).where(torch.rand(2, 150) > 0.2, IGNORED)
-    expected = F.cross_entropy(squash(layer(hidden)).flatten(0, 1), targets.flatten())
+    expected = F.cross_entropy(softcap(layer(hidden)).flatten(0, 1), targets.flatten())
     with torch.autocast("cpu", dtype, enabled=dtype is not None):
-        loss = head.mean_cross_entropy(hidden, layer, targets, None, squash)
+        loss = head.mean_cross_entropy(hidden, layer, targets, None, softcap)
     assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
     inputs = hidden, layer.weight, layer.bias
     for ours, theirs in zip(
@@ -110,6 +111,10 @@ def decoder():
     return model
 
 
+def packer(packs):
+    return Packer(16, may_pack=lambda: packs)
+
+
 def summed(model, batch):
     options = {key: batch[key] for key in ("position_ids", "scored") if key in batch}
     count = int((batch["targets"] != IGNORED).sum())
@@ -119,8 +124,8 @@ def summed(model, batch):
 @given(st.lists(st.lists(st.integers(0, 10), min_size=2, max_size=17), min_size=1, max_size=9))
 def test_the_decoder_gives_packed_examples_the_loss_that_they_have_alone(decoder, rows):
     examples = [Example(np.array(row), np.arange(len(row)) >= len(row) // 2) for row in rows]
-    packed = Packer(16, packs=True).examples(examples)
-    alone = np.sum([summed(decoder, Packer(16).examples([example])) for example in examples], 0)
+    packed = packer(packs=True).examples(examples)
+    alone = np.sum([summed(decoder, packer(packs=False).examples([example])) for example in examples], 0)
     assert packed["input_ids"].shape[1] <= 16 and summed(decoder, packed) == pytest.approx(tuple(alone), rel=1e-5)
 
 
@@ -128,5 +133,5 @@ def test_the_decoder_gives_packed_examples_the_loss_that_they_have_alone(decoder
 def test_documents_in_a_window_are_kept_apart_whether_packed_or_padded(decoder, seed, boundaries):
     random = np.random.RandomState(seed)
     tokens, trained = random.randint(11, size=(3, 17)), random.rand(3, 17) >= boundaries
-    packed, padded = (summed(decoder, Packer(16, packs=packs).windows(tokens, trained)) for packs in (True, False))
+    packed, padded = (summed(decoder, packer(packs).windows(tokens, trained)) for packs in (True, False))
     assert packed == pytest.approx(padded, rel=1e-5) and packed[0] == trained[:, 1:].sum()

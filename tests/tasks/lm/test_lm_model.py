@@ -5,6 +5,7 @@ import torch
 
 from accel_trainer.tasks.lm.config import DecoderConfig
 from accel_trainer.tasks.lm.generate import Sampling, generate
+from accel_trainer.tasks.lm.models.builtin import DecoderDecoding
 from accel_trainer.tasks.lm.models.decoder import Decoder
 
 VOCABULARY, CONTEXT = 11, 16
@@ -18,6 +19,10 @@ def model(request):
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
     return model.requires_grad_(False)
+
+
+def continued(model, prompt, sampling):
+    return generate(DecoderDecoding(model, prompt, CONTEXT), VOCABULARY, sampling)
 
 
 def test_no_position_sees_a_later_token_or_another_example(model):
@@ -44,19 +49,23 @@ def test_greedy_generation_matches_whole_passes_and_feeds_one_token_at_a_time(mo
         tokens.append(int(model(torch.tensor([tokens]))["logits"][0, -1].argmax()))
     fed = []
     model.register_forward_pre_hook(lambda module, inputs: fed.append(inputs[0].shape[1]))
-    assert generate(model, [1, 2, 3], VOCABULARY, CONTEXT, Sampling(13, temperature=0)) == tokens[3:]
+    assert continued(model, [1, 2, 3], Sampling(13, temperature=0)) == tokens[3:]
     assert fed == [3] + [1] * 12
-    assert generate(model, [1, 2, 3], VOCABULARY, CONTEXT, Sampling(13, temperature=5, top_k=1)) == tokens[3:]
+    assert continued(model, [1, 2, 3], Sampling(13, temperature=5, top_k=1)) == tokens[3:]
 
 
 def test_sampling_follows_temperature_and_top_k(model):
     logits = model(torch.tensor([[4]]))["logits"][0, -1]
     best = logits.topk(3)
-    draws = [generate(model, [4], VOCABULARY, CONTEXT, Sampling(1, 2.0, 3, seed))[0] for seed in range(600)]
+    draws = [continued(model, [4], Sampling(1, 2.0, 3, seed))[0] for seed in range(600)]
     assert set(draws) == set(best.indices.tolist())
     shares = [draws.count(token) / 600 for token in best.indices.tolist()]
     assert shares == pytest.approx((best.values / 2).softmax(0).tolist(), abs=0.06)
 
 
 def test_prompt_and_output_may_be_longer_than_the_context(model):
-    assert len(generate(model, [1] * 40, VOCABULARY, CONTEXT, Sampling(50))) == 50
+    fed = []
+    model.register_forward_pre_hook(lambda module, inputs: fed.append(inputs[0].shape[1]))
+    assert len(continued(model, [1] * 40, Sampling(50))) == 50
+    # The prompt's end fills the cache, which then begins again from its later half.
+    assert fed[:11] == [CONTEXT, CONTEXT // 2, *[1] * (CONTEXT // 2), CONTEXT // 2]

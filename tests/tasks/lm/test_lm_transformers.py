@@ -40,7 +40,8 @@ def test_the_export_has_the_runs_weights_and_validation_loss_in_plain_transforme
         kind == "mamba"
     )
     assert result.stdout.count(ROWS[54]["question"]) == 3 and 0 < series(run, "train/share_of_peak")[6] < 1
-    assert len(list(run.glob("wandb/*/files/media/html/**/sample*"))) >= 2 * (kind == "gpt2")
+    if kind == "gpt2":
+        assert len(list(run.glob("wandb/*/files/media/html/**/sample*"))) >= 2
 
 
 def test_two_processes_and_accumulation_give_the_same_losses(run, reference):

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NotRequired, TypedDict
 
@@ -11,10 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-IGNORED = -100
-UNKNOWN = -1  # A character outside the vocabulary.
+IGNORED = -100  # A target that is left out of the loss.
+UNKNOWN = -1  # A character outside the vocabulary, and any other place that holds no token.
 ROW_MULTIPLE = 8
 ATTENTION_LENGTH = 4096  # The length of row at which attention costs about as much as the rest of a block.
+ARRANGEMENTS_TRIED = 4
 
 Tokens = NDArray[np.integer]
 Flags = NDArray[np.bool_]
@@ -32,53 +33,77 @@ class TextBatch(TypedDict):
     scored: NotRequired[Tensor]  # The flat places of the targets that count, if not all do.
 
 
-@dataclass
+class _Arrangement(NamedTuple):
+    cost: float
+    rows: list[list[int]]  # The examples in each row, by index.
+
+
+@dataclass(frozen=True)
 class Packer:
     length: int  # The most inputs in a row.
+    #: Whether a row may hold several examples. It is asked for each batch, because data sets are made before the
+    #: model is, and only the model can show whether it keeps examples apart.
+    may_pack: Callable[[], bool]
     filler: int = 0  # The input that stands for padding, and for UNKNOWN.
-    packs: bool = False
 
     def windows(self, tokens: Tokens, trained: Flags | None) -> TextBatch:
         """Rows of running text, (rows, length + 1). `trained` is None if there are no documents in it."""
         if trained is None:
-            return self._batch(tokens[:, :-1], tokens[:, 1:], None)
-        if not self.packs:
-            cuts = [np.flatnonzero(~row[1:]) + 1 for row in trained]
-            pieces = (piece for row, at in zip(tokens, cuts, strict=True) for piece in np.split(row, at))
-            whole = [Example(piece, np.ones(len(piece), bool)) for piece in pieces if len(piece) > 1]
-            return self.examples(whole) if whole else self._batch(tokens[:, :1], tokens[:, :1] * 0 + UNKNOWN, None)
-        order = np.arange(tokens.shape[1] - 1)
-        positions = order - np.maximum.accumulate(np.where(trained[:, :-1], 0, order), 1)
-        return self._batch(tokens[:, :-1], np.where(trained[:, 1:], tokens[:, 1:], UNKNOWN), positions)
+            return self._batch(tokens[:, :-1], tokens[:, 1:], positions=None)
+        if not self.may_pack():
+            return self._one_document_to_a_row(tokens, trained)
+        # A token that is not trained on begins a document, and positions count from there.
+        columns = np.arange(tokens.shape[1] - 1)
+        document_starts = np.maximum.accumulate(np.where(trained[:, :-1], 0, columns), axis=1)
+        targets = np.where(trained[:, 1:], tokens[:, 1:], UNKNOWN)
+        return self._batch(tokens[:, :-1], targets, positions=columns - document_starts)
 
     def examples(self, examples: Sequence[Example]) -> TextBatch:
         sizes = [len(example.tokens) - 1 for example in examples]
-        rows = self._arrange(sizes) if self.packs else [[index] for index in range(len(sizes))]
+        rows = self._arrange(sizes) if self.may_pack() else [[index] for index in range(len(sizes))]
         longest = max(sum(sizes[index] for index in row) for row in rows)
-        shape = len(rows), min(self.length, math.ceil(longest / ROW_MULTIPLE) * ROW_MULTIPLE)
-        inputs, targets, positions = np.full(shape, UNKNOWN), np.full(shape, UNKNOWN), np.zeros(shape, np.int64)
-        for number, row in enumerate(rows):
+        width = min(self.length, math.ceil(longest / ROW_MULTIPLE) * ROW_MULTIPLE)
+
+        inputs = np.full((len(rows), width), UNKNOWN)
+        targets = np.full((len(rows), width), UNKNOWN)
+        positions = np.zeros((len(rows), width), np.int64)
+        for row, members in enumerate(rows):
             start = 0
-            for tokens, trained in map(examples.__getitem__, row):
-                place = number, slice(start, start + len(tokens) - 1)
-                inputs[place], targets[place] = tokens[:-1], np.where(trained[1:], tokens[1:], UNKNOWN)
-                positions[number, start:] = np.arange(shape[1] - start)  # Padding continues the last example.
-                start += len(tokens) - 1
+            for index in members:
+                tokens, trained = examples[index]
+                stop = start + sizes[index]
+                inputs[row, start:stop] = tokens[:-1]
+                targets[row, start:stop] = np.where(trained[1:], tokens[1:], UNKNOWN)
+                positions[row, start:] = np.arange(width - start)  # Padding continues the last example.
+                start = stop
         return self._batch(inputs, targets, positions)
 
+    def _one_document_to_a_row(self, tokens: Tokens, trained: Flags) -> TextBatch:
+        documents = []
+        for row_tokens, row_trained in zip(tokens, trained, strict=True):
+            starts = np.flatnonzero(~row_trained[1:]) + 1
+            for piece in np.split(row_tokens, starts):
+                if len(piece) > 1:
+                    documents.append(Example(piece, np.ones(len(piece), bool)))
+        if documents:
+            return self.examples(documents)
+        no_targets = np.full((len(tokens), 1), UNKNOWN)
+        return self._batch(tokens[:, :1], no_targets, positions=None)
+
     def _arrange(self, sizes: list[int]) -> list[list[int]]:
-        """The longest example goes to the emptiest row. Of the row counts near the least, the cheapest is taken."""
+        """The examples in each row. Of the first few row counts at which they fit, the cheapest is taken."""
         longest_first = sorted(range(len(sizes)), key=lambda index: -sizes[index])
-        options: list[tuple[float, list[list[int]]]] = []
-        for count in range(math.ceil(sum(sizes) / self.length), len(sizes) + 1):
-            rows: list[tuple[int, list[int]]] = [(0, []) for _ in range(count)]
-            for index in longest_first:
-                heapq.heapreplace(rows, (rows[0][0] + sizes[index], [*rows[0][1], index]))
-            if (longest := max(rows)[0]) <= self.length:
-                options.append((count * longest * (1 + longest / ATTENTION_LENGTH), [row for _, row in rows]))
-            if len(options) == 4:
+        fewest_rows = math.ceil(sum(sizes) / self.length)
+        options: list[_Arrangement] = []
+        for count in range(fewest_rows, len(sizes) + 1):
+            loaded_rows = _spread(longest_first, sizes, count)
+            width = max(load for load, _ in loaded_rows)
+            if width <= self.length:
+                cost = count * width * (1 + width / ATTENTION_LENGTH)
+                options.append(_Arrangement(cost, [members for _, members in loaded_rows]))
+            if len(options) == ARRANGEMENTS_TRIED:
                 break
-        return min(options)[1]
+        return min(options).rows
 
     def _batch(self, inputs: Tokens, targets: Tokens, positions: Tokens | None) -> TextBatch:
         counted = targets != UNKNOWN
@@ -86,8 +111,17 @@ class Packer:
             input_ids=torch.from_numpy(np.where(inputs == UNKNOWN, self.filler, inputs)).long(),
             targets=torch.from_numpy(np.where(counted, targets, IGNORED)).long(),
         )
-        if positions is not None and not positions[:, 1:].all():
+        if positions is not None and (positions[:, 1:] == 0).any():  # An example begins inside a row.
             batch["position_ids"] = torch.from_numpy(positions)
         if not counted.all():  # Found here, because selecting by a mask on a GPU would wait for it.
             batch["scored"] = torch.from_numpy(np.flatnonzero(counted))
         return batch
+
+
+def _spread(order: list[int], sizes: list[int], count: int) -> list[tuple[int, list[int]]]:
+    """Each example in `order` goes to the emptiest of `count` rows. Gives each row's load and its examples."""
+    heap: list[tuple[int, list[int]]] = [(0, []) for _ in range(count)]
+    for index in order:
+        load, members = heap[0]
+        heapq.heapreplace(heap, (load + sizes[index], [*members, index]))
+    return heap

@@ -1,12 +1,16 @@
 """The arithmetic of an update, counted as in the PaLM paper: matrix products alone, and nothing that is recomputed."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from torch import nn
 
 from accel_trainer.tasks.lm.data.packing import TextBatch
-from accel_trainer.tasks.lm.models.decoder import Attention
+
+# A multiplication and an addition in each pass: forward, back to the input and, if it trains, back to the weight.
+PER_TRAINED_WEIGHT = 6
+PER_FROZEN_WEIGHT = 4
+PER_ATTENTION_CHANNEL = 12  # Two products, for the scores and the values, in three passes each.
 
 
 @dataclass(frozen=True)
@@ -16,28 +20,34 @@ class Flops:
     per_pair: float  # For each token and each place in its row.
 
     @classmethod
-    def of(cls, model: Any, settings: Any) -> Self:
-        """`settings` is a transformers config, or None for the built-in decoder."""
-        head = model.head if settings is None else model.get_output_embeddings()
-        experts = getattr(settings, "num_local_experts", None) or getattr(settings, "num_experts", None)
-        active = getattr(settings, "num_experts_per_tok", 1) / experts if isinstance(experts, int) else 1
-        per_token = per_target = 0.0
+    def of(cls, model: nn.Module, head: nn.Module | None, attention_width: int, active_experts: float = 1.0) -> Self:
+        """`attention_width` is summed over the layers. `active_experts` is the share of experts that a token uses."""
+        per_token = 0.0
+        per_target = 0.0
         for name, module in model.named_modules():
-            matrices = [] if isinstance(module, nn.Embedding) else [p for p in module.parameters(False) if p.ndim > 1]
-            # Forward, back to the input and, unless it is frozen, back to the weight.
-            cost = sum((6 if p.requires_grad else 4) * p.numel() for p in matrices)
+            flops = _own_flops(module)
             if module is head:
-                per_target = cost
+                per_target = flops
+            elif "experts" in name.split("."):
+                per_token += flops * active_experts
             else:
-                per_token += cost * (active if "experts" in name.split(".") else 1)
-        if settings is None:
-            attended = sum(module.out.in_features for module in model.modules() if isinstance(module, Attention))
-        else:
-            attends = hasattr(settings, "num_attention_heads")
-            attended = attends * getattr(settings, "num_hidden_layers", 0) * getattr(settings, "hidden_size", 0)
-        return cls(per_token, per_target, 12 * attended)
+                per_token += flops
+        return cls(per_token, per_target, PER_ATTENTION_CHANNEL * attention_width)
 
-    def __call__(self, batch: TextBatch) -> float:
-        tokens, length = batch["input_ids"].numel(), batch["input_ids"].shape[1]
+    def for_batch(self, batch: TextBatch) -> float:
+        rows, length = batch["input_ids"].shape
+        tokens = rows * length
         targets = len(batch["scored"]) if "scored" in batch else tokens
         return tokens * (self.per_token + self.per_pair * length) + targets * self.per_target
+
+
+def _own_flops(module: nn.Module) -> int:
+    """For one token, in the module's matrices and not its children's."""
+    if isinstance(module, nn.Embedding):  # A look-up, and not a product.
+        return 0
+    flops = 0
+    for parameter in module.parameters(recurse=False):
+        if parameter.ndim > 1:
+            per_weight = PER_TRAINED_WEIGHT if parameter.requires_grad else PER_FROZEN_WEIGHT
+            flops += per_weight * parameter.numel()
+    return flops

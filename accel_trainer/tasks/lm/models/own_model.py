@@ -1,19 +1,98 @@
-"""Calling a user's language model, and finding out which labels it expects."""
+"""The adapter of a user's own model: calling it, and finding out which labels it expects."""
 
 import inspect
+import logging
 from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from accel_trainer import UsageError
+from accel_trainer import ParameterGroup, UsageError, build_user_model
+from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import IGNORED, TextBatch
+from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelInputs, ModelLosses, once_built
+from accel_trainer.tasks.lm.models.builtin import DecoderDecoding, with_taps_apart
+from accel_trainer.tasks.lm.models.decoder import Decoder
+from accel_trainer.tasks.lm.models.decoding import Decoding
+from accel_trainer.tasks.lm.models.pretrained import TransformersDecoding
 
+log = logging.getLogger(__name__)
+
+NEGLIGIBLE_EFFECT = 1e-3  # Of changing the first label, as a share of that of changing the last.
+
+#: Calls a model with its input_ids and labels.
 Call = Callable[[nn.Module, Tensor, Tensor], Any]
 
 
-def caller(model: nn.Module) -> Call:
+class OwnModelAdapter(ModelAdapter):
+    may_be_renamed = True  # The name is a place in the user's code, which may move.
+
+    def __init__(self, config: LanguageModelConfig, stored: Path | None, inputs: ModelInputs) -> None:
+        super().__init__(config, stored, inputs)
+        self._call: Call | None = None  # Chosen before the model is wrapped, which hides its signature.
+
+    def row_length(self) -> int:
+        context = self.inputs.context
+        if self._takes_shifted_labels:
+            return context
+        if context < 2:
+            raise UsageError("--data.context must be at least 2 for a model that shifts its labels.")
+        return context - 1  # `losses` adds one token.
+
+    def build(self) -> nn.Module:
+        model = self._new_model()
+        self._call = _call_for(model)
+        return model
+
+    def losses(self, model: nn.Module, batch: TextBatch) -> ModelLosses:
+        input_ids = batch["input_ids"]
+        labels = batch["targets"]
+        if not self._takes_shifted_labels:
+            # A model that shifts its labels gets one token more, so that it scores the same ones.
+            last_target = labels[:, -1:]
+            last_input = last_target.where(last_target != IGNORED, self.inputs.tokenizer.filler)
+            labels = torch.cat([input_ids[:, :1], labels], 1)
+            input_ids = torch.cat([input_ids, last_input], 1)
+        call = once_built(self._call)
+        return ModelLosses(_mean_loss(call(model, input_ids, labels)))
+
+    def decoding(self, model: nn.Module, prompt: list[int]) -> Decoding:
+        """A factory may return a kind of model whose cache is known."""
+        if isinstance(model, Decoder):
+            return DecoderDecoding(model, prompt, self.inputs.context)
+        if hasattr(model, "can_generate"):
+            return TransformersDecoding(model, prompt, self.inputs.context)
+        return UncachedDecoding(model, prompt, self.inputs.context)
+
+    def parameter_groups(self, model: nn.Module, usual: list[ParameterGroup]) -> list[ParameterGroup]:
+        """It may be made from the built-in decoder's parts."""
+        return with_taps_apart(model, super().parameter_groups(model, usual))
+
+    def _new_model(self) -> nn.Module:
+        inputs = self.inputs
+        return build_user_model(self.config.model.name, vocab_size=inputs.tokenizer.size, context=inputs.context)
+
+    @cached_property
+    def _takes_shifted_labels(self) -> bool:
+        """Whether its labels are the next tokens, and not a copy of the input."""
+        if self.config.model.labels != "auto":
+            return self.config.model.labels == "shifted"
+        shifted = _expects_shifted_labels(self._new_model(), self.inputs.tokenizer.size, self.inputs.context)
+        log.info("The model is given %s as labels.", "the next tokens" if shifted else "its input, which it shifts,")
+        return shifted
+
+
+class UncachedDecoding(Decoding):
+    def call_model(self) -> Any:
+        window = self.as_batch(self.tokens[-self.context :])
+        call = _call_for(self.model)
+        return call(self.model, window, window)  # It may insist on labels, and any will do.
+
+
+def _call_for(model: nn.Module) -> Call:
     """Labels go by keyword if they can, since a transformers model's second argument is the attention mask."""
     return _by_keyword if "labels" in inspect.signature(model.forward).parameters else _by_position
 
@@ -26,16 +105,7 @@ def _by_position(model: nn.Module, input_ids: Tensor, labels: Tensor) -> Any:
     return model(input_ids, labels)
 
 
-def arguments(batch: TextBatch, shifted: bool, filler: int) -> tuple[Tensor, Tensor]:
-    """A model that shifts its labels gets one token more, so that it scores the same ones."""
-    inputs, targets = batch["input_ids"], batch["targets"]
-    if shifted:
-        return inputs, targets
-    last = targets[:, -1:].where(targets[:, -1:] != IGNORED, filler)
-    return torch.cat([inputs, last], 1), torch.cat([inputs[:, :1], targets], 1)
-
-
-def mean_loss(output: Any) -> Tensor:
+def _mean_loss(output: Any) -> Tensor:
     loss = output.get("loss") if isinstance(output, Mapping) else None
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise UsageError(
@@ -44,22 +114,29 @@ def mean_loss(output: Any) -> Tensor:
     return loss
 
 
-def expects_shifted_labels(model: nn.Module, vocab_size: int, context: int) -> bool:
+def _expects_shifted_labels(model: nn.Module, vocab_size: int, context: int) -> bool:
     """A model that shifts the labels itself never looks at the first one. The wrong guess would train on nonsense."""
-    call = caller(model.eval())
+    model.eval()
     input_ids = torch.arange(context)[None] % vocab_size
+    unchanged = _loss_and_gradients(model, input_ids, labels=input_ids.clone())
 
-    def response(changed: int | None) -> Tensor:
+    def effect_of_changing(position: int) -> float:
         labels = input_ids.clone()
-        if changed is not None:
-            labels[0, changed] = (labels[0, changed] + 1) % vocab_size
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            loss = mean_loss(call(model, input_ids, labels))
-            # Gradients as well, because under an output layer that starts at zero every label has the same loss.
-            trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-            gradients = torch.autograd.grad(loss, trained, allow_unused=True) if loss.requires_grad else ()
-        return torch.cat([value.detach().to_dense().flatten() for value in (loss, *gradients) if value is not None])
+        labels[0, position] = (labels[0, position] + 1) % vocab_size
+        changed = _loss_and_gradients(model, input_ids, labels)
+        return (changed - unchanged).nan_to_num().abs().max().item()
 
-    plain, first, last = response(None), response(0), response(-1)
-    first_matters, last_matters = ((other - plain).nan_to_num().abs().max().item() for other in (first, last))
-    return not last_matters or first_matters > 1e-3 * last_matters
+    first = effect_of_changing(0)
+    last = effect_of_changing(-1)
+    return last == 0 or first > NEGLIGIBLE_EFFECT * last
+
+
+def _loss_and_gradients(model: nn.Module, input_ids: Tensor, labels: Tensor) -> Tensor:
+    """As one vector. The loss is not enough: under an output layer that starts at zero, every label has the same."""
+    call = _call_for(model)
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        loss = _mean_loss(call(model, input_ids, labels))
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        gradients = torch.autograd.grad(loss, trained, allow_unused=True) if loss.requires_grad else ()
+    values = [loss, *(gradient for gradient in gradients if gradient is not None)]
+    return torch.cat([value.detach().to_dense().flatten() for value in values])

@@ -1,46 +1,74 @@
 """Finding out by experiment what a transformers model does, since there are hundreds of them and no list stays true."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from accel_trainer.tasks.lm.models.head import LogitSoftcap
 
-SMALL, HUGE = 2.0**-10, 2.0**20
-
-
-def _tokens(model: nn.Module, count: int, first: int = 1) -> Tensor:
-    vocabulary = model.get_input_embeddings().num_embeddings  # type: ignore[operator]
-    return (torch.arange(first, first + count)[None] * 7) % vocabulary
+# Outputs of the head that show the scale, where a cap is still a straight line, and the cap, where it is flat.
+SMALL = 2.0**-10
+HUGE = 2.0**20
+SPREAD = 60  # The other outputs lie within this of zero, which is past any usual cap.
+PROBE_LENGTH = 3
+TOKEN_STRIDE = 7
+PACKING_TOLERANCE = 3e-4  # Of the log-probabilities, as a share of their standard deviation.
 
 
 @torch.no_grad()
-def squash_of(model: nn.Module) -> LogitSoftcap | None:
+def find_softcap(model: Any) -> LogitSoftcap | None:
     """How the logits follow from the output layer's result, or None if that is not a way that the fused loss knows."""
-    head = model.get_output_embeddings()  # type: ignore[operator]
-    if type(head) is not nn.Linear:
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear:  # A subclass may compute something else.
         return None
-    given = torch.linspace(-60, 60, 3 * len(head.weight)).view(1, 3, -1)
-    given[0, 0, :2] = torch.tensor([SMALL, HUGE])
+    vocabulary = len(head.weight)
+    outputs = torch.linspace(-SPREAD, SPREAD, PROBE_LENGTH * vocabulary).view(1, PROBE_LENGTH, vocabulary)
+    outputs[0, 0, 0] = SMALL
+    outputs[0, 0, 1] = HUGE
     try:
-        with head.register_forward_hook(lambda module, inputs, output: given.clone().view_as(output)):
-            logits = model(_tokens(model, 3), use_cache=False).logits
-        with head.register_forward_pre_hook(lambda module, inputs: inputs[0][:, :0]):
-            model(_tokens(model, 3), use_cache=False)
+        logits = _logits_if_head_gives(outputs, model, head)
+        _run_without_head(model, head)
     except (RuntimeError, IndexError, ValueError):
         return None
-    scale, top = float(logits[0, 0, 0]) / SMALL, float(logits[0, 0, 1])
-    squash = LogitSoftcap(1.0 if abs(scale - 1) < 1e-6 else scale, top if top < 0.5 * scale * HUGE else None)
-    return squash if logits.shape == given.shape and torch.allclose(logits, squash(given), 1e-5, 1e-5) else None
+
+    scale = float(logits[0, 0, 0]) / SMALL
+    highest = float(logits[0, 0, 1])
+    is_unscaled = abs(scale - 1) < 1e-6
+    is_capped = highest < 0.5 * scale * HUGE
+    softcap = LogitSoftcap(scale=1.0 if is_unscaled else scale, cap=highest if is_capped else None)
+    if logits.shape == outputs.shape and torch.allclose(logits, softcap(outputs), rtol=1e-5, atol=1e-5):
+        return softcap
+    return None
+
+
+def _logits_if_head_gives(outputs: Tensor, model: Any, head: nn.Linear) -> Tensor:
+    with head.register_forward_hook(lambda module, inputs, output: outputs.clone().view_as(output)):
+        return model(_some_tokens(model, PROBE_LENGTH), use_cache=False).logits
+
+
+def _run_without_head(model: Any, head: nn.Linear) -> None:
+    """Raises if the model cannot do with logits for no positions, which is what the fused loss leaves it."""
+    with head.register_forward_pre_hook(lambda module, inputs: inputs[0][:, :0]):
+        model(_some_tokens(model, PROBE_LENGTH), use_cache=False)
 
 
 @torch.no_grad()
-def keeps_examples_apart(model: nn.Module) -> bool:
+def keeps_examples_apart(model: Any) -> bool:
     """Whether positions that begin again at 0 give an example the logits that it has alone."""
-    first, second = _tokens(model, 5), _tokens(model, 3, first=9)
-    positions = torch.cat([torch.arange(5), torch.arange(3)])[None]
+    first = _some_tokens(model, count=5)
+    second = _some_tokens(model, count=3, start=9)
+    positions = torch.cat([torch.arange(first.shape[1]), torch.arange(second.shape[1])])[None]
     alone = model(second, use_cache=False).logits.log_softmax(-1)
     try:
-        packed = model(torch.cat([first, second], 1), position_ids=positions, use_cache=False).logits[:, 5:]
+        logits = model(torch.cat([first, second], 1), position_ids=positions, use_cache=False).logits
     except (TypeError, ValueError, RuntimeError):
         return False
-    return bool((packed.log_softmax(-1) - alone).abs().max() <= 3e-4 * alone.std(-1).mean())
+    packed = logits[:, first.shape[1] :].log_softmax(-1)
+    return bool((packed - alone).abs().max() <= PACKING_TOLERANCE * alone.std(-1).mean())
+
+
+def _some_tokens(model: Any, count: int, start: int = 1) -> Tensor:
+    """(1, count)"""
+    vocabulary = model.get_input_embeddings().num_embeddings
+    return (torch.arange(start, start + count)[None] * TOKEN_STRIDE) % vocabulary

@@ -5,24 +5,29 @@ import json
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
 from accel_trainer import UsageError
 from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example, Tokens
+from accel_trainer.tasks.lm.tokenizers.chat import Message
 
-FILE_NAME = "vocabulary.json"
+VOCABULARY_FILE = "vocabulary.json"
+CODE_POINTS = sys.maxunicode + 1
+CHARACTERS_SHOWN = 10
 
 
 class Tokenizer(ABC):
     kind: str
     size: int
+    #: How many bytes of text each token stands for.
     byte_lengths: Sequence[int]
     #: Whether ids lie from 0 to 65,535, with no UNKNOWN.
     fits_16_bits = False
-    #: What goes before a document, and the tokens that end generation.
+    #: What goes before a document.
     start: Sequence[int] = ()
+    #: The tokens that end generation.
     stop: frozenset[int] = frozenset()
 
     @abstractmethod
@@ -33,17 +38,22 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def files(self) -> dict[str, bytes]:
-        """FILE_NAME, and any others that it names."""
+        """VOCABULARY_FILE, and any others that it names."""
 
     @property
     def end(self) -> Sequence[int]:
         """What follows a document or a response."""
         return self.encode("\n").tolist()
 
+    @cached_property
+    def filler(self) -> int:
+        """The input that stands for padding and for unknown characters: a space, if there is one."""
+        return int(self.encode(" ").max(initial=0))
+
     def encode_all(self, texts: list[str]) -> list[Tokens]:
         return [self.encode(text) for text in texts]
 
-    def encode_chat(self, messages: list[dict[str, Any]], where: str) -> Example:
+    def encode_chat(self, messages: list[Message], where: str) -> Example:
         raise UsageError("Chats need a tokenizer with a template. Use a transformers model, or --data.tokenizer bpe.")
 
     def digest(self) -> str:
@@ -62,7 +72,7 @@ class ByteTokenizer(Tokenizer):
         return bytes(tokens).decode(errors="replace")
 
     def files(self) -> dict[str, bytes]:
-        return {FILE_NAME: json.dumps({"kind": self.kind}).encode()}
+        return {VOCABULARY_FILE: json.dumps({"kind": self.kind}).encode()}
 
 
 class CharTokenizer(Tokenizer):
@@ -72,12 +82,14 @@ class CharTokenizer(Tokenizer):
         self.characters = characters
         self.size = len(characters)
         self.byte_lengths = tuple(len(character.encode(errors="surrogatepass")) for character in characters)
-        self._ids: Tokens = np.full(sys.maxunicode + 1, UNKNOWN, np.int16 if self.size < 2**15 else np.int32)
+        dtype = np.int16 if self.size < 2**15 else np.int32
+        self._ids: Tokens = np.full(CODE_POINTS, UNKNOWN, dtype)  # Of every code point.
         self._ids[[ord(character) for character in characters]] = np.arange(self.size)
 
     def extended(self, texts: Iterable[str]) -> "CharTokenizer":
         """With the characters of `texts` too. New ones go at the end, so that trained weights keep their meaning."""
-        return CharTokenizer(self.characters + "".join(sorted(set(characters_in(texts)) - set(self.characters))))
+        new = set(characters_in(texts)) - set(self.characters)
+        return CharTokenizer(self.characters + "".join(sorted(new)))
 
     def encode(self, text: str) -> Tokens:
         """A character outside the vocabulary becomes UNKNOWN."""
@@ -87,11 +99,12 @@ class CharTokenizer(Tokenizer):
         return "".join(self.characters[token] for token in tokens)
 
     def files(self) -> dict[str, bytes]:
-        return {FILE_NAME: json.dumps({"kind": self.kind, "characters": self.characters}).encode()}
+        return {VOCABULARY_FILE: json.dumps({"kind": self.kind, "characters": self.characters}).encode()}
 
 
 def characters_in(texts: Iterable[str]) -> str:
-    seen = np.zeros(sys.maxunicode + 1, bool)
+    """Each once, in order."""
+    seen = np.zeros(CODE_POINTS, bool)
     for text in texts:
         seen[_code_points(text)] = True
     return "".join(map(chr, np.flatnonzero(seen)))
@@ -99,9 +112,14 @@ def characters_in(texts: Iterable[str]) -> str:
 
 def unknown_characters(text: str, tokenizer: Tokenizer) -> str:
     """The first few, for a message."""
-    characters = characters_in([text]) if isinstance(tokenizer, CharTokenizer) else ""
+    if not isinstance(tokenizer, CharTokenizer):
+        return ""
+    characters = characters_in([text])
     unknown = [characters[index] for index in np.flatnonzero(tokenizer.encode(characters) == UNKNOWN)]
-    return " ".join(map(repr, unknown[:10])) + " ..." * (len(unknown) > 10)
+    shown = [repr(character) for character in unknown[:CHARACTERS_SHOWN]]
+    if len(unknown) > CHARACTERS_SHOWN:
+        shown.append("...")
+    return " ".join(shown)
 
 
 def _code_points(text: str) -> Tokens:

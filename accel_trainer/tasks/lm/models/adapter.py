@@ -1,0 +1,139 @@
+"""All that the task and its objectives need of a model, whichever kind it is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar, NamedTuple, Protocol, TypeVar
+
+from torch import Tensor, nn
+
+from accel_trainer import ParameterGroup, UsageError
+from accel_trainer.tasks.lm.config import LanguageModelConfig
+from accel_trainer.tasks.lm.data.fields import Kind
+from accel_trainer.tasks.lm.data.packing import TextBatch
+from accel_trainer.tasks.lm.models.decoding import Decoding
+from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+SHORT_CONTEXT = 64
+LONG_CONTEXT = 512
+
+
+class ModelInputs(Protocol):
+    """What the model is to read. It is worked out when first asked for, from the data and the adapter's own limits."""
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def context(self) -> int: ...
+
+    @property
+    def data_kind(self) -> Kind: ...
+
+
+class ModelLosses(NamedTuple):
+    cross_entropy: Tensor  # The mean over the batch's targets.
+    router: Tensor | None = None  # A mixture of experts' balancing loss, in training.
+
+
+class ModelAdapter(ABC):
+    """One kind of model. A subclass writes `build`, `losses` and `decoding`, and keeps slow work out of __init__."""
+
+    #: The default context on running text and documents.
+    text_context: ClassVar[int] = SHORT_CONTEXT
+    #: Whether training may go on from stored weights under another --model.name.
+    may_be_renamed: ClassVar[bool] = False
+
+    def __init__(self, config: LanguageModelConfig, stored: Path | None, inputs: ModelInputs) -> None:
+        """`stored` is the folder with the weights and assets that the run starts from, if any."""
+        self.config = config
+        self.stored = stored
+        self.inputs = inputs
+
+    # What the tokenizer and the context follow from. These may not ask for `inputs`.
+
+    def tokenizer_name(self) -> str | None:
+        """The hub name or folder of the tokenizer that comes with the model, if one does."""
+        return None
+
+    def max_positions(self) -> int | None:
+        return None
+
+    # Before the model is built
+
+    def row_length(self) -> int:
+        """The most inputs in a row of a batch."""
+        return self.inputs.context
+
+    def default_lr(self) -> float | None:
+        """None leaves the optimizer's usual one."""
+        return None
+
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """The model. What the adapter learns from it and keeps, it reads back through `once_built`."""
+
+    # After the model is built
+
+    @abstractmethod
+    def losses(self, model: nn.Module, batch: TextBatch) -> ModelLosses:
+        """Call `model` once. It may be wrapped for DDP, or compiled."""
+
+    @abstractmethod
+    def decoding(self, model: nn.Module, prompt: list[int]) -> Decoding:
+        """The start of generating from a prompt that is not empty."""
+
+    def may_pack(self) -> bool:
+        """Whether a row may hold several examples. The model must then keep them apart, by `position_ids`."""
+        return False
+
+    def router_weight(self) -> float:
+        """How much `ModelLosses.router` counts in what is trained on."""
+        return 0.0
+
+    def flops(self, batch: TextBatch) -> float:
+        """Of the forward and backward pass; 0 if they are not known."""
+        return 0.0
+
+    def parameter_groups(self, model: nn.Module, usual: list[ParameterGroup]) -> list[ParameterGroup]:
+        """The `usual` groups are Task's."""
+        return _without_stacks_in_hidden(usual)
+
+    def end_tokens(self) -> Collection[int]:
+        """Those that end a response, besides the tokenizer's."""
+        return ()
+
+    def assets(self) -> dict[str, bytes]:
+        """Files to store beside the weights, by name."""
+        return {}
+
+    def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
+        raise UsageError("Only transformers models are exported. This one's weights are in best/model.safetensors.")
+
+
+def once_built(finding: T | None) -> T:
+    """Something that an adapter's `build` finds out, and that is None until then."""
+    if finding is None:
+        raise RuntimeError("This is known only once the model has been built. Call build_model first.")
+    return finding
+
+
+def packing_arguments(batch: TextBatch) -> dict[str, Tensor]:
+    """The optional parts of a batch, as keyword arguments for a model that takes them."""
+    arguments = {}
+    if "position_ids" in batch:
+        arguments["position_ids"] = batch["position_ids"]
+    if "scored" in batch:
+        arguments["scored"] = batch["scored"]
+    return arguments
+
+
+def _without_stacks_in_hidden(groups: list[ParameterGroup]) -> list[ParameterGroup]:
+    """Stacked experts are not one matrix, so Muon must not take them."""
+    hidden, other, vectors = groups
+    matrices = [parameter for parameter in hidden.parameters if parameter.ndim == 2]
+    stacks = [parameter for parameter in hidden.parameters if parameter.ndim > 2]
+    return [replace(hidden, parameters=matrices), replace(other, parameters=other.parameters + stacks), vectors]

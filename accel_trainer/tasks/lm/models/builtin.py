@@ -1,0 +1,66 @@
+"""The adapter of the built-in decoder."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from accel_trainer import ParameterGroup
+from accel_trainer.tasks.lm.config import LanguageModelConfig
+from accel_trainer.tasks.lm.data.packing import TextBatch
+from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelInputs, ModelLosses, once_built, packing_arguments
+from accel_trainer.tasks.lm.models.decoder import Attention, Decoder, ShortConvolution
+from accel_trainer.tasks.lm.models.decoding import CachedDecoding, Decoding
+from accel_trainer.tasks.lm.models.flops import Flops
+
+ADAM_LR = 0.004
+CONVOLUTION_LR_SCALE = 3.0
+
+
+class DecoderAdapter(ModelAdapter):
+    def __init__(self, config: LanguageModelConfig, stored: Path | None, inputs: ModelInputs) -> None:
+        super().__init__(config, stored, inputs)
+        self._flops: Flops | None = None
+
+    def default_lr(self) -> float | None:
+        return ADAM_LR if self.config.optim.name in ("adam", "adamw") else None
+
+    def build(self) -> nn.Module:
+        vocab_size = self.inputs.tokenizer.size
+        model = Decoder(self.config.model, vocab_size, self.inputs.context, self.config.activation_checkpointing)
+        attention_width = sum(module.out.in_features for module in model.modules() if isinstance(module, Attention))
+        self._flops = Flops.of(model, model.head, attention_width)
+        return model
+
+    def losses(self, model: nn.Module, batch: TextBatch) -> ModelLosses:
+        output = model(batch["input_ids"], batch["targets"], **packing_arguments(batch))
+        return ModelLosses(output["loss"])
+
+    def decoding(self, model: nn.Module, prompt: list[int]) -> Decoding:
+        return DecoderDecoding(model, prompt, self.inputs.context)
+
+    def may_pack(self) -> bool:
+        return self.config.data.pack
+
+    def flops(self, batch: TextBatch) -> float:
+        return once_built(self._flops).for_batch(batch)
+
+    def parameter_groups(self, model: nn.Module, usual: list[ParameterGroup]) -> list[ParameterGroup]:
+        return with_taps_apart(model, super().parameter_groups(model, usual))
+
+
+class DecoderDecoding(CachedDecoding):
+    def feed(self, input_ids: Tensor) -> Any:
+        return self.model(input_ids, cache=self.cache)
+
+
+def with_taps_apart(model: nn.Module, groups: list[ParameterGroup]) -> list[ParameterGroup]:
+    """The short convolutions' taps stand in for the norms' gains, so they get a group with no weight decay."""
+    taps = {module.taps for module in model.modules() if isinstance(module, ShortConvolution)}
+    others = [
+        replace(group, parameters=[parameter for parameter in group.parameters if parameter not in taps])
+        for group in groups
+    ]
+    taps_in_order = [parameter for parameter in model.parameters() if parameter in taps]
+    return [*others, ParameterGroup(taps_in_order, decay=False, lr_scale=CONVOLUTION_LR_SCALE)]

@@ -1,0 +1,79 @@
+"""A transformers model's config, and what can be read from it before there are any weights."""
+
+import json
+from typing import Any
+
+from accel_trainer.tasks.lm.config import LanguageModelConfig
+from accel_trainer.tasks.lm.hub import loading
+from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
+
+
+class TransformersConfig:
+    """Families of models name the same thing differently, and many have no such thing."""
+
+    def __init__(self, config: LanguageModelConfig, stored: dict[str, Any]) -> None:
+        """`stored` is what `to_dict` gave in an earlier run, or empty."""
+        name = config.model.name
+        with loading("--model.name", name) as transformers:
+            model_type = stored.get("model_type")
+            has_remote_code = "auto_map" in stored
+            if model_type in transformers.CONFIG_MAPPING and not has_remote_code:
+                self.whole = transformers.CONFIG_MAPPING[model_type].from_dict(stored)
+            else:
+                self.whole = transformers.AutoConfig.from_pretrained(name, trust_remote_code=config.trust_code)
+        if not config.trust_code:  # A config may name a kernel on the hub, which would be fetched and run.
+            self.whole._attn_implementation = None
+            self.whole._experts_implementation = None
+        self.text = self.whole.get_text_config()  # The language model's part, where there are others.
+        if config.model.dropout is not None:
+            self._set_dropout(config.model.dropout)
+
+    def _set_dropout(self, probability: float) -> None:
+        for key, value in self.text.to_dict().items():
+            if key.endswith(("dropout", "pdrop")) and isinstance(value, float):
+                setattr(self.text, key, probability)
+
+    def adopt_vocabulary(self, tokenizer: Tokenizer) -> None:
+        self.text.update(
+            {
+                "vocab_size": tokenizer.size,
+                "bos_token_id": next(iter(tokenizer.start), None),
+                "eos_token_id": next(iter(tokenizer.stop), None),
+                "pad_token_id": None,
+            }
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return json.loads(self.whole.to_json_string(use_diff=False))
+
+    @property
+    def vocab_size(self) -> int:
+        return self.text.vocab_size
+
+    @property
+    def max_positions(self) -> int | None:
+        limit = getattr(self.text, "max_position_embeddings", None)
+        return limit if isinstance(limit, int) and limit > 0 else None
+
+    @property
+    def attention_width(self) -> int:
+        """Summed over the layers."""
+        if not hasattr(self.text, "num_attention_heads"):
+            return 0
+        return getattr(self.text, "num_hidden_layers", 0) * getattr(self.text, "hidden_size", 0)
+
+    @property
+    def has_router(self) -> bool:
+        return hasattr(self.text, "output_router_logits")
+
+    @property
+    def router_weight(self) -> float:
+        return getattr(self.text, "router_aux_loss_coef", None) or getattr(self.text, "aux_loss_coef", None) or 0.0
+
+    @property
+    def active_experts(self) -> float:
+        """The share of the experts that a token goes through."""
+        experts = getattr(self.text, "num_local_experts", None) or getattr(self.text, "num_experts", None)
+        if not isinstance(experts, int):
+            return 1.0
+        return getattr(self.text, "num_experts_per_tok", 1) / experts
