@@ -22,6 +22,33 @@ if os.uname().sysname == "Linux":
 torch.set_num_threads(1)
 
 
+# The tier that `make check` runs: whole files, and single tests by the start of their name.
+QUICK = (
+    "config/",
+    "data/",
+    "io/",
+    "optim/",
+    "loop/test_evaluation.py",
+    "loop/test_update.py",
+    "tasks/detection/test_detection_files.py",
+    "tasks/detection/test_detection_model.py",
+    "tasks/lm/test_lm_data.py",
+    "tasks/lm/test_lm_head.py",
+    "tasks/traffic/test_traffic_files.py",
+    "tasks/traffic/test_traffic_models.py",
+    "test_architecture.py",
+    "test_public.py::test_the_flag_reference",
+    "test_public.py::test_the_manual_names",
+    "test_public.py::test_the_public_api",
+    "test_release.py::test_the_same_command",
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.removeprefix("tests/").startswith(QUICK):
+        item.add_marker(pytest.mark.quick)
+
+
 @pytest.fixture(autouse=True)
 def _isolated(request, tmp_path, monkeypatch):
     """Each test has its own working folder, and all but the GPU tests run on the CPU on any machine."""

@@ -83,7 +83,7 @@ def _holds_results(folder: Path) -> bool:
 
 
 def _refuse_overwriting(files: dict[str, Path], folder: Path) -> None:
-    targets = [folder / name for name in files]
+    targets = [folder / _picture_name(name) for name in files]
     inputs = {file.resolve() for file in files.values()}
     overwrites_others = not _holds_results(folder) and any(target.exists() for target in targets)
     overwrites_inputs = any(target.resolve() in inputs for target in targets)
@@ -114,11 +114,17 @@ def _write_results(samples: list[Sample], detections: DetectionsByImage, classes
 
 
 def _write_picture(sample: Sample, detections: Detections, classes: list[str], folder: Path) -> None:
-    """At full size. A JPEG stays one, and anything else becomes a PNG."""
+    """At full size."""
     pixels = load(sample, max(sample.width, sample.height))
     picture = pictures.with_detections(pixels, sample, detections, classes)
-    if Path(sample.name).suffix.lower() in (".jpg", ".jpeg"):
-        replace_file(folder / sample.name, encode(picture, "JPEG", quality=JPEG_QUALITY))
+    path = folder / _picture_name(sample.name)
+    if path.suffix.lower() == ".png":
+        replace_file(path, encode(picture, "PNG"))
     else:
-        name = sample.name if sample.name.lower().endswith(".png") else f"{sample.name}.png"
-        replace_file(folder / name, encode(picture, "PNG"))
+        replace_file(path, encode(picture, "JPEG", quality=JPEG_QUALITY))
+
+
+def _picture_name(image_name: str) -> str:
+    """A JPEG stays one, and anything else becomes a PNG."""
+    keeps_its_format = Path(image_name).suffix.lower() in (".jpg", ".jpeg", ".png")
+    return image_name if keeps_its_format else f"{image_name}.png"

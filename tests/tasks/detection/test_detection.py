@@ -105,6 +105,13 @@ def test_predict_draws_and_lists_boxes_in_original_pixels(trained):
     assert Path("in/deep/a.b.jpg").read_bytes() == before
 
 
+def test_predict_spares_a_file_with_the_name_that_a_converted_picture_would_get(trained):
+    Image.new("RGB", (64, 64)).save("a.bmp")
+    theirs = write("out/a.bmp.png", "someone's")
+    cli("predict", trained[0], "a.bmp --to out", ok=False).refused("overwrite")
+    assert theirs.read_text() == "someone's"
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

@@ -60,6 +60,12 @@ def test_a_folder_is_read_in_order_without_hidden_and_binary_files(tmp_path):
     assert read_corpus(str(tmp_path), "--data.path", None) == "first\nsecond\nthird"
 
 
+def test_an_empty_path_is_not_the_working_folder():
+    Path("a.txt").write_text("some text")
+    with pytest.raises(UsageError, match=r"--data\.path is empty"):
+        read_corpus("", "--data.path", None)
+
+
 def test_another_encoding_is_never_guessed():
     Path("a.txt").write_bytes("one\ncafé".encode("cp1252"))
     with pytest.raises(UsageError, match=r"a\.txt, line 2.*--data\.encoding"):

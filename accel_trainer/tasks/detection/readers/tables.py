@@ -55,7 +55,7 @@ class Row:
         cell = self.cell
         if not cell.get("bytes"):
             files.append(Path(cell.get("path") or ""))
-        fingerprint = self.table._fingerprint  # `datasets` has no public name for it.
+        fingerprint = self.table._fingerprint  # noqa: SLF001 (`datasets` has no public name for it)
         return fingerprint, self.index, *map(stamp, files)
 
 

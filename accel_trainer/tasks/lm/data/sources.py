@@ -46,13 +46,15 @@ def open_sources(written: str | None, flag: str, config: TextConfig) -> dict[Spl
     """`written` is the value of `flag`. Data that has no splits of its own is all `train`."""
     if written is None:
         return {"train": _python_manual()}
+    if not written:  # As from a shell variable that is not set. Path would take it for the working folder.
+        raise UsageError(f"{flag} is empty. Give a file, a folder, a quoted glob, or owner/name.")
     path = Path(written).expanduser()
     if _is_saved_set(path):
         return _from_datasets(written, flag, config, local=True)
 
-    if written and path.is_dir():
+    if path.is_dir():
         files = _usable_files(list(walk(path)), written, config)
-    elif written and path.exists():
+    elif path.exists():
         files = [path]
     elif matches := glob.glob(str(path), recursive=True):  # noqa: PTH207 (Path.glob takes no absolute pattern)
         files = _usable_files(_files_in(sorted(map(Path, matches))), written, config)

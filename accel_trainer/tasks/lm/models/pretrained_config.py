@@ -22,8 +22,8 @@ class TransformersConfig:
             else:
                 self.whole = transformers.AutoConfig.from_pretrained(name, trust_remote_code=config.trust_code)
         if not config.trust_code:  # A config may name a kernel on the hub, which would be fetched and run.
-            self.whole._attn_implementation = None
-            self.whole._experts_implementation = None
+            self.whole._attn_implementation = None  # noqa: SLF001 (a loaded config has no public setter)
+            self.whole._experts_implementation = None  # noqa: SLF001
         self.text = self.whole.get_text_config()  # The language model's part, where there are others.
         if config.model.dropout is not None:
             self._set_dropout(config.model.dropout)
