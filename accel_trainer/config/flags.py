@@ -26,6 +26,8 @@ def parse(kind: type[ConfigT], argv: Sequence[str], prog: str | None = None, sto
     """The settings that `argv` asks for. `stored` is a config.json to start from in place of the defaults."""
     files = [] if stored is None else [stored]
     if any(word.partition("=")[0] == "--config" for word in argv):
+        if argv[-1] == "--config":
+            raise UsageError("--config needs a value: a preset's name, a TOML file or a run's config.json.")
         preset, argv = parse_known(_ConfigFlag, argv, prog)
         files.append(find_preset(preset.config))
 
