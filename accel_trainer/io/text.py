@@ -21,8 +21,8 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-# The second is what Python's csv module writes on Windows when the file is opened the usual way.
-_LINE_END = re.compile(r"\r\r\n|\r\n|\r")
+# Each careless write on Windows, as by Python's csv module, puts one more \r before a \n.
+_LINE_END = re.compile(r"\r(?:\r{0,2}\n)?")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

@@ -16,7 +16,7 @@ def decoded(content, encoding=None):
 
 @given(
     lines=st.lists(st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1), max_size=6),
-    end=st.sampled_from(["\n", "\r\n", "\r", "\r\r\n"]),
+    end=st.sampled_from(["\n", "\r\n", "\r", "\r\r\n", "\r\r\r\n"]),
     encoding=st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),
     block=st.integers(1, 9),
 )

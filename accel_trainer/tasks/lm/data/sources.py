@@ -114,7 +114,7 @@ def _is_usable(file: Path, config: TextConfig) -> bool:
         try:
             next(read_blocks(file, config.encoding))
         except BinaryFileError:
-            log.warning("%s is a binary file, and is left out.", file)
+            log.warning("%s is left out: it is a binary file, or UTF-16 without a byte order mark.", file)
             return False
     is_empty = file.is_file() and file.stat().st_size == 0
     return not is_empty
