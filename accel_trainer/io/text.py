@@ -68,7 +68,8 @@ def decode(file: IO[bytes], name: object, encoding: str | None = None, flag: str
         for block in _blocks(text):
             if "\0" in block:
                 raise BinaryFileError(
-                    f"{name} holds NUL bytes, so it is a binary file, or UTF-16 without a byte order mark. {remedy}."
+                    f"{name} holds NUL bytes, so it is a binary file, or UTF-16 without a byte order mark. "
+                    f"If it is an archive, unpack it. {remedy}."
                 )
             block.encode()  # Fails at the first surrogate.
             line += block.count("\n")
