@@ -1,8 +1,8 @@
 VENV ?= .venv
 PYTHON ?= python3
 BIN = $(VENV)/bin
-# `make test CONSTRAINTS=` tries the newest versions in place of those that CI tested, in a new environment.
-CONSTRAINTS ?= constraints.txt
+# The versions that CI tested may have no wheels for another Python, which gets the newest instead.
+CONSTRAINTS ?= $(if $(findstring Python 3.11.,$(shell $(PYTHON) --version)),constraints.txt)
 # The install is editable, so an environment that several checkouts share is refreshed when the checkout changes too.
 STAMP = $(VENV)/.installed-$(shell { pwd; cat pyproject.toml $(CONSTRAINTS); } | cksum | cut -d' ' -f1)
 PYTEST = $(BIN)/python -m pytest -n 2

@@ -229,9 +229,11 @@ class Task(ABC, Generic[ConfigT]):
     def load_assets(self, folder: Path, training: bool) -> None:
         """Read them back, before the model is built: to train on (a resume or a new stage), or to score and predict.
 
-        This one notes both in `run_mode`, from which a task can read its files when it needs them.
+        This one notes both in `run_mode`, from which a task can read its files when it needs them. An override that
+        wants `run_mode` calls it first.
         """
-        self.run_mode = replace(self.run_mode, training=training, stored=folder)
+        if isinstance(self.run_mode, RunMode):  # A task written for version 0.1 may use the name for something else.
+            self.run_mode = replace(self.run_mode, training=training, stored=folder)
 
     def load_weights(self, model: nn.Module, weights: dict[str, Tensor]) -> None:
         """Load the weights of another run. Override it to adapt them, say to a larger vocabulary."""

@@ -6,6 +6,7 @@ import json
 import re
 
 import pytest
+from conftest import QUICK
 from harness import ROOT, assert_same_run, real_data, rows, toy
 from toy import Toy, ToyConfig
 
@@ -63,6 +64,20 @@ def test_a_tasks_methods_are_called_in_the_documented_order(run):
     assert list(called) == [name for name in documented if name != "load_weights"]  # That is for --init-from.
     assert all(f"`{name}" in PAGE for name in METHODS)
     assert task.run_mode == RunMode(training=True, stored=run / "checkpoints/step-00000002")
+
+
+def test_a_task_that_has_its_own_use_for_the_newer_names_still_resumes(run):
+    toy(run, faults={"signal_at": 2})
+    task = Toy(ToyConfig(out=str(run)))
+    task.run_mode, task.highlights = "fast", ["a"]
+    assert train(task)["resumed_from"] == 2 and task.run_mode == "fast"
+
+
+def test_each_entry_of_the_quick_tier_exists():
+    for entry in QUICK:
+        path, _, test = entry.partition("::")
+        assert (ROOT / "tests" / path).exists(), entry
+        assert not test or f"def {test}" in (ROOT / "tests" / path).read_text(), entry
 
 
 @pytest.mark.parametrize("settings", [{"debug": True}, {"micro_batch_size": "auto"}])

@@ -23,11 +23,11 @@ usage: accel-trainer COMMAND ...
   traffic [FLAGS]            train a traffic forecaster, likewise
   evaluate RUN [FLAGS]       score a run's best weights; with --data.path, on other data
   predict RUN INPUT [FLAGS]  continue a prompt, find objects in images, or forecast from recent readings
-  export RUN --to DIR        write a detector as ONNX, or a language model as transformers loads it
+  export RUN --to DIR        write a detector as ONNX, or a transformers model (--adapter: only its LoRA)
   report RUN...              rebuild a run's report.html, or compare several runs in one page (--to FILE)
   verify RUN                 check every checkpoint against its checksums
 
-RUN is a run folder, or its best/, last/ or one of its checkpoints.
+RUN is a run folder or, except for `report`, its best/, last/ or one of its checkpoints.
 `accel-trainer lm --help` and `accel-trainer predict RUN --help` list the flags."""
 
 
@@ -66,7 +66,7 @@ def _dispatch(argv: list[str]) -> None:
     command, *rest = argv or ["--help"]
     if command in RECIPES:
         _train(command, rest)
-    elif command in HELP_FLAGS or (rest and rest[0] in HELP_FLAGS):
+    elif _asks_for_general_help(command, rest):
         print(HELP)
     elif command not in RUN_COMMANDS:
         from accel_trainer.config.validation import suggestion
@@ -79,6 +79,14 @@ def _dispatch(argv: list[str]) -> None:
         from accel_trainer.cli import subcommands
 
         subcommands.dispatch(argv)
+
+
+def _asks_for_general_help(command: str, rest: list[str]) -> bool:
+    """After a run, `evaluate` and `predict` list the flags of its task instead."""
+    words = [command, *rest]
+    if command in ("evaluate", "predict"):
+        words = words[:2]
+    return any(word in HELP_FLAGS for word in words)
 
 
 def _train(recipe: str, argv: list[str]) -> None:

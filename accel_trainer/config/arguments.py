@@ -15,8 +15,7 @@ from accel_trainer.errors import UsageError
 T = TypeVar("T")
 
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
-# Such as a prompt that begins with a dash. No flag has a space in its name.
-_TEXT_WITH_A_DASH = re.compile(r"-[^=]* ")
+_FLAG_WITH_VALUE = re.compile(r"--[\w.-]+=")
 
 
 class PartlyParsed(NamedTuple, Generic[T]):
@@ -35,7 +34,7 @@ def parse_arguments(kind: type[T], argv: Sequence[str], prog: str) -> T:
     flags = _flags_of(kind)
     others = [_spelled_out(word, flags) for word in words if not _is_text(word)]
     if texts or literal:
-        others += ["--", *texts, *literal[1:]]
+        others += ["--", *texts, *literal]
     with complaints_as_errors():
         return tyro.cli(kind, args=others, prog=prog)
 
@@ -45,7 +44,7 @@ def parse_known(kind: Any, argv: Sequence[str], prog: str | None) -> PartlyParse
     words, literal = _split_at_double_dash(argv)
     with complaints_as_errors():
         known, unknown = tyro.cli(kind, args=words, prog=prog, return_unknown_args=True, add_help=False)
-    return PartlyParsed(known, [*unknown, *literal])
+    return PartlyParsed(known, [*unknown, "--", *literal] if literal else unknown)
 
 
 @contextmanager
@@ -81,11 +80,18 @@ def _spelled_out(word: str, flags: list[str]) -> str:
 
 
 def _is_text(word: str) -> bool:
-    return _TEXT_WITH_A_DASH.match(word) is not None
+    """Such as a prompt that begins with a dash. No flag has a space in its name."""
+    return word.startswith("-") and " " in word and not _FLAG_WITH_VALUE.match(word)
 
 
-def _split_at_double_dash(argv: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The second part begins with the `--`, after which no word is a flag."""
+class _Words(NamedTuple):
+    ordinary: list[str]
+    literal: list[str]  # Those after `--`, none of which is a flag.
+
+
+def _split_at_double_dash(argv: Sequence[str]) -> _Words:
     words = list(argv)
-    end = words.index("--") if "--" in words else len(words)
-    return words[:end], words[end:]
+    if "--" not in words:
+        return _Words(words, [])
+    dashes = words.index("--")
+    return _Words(words[:dashes], words[dashes + 1 :])

@@ -115,10 +115,10 @@ def _as_tyro_spells_them(argv: Sequence[str], config: Config) -> list[str]:
         else:
             value = word
 
-        follows_a_switch = bool(words) and words[-1] in negations
-        if follows_a_switch and value.lower() == "false":
-            words[-1] = negations[words[-1]]
-        elif not (follows_a_switch and value.lower() == "true"):
+        if words and words[-1] in negations and value.lower() in ("true", "false"):
+            switch = words.pop()
+            words.append(switch if value.lower() == "true" else negations[switch])
+        else:
             words.append(value)
     return words
 

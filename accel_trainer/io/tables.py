@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 NEVER_WRAP = 100_000  # Columns. The text goes to files as well as terminals.
 
 
-def text_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Labels in the first column and figures, aligned to the right, in the others. Cells are never read as markup."""
     from rich.console import Console
     from rich.table import Table
@@ -16,7 +16,7 @@ def text_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     for title in header[1:]:
         table.add_column(title, justify="right")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(str, row))
 
     text = io.StringIO()
     console = Console(file=text, width=NEVER_WRAP, color_system=None, markup=False, emoji=False, force_jupyter=False)

@@ -10,6 +10,7 @@ from accel_trainer.io.files import finite
 from accel_trainer.plan import Plan
 from accel_trainer.runtime.dtensor import local
 from accel_trainer.runtime.runtime import Runtime
+from accel_trainer.task import Highlights
 
 
 class Summary:
@@ -32,7 +33,7 @@ class Summary:
             "local_parameters": sum(local(parameter).numel() for parameter in parameters),
             "metrics": {},
         }
-        if state.task.highlights is not None:
+        if isinstance(state.task.highlights, Highlights):
             self._fields["highlights"] = asdict(state.task.highlights)
 
     @property

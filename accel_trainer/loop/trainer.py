@@ -74,6 +74,7 @@ def train(task: Task[Any]) -> dict[str, Any]:
 
 
 def _shortened(config: Config) -> Config:
+    """What the loop follows under --debug. The task keeps the config that it was given."""
     evaluation = replace(config.eval, every=0, max_examples=DEBUG_EXAMPLES)
     return replace(config, duration=DEBUG_UPDATES, eval=evaluation, log=replace(config.log, every=1))
 
@@ -226,7 +227,7 @@ class Trainer:
         stopping, overdue = self.runtime.any(self.stop.requested_here(), self.checkpointer.overdue())
         checkpoint_due = stopping or overdue or self._done() or self.plan.checkpoint.due(self.state.counters.step)
         if checkpoint_due:
-            self.guard.note_checkpoint()
+            self.guard.note_checkpoint()  # First, since the checkpoint holds the guard's memory.
             with self.reporter.timing_a_save():
                 self.checkpointer.save(validation.improved, validation.metrics)
         elif validation.improved:
@@ -318,8 +319,9 @@ class Trainer:
 
     def _end(self, status: str, reason: str) -> dict[str, Any]:
         self.checkpointer.close()
+        usage = self.reporter.stop_measuring()
         self.summary.end(status, reason)
-        content = self.summary.content(self.reporter.stop_measuring())
+        content = self.summary.content(usage)
         self.reporter.close(content)
         return content
 

@@ -65,7 +65,7 @@ def local_shard(tensor: Any) -> Tensor:
 
 
 def allow_unused_parameters(sharded_model: nn.Module) -> None:
-    """Without this, FSDP needs all processes to use the same parameters. The test can go when torch 2.11 does."""
+    """Without this, FSDP needs all processes to use the same parameters. The `hasattr` can go with torch 2.11."""
     if hasattr(sharded_model, "set_reduce_scatter_unused_params"):
         cast(Any, sharded_model).set_reduce_scatter_unused_params(True)
 

@@ -27,6 +27,11 @@ def test_help_is_the_tasks(run):
     assert "--eval.batch-size" in cli("evaluate", run, "--help").stdout
 
 
+@pytest.mark.parametrize("command", ["export", "report", "verify"])
+def test_the_other_commands_give_the_general_help(run, command):
+    assert cli(command, run, "--help").stdout.startswith("usage: accel-trainer COMMAND")
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

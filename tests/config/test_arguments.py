@@ -17,7 +17,9 @@ class Request:
     top_k: int = 0
 
 
-@pytest.mark.parametrize("prompt", ["", "None", "a=b", "-5", "- a list", "-- an SQL comment", "--top-k is a flag"])
+@pytest.mark.parametrize(
+    "prompt", ["", "None", "a=b", "-5", "- a list", "-x=1 so y", "-- an SQL comment", "--top-k is a flag"]
+)
 def test_a_prompt_stays_text_before_or_after_the_flags(prompt):
     for argv in ([prompt, "--top-k", "2"], ["--top-k=2", prompt], ["--top=2", prompt], ["--top-k", "2", "--", prompt]):
         assert parse_arguments(Request, argv, "predict") == Request(prompt, 2)

@@ -10,6 +10,9 @@ from accel_trainer.reporting.html.history import LARGEST, Mark, Points
 
 COLOURS = ("#3b6fb6", "#e4572e", "#2a9d6f", "#9b5de5", "#c99700", "#17a2b8", "#d6336c", "#6c757d")
 MARK_COLOURS = {"resume": "#2a9d6f", "rollback": "#d6336c", "skip": "#c99700"}
+LEFT_MARGIN = 58  # Pixels.
+RIGHT_MARGIN = 18
+BOTTOM_MARGIN = 26
 MAX_DOTS = 50
 LOG_SCALE_FROM = 10  # The ratio of the highest value to the lowest.
 STYLE: Any = {
@@ -97,11 +100,12 @@ def _new_axes(size: Size, top_margin: int) -> Any:
     """With fixed margins, so that the charts line up, and nothing is drawn twice to measure it."""
     from matplotlib.figure import Figure
 
-    left, right, bottom = 58, 18, 26
-    width = size.width - left - right
-    height = size.height - top_margin - bottom
+    width = size.width - LEFT_MARGIN - RIGHT_MARGIN
+    height = size.height - top_margin - BOTTOM_MARGIN
     figure = Figure((size.width / 100, size.height / 100))
-    axes = figure.add_axes((left / size.width, bottom / size.height, width / size.width, height / size.height))
+    axes = figure.add_axes(
+        (LEFT_MARGIN / size.width, BOTTOM_MARGIN / size.height, width / size.width, height / size.height)
+    )
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_label_coords(0, 0)  # There are no labels, but matplotlib would measure every tick to place them.
     return axes

@@ -18,7 +18,8 @@ MAX_POINTS = 400
 MAX_MARKS = 150  # Of each kind.
 LARGEST = 1e100  # A perplexity can be as large as any float, and the arithmetic of an axis would overflow.
 MARKED_EVENTS = ("resume", "rollback", "skip")
-#: Version 0.1 stored no `highlights`, and showed these keys of any task's summary.
+#: Version 0.1 stored no `highlights`, and showed these keys of any task's summary. So they still apply to its runs,
+#: and to the tasks that were written for it and declare none.
 HIGHLIGHTS_IN_0_1 = {
     "baselines": {"val": "val_baselines", "test": "baselines"},
     "texts": {"sample": "Sample from the best weights"},

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
-from markupsafe import Markup
 
 from accel_trainer.config.durations import format_seconds
 from accel_trainer.config.tree import flatten, without
@@ -115,7 +114,7 @@ def _template() -> jinja2.Template:
 
 def _as_shown(value: Any) -> str:
     """Every value that the template prints goes through this, and is then escaped."""
-    if isinstance(value, Markup):  # What one of its macros gave.
+    if hasattr(value, "__html__"):  # What one of its macros gave.
         return value
     if value is None or isinstance(value, jinja2.Undefined):
         return "-"
@@ -152,11 +151,12 @@ def _charts(runs: Runs) -> list[Chart]:
     marks = next(iter(runs.values())).marks if len(runs) == 1 else []
     ends = [points[-1].step for run in runs.values() for points in run.curves.values()]
     last_step = round(max([0, *ends, *(mark.step for mark in marks)]))
-    return [
-        Chart(TITLES.get(subject, subject.replace("_", " ")), _lines(runs, subject), marks, last_step, subject != "lr")
-        for subject in subjects
-        if "_wait_" not in subject
-    ]
+    charts = []
+    for subject in subjects:
+        if "_wait_" not in subject:
+            title = TITLES.get(subject, subject.replace("_", " "))
+            charts.append(Chart(title, _lines(runs, subject), marks, last_step, may_be_logarithmic=subject != "lr"))
+    return charts
 
 
 def _lines(runs: Runs, subject: str) -> list[Line]:

@@ -53,6 +53,8 @@ def test_a_folder_is_read_in_order_without_hidden_and_binary_files(tmp_path):
         ".DS_Store": b"no",
         "d.png": b"\x89PNG\0",
         "e": b"",
+        "f.bin": bytes(range(1, 8)) * 9,
+        "g.bin": bytes([200, 1, 2, 3]) * 9,
     }
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)

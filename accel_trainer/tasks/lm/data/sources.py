@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 SAVED_SET_MARKERS = ("dataset_dict.json", "state.json")
 
 _ABOUT_THE_DATA = re.compile(r"readme|licen[sc]e|notice|dataset_info", re.IGNORECASE)
+SAMPLED_CHARACTERS = 8192
+_NOT_IN_TEXT = re.compile(r"[\x01-\x07\x0e-\x1a]")
 _HUB_NAME = re.compile(r"[\w-]+/[\w-][\w.-]*")
 
 #: Reads one file, or one part of a `datasets` set, from its beginning.
@@ -110,14 +112,19 @@ def _usable_files(files: list[Path], written: str, config: TextConfig) -> list[P
 
 
 def _is_usable(file: Path, config: TextConfig) -> bool:
-    if _format(file, config) == "text":
-        try:
-            next(read_blocks(file, config.encoding))
-        except BinaryFileError:
-            log.warning("%s is left out: it is a binary file, or UTF-16 without a byte order mark.", file)
-            return False
-    is_empty = file.is_file() and file.stat().st_size == 0
-    return not is_empty
+    if _format(file, config) == "text" and _is_binary(file, config.encoding):
+        log.warning("%s is left out: it is a binary file, or UTF-16 without a byte order mark.", file)
+        return False
+    return not file.is_file() or file.stat().st_size > 0
+
+
+def _is_binary(file: Path, encoding: str | None) -> bool:
+    """Stored runs depend on which of a folder's files this leaves out."""
+    try:
+        start = next(read_blocks(file, encoding or "latin-1"))[:SAMPLED_CHARACTERS]  # Any byte is Latin-1.
+    except BinaryFileError:
+        return True
+    return len(_NOT_IN_TEXT.findall(start)) > max(2, len(start) // 50)
 
 
 def _by_split(files: list[Path], root: Path) -> dict[Split, list[Path]]:

@@ -176,7 +176,7 @@ class TransformersAdapter(ModelAdapter):
         pretrained = config.model.has_weights and not all_weights_are_stored
         self._match_vocabulary(pretrained)
 
-        model_config = self._model_config.whole
+        model_config = self._model_config.outer
         # Always fp32: updates to 16-bit weights would be rounded away.
         options = {"dtype": torch.float32, "trust_remote_code": config.trust_code}
         with loading("--model.name", self.name) as transformers:

@@ -18,13 +18,13 @@ class TransformersConfig:
             model_type = stored.get("model_type")
             has_remote_code = "auto_map" in stored
             if model_type in transformers.CONFIG_MAPPING and not has_remote_code:
-                self.whole = transformers.CONFIG_MAPPING[model_type].from_dict(stored)
+                self.outer = transformers.CONFIG_MAPPING[model_type].from_dict(stored)
             else:
-                self.whole = transformers.AutoConfig.from_pretrained(name, trust_remote_code=config.trust_code)
+                self.outer = transformers.AutoConfig.from_pretrained(name, trust_remote_code=config.trust_code)
         if not config.trust_code:  # A config may name a kernel on the hub, which would be fetched and run.
-            self.whole._attn_implementation = None  # noqa: SLF001 (a loaded config has no public setter)
-            self.whole._experts_implementation = None  # noqa: SLF001
-        self.text = self.whole.get_text_config()  # The language model's part, where there are others.
+            self.outer._attn_implementation = None  # noqa: SLF001 (a loaded config has no public setter)
+            self.outer._experts_implementation = None  # noqa: SLF001
+        self.text = self.outer.get_text_config()  # The language model's part, where there are others.
         if config.model.dropout is not None:
             self._set_dropout(config.model.dropout)
 
@@ -44,7 +44,7 @@ class TransformersConfig:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        return json.loads(self.whole.to_json_string(use_diff=False))
+        return json.loads(self.outer.to_json_string(use_diff=False))
 
     @property
     def vocab_size(self) -> int:
