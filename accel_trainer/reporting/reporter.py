@@ -186,7 +186,8 @@ class Reporter:
     def refresh(self, summary: dict[str, Any]) -> None:
         """Keep the summary and, now and then, the report up to date, for a run that is killed outright."""
         self._write_summary(summary)
-        if self._writes and time.perf_counter() - self._reported_at >= REPORT_SECONDS:
+        about_to_close = summary["step"] >= self.plan.total_steps  # Which writes the report anyway.
+        if self._writes and not about_to_close and time.perf_counter() - self._reported_at >= REPORT_SECONDS:
             self._reported_at = time.perf_counter()
             write_report(self.folder)
 
