@@ -1,0 +1,1 @@
+"""Chats, and how a template writes them."""
