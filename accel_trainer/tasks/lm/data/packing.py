@@ -33,6 +33,13 @@ class TextBatch(TypedDict):
     scored: NotRequired[Tensor]  # The flat places of the targets that count, if not all do.
 
 
+class SequenceBatch(TextBatch):
+    """Examples that are each given a score of their own."""
+
+    owners: Tensor  # (targets,): the example that each target belongs to, by index, in the order of `scored`.
+    lengths: Tensor  # (examples,): how many targets each has.
+
+
 class _Arrangement(NamedTuple):
     cost: float
     rows: list[list[int]]  # The examples in each row, by index.
@@ -59,8 +66,25 @@ class Packer:
         return self._batch(tokens[:, :-1], targets, positions=columns - document_starts)
 
     def examples(self, examples: Sequence[Example]) -> TextBatch:
+        return self._laid_out(examples, self._rows_for(examples))
+
+    def sequences(self, examples: Sequence[Example]) -> SequenceBatch:
+        rows = self._rows_for(examples)
+        lengths = np.array([(example.trained[1:] & (example.tokens[1:] != UNKNOWN)).sum() for example in examples])
+        order = np.concatenate(rows)
+        owners = np.repeat(order, lengths[order])
+        return {
+            **self._laid_out(examples, rows),
+            "owners": torch.from_numpy(owners),
+            "lengths": torch.from_numpy(lengths),
+        }
+
+    def _rows_for(self, examples: Sequence[Example]) -> list[list[int]]:
         sizes = [len(example.tokens) - 1 for example in examples]
-        rows = self._arrange(sizes) if self.may_pack() else [[index] for index in range(len(sizes))]
+        return self._arrange(sizes) if self.may_pack() else [[index] for index in range(len(sizes))]
+
+    def _laid_out(self, examples: Sequence[Example], rows: list[list[int]]) -> TextBatch:
+        sizes = [len(example.tokens) - 1 for example in examples]
         longest = max(sum(sizes[index] for index in row) for row in rows)
         width = min(self.length, math.ceil(longest / ROW_MULTIPLE) * ROW_MULTIPLE)
 

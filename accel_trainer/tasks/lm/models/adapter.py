@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
 
 from accel_trainer import ParameterGroup, UsageError
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.fields import Kind
-from accel_trainer.tasks.lm.data.packing import TextBatch
+from accel_trainer.tasks.lm.data.packing import SequenceBatch, TextBatch
 from accel_trainer.tasks.lm.models.decoding import Decoding
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
@@ -32,6 +32,17 @@ class ModelInputs(Protocol):
 
     @property
     def data_kind(self) -> Kind: ...
+
+    @property
+    def resuming(self) -> bool:
+        """Whether the stored weights are a checkpoint of this very run."""
+
+    @property
+    def trained_markers(self) -> Collection[int]:
+        """The special and added tokens that the training data has as targets. Ask only in training."""
+
+    def exported_tokenizer(self) -> Any:
+        """transformers' tokenizer, with a chat template that writes prompts as they were in training."""
 
 
 class ModelLosses(NamedTuple):
@@ -62,6 +73,10 @@ class ModelAdapter(ABC):
     def max_positions(self) -> int | None:
         return None
 
+    def token_limit(self) -> int | None:
+        """How many of the tokenizer's own tokens the model has, if it may lack some. Data that uses more is refused."""
+        return None
+
     # Before the model is built
 
     def row_length(self) -> int:
@@ -85,6 +100,17 @@ class ModelAdapter(ABC):
     @abstractmethod
     def decoding(self, model: nn.Module, prompt: list[int]) -> Decoding:
         """The start of generating from a prompt that is not empty."""
+
+    def target_log_probs(self, model: nn.Module, batch: TextBatch) -> Tensor:
+        """The log-probability of each target that counts, (targets,), from one call of `model`."""
+        raise UsageError(
+            f"--model.name {self.config.model.name} gives only a mean loss, so answers cannot be compared."
+        )
+
+    def sequence_log_probs(self, model: nn.Module, batch: SequenceBatch) -> Tensor:
+        """Their sum in each example, (examples,)."""
+        log_probs = self.target_log_probs(model, batch)
+        return log_probs.new_zeros(len(batch["lengths"])).index_add(0, batch["owners"], log_probs)
 
     def may_pack(self) -> bool:
         """Whether a row may hold several examples. The model must then keep them apart, by `position_ids`."""

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -11,7 +10,7 @@ from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import TextBatch
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelInputs, ModelLosses, once_built, packing_arguments
 from accel_trainer.tasks.lm.models.decoder import Attention, Decoder, ShortConvolution
-from accel_trainer.tasks.lm.models.decoding import CachedDecoding, Decoding
+from accel_trainer.tasks.lm.models.decoding import DecoderDecoding, Decoding
 from accel_trainer.tasks.lm.models.flops import Flops
 
 ADAM_LR = 0.004
@@ -37,6 +36,9 @@ class DecoderAdapter(ModelAdapter):
         output = model(batch["input_ids"], batch["targets"], **packing_arguments(batch))
         return ModelLosses(output["loss"])
 
+    def target_log_probs(self, model: nn.Module, batch: TextBatch) -> Tensor:
+        return model(batch["input_ids"], batch["targets"], per_target=True, **packing_arguments(batch))["log_probs"]
+
     def decoding(self, model: nn.Module, prompt: list[int]) -> Decoding:
         return DecoderDecoding(model, prompt, self.inputs.context)
 
@@ -48,11 +50,6 @@ class DecoderAdapter(ModelAdapter):
 
     def parameter_groups(self, model: nn.Module, usual: list[ParameterGroup]) -> list[ParameterGroup]:
         return with_taps_apart(model, super().parameter_groups(model, usual))
-
-
-class DecoderDecoding(CachedDecoding):
-    def feed(self, input_ids: Tensor) -> Any:
-        return self.model(input_ids, cache=self.cache)
 
 
 def with_taps_apart(model: nn.Module, groups: list[ParameterGroup]) -> list[ParameterGroup]:

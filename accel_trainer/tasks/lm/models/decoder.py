@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from accel_trainer.tasks.lm.config import DecoderConfig
-from accel_trainer.tasks.lm.models.head import mean_cross_entropy
+from accel_trainer.tasks.lm.models.head import mean_cross_entropy, target_log_probs
 
 #: What each module remembers of the tokens before, while generating.
 Cache = dict[nn.Module, Any]
@@ -176,11 +176,13 @@ class Decoder(nn.Module):
         cache: Cache | None = None,
         position_ids: Tensor | None = None,
         scored: Tensor | None = None,
+        per_target: bool = False,
     ) -> dict[str, Tensor]:
         """`input_ids` and `labels` are (batch, time); a label is the next token, or -100 for none.
 
         With labels this returns the mean `loss`, and otherwise `logits` of shape (batch, time, vocabulary).
-        `position_ids` and `scored` are as in `packing.TextBatch`.
+        `position_ids` and `scored` are as in `packing.TextBatch`. With `per_target`, the `log_probs` of the labels that
+        count take the place of the loss.
         """
         past_ids = cache[self] if cache is not None and self in cache else input_ids[:, :0]
         all_ids = torch.cat([past_ids, input_ids], 1)
@@ -196,6 +198,8 @@ class Decoder(nn.Module):
                 x = block(x, positions, cache)
         if labels is None:
             return {"logits": self.head(norm(x))}
+        if per_target:
+            return {"log_probs": target_log_probs(norm(x), self.head, labels, scored)}
         return {"loss": mean_cross_entropy(norm(x), self.head, labels, scored)}
 
     def _embed(self, input_ids: Tensor, all_ids: Tensor, position_ids: Tensor | None) -> Tensor:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from accel_trainer import UsageError
 
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
 
 class Decoding(ABC):
     """One text that is being continued. The caller appends to `tokens` between calls of `next_logits`."""
@@ -57,3 +59,21 @@ class CachedDecoding(Decoding):
     @abstractmethod
     def feed(self, input_ids: Tensor) -> Any:
         """Call the model on the tokens that follow those in `cache`, and leave them all there if the model can."""
+
+
+class DecoderDecoding(CachedDecoding):
+    def feed(self, input_ids: Tensor) -> Any:
+        return self.model(input_ids, cache=self.cache)
+
+
+class TransformersDecoding(CachedDecoding):
+    """transformers' models hand their cache back, each under its own name. Some have none."""
+
+    def feed(self, input_ids: Tensor) -> Any:
+        output = self.model(input_ids, use_cache=True, **self.cache)
+        self.cache = {}
+        for name in CACHE_NAMES:
+            if output.get(name) is not None:
+                self.cache = {name: output[name]}
+                break
+        return output

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel_trainer.tasks.lm.data.packing import IGNORED
-from accel_trainer.tasks.lm.models.head import LogitSoftcap, mean_cross_entropy
+from accel_trainer.tasks.lm.models.head import LogitSoftcap, log_probs_of_logits, mean_cross_entropy, target_log_probs
 
 
 class _HeadBypass:
@@ -28,6 +28,8 @@ class _HeadBypass:
 def accept_targets(model: Any, softcap: LogitSoftcap | None, has_router: bool) -> None:
     """Let the model also be called with a batch's `targets`, for its mean `loss` and any `router_loss`.
 
+    With `per_target`, the `log_probs` of the targets that count take the place of both.
+
     The loss is part of the forward pass, because that is what DDP watches and where FSDP has the weights unsharded.
     A `softcap` of None means that the fused loss cannot serve this model, whose own logits are then used.
     """
@@ -36,7 +38,13 @@ def accept_targets(model: Any, softcap: LogitSoftcap | None, has_router: bool) -
     bypass = _HeadBypass()
 
     @functools.wraps(plain_forward)
-    def forward(*inputs: Any, targets: Tensor | None = None, scored: Tensor | None = None, **options: Any) -> Any:
+    def forward(
+        *inputs: Any,
+        targets: Tensor | None = None,
+        scored: Tensor | None = None,
+        per_target: bool = False,
+        **options: Any,
+    ) -> Any:
         if targets is None:
             return plain_forward(*inputs, **options)
         if has_router:
@@ -45,13 +53,19 @@ def accept_targets(model: Any, softcap: LogitSoftcap | None, has_router: bool) -
         try:
             # With a cache, transformers would not look for packed examples, and they would attend to each other.
             output = plain_forward(*inputs, use_cache=False, **options)
-            if softcap is not None and bypass.hidden is not None:
-                loss = mean_cross_entropy(bypass.hidden, head, targets, scored, softcap)
-            else:
-                loss = _mean_cross_entropy_of_logits(output.logits, targets)
+            hidden = bypass.hidden
         finally:
             bypass.on = False
             bypass.hidden = None
+
+        if softcap is None or hidden is None:
+            if per_target:
+                return {"log_probs": log_probs_of_logits(output.logits, targets, scored)}
+            loss = _mean_cross_entropy_of_logits(output.logits, targets)
+        elif per_target:
+            return {"log_probs": target_log_probs(hidden, head, targets, scored, softcap)}
+        else:
+            loss = mean_cross_entropy(hidden, head, targets, scored, softcap)
 
         router_loss = output.get("aux_loss")
         if model.training and isinstance(router_loss, Tensor):

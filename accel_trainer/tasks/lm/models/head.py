@@ -83,6 +83,25 @@ def mean_cross_entropy(
     return total / (targets != IGNORED).sum().clamp(min=1)
 
 
+def target_log_probs(
+    hidden: Tensor, head: nn.Linear, targets: Tensor, scored: Tensor | None, softcap: LogitSoftcap = NO_SOFTCAP
+) -> Tensor:
+    """The log-probability of each target that counts, (targets,), in fp32. The arguments are as above."""
+    hidden = hidden.flatten(0, 1)
+    targets = targets.flatten()
+    if scored is not None:
+        hidden = hidden[scored]
+        targets = targets[scored]
+    logits = softcap(F.linear(hidden, head.weight, head.bias).float())
+    return -F.cross_entropy(logits, targets, reduction="none")
+
+
+def log_probs_of_logits(logits: Tensor, targets: Tensor, scored: Tensor | None) -> Tensor:
+    """The same, for a model that gives its `logits`, (batch, time, vocabulary)."""
+    log_probs = -F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+    return log_probs if scored is None else log_probs[scored]
+
+
 @torch.compiler.disable  # It would unroll the loops, and keep every chunk.
 def _chunked_sum(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, softcap: LogitSoftcap) -> Tensor:
     device = hidden.device.type

@@ -14,10 +14,9 @@ from accel_trainer import ParameterGroup, UsageError, build_user_model
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import IGNORED, TextBatch
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelInputs, ModelLosses, once_built
-from accel_trainer.tasks.lm.models.builtin import DecoderDecoding, with_taps_apart
+from accel_trainer.tasks.lm.models.builtin import with_taps_apart
 from accel_trainer.tasks.lm.models.decoder import Decoder
-from accel_trainer.tasks.lm.models.decoding import Decoding
-from accel_trainer.tasks.lm.models.pretrained import TransformersDecoding
+from accel_trainer.tasks.lm.models.decoding import DecoderDecoding, Decoding, TransformersDecoding
 
 log = logging.getLogger(__name__)
 

@@ -25,7 +25,7 @@ from accel_trainer.tasks.lm.models.adapter import (
     once_built,
     packing_arguments,
 )
-from accel_trainer.tasks.lm.models.decoding import CachedDecoding, Decoding
+from accel_trainer.tasks.lm.models.decoding import Decoding, TransformersDecoding
 from accel_trainer.tasks.lm.models.flops import Flops
 from accel_trainer.tasks.lm.models.fused_forward import accept_targets
 from accel_trainer.tasks.lm.models.lora import Lora
@@ -37,7 +37,6 @@ log = logging.getLogger(__name__)
 RECORD_FILE = "transformers.json"
 FINE_TUNING_LR = {"adamw": 5e-5, "adam": 5e-5, "muon": 2e-4, "sgd": 1e-3}
 LORA_LR_SCALE = 6
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 @dataclass
@@ -105,6 +104,10 @@ class TransformersAdapter(ModelAdapter):
     def losses(self, model: nn.Module, batch: TextBatch) -> ModelLosses:
         output = model(batch["input_ids"], targets=batch["targets"], **packing_arguments(batch))
         return ModelLosses(output["loss"], output.get("router_loss"))
+
+    def target_log_probs(self, model: nn.Module, batch: TextBatch) -> Tensor:
+        output = model(batch["input_ids"], targets=batch["targets"], per_target=True, **packing_arguments(batch))
+        return output["log_probs"]
 
     def decoding(self, model: nn.Module, prompt: list[int]) -> Decoding:
         return TransformersDecoding(model, prompt, self.inputs.context)
@@ -211,16 +214,3 @@ class TransformersAdapter(ModelAdapter):
                 model.gradient_checkpointing_enable()
         except ValueError:
             raise UsageError(f"{self.name} cannot use --activation-checkpointing. Leave it out.") from None
-
-
-class TransformersDecoding(CachedDecoding):
-    """transformers' models hand their cache back, each under its own name. Some have none."""
-
-    def feed(self, input_ids: Tensor) -> Any:
-        output = self.model(input_ids, use_cache=True, **self.cache)
-        self.cache = {}
-        for name in CACHE_NAMES:
-            if output.get(name) is not None:
-                self.cache = {name: output[name]}
-                break
-        return output
