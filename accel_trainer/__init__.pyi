@@ -22,6 +22,7 @@ from .config.schema import Positive as Positive
 from .config.schema import ScheduleConfig as ScheduleConfig
 from .config.schema import Share as Share
 from .config.schema import WandbConfig as WandbConfig
+from .data.order import ExampleOrder as ExampleOrder
 from .errors import DivergedError as DivergedError
 from .errors import RunError as RunError
 from .errors import UsageError as UsageError
@@ -35,6 +36,8 @@ from .io.files import read_json as read_json
 from .io.files import replace_file as replace_file
 from .io.files import walk as walk
 from .io.files import writing as writing
+from .io.marked import Piece as Piece
+from .io.marked import bracketed as bracketed
 from .io.splits import SPLITS as SPLITS
 from .io.splits import Split as Split
 from .io.splits import named_split as named_split
@@ -47,11 +50,14 @@ from .io.text import reading as reading
 from .loop.trainer import train as train
 from .task import Batch as Batch
 from .task import BatchDataset as BatchDataset
+from .task import Correction as Correction
 from .task import Dataset as Dataset
 from .task import Draw as Draw
 from .task import Evaluator as Evaluator
 from .task import Exhibits as Exhibits
+from .task import ExtraValidation as ExtraValidation
 from .task import Highlights as Highlights
+from .task import Inspection as Inspection
 from .task import Loss as Loss
 from .task import Moment as Moment
 from .task import ParameterGroup as ParameterGroup

@@ -1,7 +1,7 @@
 """What a task gives the loop. A task knows nothing of devices, processes or checkpoints."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
@@ -15,7 +15,9 @@ from torch.utils.data import default_collate
 from accel_trainer.config.schema import Config
 from accel_trainer.counters import Sums
 from accel_trainer.errors import UsageError
-from accel_trainer.io.splits import Split
+from accel_trainer.io.marked import Piece
+from accel_trainer.io.splits import SPLITS, Split
+from accel_trainer.io.tables import text_table
 
 Moment = Literal["start", "evaluation", "end"]
 Batch = Any
@@ -55,6 +57,8 @@ class Draw:
     epochs: NDArray[np.int64]
     seeds: NDArray[np.uint64]
     progress: Progress
+    #: In training, each example's place in the run's endless order, for a data set that orders its examples itself.
+    positions: NDArray[np.int64] | None = None
 
 
 class Dataset(Protocol):
@@ -100,6 +104,7 @@ class RunMode:
     training: bool = True  # False under evaluate, predict and export.
     stored: Path | None = None  # The folder with the weights and assets that it starts from, if any.
     other_data: str | None = None  # All that is at this path is scored, in place of the run's own splits.
+    resuming: bool = False  # Whether `stored` is a checkpoint of this very run, and not an earlier stage's weights.
 
 
 @dataclass(frozen=True)
@@ -125,6 +130,32 @@ class Evaluator(ABC):
         """The metrics, from the states of all processes. Names with a slash, like `mae/3`, stay off the screen."""
 
 
+@dataclass(frozen=True)
+class ExtraValidation:
+    """Further examples that are scored at each validation, such as a benchmark's. Their metrics join `val/`."""
+
+    dataset: Dataset
+    evaluator: Callable[[], Evaluator]  # Makes a new one.
+    #: Default: that of the validation split. With a fixed one, batches are the same on any number of processes.
+    batch_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Correction:
+    """An earlier version misread the data of a run that is being resumed, and this one reads the same data rightly."""
+
+    explanation: str  # What changed, for a warning.
+    keys: Collection[str]  # Those of the run's identity that may differ for that reason, by dotted name.
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What `accel-trainer inspect` shows."""
+
+    sections: Mapping[str, str | Sequence[Piece]]  # By title. Marked pieces are shown in colour.
+    facts: Mapping[str, Any]  # JSON values, which --json prints in their place.
+
+
 class Task(ABC, Generic[ConfigT]):
     """Subclasses write `build_model`, `dataset` and `loss`, and leave slow work out of the constructor.
 
@@ -134,13 +165,15 @@ class Task(ABC, Generic[ConfigT]):
     name: ClassVar[str] = "task"
     #: What Loss.count counts, such as "tokens", if its total and rate are worth reporting.
     unit: ClassVar[str | None] = None
+    #: The same on the screen, where one word would mislead: "trained tokens".
+    unit_label: ClassVar[str | None] = None
     #: The default for optimizers that decouple it. As L2 the same number would be far too strong.
     weight_decay: ClassVar[float] = 0.01
     #: Whether `dataset` heeds `run_mode.other_data`.
     scores_other_data: ClassVar[bool] = False
     highlights: ClassVar[Highlights | None] = None
 
-    #: Set by `load_assets` and `score_on` alone.
+    #: Set by `load_assets` and `score_on`, and before them by the core.
     run_mode: RunMode = RunMode()
 
     def __init__(self, config: ConfigT) -> None:
@@ -170,6 +203,10 @@ class Task(ABC, Generic[ConfigT]):
 
     def evaluator(self, split: Split, progress: Progress) -> Evaluator:
         return LossEvaluator(self, progress)
+
+    def extra_validation(self) -> Sequence[ExtraValidation]:
+        """What is scored beside the validation split, or in its place if there is none."""
+        return ()
 
     def eval_batch_size(self, micro_batch_size: int) -> int:
         return micro_batch_size
@@ -215,6 +252,10 @@ class Task(ABC, Generic[ConfigT]):
         settings = asdict(self.config)
         return {section: settings[section] for section in ("data", "model") if section in settings}
 
+    def corrected_reading(self, stored_identity: dict[str, Any]) -> Correction | None:
+        """Asked when a resume finds another identity. None, which refuses it, unless the data itself is unchanged."""
+        return None
+
     def state_dict(self) -> dict[str, Any]:
         """Values to keep in checkpoints: tensors, arrays and plain data, nested at will. Process 0's are kept."""
         return {}
@@ -232,8 +273,7 @@ class Task(ABC, Generic[ConfigT]):
         This one notes both in `run_mode`, from which a task can read its files when it needs them. An override that
         wants `run_mode` calls it first.
         """
-        if isinstance(self.run_mode, RunMode):  # A task written for version 0.1 may use the name for something else.
-            self.run_mode = replace(self.run_mode, training=training, stored=folder)
+        change_mode(self, training=training, stored=folder)
 
     def load_weights(self, model: nn.Module, weights: dict[str, Tensor]) -> None:
         """Load the weights of another run. Override it to adapt them, say to a larger vocabulary."""
@@ -262,6 +302,17 @@ class Task(ABC, Generic[ConfigT]):
         """
         return {}
 
+    def inspect_data(self, examples: int) -> Inspection:
+        """`accel-trainer inspect`: what was read, and the first `examples` as the model would get them."""
+        datasets = {split: self.dataset(split) for split in SPLITS}
+        sizes: dict[str, int | None] = {
+            split: None if isinstance(dataset, Stream) else len(dataset)
+            for split, dataset in datasets.items()
+            if dataset is not None
+        }
+        rows = [(split, "a stream" if size is None else f"{size:,}") for split, size in sizes.items()]
+        return Inspection({"Data": text_table(["split", "examples"], rows)}, {"sizes": sizes})
+
     # Commands on a stored run
 
     def score_on(self, path: str) -> None:
@@ -277,6 +328,11 @@ class Task(ABC, Generic[ConfigT]):
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
         """`accel-trainer export RUN --to DIR ...`: write the model in `folder` for use without this package."""
         raise UsageError(f"The {self.name} task has no export command. Its weights are in best/model.safetensors.")
+
+
+def change_mode(task: Task[Any], **changes: Any) -> None:
+    if isinstance(task.run_mode, RunMode):  # A task written for version 0.1 may use the name for something else.
+        task.run_mode = replace(task.run_mode, **changes)
 
 
 def _is_thin(matrix: Tensor) -> bool:

@@ -64,8 +64,9 @@ def train(case, **options):
 
 
 def losses(run):
-    """Training losses in the order of updates, and validation losses likewise."""
-    return {name: [row[name] for row in rows(run) if name in row] for name in ("train/loss", "val/loss")}
+    """Training losses in the order of updates, and the validation losses after updates likewise."""
+    trained = [row for row in rows(run) if row["step"] > 0]
+    return {name: [row[name] for row in trained if name in row] for name in ("train/loss", "val/loss")}
 
 
 def scores(run):

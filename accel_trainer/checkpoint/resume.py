@@ -22,7 +22,7 @@ from accel_trainer.io.files import read_json, replace_file
 from accel_trainer.io.jsonl import rows_backwards
 from accel_trainer.runtime import launcher
 from accel_trainer.runtime.runtime import Runtime
-from accel_trainer.task import Task
+from accel_trainer.task import Correction, Task
 
 log = logging.getLogger(__name__)
 
@@ -122,14 +122,21 @@ def stage_name(config: Config) -> str:
     return config.stage or ("finetune" if config.init_from else "train")
 
 
-def require_same_run(checkpoint: Path, now: dict[str, Any]) -> None:
-    if changed := differences(read_state(checkpoint)["identity"], now):
+def require_same_run(checkpoint: Path, now: dict[str, Any], task: Task[Any]) -> Correction | None:
+    """Only the task's correction of a misreading, which is returned, may make the identity differ."""
+    stored = read_state(checkpoint)["identity"]
+    changed = differences(stored, now)
+    correction = task.corrected_reading(stored) if changed else None
+    if correction is not None:
+        changed = {key: change for key, change in changed.items() if key not in correction.keys}
+    if changed:
         run = checkpoint.parent.parent
         lines = "".join(f"\n  {key}: {change}" for key, change in changed.items())
         raise UsageError(
             f"{run} holds a run with other data or settings, so this command cannot resume it:{lines}\n"
             f"Undo the change, or choose another --out (with --init-from {run} to begin from its weights)."
         )
+    return correction
 
 
 def changed_settings(checkpoint: Path, config: Config) -> list[str]:

@@ -41,6 +41,7 @@ class TrainState:
         self.identity = identity
         self.ema = Ema(model, task.config.ema)
         self.counters = Counters()
+        self.initial_metrics: dict[str, float] = {}  # Those of --eval.at-start.
         self.run_id = secrets.token_hex(6)
         #: Under FSDP, this process's rows of each parameter.
         self.rows = {name: own_rows(value) for name, value in model.state_dict().items() if is_sharded(value)}
@@ -55,6 +56,7 @@ class TrainState:
             "scaler": self.scaler.state_dict(),
             "optimizer": self.optimizer.values(),
             "ema_updates": self.ema.updates,
+            "initial_metrics": self.initial_metrics,
             "task": self.task.state_dict(),
         }
         files: dict[str, Tensors | bytes] = {
@@ -78,6 +80,8 @@ class TrainState:
             self.scaler.load_state_dict(document["scaler"])
         self.counters = pydantic.TypeAdapter(Counters).validate_python(document["counters"])
         self.run_id = document["run_id"]
+        # The first checkpoint is saved before they are known, and a rollback to it must not lose them.
+        self.initial_metrics = document.get("initial_metrics") or self.initial_metrics
         self.task.load_state_dict(document["task"])
 
     def load_weights(self, weights: Tensors) -> None:

@@ -48,6 +48,13 @@ class StoredWeights:
         return read_tensors(averaged if stored_as(averaged) else self.folder / "model.safetensors", rows)
 
 
+def is_from_a_run(path: Path) -> bool:
+    """Whether `path` is a run folder, or a folder or file of stored weights, however damaged."""
+    folder = path.parent if path.is_file() else path
+    signs = (MANIFEST, "weights.json", "summary.json", "checkpoints", "best", "last")
+    return any((folder / name).exists() for name in signs)
+
+
 def _weights_folder(path: Path) -> Path:
     if path.is_file():
         return path.parent

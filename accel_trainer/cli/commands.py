@@ -11,50 +11,55 @@ from accel_trainer.checkpoint.storage.folder import MANIFEST, current, damage_in
 from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.storage.shards import stored_as
 from accel_trainer.checkpoint.weights import StoredWeights
-from accel_trainer.data.loader import get_dataset
 from accel_trainer.errors import RunError, UsageError
 from accel_trainer.io.files import finite, read_json, writing
-from accel_trainer.loop.evaluation import Evaluation
+from accel_trainer.loop.evaluation import Evaluation, parts_of
 from accel_trainer.reporting.console import start_logging
 from accel_trainer.runtime import launcher
 from accel_trainer.runtime.failures import FailureWatch
 from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.runtime import Runtime
-from accel_trainer.task import Progress, Task
+from accel_trainer.task import Progress, Task, change_mode
 
 log = logging.getLogger(__name__)
 
 
-def evaluate(task: Task[Any], weights: StoredWeights, other_data: str | None) -> None:
-    """Print, as JSON, the metrics on the validation and test splits, or on all of `other_data`."""
+def evaluate(task: Task[Any], weights: StoredWeights | None, other_data: str | None) -> None:
+    """Print, as JSON, the metrics on the validation and test splits, or on all of `other_data`.
+
+    Without `weights`, here and in `predict`, the model is a pretrained one that the task's settings name.
+    """
     runtime = _start(task)
     with FailureWatch(runtime):
         model = _load_model(task, weights, runtime, other_data)
         evaluation = Evaluation(task, model, runtime, _eval_batch_size(task, weights))
-        step = weights.record["step"]
+        step = 0 if weights is None else weights.record["step"]
         progress = Progress(step, epoch=0, total_steps=step)
         metrics: dict[str, float] = {}
         for split in ("val", "test"):
-            dataset = get_dataset(task, split)
-            if dataset is not None:
-                scores = evaluation.score(split, dataset, progress, task.config.eval.max_examples)
+            if parts := parts_of(task, split):
+                scores = evaluation.score(split, parts, progress, task.config.eval.max_examples)
                 assert scores is not None  # Nothing interrupts it.
                 metrics |= scores.metrics
         if not metrics:
-            raise UsageError("This run has no validation or test data. Name some with --data.path.")
+            raise UsageError("There is no validation or test data. Name some with --data.path.")
         if runtime.is_main:
             print(json.dumps(finite(metrics), indent=2))
         runtime.wait_for_all()
 
 
-def _eval_batch_size(task: Task[Any], weights: StoredWeights) -> int:
-    micro_batch_size = task.config.micro_batch_size
-    if not isinstance(micro_batch_size, int):
+def _eval_batch_size(task: Task[Any], weights: StoredWeights | None) -> int:
+    config = task.config
+    if isinstance(config.micro_batch_size, int):
+        micro_batch_size = config.micro_batch_size
+    elif weights is None:
+        micro_batch_size = config.batch_size
+    else:
         micro_batch_size = read_json(weights.folder / "config.json")["resolved"]["micro_batch_size"]
-    return task.config.eval.batch_size or task.eval_batch_size(micro_batch_size)
+    return config.eval.batch_size or task.eval_batch_size(micro_batch_size)
 
 
-def predict(task: Task[Any], weights: StoredWeights, argv: list[str]) -> None:
+def predict(task: Task[Any], weights: StoredWeights | None, argv: list[str]) -> None:
     model = _load_model(task, weights, _start(task))
     with inference(model):
         task.predict(model, argv)
@@ -74,18 +79,28 @@ def _start(task: Task[Any]) -> Runtime:
     return Runtime(task.config)
 
 
-def _load_model(task: Task[Any], weights: StoredWeights, runtime: Runtime, other_data: str | None = None) -> nn.Module:
+def _load_model(
+    task: Task[Any], weights: StoredWeights | None, runtime: Runtime, other_data: str | None = None
+) -> nn.Module:
     """The task's mode is settled here, before it is asked for anything."""
-    task.load_assets(weights.folder, training=False)
+    if weights is None:
+        change_mode(task, training=False)
+    else:
+        task.load_assets(weights.folder, training=False)
     if other_data is not None:
         task.score_on(other_data)
     model = task.build_model()
-    task.load_weights(model, weights.tensors())
+    if weights is not None:
+        _load_weights(task, model, weights)
     runtime.prepare(model)
+    return model
+
+
+def _load_weights(task: Task[Any], model: nn.Module, weights: StoredWeights) -> None:
+    task.load_weights(model, weights.tensors())
     log.info("Using the weights of update %d, from %s.", weights.record["step"], weights.folder)
     if weights.record.get("chosen_on") == "test":
         log.warning("These weights were chosen on test data, so their test scores are not a fair result.")
-    return model
 
 
 def verify_run(run: Path) -> None:

@@ -13,6 +13,7 @@ from accel_trainer.io.text import printable
 from accel_trainer.runtime import launcher
 
 RUN_COMMANDS = ("evaluate", "predict", "export", "report", "verify")
+COMMANDS = (*RECIPES, "inspect", *RUN_COMMANDS)
 HELP_FLAGS = ("-h", "--help")
 
 HELP = """\
@@ -21,13 +22,15 @@ usage: accel-trainer COMMAND ...
   lm [FLAGS]                 train a causal language model; the same command again resumes it
   detection [FLAGS]          train an object detector, likewise
   traffic [FLAGS]            train a traffic forecaster, likewise
+  inspect RECIPE [FLAGS]     show what a run would read, with --examples N of it; --json for programs
   evaluate RUN [FLAGS]       score a run's best weights; with --data.path, on other data
-  predict RUN INPUT [FLAGS]  continue a prompt, find objects in images, or forecast from recent readings
-  export RUN --to DIR        write a detector as ONNX, or a transformers model (--adapter: only its LoRA)
+  predict RUN INPUT [FLAGS]  continue a prompt or chat, find objects in images, or forecast from recent readings
+  export RUN --to DIR        write a detector as ONNX, or a language model (--adapter: only its LoRA)
   report RUN...              rebuild a run's report.html, or compare several runs in one page (--to FILE)
   verify RUN                 check every checkpoint against its checksums
 
 RUN is a run folder or, except for `report`, its best/, last/ or one of its checkpoints.
+`evaluate` and `predict` also take a pretrained language model, by its hub name or folder.
 `accel-trainer lm --help` and `accel-trainer predict RUN --help` list the flags."""
 
 
@@ -68,13 +71,14 @@ def _dispatch(argv: list[str]) -> None:
         _train(command, rest)
     elif _asks_for_general_help(command, rest):
         print(HELP)
-    elif command not in RUN_COMMANDS:
+    elif command not in COMMANDS:
         from accel_trainer.config.validation import suggestion
 
-        hint = suggestion(command, [*RECIPES, *RUN_COMMANDS])
+        hint = suggestion(command, list(COMMANDS))
         raise UsageError(f"Unknown command '{command}'.{hint or ' `accel-trainer --help` lists them.'}")
     elif not rest:
-        raise UsageError(f"`accel-trainer {command}` takes one run folder first. See `accel-trainer --help`.")
+        first = "a recipe" if command == "inspect" else "one run folder"
+        raise UsageError(f"`accel-trainer {command}` takes {first} first. See `accel-trainer --help`.")
     else:
         from accel_trainer.cli import subcommands
 
@@ -82,9 +86,9 @@ def _dispatch(argv: list[str]) -> None:
 
 
 def _asks_for_general_help(command: str, rest: list[str]) -> bool:
-    """After a run, `evaluate` and `predict` list the flags of its task instead."""
+    """After a run or a recipe, these commands list the flags of its task instead."""
     words = [command, *rest]
-    if command in ("evaluate", "predict"):
+    if command in ("evaluate", "predict", "inspect"):
         words = words[:2]
     return any(word in HELP_FLAGS for word in words)
 

@@ -1,9 +1,9 @@
-"""The arguments of the commands on stored runs. Each class is a subcommand, and gets the words that it did not know."""
+"""The arguments of all commands but training. Each class is a subcommand, and gets the words that it did not know."""
 
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from tyro.conf import Positional, arg
 
@@ -21,8 +21,13 @@ NOT_FROM_THE_RUN = ("--device=auto", "--precision=auto", "--threads=None", "--wo
 
 
 def dispatch(argv: list[str]) -> None:
-    command, rest = parse_known(Evaluate | Predict | Export | Report | Verify, argv, "accel-trainer")
+    command, rest = parse_known(Evaluate | Predict | Export | Report | Verify | Inspect, argv, "accel-trainer")
     command.execute(rest)
+
+
+class _Opened(NamedTuple):
+    task: "Task[Any]"
+    weights: "StoredWeights | None"  # None for a pretrained model.
 
 
 @dataclass
@@ -35,6 +40,18 @@ class _OnWeights:
 
         return StoredWeights.open(self.run)
 
+    def open_run_or_pretrained(self, flags: list[str]) -> "_Opened":
+        from accel_trainer.checkpoint.weights import is_from_a_run
+
+        if not is_from_a_run(self.run.expanduser()):
+            for recipe in RECIPES:
+                kind = load_recipe(recipe, "config")
+                if naming_flags := kind.for_pretrained(str(self.run)):
+                    config = parse(kind, [*naming_flags, *flags], self._prog)
+                    return _Opened(_task_for_inference(recipe, config), weights=None)
+        weights = self.open_weights()
+        return _Opened(self.open_task(weights, flags), weights)
+
     def open_task(self, weights: "StoredWeights", flags: list[str], **fixed: str) -> "Task[Any]":
         """The run's own task, with its stored settings under `flags`, and those under `fixed`."""
         recipe = weights.task_name
@@ -42,9 +59,17 @@ class _OnWeights:
             raise UsageError(
                 f"{self.run} was trained by the task '{recipe}', which is not built in. Load it from your own code."
             )
-        prog = f"accel-trainer {type(self).__name__.lower()} RUN"
-        config = parse(load_recipe(recipe, "config"), [*NOT_FROM_THE_RUN, *flags], prog, weights.folder / "config.json")
-        return load_recipe(recipe, "task")(replace(config, compile="off", parallel="ddp", **fixed))
+        stored = weights.folder / "config.json"
+        config = parse(load_recipe(recipe, "config"), [*NOT_FROM_THE_RUN, *flags], self._prog, stored)
+        return _task_for_inference(recipe, replace(config, **fixed))
+
+    @property
+    def _prog(self) -> str:
+        return f"accel-trainer {type(self).__name__.lower()} RUN"
+
+
+def _task_for_inference(recipe: str, config: Any) -> "Task[Any]":
+    return load_recipe(recipe, "task")(replace(config, compile="off", parallel="ddp"))
 
 
 @dataclass
@@ -52,8 +77,8 @@ class Evaluate(_OnWeights):
     def execute(self, flags: list[str]) -> None:
         from accel_trainer.cli import commands
 
-        weights = self.open_weights()
-        commands.evaluate(self.open_task(weights, flags), weights, self.other_data)
+        opened = self.open_run_or_pretrained(flags)
+        commands.evaluate(opened.task, opened.weights, self.other_data)
 
 
 @dataclass
@@ -84,8 +109,8 @@ class Predict(_WithTaskArguments):
     def execute(self, task_arguments: list[str]) -> None:
         from accel_trainer.cli import commands
 
-        weights = self.open_weights()
-        commands.predict(self.open_task(weights, self.recipe_flags()), weights, task_arguments)
+        opened = self.open_run_or_pretrained(self.recipe_flags())
+        commands.predict(opened.task, opened.weights, task_arguments)
 
 
 @dataclass
@@ -132,3 +157,20 @@ class Verify:
         if others:
             raise UsageError("`accel-trainer verify` takes one run folder first. See `accel-trainer --help`.")
         commands.verify_run(self.run.expanduser())
+
+
+@dataclass
+class Inspect:
+    recipe: Positional[str]
+    examples: int = 3
+    json: bool = False
+
+    def execute(self, flags: list[str]) -> None:
+        if self.recipe not in RECIPES:
+            raise UsageError(f"`accel-trainer inspect` takes a recipe first, and then its flags: {', '.join(RECIPES)}.")
+        if self.examples < 0:
+            raise UsageError(f"--examples {self.examples}: expected zero or more.")
+        config = parse(load_recipe(self.recipe, "config"), flags, f"accel-trainer inspect {self.recipe}")
+        from accel_trainer.cli.inspection import inspect_task
+
+        inspect_task(load_recipe(self.recipe, "task")(config), self.examples, self.json)

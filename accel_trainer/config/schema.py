@@ -89,6 +89,8 @@ class EvalConfig:
     """Stop after this many evaluations in a row without improvement."""
     track_test: bool = False
     """Also score the test split each time, and keep its best weights in best_test/. They are never the result."""
+    at_start: bool = False
+    """Also validate before the first update, to show what training changed. On for a pretrained language model."""
 
 
 @dataclass
@@ -163,6 +165,7 @@ class Config:
     operational: ClassVar[tuple[str, ...]] = (
         *("out", "micro_batch_size", "compile", "parallel", "device", "threads", "workers", "deterministic"),
         *("time_limit", "timeout", "trust_code", "debug", "profile", "checkpoint", "log", "wandb"),
+        "eval.at_start",
     )
 
     out: str | None = None
@@ -216,6 +219,11 @@ class Config:
     def suited_defaults(self) -> dict[str, object]:
         """Defaults that follow from other settings, by dotted name. Files and flags still override them."""
         return {}
+
+    @classmethod
+    def for_pretrained(cls, name: str) -> list[str] | None:
+        """The flags by which `evaluate` and `predict` take a model that is no run, or None if it is not this task's."""
+        return None
 
     def check(self) -> None:
         """Raise UsageError for what the field types cannot express. Subclasses add their own rules."""

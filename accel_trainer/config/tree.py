@@ -58,7 +58,12 @@ def assign(tree: Tree, dotted_name: str, value: Any) -> None:
 
 
 def without(tree: Mapping[str, Any], names: Collection[str]) -> Tree:
-    return {key: value for key, value in tree.items() if key not in names}
+    """`names` are settings or whole sections, by dotted name."""
+    kept = {key: value for key, value in tree.items() if key not in names}
+    for section, dot, inner in (name.partition(".") for name in names):
+        if dot and isinstance(kept.get(section), Mapping):
+            kept[section] = without(kept[section], [inner])
+    return kept
 
 
 def flag(key: str) -> str:

@@ -53,6 +53,7 @@ def training_draws(plan: Plan, seed: int, rank: int, step: int, position: int) -
                 epochs=positions // plan.examples,
                 seeds=example_seeds(seed, "train", positions),
                 progress=plan.progress(update),
+                positions=positions,
             )
         position += plan.batch_size
 

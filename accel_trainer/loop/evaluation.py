@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
 
 from accel_trainer.counters import Scores
-from accel_trainer.data.loader import load
+from accel_trainer.data.loader import get_dataset, load
 from accel_trainer.data.order import example_seeds
 from accel_trainer.errors import out_of_memory
 from accel_trainer.io.splits import Split
@@ -19,7 +20,30 @@ from accel_trainer.optim.buffers import Buffers
 from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import seed_globals
-from accel_trainer.task import Dataset, Draw, Progress, Task
+from accel_trainer.task import Dataset, Draw, Evaluator, ExtraValidation, Progress, Task
+
+
+class Part(NamedTuple):
+    """Examples that one evaluator scores."""
+
+    dataset: Dataset
+    evaluator: Callable[[Progress], Evaluator]
+    batch_size: int | None = None
+
+
+def parts_of(task: Task[Any], split: Split) -> list[Part]:
+    """The split itself, if there is one, and with validation whatever else the task scores."""
+    parts = []
+    dataset = get_dataset(task, split)
+    if dataset is not None:
+        parts.append(Part(dataset, partial(task.evaluator, split)))
+    if split == "val":
+        parts += [_as_part(extra) for extra in task.extra_validation()]
+    return parts
+
+
+def _as_part(extra: ExtraValidation) -> Part:
+    return Part(extra.dataset, lambda progress: extra.evaluator(), extra.batch_size)
 
 
 @dataclass
@@ -33,15 +57,28 @@ class Evaluation:
     interrupted: Callable[[], bool] = lambda: False  # All processes ask together.
 
     def score(
-        self, split: Split, dataset: Dataset, progress: Progress, max_examples: int | None = None
+        self, split: Split, parts: list[Part], progress: Progress, max_examples: int | None = None
     ) -> Scores | None:
         """The split's metrics, the same on every process, or None if the evaluation was interrupted."""
+        total = Scores({}, batches=0, seconds=0.0)
+        for part in parts:
+            scores = self._score_part(split, part, progress, max_examples)
+            if scores is None:
+                return None
+            total = Scores(
+                total.metrics | scores.metrics, total.batches + scores.batches, total.seconds + scores.seconds
+            )
+        return total
+
+    def _score_part(self, split: Split, part: Part, progress: Progress, max_examples: int | None) -> Scores | None:
         runtime = self.runtime
         began = time.perf_counter()
+        dataset = part.dataset
+        batch_size = part.batch_size or self.batch_size
         examples = min(len(dataset), max_examples or len(dataset))
-        rounds = math.ceil(examples / (self.batch_size * runtime.world_size))
-        draws = self._draws(split, len(dataset), examples, progress)
-        evaluator = self.task.evaluator(split, progress)
+        rounds = math.ceil(examples / (batch_size * runtime.world_size))
+        draws = self._draws(split, len(dataset), examples, batch_size, progress)
+        evaluator = part.evaluator(progress)
         runtime.copy_from_main(Buffers(self.model).tensors())  # Process 0's statistics are the ones that are saved.
 
         with (
@@ -62,12 +99,12 @@ class Evaluation:
         named = {f"{split}/{name}": float(value) for name, value in metrics.items()}
         return Scores(named, batches=rounds, seconds=time.perf_counter() - began)
 
-    def _draws(self, split: Split, size: int, examples: int, progress: Progress) -> Iterator[Draw]:
+    def _draws(self, split: Split, size: int, examples: int, batch_size: int, progress: Progress) -> Iterator[Draw]:
         """This process's batches of `examples` that are spread evenly over the split's `size`."""
-        first = self.runtime.rank * self.batch_size
-        stride = self.runtime.world_size * self.batch_size
+        first = self.runtime.rank * batch_size
+        stride = self.runtime.world_size * batch_size
         for start in range(first, examples, stride):
-            places = np.arange(start, min(start + self.batch_size, examples))
+            places = np.arange(start, min(start + batch_size, examples))
             indices = places * size // examples
             seeds = example_seeds(self.task.config.seed, split, indices)
             yield Draw(indices, np.zeros_like(indices), seeds, progress)

@@ -1,18 +1,21 @@
 """Validation: when it is due, which weights are the best so far, and whether patience has run out."""
 
+import logging
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from accel_trainer.checkpoint.train_state import TrainState
 from accel_trainer.config.schema import EvalConfig
 from accel_trainer.counters import Best, Scores
-from accel_trainer.data.loader import get_dataset
 from accel_trainer.errors import UsageError
 from accel_trainer.io.splits import Split
-from accel_trainer.loop.evaluation import Evaluation
+from accel_trainer.loop.evaluation import Evaluation, Part, parts_of
 from accel_trainer.plan import Plan
-from accel_trainer.task import Dataset, Task
+from accel_trainer.task import Task
+
+log = logging.getLogger(__name__)
 
 #: The prefix of test metrics taken during training, which keeps them from passing for the result.
 TRACKED = "tracked_test"
@@ -20,16 +23,16 @@ TRACKED = "tracked_test"
 
 @dataclass
 class HeldOut:
-    val: Dataset | None
-    test: Dataset | None
+    val: list[Part]
+    test: list[Part]
 
     @classmethod
     def of(cls, task: Task[Any]) -> Self:
-        val = get_dataset(task, "val")
-        test = get_dataset(task, "test")
-        if task.config.eval.patience and val is None:
+        val = parts_of(task, "val")
+        test = parts_of(task, "test")
+        if task.config.eval.patience and not val:
             raise UsageError("--eval.patience needs validation data, and there is none.")
-        if task.config.eval.track_test and (val is None or test is None):
+        if task.config.eval.track_test and not (val and test):
             raise UsageError("--eval.track-test needs both validation and test data.")
         return cls(val, test)
 
@@ -48,7 +51,7 @@ class Validation:
 
 @dataclass
 class Selection:
-    """It alone changes the counters `best`, `best_on_test` and `evaluated_step`."""
+    """It alone changes the counters `best`, `best_on_test` and `evaluated_step`, and the state's `initial_metrics`."""
 
     config: EvalConfig
     data: HeldOut
@@ -62,21 +65,41 @@ class Selection:
     def due(self) -> bool:
         step = self.state.counters.step
         wanted = self.plan.evaluation.due(step) or step >= self.plan.total_steps
-        return wanted and self.data.val is not None and self.state.counters.evaluated_step != step
+        return wanted and bool(self.data.val) and self.state.counters.evaluated_step != step
 
     def score(self) -> dict[Split, Scores] | None:
         """The model as it is, on the validation split and a tracked test split. None if a stop interrupts that."""
-        datasets: dict[Split, Any] = {"val": self.data.val}
+        splits: dict[Split, list[Part]] = {"val": self.data.val}
         if self.config.track_test:
-            datasets["test"] = self.data.test
+            splits["test"] = self.data.test
         progress = self.plan.progress(self.state.counters.step)
         found = {}
-        for split, dataset in datasets.items():
-            scores = self.evaluation.score(split, dataset, progress, self.config.max_examples)
+        for split, parts in splits.items():
+            scores = self.evaluation.score(split, parts, progress, self.config.max_examples)
             if scores is None:
                 return None
             found[split] = scores
         return found
+
+    def due_at_start(self) -> bool:
+        at_start = self.state.counters.step == 0 and not self.state.initial_metrics
+        return self.config.at_start and at_start and bool(self.data.val)
+
+    def score_at_start(self, interrupted: Callable[[], bool]) -> Scores | None:
+        """For comparison alone: the weights that a run begins with are never its best."""
+        evaluation = replace(self.evaluation, interrupted=interrupted)
+        scores = evaluation.score("val", self.data.val, self.plan.progress(0), self.config.max_examples)
+        if scores is not None:
+            self._deciding_value("val", scores)  # So that a wrong name is refused before any training.
+            self.state.initial_metrics = scores.metrics
+        return scores
+
+    def warn_if_worse_than_at_start(self, final: Mapping[str, float]) -> None:
+        name = self._metric_name("val")
+        before = self.state.initial_metrics.get(name)
+        after = final.get(name)
+        if before is not None and after is not None and self._improves_on(Best(value=after), before):
+            log.warning("Training did not help: %s was %.4f at the start, and is at best %.4f.", name, before, after)
 
     def consider(self, found: dict[Split, Scores]) -> Validation:
         """Compare what `score` gave with the best so far."""
@@ -101,8 +124,11 @@ class Selection:
         self.state.counters.best = Best()
         self.state.counters.evaluated_step = 0
 
+    def _metric_name(self, split: Split) -> str:
+        return f"{split}/{self.config.metric.removeprefix('val/')}"
+
     def _deciding_value(self, split: Split, scores: Scores) -> float:
-        name = f"{split}/{self.config.metric.removeprefix('val/')}"
+        name = self._metric_name(split)
         if name not in scores.metrics:
             known = ", ".join(scores.metrics)
             raise UsageError(f"--eval.metric {self.config.metric} is not one of the task's: {known}.")

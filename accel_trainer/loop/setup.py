@@ -23,7 +23,7 @@ from accel_trainer.runtime import launcher
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import derive_seed, seed_globals
 from accel_trainer.runtime.stopping import StopRequests
-from accel_trainer.task import Dataset, Task
+from accel_trainer.task import Correction, Dataset, Task, change_mode
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class Setup:
     checkpoint: Path | None  # To resume from. It has not been loaded yet.
+    correction: Correction | None  # Of how the checkpoint's version read the data.
     train_data: Dataset
     held_out: HeldOut
     plan: Plan
@@ -50,6 +51,7 @@ def set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopR
         checkpoint = resume.find_checkpoint(run_folder, runtime)
     earlier_stage = None
     if checkpoint:
+        change_mode(task, resuming=True)
         task.load_assets(checkpoint, training=True)
     elif config.init_from:
         earlier_stage = StoredWeights.open(config.init_from)
@@ -71,8 +73,7 @@ def set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopR
         task.load_weights(model, earlier_stage.tensors())
         log.info("Stage '%s' begins from the weights in %s.", resume.stage_name(config), earlier_stage.folder)
     identity = resume.identity(task, model, len(train_data))
-    if checkpoint:
-        resume.require_same_run(checkpoint, identity)
+    correction = resume.require_same_run(checkpoint, identity, task) if checkpoint else None
     wrapped = runtime.prepare(model, plan.total_steps)
 
     # What trains and scores it
@@ -84,4 +85,4 @@ def set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopR
     state = TrainState(task, model, optimizer, runtime.scaler, identity)
     eval_batch_size = config.eval.batch_size or task.eval_batch_size(plan.micro_batch_size)
     evaluation = Evaluation(task, model, runtime, eval_batch_size, stop.requested)
-    return Setup(checkpoint, train_data, held_out, plan, schedule, step, state, evaluation)
+    return Setup(checkpoint, correction, train_data, held_out, plan, schedule, step, state, evaluation)

@@ -72,6 +72,8 @@ class Summary:
             "skipped_updates": counters.health.skipped,
             "rollbacks": counters.health.rollbacks,
         }
+        if self._state.initial_metrics:
+            content["initial_metrics"] = self._state.initial_metrics
         if unit := self._state.task.unit:
             content[f"{unit}_seen"] = round(counters.units_seen)
         if usage is not None:

@@ -42,6 +42,8 @@ log = logging.getLogger(__name__)
 
 DEBUG_UPDATES = 3
 DEBUG_EXAMPLES = 32
+# A stop waits this long for the validation at the start, which would otherwise be taken again from its beginning.
+START_GRACE_SECONDS = 10.0
 
 
 class Next(Enum):
@@ -96,7 +98,7 @@ class Trainer:
         self.guard = Guard(self.config.guard, self.state)
         self.selection = Selection(self.config.eval, self.setup.held_out, self.setup.evaluation, self.state, self.plan)
         self.checkpointer = Checkpointer(self.state, run_folder, runtime, self.record)
-        self.reporter = Reporter(self.plan, runtime, run_folder.path, self.record, task.unit)
+        self.reporter = Reporter(self.plan, runtime, run_folder.path, self.record, task.unit, task.unit_label)
 
     def run(self, transcript: Transcript) -> dict[str, Any]:
         checkpoint = self.setup.checkpoint
@@ -149,6 +151,13 @@ class Trainer:
         resume.announce(checkpoint, step, self.plan.total_steps, next_lr, changes)
         if changes:
             self.guard.forget_rollbacks()
+        if correction := self.setup.correction:
+            log.warning(
+                "An earlier version misread this run's data: %s. The run goes on with the right reading. Scores from "
+                "before do not compare with it, so the search for the best weights begins again.",
+                correction.explanation,
+            )
+            self.selection.forget_best()
 
     def _open_reports(self, transcript: Transcript) -> None:
         step = self.state.counters.step
@@ -160,7 +169,7 @@ class Trainer:
             self.reporter.event(step, "resume", world_size=self.runtime.world_size)
         if best := self._recover_best():
             self.summary.set_metrics(best.record["metrics"])
-        if self.setup.held_out.val is None:
+        if not self.setup.held_out.val:
             log.warning("There is no validation data, so there are no best weights; the last ones are the result.")
         self._exhibit("start")
 
@@ -168,6 +177,8 @@ class Trainer:
 
     def _train(self) -> Next:
         """Take updates until the run is done, or is asked to stop. Either way it is saved."""
+        if self.selection.due_at_start() and self._validate_at_start() is Next.STOP:
+            return Next.STOP
         # A stop may have interrupted the evaluation of the checkpoint's own update.
         unfinished = self.setup.checkpoint is not None and (self.selection.due() or self._done())
         if unfinished and self._validate_and_save() is Next.STOP:
@@ -243,6 +254,19 @@ class Trainer:
             self.reporter.refresh(self.summary.content(self.reporter.usage_so_far()))
         return Next.GO_ON
 
+    def _validate_at_start(self) -> Next:
+        deadline = time.monotonic() + START_GRACE_SECONDS
+
+        def interrupted() -> bool:
+            (stopping,) = self.runtime.any(self.stop.requested_here() and time.monotonic() > deadline)
+            return stopping
+
+        scores = self.selection.score_at_start(interrupted)
+        if scores is None:
+            return Next.STOP
+        self.reporter.scores(0, scores)
+        return Next.GO_ON
+
     def _validate(self) -> Validation:
         with self.state.ema.applied():
             found = self.selection.score()
@@ -295,20 +319,21 @@ class Trainer:
             self.summary.add({"best_step": best.record["step"]})
             return
         self.state.load_weights(self.state.ema.weights())
-        if self.setup.held_out.val is not None and not self.config.debug:
+        if self.setup.held_out.val and not self.config.debug:
             log.warning("No validation gave a finite %s, so the last weights are the result.", self.config.eval.metric)
 
     def _test_and_conclude(self) -> Next:
         self._load_result()
         step = self.state.counters.step
         test_data = self.setup.held_out.test
-        if test_data is not None and not self.config.debug:
+        if test_data and not self.config.debug:
             scores = self.setup.evaluation.score("test", test_data, self.plan.progress(step))
             if scores is None:
                 return Next.STOP
             self.reporter.scores(step, scores)
             self.summary.set_metrics(self.summary.metrics | scores.metrics)
 
+        self.selection.warn_if_worse_than_at_start(self.summary.metrics)
         model = self.state.model
         folder = None if self.config.debug else self.run_folder.path
         seed_globals(derive_seed(self.config.seed, "conclude"), self.runtime.device)

@@ -28,13 +28,10 @@ def title_of(exhibit: Path) -> str:
     return exhibit.stem.replace("_", " ").capitalize()
 
 
-def status_line(values: Mapping[str, float], unit: str | None, memory: Mapping[str, float], seconds_left: float) -> str:
-    unit = unit or "examples"
+def status_line(values: Mapping[str, float], speed: str, memory: Mapping[str, float], seconds_left: float) -> str:
     mib = memory.get("gpu_memory_mib", memory["memory_mib"])
-    return (
-        f"loss {values['loss']:.4f}  lr {values['lr']:.2e}  {values[f'{unit}_per_second']:,.0f} {unit}/s  "
-        f"{mib:,.0f} MiB  {format_seconds(seconds_left)} left"
-    )
+    left = format_seconds(seconds_left)
+    return f"loss {values['loss']:.4f}  lr {values['lr']:.2e}  {speed}  {mib:,.0f} MiB  {left} left"
 
 
 def log_skip(step: int, measurement: Measurement, reason: str) -> None:
@@ -47,6 +44,8 @@ def log_skip(step: int, measurement: Measurement, reason: str) -> None:
 def log_ending(summary: Mapping[str, Any], folder: Path | None) -> None:
     status = summary["status"].replace("_", " ").capitalize()
     log.info("%s at update %d (%s).", status, summary["step"], summary["stop_reason"])
+    if summary.get("initial_metrics"):
+        log.info("  before   %s", listed(summary["initial_metrics"]))
     if summary["metrics"]:
         log.info("  results  %s", listed(summary["metrics"]))
 

@@ -36,13 +36,22 @@ MAX_EPOCH_LINES = 100
 class Reporter:
     """Every process has one; only process 0's writes anything."""
 
-    def __init__(self, plan: Plan, runtime: Runtime, folder: Path, record: dict[str, Any], unit: str | None) -> None:
-        """`record` is the content of config.json, and `unit` is what the task's loss counts."""
+    def __init__(
+        self,
+        plan: Plan,
+        runtime: Runtime,
+        folder: Path,
+        record: dict[str, Any],
+        unit: str | None,
+        unit_label: str | None,
+    ) -> None:
+        """`record` is the content of config.json, and the other two are the task's."""
         self.plan = plan
         self.runtime = runtime
         self.folder = folder
         self.record = record
         self.unit = unit
+        self.unit_label = unit_label or unit
         self.opened = False
         self._writes = runtime.is_main and not runtime.config.debug
         self._peak_tflops = runtime.config.log.peak_tflops or peak_tflops(record["resolved"])
@@ -64,7 +73,8 @@ class Reporter:
             replace_file(self.folder / "config.json", to_json(self.record))
             transcript.write_to(self.folder / "train.log")
             self._metrics = MetricsFile(self.folder / "metrics.jsonl")
-            self._metrics.rewind(step)
+            # A start that took no update may have validated another model.
+            self._metrics.rewind(step if summary["resumed_from"] is not None else -1)
             self._write_summary(summary)
             self._trackers = Trackers(config, self.folder, run_id, self.record, step)
         if self.runtime.is_main:
@@ -102,7 +112,9 @@ class Reporter:
         self._write({"step": step, **_prefixed("train", values), **_prefixed("system", memory)})
 
         seconds_left = (self.plan.total_steps - step) * recent.training / recent.updates
-        self._progress.show(step, messages.status_line(values, self.unit, memory, seconds_left))
+        rate = values[f"{self.unit or 'examples'}_per_second"]
+        speed = f"{rate:,.0f} {self.unit_label or 'examples'}/s"
+        self._progress.show(step, messages.status_line(values, speed, memory, seconds_left))
 
     def _speeds(self, recent: Times) -> dict[str, float]:
         speeds = {"examples_per_second": recent.updates * self.plan.batch_size / recent.training}

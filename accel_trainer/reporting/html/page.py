@@ -13,6 +13,7 @@ from accel_trainer.config.durations import format_seconds
 from accel_trainer.config.tree import flatten, without
 from accel_trainer.io.files import replace_file
 from accel_trainer.io.jsonl import headline
+from accel_trainer.io.marked import split_at_brackets
 from accel_trainer.io.text import printable
 from accel_trainer.reporting.html.charts import COLOURS, MARK_COLOURS, Chart, Line, Size, as_png, as_svgs
 from accel_trainer.reporting.html.history import History
@@ -86,8 +87,8 @@ def _page(runs: Runs, charts: list[Chart]) -> bytes:
     page = _template().render(
         runs=runs,
         alone=alone,
-        results=_table(main_metrics, metrics, first.baselines),
-        breakdown=_table(other_metrics, metrics),
+        results=_table(main_metrics, metrics, _before_training(runs), first.baselines),
+        breakdown=_table(other_metrics, metrics, _before_training(runs)),
         settings=_settings(runs),
         charts=list(zip(charts, svgs, strict=True)),
         mark_colours=MARK_COLOURS,
@@ -108,6 +109,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters["seconds"] = format_seconds
+    environment.filters["pieces"] = split_at_brackets
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     return environment.get_template("report.html.jinja")
 
@@ -130,6 +132,15 @@ def _table(keys: list[str], *groups: Mapping[str, Mapping[str, Any]]) -> Table:
     names = [name for group in groups for name in group]
     columns = [column for group in groups for column in group.values()]
     return Table(names, {key: [column.get(key) for column in columns] for key in keys})
+
+
+def _before_training(runs: Runs) -> dict[str, Mapping[str, Any]]:
+    """The metrics of --eval.at-start, by the title of their column."""
+    columns = {}
+    for name, run in runs.items():
+        if initial := run.summary.get("initial_metrics"):
+            columns["before training" if len(runs) == 1 else f"{name} before training"] = initial
+    return columns
 
 
 def _settings(runs: Runs) -> Table:

@@ -1,6 +1,9 @@
 """The language model's settings."""
 
+import glob
+import math
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -20,8 +23,12 @@ from accel_trainer import (
 
 ModelKind = Literal["decoder", "own", "transformers"]
 
-METRICS = ("loss", "perplexity", "bits_per_byte")
+LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte")
+HIGHER_IS_BETTER = ("reward_accuracy", "reward_margin", "choice_accuracy", "choice_accuracy_norm", "exact_match")
+DEFAULT_SEPARATOR = "\n"
 BPE_BASE_TOKENS = 257  # The bytes and the end marker.
+
+_HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 @dataclass
@@ -30,6 +37,8 @@ class TextConfig:
 
     path: str | None = None
     """A file, folder or quoted glob of text, JSON, CSV or Parquet, or a hub data set. Default: Python's own manual."""
+    mix: tuple[str, ...] = ()
+    """In place of --data.path: several corpora as PATH=WEIGHT. The weights are their shares of the examples."""
     val_path: str | None = None
     """Validation data. Default: that of --data.path, or else its end."""
     test_path: str | None = None
@@ -38,6 +47,14 @@ class TextConfig:
     """The share at the end that is validation; 0 for none. Default: 0.1, up to 500,000 tokens."""
     subset: str | None = None
     """The configuration of a hub data set."""
+    split: str | None = None
+    """Which of a set's splits is trained on. Default: the one that is named for training."""
+    val_split: str | None = None
+    """Which of its splits is validation."""
+    test_split: str | None = None
+    """Which of its splits is the test."""
+    revision: str | None = None
+    """The branch, tag or commit of a hub data set. A run keeps to the commit that it began with."""
     format: Literal["auto", "text", "json", "csv"] = "auto"
     """auto goes by each file's suffix."""
     encoding: str | None = None
@@ -48,16 +65,20 @@ class TextConfig:
     """With --data.response-field: train on the responses to these prompts."""
     response_field: str | None = None
     """See --data.prompt-field."""
-    separator: str = "\n"
-    """What stands between a prompt and its response."""
+    separator: str = DEFAULT_SEPARATOR
+    """What stands between a prompt and its response without a chat template. Giving another keeps them out of it."""
     messages_field: str | None = None
     """The field that holds a chat, whose assistant's turns are trained on. Default: messages."""
+    chat_template: str = "auto"
+    """auto (the tokenizer's), a .jinja file, a model's hub name or folder, plain, or none to keep pairs out of it."""
     context: Count | None = None
-    """Most tokens per example. Default: 64 for the built-in decoder on text; otherwise 512, or the model's limit."""
+    """Most tokens per example. Default: what the longest needs, from 512 to 4,096; on text 512 (decoder: 64)."""
     tokenizer: str = "auto"
     """char, byte, bpe (trained on the data), or a hub name or folder. auto: the model's own, or char."""
     vocab_size: Count = 8192
     """For bpe."""
+    new_tokens: tuple[str, ...] = ()
+    """Texts that become single tokens, whose embeddings are learnt, under LoRA too."""
     pack: bool = True
     """Put several examples in a row, where the model can keep them apart."""
     stream: bool = False
@@ -68,7 +89,27 @@ class TextConfig:
     def __post_init__(self) -> None:
         if self.tokenizer not in ("auto", "char", "byte", "bpe"):
             self.tokenizer = _anchored(self.tokenizer)
+        if self.chat_template not in ("auto", "plain", "none"):
+            self.chat_template = _anchored(self.chat_template)
         self.separator = self.separator.replace("\\n", "\n").replace("\\t", "\t")
+        self.mix = tuple(_anchored_share(share) for share in self.mix)
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Those of --data.mix, by path."""
+        weights: dict[str, float] = {}
+        for share in self.mix:
+            path, _, written = share.rpartition("=")
+            try:
+                weight = float(written)
+            except ValueError:
+                weight = math.nan
+            if not path or not 0 < weight < math.inf:
+                raise UsageError(f"--data.mix {share}: expected PATH=WEIGHT with a weight above 0, as in a.jsonl=3.")
+            if path in weights:
+                raise UsageError(f"--data.mix names {path} twice. Give it once, with the sum of the weights.")
+            weights[path] = weight
+        return weights
 
 
 @dataclass
@@ -77,6 +118,8 @@ class DecoderConfig:
 
     name: str = "decoder"
     """The built-in decoder, a transformers model by hub name or folder, or your own as module:factory."""
+    revision: str | None = None
+    """The branch, tag or commit of a model on the hub."""
     pretrained: bool = True
     """Start a transformers model from its weights, and not from its config alone."""
     lora_rank: Natural = 0
@@ -85,6 +128,10 @@ class DecoderConfig:
     """Default: twice the rank."""
     lora_targets: tuple[str, ...] = ()
     """Names of the layers to adapt. Default: all linear layers but the head."""
+    lora_dropout: BelowOne = 0.0
+    """Dropout on the adapters' input."""
+    trained_modules: tuple[str, ...] = ()
+    """Under LoRA, the names of modules that are trained in full, such as embed_tokens or norm."""
     layers: Count = 3
     """Blocks of attention and MLP."""
     local_layers: Natural = 1
@@ -130,6 +177,36 @@ def _anchored(name: str) -> str:
     return name
 
 
+def _anchored_share(share: str) -> str:
+    """PATH=WEIGHT, whose path may be a glob."""
+    if glob.escape(share) != share:
+        return os.path.abspath(os.path.expanduser(share))  # noqa: PTH100, PTH111 (as in _anchored)
+    path, equals, weight = share.rpartition("=")
+    return _anchored(path) + equals + weight
+
+
+@dataclass
+class DpoConfig:
+    """Direct preference optimisation."""
+
+    beta: Positive = 0.1
+    """The higher it is, the nearer the model stays to the one that it began as."""
+
+
+@dataclass
+class ScoreConfig:
+    """Scores besides the loss, at each validation."""
+
+    choices: str | None = None
+    """A file of multiple-choice questions, for val/choice_accuracy."""
+    answers: Natural = 0
+    """Generate the answers to this many validation prompts, for val/exact_match."""
+    pattern: str | None = None
+    """A regular expression that picks the answer out of a reply, and out of the reference. Default: all of it."""
+    max_tokens: Count = 256
+    """The longest answer that is generated."""
+
+
 @dataclass
 class SampleConfig:
     """The text that is generated at each evaluation, and at the end."""
@@ -145,13 +222,15 @@ class SampleConfig:
 @dataclass
 class LanguageModelConfig(Config):
     inherited = ("model", "data.tokenizer", "data.context")
-    paths = (*Config.paths, "data.path", "data.val_path", "data.test_path")
+    paths = (*Config.paths, "data.path", "data.val_path", "data.test_path", "score.choices")
     operational = (*Config.operational, "activation_checkpointing", "sample")
 
     duration: Span = 900
     """Updates (500) or epochs (3ep). For a pretrained model the default is 1ep, with AdamW and batches of 8."""
     batch_size: Count = 12
     """Examples per update, over all processes."""
+    objective: Literal["auto", "sft", "dpo"] = "auto"
+    """auto: DPO if the rows have chosen and rejected answers, and otherwise next-token prediction (sft)."""
     activation_checkpointing: bool = False
     """Keep only each block's input, and compute the rest again in the backward pass."""
     optim: OptimConfig = field(
@@ -160,22 +239,55 @@ class LanguageModelConfig(Config):
     schedule: ScheduleConfig = field(default_factory=lambda: ScheduleConfig(warmup="1%", decay="80%"))
     data: TextConfig = field(default_factory=TextConfig)
     model: DecoderConfig = field(default_factory=DecoderConfig)
+    dpo: DpoConfig = field(default_factory=DpoConfig)
+    score: ScoreConfig = field(default_factory=ScoreConfig)
     sample: SampleConfig = field(default_factory=SampleConfig)
 
+    @property
+    def deciding_metric(self) -> str:
+        return self.eval.metric.removeprefix("val/")
+
     def suited_defaults(self) -> dict[str, object]:
-        if not self.model.has_weights:
-            return {}
-        gentle = {"optim.name": "adamw", "optim.betas": (0.9, 0.999), "schedule.warmup": "3%", "batch_size": 8}
-        if self.data.stream:  # It has no epochs.
-            return gentle
-        return gentle | {"duration": "1ep"}
+        suited: dict[str, object] = {}
+        if self.deciding_metric in HIGHER_IS_BETTER:
+            suited["eval.mode"] = "max"
+        if self.model.has_weights or self.init_from:
+            suited["eval.at_start"] = True
+        if self.model.has_weights:
+            suited |= {"optim.name": "adamw", "optim.betas": (0.9, 0.999), "schedule.warmup": "3%", "batch_size": 8}
+            if not self.data.stream:  # It has no epochs.
+                suited["duration"] = "1ep"
+        return suited
+
+    @classmethod
+    def for_pretrained(cls, name: str) -> list[str] | None:
+        path = Path(name).expanduser()
+        in_a_local_folder = len(path.parts) > 1 and path.parent.exists()
+        may_be_on_the_hub = _HUB_MODEL.fullmatch(name) and not path.exists() and not in_a_local_folder
+        is_a_model = (path / "config.json").is_file() or (path / "adapter_config.json").is_file()
+        return ["--model.name", name] if is_a_model or may_be_on_the_hub else None
 
     def check(self) -> None:
         super().check()
         self._check_model()
-        if self.eval.metric.removeprefix("val/") not in METRICS:
-            raise UsageError(f"--eval.metric {self.eval.metric}: expected loss, perplexity or bits_per_byte.")
+        self._check_scores()
         self._check_data()
+
+    def _check_scores(self) -> None:
+        metric = self.deciding_metric
+        known = (*LOWER_IS_BETTER, *HIGHER_IS_BETTER)
+        is_one_corpus = bool(self.data.mix) and metric.startswith("loss/")
+        if metric not in known and not is_one_corpus:
+            raise UsageError(f"--eval.metric {self.eval.metric}: expected one of {', '.join(known)}.")
+        if metric.startswith("choice_accuracy") and self.score.choices is None:
+            raise UsageError(f"--eval.metric {metric} needs --score.choices FILE.")
+        if metric == "exact_match" and not self.score.answers:
+            raise UsageError(f"--eval.metric {metric} needs --score.answers N.")
+        if self.score.pattern is not None:
+            try:
+                re.compile(self.score.pattern)
+            except re.error as error:
+                raise UsageError(f"--score.pattern is not a regular expression: {error}.") from None
 
     def _check_model(self) -> None:
         model = self.model
@@ -183,11 +295,17 @@ class LanguageModelConfig(Config):
             raise UsageError(f"--model.width {model.width} must be a multiple of twice --model.heads {model.heads}.")
         if model.lora_rank and not model.has_weights:
             raise UsageError("--model.lora-rank adapts a pretrained transformers model. Name one with --model.name.")
+        if (model.lora_dropout or model.trained_modules) and not model.lora_rank:
+            raise UsageError("--model.lora-dropout and --model.trained-modules are for LoRA. Add --model.lora-rank.")
         if model.kind == "own" and self.activation_checkpointing:
             raise UsageError("--activation-checkpointing cannot reach into your own model. Use torch's, inside it.")
 
     def _check_data(self) -> None:
         data = self.data
+        if data.weights and data.path is not None:
+            raise UsageError("--data.mix takes the place of --data.path. Put that path in the mix, with a weight.")
+        if data.mix and data.stream:
+            raise UsageError("--data.mix draws from tokenised corpora, so it cannot go with --data.stream.")
         if (data.prompt_field is None) != (data.response_field is None):
             raise UsageError("--data.prompt-field and --data.response-field go together; give both or neither.")
         named = [name for name in (data.text_field, data.prompt_field, data.messages_field) if name is not None]

@@ -40,7 +40,7 @@ from accel_trainer.tasks.lm.objectives.objective import Objective
 from accel_trainer.tasks.lm.predict import print_continuation
 from accel_trainer.tasks.lm.prompts import Prompter
 from accel_trainer.tasks.lm.samples import Sampler
-from accel_trainer.tasks.lm.tokenizers.subwords import load_tokenizer
+from accel_trainer.tasks.lm.tokenizers.subwords import as_subwords, load_tokenizer
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -96,6 +96,17 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     @property
     def data_kind(self) -> Kind:
         return self._format.kind
+
+    @property
+    def resuming(self) -> bool:
+        return self.run_mode.resuming
+
+    @property
+    def trained_markers(self) -> frozenset[int]:
+        return self.tokenizer.stop
+
+    def exported_tokenizer(self) -> Any:
+        return as_subwords(self.tokenizer).inner
 
     @cached_property
     def _earlier_tokenizer(self) -> Tokenizer | None:

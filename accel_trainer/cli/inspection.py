@@ -1,0 +1,45 @@
+"""`accel-trainer inspect RECIPE FLAGS`: what a run would read, without training or a run folder."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from accel_trainer.checkpoint.weights import StoredWeights
+from accel_trainer.io.files import finite
+from accel_trainer.io.marked import Piece, bracketed
+from accel_trainer.io.text import printable
+from accel_trainer.reporting.console import start_logging
+from accel_trainer.runtime.seeding import derive_seed, seed_globals
+from accel_trainer.task import Task
+
+MARKED_STYLE = "black on green"
+
+
+def inspect_task(task: Task[Any], examples: int, as_json: bool) -> None:
+    """What the task logs while it reads comes first, as it would in a run."""
+    start_logging(is_main=True)
+    if task.config.init_from:
+        task.load_assets(StoredWeights.open(task.config.init_from).folder, training=True)
+    seed_globals(derive_seed(task.config.seed, "data"))
+    inspection = task.inspect_data(examples)
+    if as_json:
+        print(json.dumps(finite(inspection.facts)))
+        return
+    for title, content in inspection.sections.items():
+        print()
+        _show([Piece(f"{title}:", marked=False)])
+        _show([Piece(content, marked=False)] if isinstance(content, str) else content)
+
+
+def _show(pieces: Sequence[Piece]) -> None:
+    console = Console(highlight=False, soft_wrap=True)
+    if console.is_terminal and console.color_system and not console.no_color:
+        parts = [(printable(piece.text), MARKED_STYLE if piece.marked else "") for piece in pieces]
+        console.print(Text.assemble(*parts))
+    else:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(printable(bracketed(pieces)).encode(encoding, "backslashreplace").decode(encoding))

@@ -1,0 +1,1 @@
+"""Scores besides the loss."""
