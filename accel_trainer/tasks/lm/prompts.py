@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from torch import nn
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.lm.data.fields import Kind
+from accel_trainer.tasks.lm.data.form import Form
 from accel_trainer.tasks.lm.generate import Sampling, generate
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter
-from accel_trainer.tasks.lm.tokenizers.subwords import SubwordTokenizer
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer, unknown_characters
 
 
@@ -17,20 +16,14 @@ from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer, unknown_chara
 class Prompter:
     adapter: ModelAdapter
     tokenizer: Tokenizer
-    kind: Kind  # Of the training data.
-    separator: str
+    form: Form
 
     def encode(self, prompt: str) -> list[int]:
         tokenizer = self.tokenizer
         prompt = unicodedata.normalize("NFC", prompt.replace("\r\n", "\n"))
         if unknown := unknown_characters(prompt, tokenizer):
             raise UsageError(f"The prompt has characters that this model never saw: {unknown}. Leave them out.")
-        if self.kind == "chats" and isinstance(tokenizer, SubwordTokenizer):
-            chat = tokenizer.render([{"role": "user", "content": prompt}], "The prompt", to_be_answered=True)
-            return tokenizer.encode(chat).tolist()
-        if self.kind == "pairs":
-            prompt += self.separator
-        return [*tokenizer.start, *tokenizer.encode(prompt).tolist()]
+        return self.form.prompt_tokens([{"role": "user", "content": prompt}])
 
     def continued(self, model: nn.Module, prompt: list[int], sampling: Sampling) -> str:
         """The prompt, and what the model writes after it."""
@@ -45,6 +38,6 @@ class Prompter:
         return max(0, self.tokenizer.end[0])
 
     def _stop_tokens(self) -> set[int]:
-        if self.kind == "text":  # Running text has no end.
+        if self.form.kind == "text":  # Running text has no end.
             return set()
         return {*self.tokenizer.stop, *self.adapter.end_tokens()}

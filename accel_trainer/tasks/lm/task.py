@@ -1,9 +1,8 @@
 """The language-modelling task, which wires together the data, a tokenizer, a model's adapter and an objective."""
 
-import json
 import logging
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import asdict
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from accel_trainer import (
+    Correction,
     Dataset,
     Evaluator,
     Exhibits,
+    ExtraValidation,
     Highlights,
+    Inspection,
     Loss,
     Moment,
     ParameterGroup,
@@ -22,16 +24,18 @@ from accel_trainer import (
     Split,
     Task,
     UsageError,
+    bracketed,
     read_json,
 )
 from accel_trainer.tasks.lm.config import LanguageModelConfig, ModelKind
-from accel_trainer.tasks.lm.data.corpus import Corpus
 from accel_trainer.tasks.lm.data.fields import Kind
-from accel_trainer.tasks.lm.data.packing import Packer, TextBatch
-from accel_trainer.tasks.lm.data.splits import Splits, make_splits
+from accel_trainer.tasks.lm.data.mixture import ByCorpus, ByCorpusEvaluator, Mixture
+from accel_trainer.tasks.lm.data.packing import TextBatch
+from accel_trainer.tasks.lm.data.splits import Splits
+from accel_trainer.tasks.lm.data.stored_format import FORMAT_FILE
 from accel_trainer.tasks.lm.data.stream import TextStream
-from accel_trainer.tasks.lm.data.vocabulary import fitted_to, new_tokenizer
-from accel_trainer.tasks.lm.models.adapter import LONG_CONTEXT, ModelAdapter
+from accel_trainer.tasks.lm.inputs import Inputs
+from accel_trainer.tasks.lm.models.adapter import ModelAdapter
 from accel_trainer.tasks.lm.models.builtin import DecoderAdapter
 from accel_trainer.tasks.lm.models.own_model import OwnModelAdapter
 from accel_trainer.tasks.lm.models.pretrained import TransformersAdapter
@@ -40,12 +44,13 @@ from accel_trainer.tasks.lm.objectives.objective import Objective
 from accel_trainer.tasks.lm.predict import print_continuation
 from accel_trainer.tasks.lm.prompts import Prompter
 from accel_trainer.tasks.lm.samples import Sampler
-from accel_trainer.tasks.lm.tokenizers.subwords import as_subwords, load_tokenizer
-from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
+from accel_trainer.tasks.lm.scores.answers import answer_validation
+from accel_trainer.tasks.lm.scores.choices import choice_validation
+from accel_trainer.tasks.lm.tokenizers.tokenizer import VOCABULARY_FILE, Tokenizer
 
 log = logging.getLogger(__name__)
 
-FORMAT_FILE = "format.json"
+EXAMPLE_FILE = "example_with_trained_spans.txt"
 ADAPTERS: dict[ModelKind, type[ModelAdapter]] = {
     "decoder": DecoderAdapter,
     "transformers": TransformersAdapter,
@@ -53,102 +58,58 @@ ADAPTERS: dict[ModelKind, type[ModelAdapter]] = {
 }
 
 
-@dataclass(frozen=True)
-class _Format:
-    """What the model is trained on. It is stored as FORMAT_FILE, so that predicting needs no data."""
-
-    kind: Kind
-    context: int
-
-
 class LanguageModelTask(Task[LanguageModelConfig]):
     name = "lm"
     unit = "tokens"
+    unit_label = "trained tokens"
     weight_decay = 0.06
     scores_other_data = True
-    highlights = Highlights(texts={"sample": "Sample from the best weights"})
+    highlights = Highlights(texts={"mix": "The corpora, at the best weights", "sample": "Sample from the best weights"})
 
     # The parts, each made when it is first needed
 
     @cached_property
-    def adapter(self) -> ModelAdapter:
-        return ADAPTERS[self.config.model.kind](self.config, self.run_mode.stored, inputs=self)
+    def inputs(self) -> Inputs:
+        adapter = partial(ADAPTERS[self.config.model.kind], self.config, self.run_mode.stored)
+        return Inputs(self.config, self.run_mode, adapter)
 
     @cached_property
     def objective(self) -> Objective:
         return NextTokenObjective(self.adapter, self.tokenizer)
 
-    @cached_property
-    def corpus(self) -> Corpus:
-        return Corpus(self.config.data, self.run_mode)
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        tokenizer = self._earlier_tokenizer
-        if tokenizer is None:
-            tokenizer = new_tokenizer(self.config, self.corpus, self.adapter.tokenizer_name())
-        return fitted_to(self.corpus, tokenizer) if self.run_mode.training else tokenizer
+    @property
+    def adapter(self) -> ModelAdapter:
+        return self.inputs.adapter
 
     @property
-    def context(self) -> int:
-        return self._format.context
+    def tokenizer(self) -> Tokenizer:
+        return self.inputs.tokenizer
 
     @property
     def data_kind(self) -> Kind:
-        return self._format.kind
+        return self.inputs.data_kind
 
     @property
-    def resuming(self) -> bool:
-        return self.run_mode.resuming
-
-    @property
-    def trained_markers(self) -> frozenset[int]:
-        return self.tokenizer.stop
-
-    def exported_tokenizer(self) -> Any:
-        return as_subwords(self.tokenizer).inner
-
-    @cached_property
-    def _earlier_tokenizer(self) -> Tokenizer | None:
-        """That of the weights that the task starts from."""
-        folder = self.run_mode.stored
-        return None if folder is None else load_tokenizer(folder, self.config.trust_code)
-
-    @cached_property
-    def _format(self) -> _Format:
-        asked = self.config.data.context
-        limit = self.adapter.max_positions()
-        if asked is not None and limit is not None and asked > limit:
-            raise UsageError(f"--data.context {asked} is more than the {limit} positions of {self.config.model.name}.")
-        if self.run_mode.stored is not None and not self.run_mode.training:
-            stored = read_json(self.run_mode.stored / FORMAT_FILE)
-            return _Format(stored["kind"], asked or stored["context"])
-
-        kind = self.corpus.kind
-        usual = LONG_CONTEXT if kind in ("pairs", "chats") else self.adapter.text_context
-        if limit is not None:
-            usual = min(usual, limit)
-        return _Format(kind, asked or usual)
-
-    @cached_property
     def _splits(self) -> Splits:
-        # First, so that a wrong model's name is not reported as a missing tokenizer.
-        length = self.adapter.row_length()
-        packer = Packer(length, self.adapter.may_pack, self.tokenizer.filler)
-        return make_splits(self.corpus, self.tokenizer, packer, self.config.seed, self.config.batch_size)
+        return self.inputs.splits
 
     @property
     def _stream(self) -> TextStream | None:
         train = self.dataset("train")
         return train if isinstance(train, TextStream) else None
 
+    @property
+    def _mixture(self) -> Mixture | None:
+        train = self.dataset("train")
+        return train if isinstance(train, Mixture) else None
+
     @cached_property
     def _prompter(self) -> Prompter:
-        return Prompter(self.adapter, self.tokenizer, self.data_kind, self.config.data.separator)
+        return Prompter(self.adapter, self.tokenizer, self.inputs.form)
 
     @cached_property
     def _sampler(self) -> Sampler:
-        return Sampler(self.config.sample, self.config.seed, self._prompter, self.dataset("val"))
+        return Sampler(self.config.sample, self.config.seed, self._prompter, self._splits.val_examples)
 
     # What every task has
 
@@ -167,7 +128,22 @@ class LanguageModelTask(Task[LanguageModelConfig]):
         return self.objective.training_metrics(means)
 
     def evaluator(self, split: Split, progress: Progress) -> Evaluator:
-        return self.objective.evaluator()
+        dataset = self.dataset(split)
+        if not isinstance(dataset, ByCorpus):
+            return self.objective.evaluator(split)
+        passes = {}
+        if self._mixture is not None and split == "val":
+            passes = self._mixture.passes(progress.step * self.config.batch_size)
+        return ByCorpusEvaluator(partial(self.objective.evaluator, split), dataset.corpora.names, passes)
+
+    def extra_validation(self) -> list[ExtraValidation]:
+        score = self.config.score
+        extras = []
+        if score.choices is not None:
+            extras.append(choice_validation(score.choices, self.adapter, self.tokenizer))
+        if score.answers:
+            extras.append(answer_validation(score, self._prompter, self._splits.val_examples))
+        return extras
 
     def eval_batch_size(self, micro_batch_size: int) -> int:
         return 2 * micro_batch_size
@@ -184,8 +160,11 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     # Saving and resuming
 
     def identity(self) -> dict[str, Any]:
-        data = {**self._splits.digests, "context": self.context, "tokenizer": self.config.data.tokenizer}
+        data = {**self._splits.digests, "context": self.inputs.context, "tokenizer": self.config.data.tokenizer}
         return {"data": data, "model": asdict(self.config.model)}
+
+    def corrected_reading(self, stored_identity: dict[str, Any]) -> Correction | None:
+        return self.inputs.correction(stored_identity["data"])
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._stream is None else self._stream.state_dict()
@@ -195,28 +174,26 @@ class LanguageModelTask(Task[LanguageModelConfig]):
             self._stream.load_state_dict(state)
 
     def assets(self) -> dict[str, bytes]:
-        format_file = json.dumps(asdict(self._format)).encode()
+        format_file = self.inputs.stored_format().as_json()
         return {**self.tokenizer.files(), **self.adapter.assets(), FORMAT_FILE: format_file}
 
     def load_assets(self, folder: Path, training: bool) -> None:
         """Refuses at once a tokenizer or a model that the stored weights were not trained with."""
         super().load_assets(folder, training)
         before = read_json(folder / "config.json")
-        earlier = self._earlier_tokenizer
-        assert earlier is not None
 
         tokenizer_before = before["data"]["tokenizer"]
         tokenizer_now = self.config.data.tokenizer
-        if tokenizer_now not in ("auto", tokenizer_before, earlier.kind):
+        if tokenizer_now not in ("auto", tokenizer_before, read_json(folder / VOCABULARY_FILE).get("kind")):
             raise UsageError(f"{folder} was trained with --data.tokenizer {tokenizer_before}, not {tokenizer_now}.")
         name_before = before["model"]["name"]
         name_now = self.config.model.name
-        if training and name_now != name_before and not self.adapter.may_be_renamed:
+        if training and name_now != name_before and not ADAPTERS[self.config.model.kind].may_be_renamed:
             raise UsageError(f"{folder} was trained with --model.name {name_before}, not {name_now}.")
 
     def load_weights(self, model: nn.Module, weights: dict[str, Tensor]) -> None:
         """Characters that the earlier stage never saw get fresh rows."""
-        earlier = self._earlier_tokenizer
+        earlier = self.inputs.earlier_tokenizer
         if earlier is not None and earlier.size < self.tokenizer.size:
             _add_fresh_rows(weights, model, earlier.size, self.tokenizer.size)
         super().load_weights(model, weights)
@@ -226,6 +203,8 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     def exhibits(self, model: nn.Module, moment: Moment) -> Exhibits:
         if moment == "start":
             self._sampler.prompts()  # So that one which cannot be used is refused now.
+            shown = self.inputs.description.first_example()
+            return {EXAMPLE_FILE: "\n\n".join(bracketed(side.pieces) for side in shown)} if shown else {}
         if moment != "evaluation":
             return {}
         sample = self._sampler.sample(model)
@@ -233,13 +212,20 @@ class LanguageModelTask(Task[LanguageModelConfig]):
 
     def conclude(self, model: nn.Module, metrics: dict[str, float], folder: Path | None) -> dict[str, Any]:
         if self._stream is not None:
-            for note in self._stream.encoder.notes():
+            for note in self._stream.encoder.notes.lines():
                 log.warning("Of what this start read: %s.", note)
-        sample = self._sampler.sample(model)
-        if not sample:
-            return {}
-        log.info("Sample from the best weights:\n%s\n", sample)
-        return {"sample": sample}
+        results = {}
+        if self._mixture is not None:
+            results["mix"] = self._mixture.table(metrics)
+            log.info("The corpora, at the best weights:\n%s\n", results["mix"])
+        if sample := self._sampler.sample(model):
+            results["sample"] = sample
+            log.info("Sample from the best weights:\n%s\n", sample)
+        return results
+
+    def inspect_data(self, examples: int) -> Inspection:
+        self.dataset("train")  # Which logs the sizes, and what is left out.
+        return self.inputs.description.inspection(examples)
 
     # Commands on a stored run
 

@@ -86,7 +86,7 @@ class Unlearning(Objective):
         count = (batch["targets"] != IGNORED).sum()
         return Loss(-self.adapter.losses(model, batch).cross_entropy * count, count)
 
-    def evaluator(self):
+    def evaluator(self, split):
         return NextTokenEvaluator(self.loss, self.tokenizer.byte_lengths)
 
     def training_metrics(self, means):
@@ -116,7 +116,7 @@ def test_a_batch_is_not_packed_on_a_guess_before_the_model_has_been_tried():
     flags += " --data.prompt-field question --data.response-field answer"
     task = lm.LanguageModelTask(parse(LanguageModelConfig, flags.split()))
     data = task.dataset("train")
-    draw = Draw(np.arange(8), None, None, Progress(0, 0, 1))
+    draw = Draw(np.arange(8), np.zeros(8, int), None, Progress(0, 0, 1))
     with pytest.raises(RuntimeError, match="build_model"):
         data.batch(draw)
     task.build_model()

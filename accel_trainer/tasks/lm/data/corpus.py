@@ -1,35 +1,42 @@
-"""The run's data before it has a tokenizer: its sources by split, and the fields that are read from them."""
+"""The run's data before it has a tokenizer: each corpus's sources by split, and how their rows are read."""
 
 import json
+import logging
 import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from accel_trainer import RunMode, Split, built_once
+from accel_trainer import RunMode, Split, UsageError, built_once
 from accel_trainer.tasks.lm.config import TextConfig
-from accel_trainer.tasks.lm.data.fields import Fields, Kind, choose_fields
+from accel_trainer.tasks.lm.data.fields import can_be_read, named_by_flags
 from accel_trainer.tasks.lm.data.files import no_progress
+from accel_trainer.tasks.lm.data.layout import Layout, Objective, first_row
 from accel_trainer.tasks.lm.data.progress import show_progress
 from accel_trainer.tasks.lm.data.rows import Row
-from accel_trainer.tasks.lm.data.sources import Source, open_sources
+from accel_trainer.tasks.lm.data.source import Selection, Source
+from accel_trainer.tasks.lm.data.sources import open_sources
+from accel_trainer.tasks.lm.data.token_cache import VERSION
+from accel_trainer.tasks.lm.data.version_1 import Version1Layout
 from accel_trainer.tasks.lm.tokenizers.tokenizer import characters_in
+
+log = logging.getLogger(__name__)
 
 VAL_FRACTION = 0.1
 STREAM_HEAD_CHARACTERS = 2**23  # A stream's validation rows are a share of so much of its beginning.
 
+Sources = dict[Split, Source]
 
+
+@dataclass
 class Corpus:
-    def __init__(self, config: TextConfig, mode: RunMode) -> None:
-        self.config = config
-        self.mode = mode
-        self.val_fraction = VAL_FRACTION if config.val_fraction is None else config.val_fraction
-        self.sources = self._own_sources() if mode.other_data is None else self._other_sources(mode.other_data)
-        self.fields = {split: self._fields_of(source) for split, source in self.sources.items()}
-
-    @property
-    def kind(self) -> Kind:
-        """That of the first split, which is the training split if that is read."""
-        return next(iter(self.fields.values())).kind
+    name: str  # Empty unless it is one of a mix.
+    sources: Sources
+    layouts: dict[Split, Layout]
+    val_fraction: float
+    weight: float = 1.0
 
     @cached_property
     def stream_head(self) -> list[Row]:
@@ -50,41 +57,141 @@ class Corpus:
     def characters(self, split: Split) -> str:
         """Those that occur in the split, each once."""
         source = self.sources[split]
-        fields = self.fields[split]
+        layout = self.layouts[split]
 
         def build(folder: Path) -> None:
             with show_progress(source, "Reading") as advance:
-                found = characters_in(fields.texts(source.rows(advance)))
+                found = characters_in(layout.texts(source.rows(advance)))
             (folder / "found.json").write_text(json.dumps(found))
 
-        folder = built_once("characters", (source.key, fields), build)
+        folder = built_once("characters", (VERSION, source.key, layout), build)
         return json.loads((folder / "found.json").read_text())
 
-    def _own_sources(self) -> dict[Split, Source]:
+
+@dataclass(frozen=True)
+class Opener:
+    """Finds the corpora that the flags and the run's mode ask for."""
+
+    config: TextConfig
+    mode: RunMode
+    objective: Objective
+    commits: Mapping[str, str] = field(default_factory=dict)  # Those that a stored run began with, by the set's name.
+    # These two keep a run to the splits and fields that version 1 chose for it.
+    first_split_wins: bool = False
+    text_wins: bool = False
+    layout: type[Layout] = Layout
+
+    def corpora(self) -> list[Corpus]:
         config = self.config
-        sources: dict[Split, Source] = {}
-        if self.mode.training or config.val_path is None:
-            sources = open_sources(config.path, "--data.path", config)
-        paths: dict[Split, str | None] = {"val": config.val_path, "test": config.test_path}
-        for split, path in paths.items():
-            if path is not None:
-                found = open_sources(path, f"--data.{split}-path", config)
-                sources[split] = found.get(split, found["train"])
+        if self.mode.other_data is not None:
+            return [self._corpus("", self._other_sources(self.mode.other_data))]
+        if config.mix:
+            return self._mix()
+        sources = self._own_sources() | self._held_out_sources()
+        return [self._corpus("", sources)] if sources else []
+
+    def _mix(self) -> list[Corpus]:
+        """--data.val-path and --data.test-path are scored beside the corpora's own splits."""
+        corpora: list[Corpus] = []
+        for path, weight in self.config.weights.items():
+            sources = self._training_sources(path, "--data.mix", replace(self._selection(), required=False))
+            corpora.append(self._corpus(_short_name(path, corpora), sources, weight))
+        for split, source in self._held_out_sources().items():
+            corpora.append(self._corpus(_short_name(source.name, corpora), {split: source}))
+        return corpora
+
+    def _own_sources(self) -> Sources:
+        config = self.config
+        if self.mode.training:
+            return self._training_sources(config.path, "--data.path", self._selection())
+        is_pretrained_alone = self.mode.stored is None and config.path is None
+        if is_pretrained_alone or (config.val_path and config.test_path):
+            return {}
+        try:
+            return self._training_sources(config.path, "--data.path", self._selection())
+        except UsageError as error:
+            if config.val_path is None:
+                raise
+            log.warning("If the training data had a test split, it is not scored: %s", error)
+            return {}
+
+    def _training_sources(self, path: str | None, flag: str, selection: Selection) -> Sources:
+        sources = self._open(path, flag, selection)
+        if "train" not in sources:
+            raise UsageError(f"{flag} {path} has no training split. Choose one with --data.split.")
+        return sources
+
+    def _held_out_sources(self) -> Sources:
+        config = self.config
+        sources: Sources = {}
+        asked: dict[Split, tuple[str | None, str | None]] = {
+            "val": (config.val_path, config.val_split),
+            "test": (config.test_path, config.test_split),
+        }
+        for split, (path, part) in asked.items():
+            if path is None:
+                continue
+            flag = f"--data.{split}-path"
+            revision = config.revision if path == config.path else None
+            found = self._open(path, flag, Selection({split: part} if part else {}, revision=revision))
+            if split not in found and "train" not in found:
+                raise UsageError(f"{flag} {path} has no such split. Choose one with --data.{split}-split.")
+            sources[split] = found.get(split) or found["train"]
+        return sources
+
+    def _other_sources(self, path: str) -> Sources:
+        """All that is at `path` is validation, unless it has splits of its own. The run's flags were for other data."""
+        selection = replace(self._selection(), required=False)
+        if self.mode.stored is not None and path != self.config.path:
+            selection = replace(selection, revision=None)
+        sources = self._open(path, "--data.path", selection)
+        if list(sources) == ["train"]:
+            return {"val": sources["train"]}
+        return {split: source for split, source in sources.items() if split != "train"}
+
+    def _selection(self) -> Selection:
+        """A split that has a path of its own is not looked for in --data.path."""
+        config = self.config
+        parts: dict[Split, str | None] = {
+            "train": config.split,
+            "val": None if config.val_path else config.val_split,
+            "test": None if config.test_path else config.test_split,
+        }
+        return Selection({split: part for split, part in parts.items() if part}, revision=config.revision)
+
+    def _open(self, path: str | None, flag: str, selection: Selection) -> Sources:
+        selection = replace(
+            selection,
+            revision=self.commits.get(path or "", selection.revision),
+            first_split_wins=self.first_split_wins,
+            as_in_version_1=self.layout is not Layout,
+        )
+        return open_sources(path, flag, self.config, selection)
+
+    def _corpus(self, name: str, sources: Sources, weight: float = 1.0) -> Corpus:
         if not self.mode.training and "val" in sources:  # Otherwise the end of the training data is scored.
             sources.pop("train", None)
-        return sources
+        layouts = {split: self._layout_of(source) for split, source in sources.items()}
+        fraction = VAL_FRACTION if self.config.val_fraction is None else self.config.val_fraction
+        return Corpus(name, sources, layouts, fraction, weight)
 
-    def _other_sources(self, path: str) -> dict[Split, Source]:
-        """All that is at `path` is validation, unless it has splits of its own."""
-        sources = open_sources(path, "--data.path", self.config)
-        if len(sources) == 1:
-            return {"val": sources["train"]}
-        if not self.mode.training:
-            del sources["train"]
-        return sources
+    def _layout_of(self, source: Source) -> Layout:
+        """Other data, and the corpora of a mix, need not have the fields that the flags name."""
+        config = self.config
+        named = named_by_flags(config)
+        if self.text_wins:
+            former = Version1Layout.of(source, config, self.objective)
+            if former.fields.kind == "documents":
+                return former
+        if named is not None and (config.mix or self.mode.other_data is not None):
+            _, row = first_row(source)
+            if not isinstance(row, Mapping) or (not named.are_in(row) and can_be_read(config, row)):
+                config = TextConfig()
+        return self.layout.of(source, config, self.objective)
 
-    def _fields_of(self, source: Source) -> Fields:
-        if self.mode.other_data is not None and source.is_text:
-            # Any model can be scored on plain text, whichever fields it was trained on.
-            return choose_fields(source, TextConfig())
-        return choose_fields(source, self.config)
+
+def _short_name(path: str, earlier: list[Corpus]) -> str:
+    """For the names of metrics: the file's, without suffixes, and numbered if another corpus has it."""
+    words = [re.sub(r"\W+", "_", part.partition(".")[0]).strip("_") for part in Path(path).parts]
+    name = next((word for word in reversed(words) if word), "data")
+    return f"{name}_{len(earlier) + 1}" if any(corpus.name == name for corpus in earlier) else name

@@ -2,34 +2,51 @@
 
 import csv
 import itertools
+import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from accel_trainer import UsageError
 from accel_trainer.tasks.lm.data.rows import MAX_ROW_CHARACTERS, Row, check_row_size
 
+log = logging.getLogger(__name__)
+
 DELIMITERS = ",;\t|"
+MOST_TITLE_LINES = 20
 
 _EXCEL_DELIMITER_LINE = re.compile(r'"?sep=."?\s*')
 _QUOTED = re.compile(r'"[^"]*"')
 
 
-def csv_rows(blocks: Iterable[str], path: Path) -> Iterator[Row]:
-    """The rows under the header, as dictionaries. Blank rows and repeats of the header are passed over."""
+def csv_rows(
+    blocks: Iterable[str], path: Path, is_row: Callable[[dict[str, Any]], bool] = lambda _: False
+) -> Iterator[Row]:
+    """The rows under the header, as dictionaries. Blank rows and repeats of the header are passed over.
+
+    So are titles above the first line whose cells, as the keys of a row, satisfy `is_row`.
+    """
     lines = _lines(blocks, path)
     skipped = 0
-    for header in lines:
-        if _can_be_header(header):
+    for first in lines:
+        if _can_be_header(first):
             break
         skipped += 1
     else:
         return
 
+    top = [first, *itertools.islice(lines, MOST_TITLE_LINES)]
+    titles = next((count for count, line in enumerate(top) if is_row(_as_keys(line, path))), 0)
+    if titles:
+        _warn_of_titles(path, skipped + titles)
+    skipped += titles
+    header = top[titles]
     delimiter = _delimiter(header, path)
     spaced = f"{delimiter} " in header  # Then the space belongs to the separator, and not to the text.
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    reader = csv.reader(itertools.chain(top[titles:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
 
     def next_line() -> str:
         return f"{path}, line {skipped + reader.line_num + 1}"
@@ -59,6 +76,15 @@ def _lines(blocks: Iterable[str], path: Path) -> Iterator[str]:
         check_row_size(len(pending), f"{path}, line {number}")
     if pending:
         yield pending
+
+
+def _as_keys(line: str, path: Path) -> dict[str, Any]:
+    return dict.fromkeys(cell.strip().strip('"') for cell in line.split(_delimiter(line, path)))
+
+
+@cache  # A file is read more than once.
+def _warn_of_titles(path: Path, lines: int) -> None:
+    log.warning("%s: the %d line(s) above the header are not used.", path, lines)
 
 
 def _can_be_header(line: str) -> bool:

@@ -1,110 +1,159 @@
 """From rows to examples: their tokens, and which of those are trained on."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from accel_trainer.tasks.lm.data.fields import Fields, text_of
+from accel_trainer import UsageError
+from accel_trainer.tasks.lm.chat.chat import Chat
+from accel_trainer.tasks.lm.chat.template import Span
+from accel_trainer.tasks.lm.data.form import Form, Written
+from accel_trainer.tasks.lm.data.layout import Layout
+from accel_trainer.tasks.lm.data.notes import Notes
 from accel_trainer.tasks.lm.data.packing import Example, Tokens
+from accel_trainer.tasks.lm.data.records import Pair, Preference
 from accel_trainer.tasks.lm.data.rows import Row
-from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 2**19  # Tokenised in one call.
 ROW_OVERHEAD = 64  # In characters, so that a batch of empty rows ends too.
 
-#: Where each row stands, and what `Fields.read` made of it.
-_Batch = list[tuple[str, list[Any]]]
+
+class Encoded(NamedTuple):
+    """What one row became."""
+
+    examples: list[Example]  # None if it is dropped; for DPO the chosen and the rejected; otherwise one.
+    prompt_hash: int | None = None  # For a row with chosen and rejected answers.
+
+
+class WrittenRow(NamedTuple):
+    where: str
+    texts: list[Written]
+    prompt_hash: int | None = None
 
 
 class Encoder:
-    """Also counts the rows that it drops or truncates, for `notes`."""
-
-    def __init__(self, fields: Fields, tokenizer: Tokenizer, length: int, separator: str) -> None:
-        """`length` is the most inputs of an example."""
-        self.fields = fields
-        self.tokenizer = tokenizer
+    def __init__(self, layout: Layout, form: Form, length: int, token_limit: int | None = None) -> None:
+        """`length` is the most inputs of an example. The model lacks the tokenizer's own ids from `token_limit` on."""
+        self.layout = layout
+        self.fields = layout.fields
+        self.form = form
+        self.tokenizer = form.tokenizer
         self.length = length
-        self.separator = separator
-        self._counts: Counter[str] = Counter()
-        self._first_places: dict[str, str] = {}  # Where each of the counted things first happened.
+        self.token_limit = token_limit
+        self.notes = Notes()
+        self.lengths: Counter[int] = Counter()  # How many examples had each number of tokens, before any was cut.
 
     def key(self) -> object:
         """All that the examples depend on besides the rows, for a cache key."""
-        if self.fields.keeps_rows_whole:
-            return self.fields, self.tokenizer.digest(), self.length, self.separator
-        return self.fields, self.tokenizer.digest()
+        shared = (type(self).__name__, self.layout, self.tokenizer.digest(), self.token_limit)
+        return (*shared, self.length, self.form.key()) if self.fields.keeps_rows_whole else shared
 
-    def notes(self) -> list[str]:
-        return [
-            f"{count:,} row(s) {what}; the first is {self._first_places[what]}" for what, count in self._counts.items()
-        ]
-
-    def encode(self, rows: Iterable[Row]) -> Iterator[Example | None]:
-        """One result for each row; None if it is dropped."""
-        encode_batch = {
-            "text": self._encode_text,
-            "documents": self._encode_documents,
-            "pairs": self._encode_pairs,
-            "chats": self._encode_chats,
-        }[self.fields.kind]
-        batch: _Batch = []
+    def encode(self, rows: Iterable[Row]) -> Iterator[Encoded]:
+        """One result for each row."""
+        batch: list[WrittenRow] = []
         characters = 0
         for where, row in rows:
-            values = self.fields.read(where, row)
-            batch.append((where, values))
-            characters += ROW_OVERHEAD + sum(len(text_of(value)) for value in values)
+            self.notes.next_row()
+            written = self.write(where, row)
+            batch.append(written)
+            characters += ROW_OVERHEAD + sum(len(text.text) for text in written.texts)
             if characters >= BATCH_CHARACTERS:
-                yield from encode_batch(batch)
+                yield from self._encode_batch(batch)
                 batch = []
                 characters = 0
-        yield from encode_batch(batch)
+        yield from self._encode_batch(batch)
 
-    def _encode_text(self, batch: _Batch) -> Iterator[Example | None]:
-        for tokens in self.tokenizer.encode_all([text for _, (text,) in batch]):
-            yield Example(tokens, np.ones(len(tokens), bool))
+    # From rows to texts
 
-    def _encode_documents(self, batch: _Batch) -> Iterator[Example | None]:
-        documents = self.tokenizer.encode_all([text for _, (text,) in batch])
-        no_prompt = np.zeros(0, np.int64)
-        for (where, (text,)), document in zip(batch, documents, strict=True):
-            yield self._fit(self._join(no_prompt, document, text), where)
+    def write(self, where: str, row: Any) -> WrittenRow:
+        record = self.layout.read(where, row, self.notes)
+        if isinstance(record, str):
+            return WrittenRow(where, [self._write_text(record, where)])
+        if not isinstance(record, Preference):
+            return WrittenRow(where, [self._write_example(record, where)])
 
-    def _encode_pairs(self, batch: _Batch) -> Iterator[Example | None]:
-        responses = self.tokenizer.encode_all([response for _, (_, response) in batch])
-        prompts = self.tokenizer.encode_all([prompt + self.separator for _, (prompt, _) in batch])
-        for (where, (_, response_text)), prompt, response in zip(batch, prompts, responses, strict=True):
-            yield self._fit(self._join(prompt, response, response_text), where)
+        prompt_hash = int.from_bytes(hashlib.sha256(record.prompt.encode()).digest()[:8], signed=True)
+        if self.fields.kind != "preferences":
+            self.notes.unused("rejected", where)
+            return WrittenRow(where, [self._write_example(record.chosen, where)], prompt_hash)
+        if record.chosen == record.rejected:
+            self.notes.add("have the same answer as chosen and as rejected, which teaches nothing", where)
+        return WrittenRow(where, [self._write_answer(answer, where) for answer in record], prompt_hash)
 
-    def _encode_chats(self, batch: _Batch) -> Iterator[Example | None]:
-        for where, messages in batch:
-            yield self._fit(self.tokenizer.encode_chat(messages, where), where)
+    def _write_text(self, text: str, where: str) -> Written:
+        if self.fields.kind == "text":
+            return Written(text, [Span(0, len(text))])
+        text = self.form.without_markers(text, where, self.notes)
+        return Written(text, [Span(0, len(text))] if text.strip() else [], add_start=True, add_end=True)
 
-    def _join(self, prompt: Tokens, response: Tokens, response_text: str) -> Example:
-        """Between the start and end tokens. The response and the end are trained on, unless the response is blank."""
-        start = self.tokenizer.start
-        tokens = np.concatenate([start, prompt, response, self.tokenizer.end]).astype(np.int64)
-        trained = np.zeros(len(tokens), bool)
-        if response_text.strip():
-            first_target = max(1, len(start) + len(prompt))  # Nothing comes before the first token to predict it.
-            trained[first_target:] = True
-        return Example(tokens, trained)
+    def _write_example(self, record: Pair | Chat, where: str) -> Written:
+        if isinstance(record, Pair) and not record.response.strip():
+            return Written("", [])
+        return self.form.write(record, where, self.notes)
 
-    def _fit(self, example: Example, where: str) -> Example | None:
-        """The example, cut to the length if it must fit in one row; None if that leaves nothing to train on."""
-        if not example.trained[1:].any():
-            self._note("dropped for having no text or no response", where)
-            return None
+    def _write_answer(self, record: Pair | Chat, where: str) -> Written:
+        """One side of a preference. It may be empty, and as in TRL it runs on past its end marker to the text's end."""
+        written = self.form.write(record, where, self.notes)
+        ends_with_it = isinstance(record, Pair) or len(record.messages) - 1 in record.trained
+        if not written.spans or not ends_with_it:
+            return written
+        *earlier, last = written.spans
+        return written._replace(spans=[*earlier, Span(last.start, len(written.text))])
+
+    # From texts to tokens
+
+    def tokenise(self, texts: list[Written]) -> list[Example]:
+        """Each text is tokenised whole, as it will be when the model is used."""
+        if self.fields.keeps_rows_whole:
+            examples = self.tokenizer.encode_spans([text.text for text in texts], [text.spans for text in texts])
+        else:
+            encoded = self.tokenizer.encode_all([text.text for text in texts])
+            examples = [Example(tokens, np.ones(len(tokens), bool)) for tokens in encoded]
+        if self.fields.kind == "text":
+            return examples
+        return [self._between_markers(example, text) for example, text in zip(examples, texts, strict=True)]
+
+    def _between_markers(self, example: Example, written: Written) -> Example:
+        start = self.tokenizer.start if written.add_start else []
+        end = self.tokenizer.end if written.add_end else []
+        tokens = np.concatenate([start, example.tokens, end]).astype(np.int64)
+        trained = np.concatenate([np.zeros(len(start), bool), example.trained, np.ones(len(end), bool)])
+        trained[:1] = False  # Nothing comes before the first token to predict it.
+        return Example(tokens, trained if written.spans else np.zeros_like(trained))
+
+    def _encode_batch(self, batch: list[WrittenRow]) -> Iterator[Encoded]:
+        tokenised = iter(self.tokenise([text for row in batch for text in row.texts]))
+        for row in batch:
+            self.notes.next_row()
+            examples = [next(tokenised) for _ in row.texts]
+            for example in examples:
+                self._require_known(example.tokens, row.where)
+            yield Encoded(examples if self.fields.kind == "text" else self._fit(examples, row.where), row.prompt_hash)
+
+    def _require_known(self, tokens: Tokens, where: str) -> None:
+        if self.token_limit is None or tokens.max(initial=0) < self.token_limit:
+            return
+        if lacking := set(tokens[tokens >= self.token_limit].tolist()) - self.tokenizer.new_ids:
+            token = self.tokenizer.decode([min(lacking)])
+            raise UsageError(
+                f"{where} has the token {token!r}, which the tokenizer knows and the model does not. "
+                "Remove it, or have it learnt with --data.new-tokens."
+            )
+
+    def _fit(self, examples: list[Example], where: str) -> list[Example]:
+        """A row's examples, cut to the length if each must fit in one row; none if one is left with no target."""
+        if not all(example.trained[1:].any() for example in examples):
+            self.notes.add("dropped for having no text or no response", where)
+            return []
+        self.lengths.update(len(example.tokens) for example in examples)
         limit = self.length + 1  # The last token is a target alone.
-        if not self.fields.keeps_rows_whole or len(example.tokens) <= limit:
-            return example
-        if not example.trained[1:limit].any():
-            self._note("dropped because the prompt fills --data.context", where)
-            return None
-        self._note("truncated to --data.context", where)
-        return Example(example.tokens[:limit], example.trained[:limit])
-
-    def _note(self, what: str, where: str) -> None:
-        self._counts[what] += 1
-        self._first_places.setdefault(what, where)
+        if not self.fields.keeps_rows_whole or all(len(example.tokens) <= limit for example in examples):
+            return examples
+        if not all(example.trained[1:limit].any() for example in examples):
+            self.notes.add("dropped because the prompt fills --data.context", where)
+            return []
+        self.notes.add("truncated to --data.context", where)
+        return [Example(example.tokens[:limit], example.trained[:limit]) for example in examples]

@@ -3,12 +3,12 @@
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.lm.data.rows import Row, check_row_size
+from accel_trainer.tasks.lm.data.rows import Number, Row, check_row_size
 
 WRAPPER_KEYS = ("data", "rows", "examples", "items")
 BLOCK_CHARACTERS = 2**20  # About the size of the blocks that come in.
@@ -17,11 +17,17 @@ LONGEST_ATOM = 8  # An error this near the end may lie in a word or an escape th
 _GAP = re.compile(r"[\s,]*")
 
 
-def json_rows(blocks: Iterable[str], path: Path) -> Iterator[Row]:
-    """Objects one after another, as in JSON Lines; an array of them; or one object around such an array."""
+def json_rows(
+    blocks: Iterable[str], path: Path, is_row: Callable[[dict[str, Any]], bool] = lambda _: False
+) -> Iterator[Row]:
+    """Objects one after another, as in JSON Lines; an array of them; or one object around such an array.
+
+    An object of which `is_row` holds is never taken for the last, though it may have a list of examples of its own.
+    """
     scanner = _Scanner(blocks, path)
     for index, value in enumerate(scanner.values()):
-        wrapped = _wrapped_rows(value) if index == 0 and not scanner.in_array else None
+        may_wrap = index == 0 and not scanner.in_array and isinstance(value, dict) and not is_row(value)
+        wrapped = _wrapped_rows(value) if may_wrap else None
         if wrapped is None:
             yield scanner.where(), value
         else:
@@ -29,10 +35,8 @@ def json_rows(blocks: Iterable[str], path: Path) -> Iterator[Row]:
                 yield f"{path}, row {number}", row
 
 
-def _wrapped_rows(value: Any) -> list[Any] | None:
+def _wrapped_rows(value: dict[str, Any]) -> list[Any] | None:
     """The rows in an object like {"version": 1, "data": [...]}."""
-    if not isinstance(value, dict):
-        return None
     for key in WRAPPER_KEYS:
         rows = value.get(key)
         if isinstance(rows, list) and rows and isinstance(rows[0], dict):
@@ -55,8 +59,7 @@ class _Scanner:
         return f"{self._name}, line {self._line}"
 
     def values(self) -> Iterator[Any]:
-        # Numbers stay as they were written, since they are to be read as text.
-        decoder = json.JSONDecoder(strict=False, parse_int=str, parse_float=str, parse_constant=lambda _: None)
+        decoder = json.JSONDecoder(strict=False, parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
         while True:
             self._skip_to_value()
             try:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from accel_trainer.tasks.lm.data.files import Advance, no_progress
-from accel_trainer.tasks.lm.data.sources import Source
+from accel_trainer.tasks.lm.data.source import Source
 
 log = logging.getLogger(__name__)
 

@@ -14,6 +14,21 @@ from accel_trainer import UsageError
 #: Where it stands, for messages, and its content. A plain tuple: its repr is in cache keys, and there are millions.
 Row = tuple[str, Any]
 
+
+class Number(str):
+    """A number in JSON, as it was written: most are to be read as text, in which 1.50 is not 1.5."""
+
+    def parsed(self) -> int | float:
+        try:
+            return int(self)
+        except ValueError:
+            return float(self)
+
+
+class TableRow(dict[str, Any]):
+    """A row from `datasets`, in which each object has the keys of all the column's objects, as nulls."""
+
+
 MAX_ROW_CHARACTERS = 2**26
 PIECE_CHARACTERS = 2**16
 
@@ -70,6 +85,6 @@ def dataset_rows(load: Callable[[], Iterable[Any]], name: str) -> Iterator[Row]:
     number = 0
     try:
         for number, row in enumerate(load(), 1):
-            yield f"{name}, row {number}", row
+            yield f"{name}, row {number}", TableRow(row)
     except Exception as error:  # Each loader and the hub's client have errors of their own.
         raise UsageError(f"{name} cannot be read after row {number}: {str(error).strip()[:300]}") from None

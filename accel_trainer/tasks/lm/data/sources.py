@@ -4,18 +4,19 @@ import glob
 import inspect
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from accel_trainer import BinaryFileError, Split, UsageError, named_split, read_text, stamp, walk
 from accel_trainer.tasks.lm.config import TextConfig
 from accel_trainer.tasks.lm.data.csv_rows import csv_rows
-from accel_trainer.tasks.lm.data.files import COMPRESSED_SUFFIXES, FORMATS, Advance, format_of, no_progress, read_blocks
+from accel_trainer.tasks.lm.data.fields import can_be_read
+from accel_trainer.tasks.lm.data.files import COMPRESSED_SUFFIXES, FORMATS, Advance, format_of, read_blocks
 from accel_trainer.tasks.lm.data.json_rows import json_rows
 from accel_trainer.tasks.lm.data.rows import Row, dataset_rows, text_pieces
+from accel_trainer.tasks.lm.data.sets import open_set
+from accel_trainer.tasks.lm.data.source import Selection, Source, flag_for
 
 log = logging.getLogger(__name__)
 
@@ -26,25 +27,12 @@ SAMPLED_CHARACTERS = 8192
 _NOT_IN_TEXT = re.compile(r"[\x01-\x07\x0e-\x1a]")
 _HUB_NAME = re.compile(r"[\w-]+/[\w-][\w.-]*")
 
-#: Reads one file, or one part of a `datasets` set, from its beginning.
-Shard = Callable[[Advance], Iterator[Row]]
+WHOLE = Selection()
 
 
-@dataclass
-class Source:
-    name: str
-    shards: list[Shard]
-    is_text: bool  # Running text, and not rows.
-    key: object  # Changes when the content does. Its repr is in cache keys.
-    size: int | None = None  # In bytes.
-    outline: object = None  # What stays the same when the data is moved. Its repr is in a stream's identity.
-
-    def rows(self, advance: Advance = no_progress) -> Iterator[Row]:
-        for shard in self.shards:
-            yield from shard(advance)
-
-
-def open_sources(written: str | None, flag: str, config: TextConfig) -> dict[Split, Source]:
+def open_sources(
+    written: str | None, flag: str, config: TextConfig, selection: Selection = WHOLE
+) -> dict[Split, Source]:
     """`written` is the value of `flag`. Data that has no splits of its own is all `train`."""
     if written is None:
         return {"train": _python_manual()}
@@ -52,7 +40,7 @@ def open_sources(written: str | None, flag: str, config: TextConfig) -> dict[Spl
         raise UsageError(f"{flag} is empty. Give a file, a folder, a quoted glob, or owner/name.")
     path = Path(written).expanduser()
     if _is_saved_set(path):
-        return _from_datasets(written, flag, config, local=True)
+        return open_set(written, flag, config, selection, local=True)
 
     if path.is_dir():
         files = _usable_files(list(walk(path)), written, config)
@@ -61,12 +49,13 @@ def open_sources(written: str | None, flag: str, config: TextConfig) -> dict[Spl
     elif matches := glob.glob(str(path), recursive=True):  # noqa: PTH207 (Path.glob takes no absolute pattern)
         files = _usable_files(_files_in(sorted(map(Path, matches))), written, config)
     elif _can_be_hub_name(written, path):
-        return _from_datasets(written, flag, config, local=False)
+        return open_set(written, flag, config, selection, local=False)
     else:
         raise UsageError(f"{flag} {written} does not exist. Give a file, a folder, a quoted glob, or owner/name.")
     if not files:
         raise UsageError(f"{flag} {written} is empty: it holds no text.")
-    return {split: _from_files(written, own, config) for split, own in _by_split(files, path).items()}
+    by_split = _chosen_splits(files, path, selection) or _by_split(files, path)
+    return {split: _from_files(written, own, config, selection) for split, own in by_split.items()}
 
 
 def _is_saved_set(path: Path) -> bool:
@@ -141,6 +130,27 @@ def _by_split(files: list[Path], root: Path) -> dict[Split, list[Path]]:
     return by_split if "train" in by_split else all_training
 
 
+def _chosen_splits(files: list[Path], root: Path, selection: Selection) -> dict[Split, list[Path]]:
+    """The files that are named for the splits that flags choose, as train_sft-00000.parquet is for train_sft."""
+    by_split: dict[Split, list[Path]] = {}
+    for split, name in selection.splits.items():
+        in_a_path = re.compile(rf"(^|/){re.escape(name)}[-./]")
+        if named := [file for file in files if root.is_dir() and in_a_path.search(file.relative_to(root).as_posix())]:
+            by_split[split] = named
+        elif selection.required:
+            raise UsageError(f"{flag_for(split)} {name}: {root} is not a folder with files of that name.")
+    if not by_split:
+        return {}
+
+    others = [file for file in files if not any(file in named for named in by_split.values())]
+    if "train" not in by_split and (training := _by_split(others, root)["train"]):
+        by_split = {"train": training, **by_split}
+        others = [file for file in others if file not in training]
+    if others:
+        log.warning("%s: %d file(s) of other splits are not used; the first is %s.", root, len(others), others[0].name)
+    return by_split
+
+
 def _outermost_split(path: Path) -> Split | None:
     for part in path.parts:
         if split := named_split(part):
@@ -148,7 +158,7 @@ def _outermost_split(path: Path) -> Split | None:
     return None
 
 
-def _from_files(name: str, files: list[Path], config: TextConfig) -> Source:
+def _from_files(name: str, files: list[Path], config: TextConfig, selection: Selection) -> Source:
     for file in files:
         if file.exists() and not file.is_file():
             raise UsageError(f"{file} is not a regular file, and a run must be able to read it again. Save it first.")
@@ -156,23 +166,26 @@ def _from_files(name: str, files: list[Path], config: TextConfig) -> Source:
     stamps = [stamp(file) for file in files]
     return Source(
         name,
-        shards=[partial(_file_rows, file, config, is_last=file == files[-1]) for file in files],
+        shards=[partial(_file_rows, file, config, selection, is_last=file == files[-1]) for file in files],
         is_text=_format(files[0], config) == "text",
-        key=(stamps, config.format, config.encoding),
+        key=(stamps, config.format, config.encoding, selection.as_in_version_1),
         size=sum(sizes),
         outline=sizes,
     )
 
 
-def _file_rows(file: Path, config: TextConfig, advance: Advance, *, is_last: bool) -> Iterator[Row]:
+def _file_rows(
+    file: Path, config: TextConfig, selection: Selection, advance: Advance, *, is_last: bool
+) -> Iterator[Row]:
     file_format = _format(file, config)
     if file_format == "parquet":
         return _parquet_rows(file, advance)
     blocks = read_blocks(file, config.encoding, advance)
+    is_row = partial(can_be_read, config)
     if file_format == "json":
-        return json_rows(blocks, file)
+        return json_rows(blocks, file) if selection.as_in_version_1 else json_rows(blocks, file, is_row)
     if file_format == "csv":
-        return csv_rows(blocks, file)
+        return csv_rows(blocks, file, is_row)
     return text_pieces(blocks, str(file), end_line=not is_last)
 
 
@@ -182,55 +195,6 @@ def _parquet_rows(file: Path, advance: Advance) -> Iterator[Row]:
     load = partial(datasets.load_dataset, "parquet", data_files=glob.escape(str(file)), split="train", streaming=True)
     yield from dataset_rows(load, str(file))
     advance(file.stat().st_size)
-
-
-# Sets that `datasets` has saved, and the hub's
-
-
-def _from_datasets(name: str, flag: str, config: TextConfig, local: bool) -> dict[Split, Source]:
-    tables = _load_tables(name, flag, config, local)
-    sources: dict[Split, Source] = {}
-    for part, table in tables.items():
-        split = named_split(part)
-        if split is not None and split not in sources:
-            count = getattr(table, "num_shards", 1)
-            outline = (len(table), count) if local else (name, config.subset, count)
-            sources[split] = _from_table(table, f"{name} [{part}]", count, outline)
-    if "train" not in sources:
-        raise UsageError(f"{flag} {name} has no training split, but only {', '.join(tables)}.")
-    return sources
-
-
-def _load_tables(name: str, flag: str, config: TextConfig, local: bool) -> dict[str, Any]:
-    """By the names of their splits. A set's only split is for training, whatever its name."""
-    try:
-        import datasets
-
-        if local:
-            loaded = datasets.load_from_disk(str(Path(name).expanduser()))
-        else:
-            loaded = datasets.load_dataset(name, config.subset, streaming=config.stream)
-    except Exception as error:  # Each loader and the hub's client have errors of their own.
-        problem = "cannot be loaded" if local else "does not exist here, and cannot be loaded"
-        raise UsageError(f"{flag} {name} {problem} by `datasets`: {str(error).strip()[:300]}") from None
-    if not isinstance(loaded, dict):
-        return {"train": loaded}
-    if len(loaded) > 1:
-        return loaded
-    return {"train": next(iter(loaded.values()))}
-
-
-def _from_table(table: Any, label: str, shard_count: int, outline: object) -> Source:
-    def read(index: int, advance: Advance) -> Iterator[Row]:
-        def load() -> Iterable[Any]:
-            return table.shard(shard_count, index) if shard_count > 1 else table
-
-        return dataset_rows(load, f"{label}, shard {index}" if shard_count > 1 else label)
-
-    stamps = [stamp(Path(file["filename"])) for file in getattr(table, "cache_files", ())]
-    fingerprint = getattr(table, "_fingerprint", "")  # `datasets` has no public name for it.
-    shards: list[Shard] = [partial(read, index) for index in range(shard_count)]
-    return Source(label, shards, is_text=False, key=(outline, fingerprint, stamps), outline=outline)
 
 
 # The text that needs no download

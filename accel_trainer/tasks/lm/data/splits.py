@@ -1,146 +1,173 @@
-"""A corpus and a tokenizer as the data sets that the loop reads."""
+"""Corpora as tokens, and those as the data sets that the loop reads."""
 
 import hashlib
-import logging
+import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from accel_trainer import Split, UsageError
+from accel_trainer import SPLITS, BatchDataset, Split, UsageError
+from accel_trainer.tasks.lm.config import LanguageModelConfig, TextConfig
 from accel_trainer.tasks.lm.data.corpus import Corpus
+from accel_trainer.tasks.lm.data.datasets import Concatenation, Examples, TextDataset, WholeExamples, Windows
 from accel_trainer.tasks.lm.data.examples import Encoder
-from accel_trainer.tasks.lm.data.fields import Fields
+from accel_trainer.tasks.lm.data.hold_out import hold_out_end
+from accel_trainer.tasks.lm.data.layout import Layout
+from accel_trainer.tasks.lm.data.mixture import ByCorpus, Mixture
 from accel_trainer.tasks.lm.data.packing import Packer
-from accel_trainer.tasks.lm.data.sources import Source
+from accel_trainer.tasks.lm.data.rows import Row
+from accel_trainer.tasks.lm.data.source import Source
 from accel_trainer.tasks.lm.data.stream import TextStream
-from accel_trainer.tasks.lm.data.token_cache import Tokenised, hold_out_end, tokenised
-from accel_trainer.tasks.lm.data.windows import Examples, Windows
-from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer, unknown_characters
-
-log = logging.getLogger(__name__)
+from accel_trainer.tasks.lm.data.token_cache import Tokenised, tokenised
 
 VAL_TOKENS = 500_000  # The most that is held out, unless --data.val-fraction is given.
+STREAM_SAMPLE_ROWS = 100
 
-
-class Splits(NamedTuple):
-    datasets: dict[Split, Windows | Examples | TextStream]
-    digests: dict[str, str | None]  # For the run's identity: they follow the content, and not its path.
+NewEncoder = Callable[[Layout], Encoder]
 
 
 @dataclass(frozen=True)
-class _CachedSplit:
+class Part:
+    """One corpus's share of one split."""
+
+    corpus: Corpus
+    split: Split
     source: Source
-    fields: Fields
+    layout: Layout
     content: Tokenised
+    is_sample: bool = False  # Of a training stream, whose first rows these are. They are only looked at.
+    is_held_out: bool = False  # From the training data, whose facts it shares.
+
+    @property
+    def title(self) -> str:
+        return f"{self.corpus.name} {self.split}".strip()
 
 
-def make_splits(corpus: Corpus, tokenizer: Tokenizer, packer: Packer, seed: int, batch_size: int) -> Splits:
-    """Tokenise all that is not streamed, and log what there is."""
-    config = corpus.config
-    # Having no validation data is part of the identity too.
-    splits = Splits(datasets={}, digests={"val_text": None})
-    sizes = []
+class Splits(NamedTuple):
+    datasets: dict[Split, BatchDataset]
+    in_order: dict[Split, TextDataset]  # Every example once, by index. A stream has none.
+    val_examples: WholeExamples
+    digests: dict[str, str | None]  # For the run's identity: they follow the content, and not its path.
 
-    if config.stream and "train" in corpus.sources:
-        encoder = Encoder(corpus.fields["train"], tokenizer, packer.length, config.separator)
-        splits.datasets["train"] = TextStream(
-            corpus.sources["train"],
-            encoder,
-            packer,
-            block_tokens=config.shuffle_tokens,
-            held_out=len(corpus.stream_head),
-            seed=seed,
-            ahead=batch_size,
+
+def tokenise(corpora: list[Corpus], new_encoder: NewEncoder, config: TextConfig) -> list[Part]:
+    parts: list[Part] = []
+    for corpus in corpora:
+        own = _tokenise_corpus(corpus, new_encoder, config.stream)
+        for part in own.values():
+            if len(part.content.tokens) == 0 and not part.is_sample:
+                reasons = "; ".join(part.content.facts.notes) or "it is empty"
+                raise UsageError(f"{part.source.name} has nothing to use: {reasons}.")
+        if "train" in own and "val" not in own and corpus.val_fraction and not config.stream:
+            own |= _split_off_validation(own["train"], VAL_TOKENS if config.val_fraction is None else math.inf)
+        parts += own.values()
+    return parts
+
+
+def _tokenise_corpus(corpus: Corpus, new_encoder: NewEncoder, stream: bool) -> dict[Split, Part]:
+    """Of a training stream only its head, which takes the place of validation, and a sample of what follows."""
+
+    def part(split: Split, source: Source, layout: Layout) -> Part:
+        return Part(corpus, split, source, layout, tokenised(source, new_encoder(layout)))
+
+    parts: dict[Split, Part] = {}
+    for split, source in corpus.sources.items():
+        layout = corpus.layouts[split]
+        if split != "train" or not stream:
+            parts[split] = part(split, source, layout)
+            continue
+        head = corpus.stream_head
+        sample = list(itertools.islice(source.rows(), len(head), len(head) + STREAM_SAMPLE_ROWS))
+        parts["train"] = replace(part("train", _of_rows(source, sample), layout), is_sample=True)
+        if head:
+            parts["val"] = part("val", _of_rows(source, head), layout)
+    return parts
+
+
+def _of_rows(source: Source, rows: list[Row]) -> Source:
+    return Source(source.name, [lambda advance: iter(rows)], source.is_text, key=rows)
+
+
+def _split_off_validation(train: Part, most_tokens: float) -> dict[Split, Part]:
+    rest, end = hold_out_end(train.content, train.corpus.val_fraction, most_tokens)
+    if end is None:
+        return {}
+    return {"train": replace(train, content=rest), "val": replace(train, split="val", content=end, is_held_out=True)}
+
+
+def make_splits(parts: list[Part], new_encoder: NewEncoder, packer: Packer, config: LanguageModelConfig) -> Splits:
+    datasets: dict[Split, BatchDataset] = {}
+    in_order: dict[Split, TextDataset] = {}
+    val_examples = WholeExamples({})
+    digests: dict[str, str | None] = {"val_text": None}  # Having no validation data is part of the identity too.
+
+    for split in SPLITS:
+        own = [part for part in parts if part.split == split]
+        if not own:
+            continue
+        if own[0].is_sample:
+            datasets[split] = _stream(own[0].corpus, new_encoder, packer, config)
+            digests["train_text"] = _stream_digest(own[0].corpus, config.data)
+            continue
+
+        by_corpus = {part.corpus.name: dataset_of(part, packer) for part in own}
+        digests[f"{split}_text"] = "; ".join(_digest(part) for part in own)
+        if split == "val":
+            val_examples = WholeExamples(by_corpus)
+        if "" in by_corpus:
+            datasets[split] = in_order[split] = by_corpus[""]
+            continue
+        in_order[split] = corpora = Concatenation(by_corpus)
+        if split == "train":
+            datasets[split] = mixture = Mixture(corpora, [part.corpus.weight for part in own], config.seed)
+            digests["mix"] = " ".join(f"{share:.5f}" for share in mixture.shares.values())
+        else:
+            datasets[split] = ByCorpus(corpora)
+    return Splits(datasets, in_order, val_examples, digests)
+
+
+def dataset_of(part: Part, packer: Packer) -> TextDataset:
+    content = part.content
+    if part.layout.fields.keeps_rows_whole:
+        return Examples(content, packer)
+
+    tokens = content.tokens
+    trained = content.trained
+    if trained is not None and len(content.rows):
+        own = slice(content.rows["start"][0, 0], content.rows["stop"][-1, 0])
+        tokens = tokens[own]
+        trained = trained[own]
+    training = part.split == "train" and not part.is_sample
+    needed = packer.length + 1 if training else 2  # One full window, or one input with its target.
+    if len(tokens) < needed and not part.is_sample:
+        remedy = "Give more text, or a smaller --data.context" if training else "Give more text"
+        raise UsageError(
+            f"{part.source.name} is too short: {part.split} has {len(tokens)} tokens and needs {needed}. {remedy}."
         )
-        splits.digests["train_text"] = _stream_digest(corpus)
-        if corpus.mode.training:
-            sizes.append("a training stream")
-
-    cached = _tokenise(corpus, tokenizer, packer.length)
-    for split, part in cached.items():
-        _report_omissions(split, part, corpus, tokenizer)
-    for split, part in _with_validation(cached, corpus).items():
-        if split != "train" or corpus.mode.training:
-            splits.datasets[split] = _dataset(split, part, packer)
-            splits.digests[f"{split}_text"] = f"{len(part.content.tokens):,} tokens, sha256 {part.content.digest}"
-            sizes.append(_size_in_words(split, part))
-
-    log.info("Text: %s, with a vocabulary of %s %ss.", ", ".join(sizes), f"{tokenizer.size:,}", tokenizer.kind)
-    return splits
+    return Windows(tokens, trained, packer, training)
 
 
-def _stream_digest(corpus: Corpus) -> str:
+def _digest(part: Part) -> str:
+    return f"{part.content.token_count:,} tokens, sha256 {part.content.facts.digest}"
+
+
+def _stream(corpus: Corpus, new_encoder: NewEncoder, packer: Packer, config: LanguageModelConfig) -> TextStream:
+    return TextStream(
+        corpus.sources["train"],
+        new_encoder(corpus.layouts["train"]),
+        packer,
+        block_tokens=config.data.shuffle_tokens,
+        held_out=len(corpus.stream_head),
+        seed=config.seed,
+        ahead=config.batch_size,
+    )
+
+
+def _stream_digest(corpus: Corpus, config: TextConfig) -> str:
     """Of what can be known without reading it all, and of the settings that decide its order."""
     source = corpus.sources["train"]
     _, first_row = next(source.rows())
-    outline = (source.outline, first_row, corpus.fields["train"], len(corpus.stream_head), corpus.config.shuffle_tokens)
+    fields = corpus.layouts["train"].fields
+    outline = (source.outline, first_row, fields, len(corpus.stream_head), config.shuffle_tokens)
     return f"a stream, sha256 {hashlib.sha256(repr(outline).encode()).hexdigest()[:12]}"
-
-
-def _tokenise(corpus: Corpus, tokenizer: Tokenizer, length: int) -> dict[Split, _CachedSplit]:
-    """Every split but a training stream, whose head takes its place as validation."""
-    sources = dict(corpus.sources)
-    fields = dict(corpus.fields)
-    if corpus.config.stream and "train" in sources:
-        streamed = sources.pop("train")
-        if head := corpus.stream_head:
-            sources["val"] = Source(streamed.name, [lambda advance: iter(head)], streamed.is_text, key=head)
-            fields["val"] = fields["train"]
-
-    cached = {}
-    for split, source in sources.items():
-        encoder = Encoder(fields[split], tokenizer, length, corpus.config.separator)
-        cached[split] = _CachedSplit(source, fields[split], tokenised(source, encoder))
-    return cached
-
-
-def _report_omissions(split: Split, part: _CachedSplit, corpus: Corpus, tokenizer: Tokenizer) -> None:
-    """Warn of rows and characters that were left out, and refuse a split that has nothing left."""
-    content = part.content
-    if len(content.tokens) == 0:
-        raise UsageError(f"{part.source.name} has nothing to use: {'; '.join(content.notes) or 'it is empty'}.")
-    for note in content.notes:
-        log.warning("%s: %s.", split, note)
-    if content.unknown:
-        characters = corpus.characters(split) if split in corpus.sources else ""
-        log.warning(
-            "%d of %d characters in the %s text are not in the vocabulary (%s). They are read as spaces and not "
-            "scored; a model trained with --data.tokenizer byte can score any text.",
-            content.unknown,
-            len(content.tokens),
-            split,
-            unknown_characters(characters, tokenizer),
-        )
-
-
-def _with_validation(cached: dict[Split, _CachedSplit], corpus: Corpus) -> dict[Split, _CachedSplit]:
-    """If there is no validation data, the end of the training data becomes it."""
-    if "train" not in cached or "val" in cached or corpus.val_fraction == 0:
-        return cached
-    train = cached["train"]
-    most_tokens = VAL_TOKENS if corpus.config.val_fraction is None else math.inf
-    rest, end = hold_out_end(train.content, corpus.val_fraction, most_tokens)
-    if end is None:
-        return cached
-    return {**cached, "train": replace(train, content=rest), "val": replace(train, content=end)}
-
-
-def _dataset(split: Split, part: _CachedSplit, packer: Packer) -> Windows | Examples:
-    content = part.content
-    if part.fields.keeps_rows_whole and content.trained is not None:
-        return Examples(content.tokens, content.trained, content.bounds, packer)
-    training = split == "train"
-    needed = packer.length + 1 if training else 2  # One full window, or one input with its target.
-    if len(content.tokens) < needed:
-        remedy = "Give more text, or a smaller --data.context" if training else "Give more text"
-        raise UsageError(
-            f"{part.source.name} is too short: {split} has {len(content.tokens)} tokens and needs {needed}. {remedy}."
-        )
-    return Windows(content.tokens, content.trained, packer, training)
-
-
-def _size_in_words(split: Split, part: _CachedSplit) -> str:
-    tokens = f"{len(part.content.tokens):,} {split} tokens"
-    if part.fields.kind == "text":
-        return tokens
-    return f"{tokens} in {part.content.row_count:,} {part.fields.kind}"

@@ -12,7 +12,7 @@ from accel_trainer import Draw, Stream, UsageError
 from accel_trainer.tasks.lm.data.examples import Encoder
 from accel_trainer.tasks.lm.data.files import no_progress
 from accel_trainer.tasks.lm.data.packing import Example, Flags, Packer, TextBatch, Tokens
-from accel_trainer.tasks.lm.data.sources import Source
+from accel_trainer.tasks.lm.data.source import Source
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class TextStream(Stream):
                 pending_tokens = 0
 
         if not found_any and start.shard == 0 and start.row == 0:
-            raise UsageError(f"{self.source.name} has nothing to train on. {' '.join(self.encoder.notes())}")
+            raise UsageError(f"{self.source.name} has nothing to train on. {'; '.join(self.encoder.notes.lines())}")
         block = self._make_block(cursor, pending)
         yield block
         return block.following(start.epoch + 1, shard=0, row=0)
@@ -130,8 +130,8 @@ class TextStream(Stream):
                 skipped = max(skipped, self.held_out)
             read = self.source.shards[order[shard]]
             rows = itertools.islice(read(no_progress), skipped, None)
-            for row, example in enumerate(self.encoder.encode(rows), skipped + 1):
-                if example is not None:
+            for row, encoded in enumerate(self.encoder.encode(rows), skipped + 1):
+                for example in encoded.examples:
                     yield example, shard, row
 
     def _make_block(self, start: Cursor, examples: list[Example]) -> _Block:

@@ -3,80 +3,71 @@
 import hashlib
 import json
 import mmap
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from accel_trainer import built_once
 from accel_trainer.tasks.lm.data.examples import Encoder
-from accel_trainer.tasks.lm.data.packing import UNKNOWN, Flags, Tokens
+from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example, Flags, Tokens
 from accel_trainer.tasks.lm.data.progress import show_progress
-from accel_trainer.tasks.lm.data.sources import Source
+from accel_trainer.tasks.lm.data.source import Source
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
-VERSION = 1
+VERSION = 2  # Of all that makes tokens of rows: raise it whenever a row may give others.
 TOKENS_FILE = "tokens.bin"
 TRAINED_FILE = "trained.bin"  # Empty for running text.
-BOUNDS_FILE = "bounds.bin"
+EXAMPLES_FILE = "examples.bin"
 FACTS_FILE = "facts.json"
+
+#: What is kept of each example: where its tokens lie, how many are targets, and a hash of its prompt, or 0.
+EXAMPLE = np.dtype([("start", np.int64), ("stop", np.int64), ("targets", np.int64), ("prompt", np.int64)])
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Of a whole source, whichever splits it is shared out among."""
+
+    digest: str
+    unknown: int  # How many of the tokens are UNKNOWN.
+    notes: list[str]  # Of what was not used, or was dropped or truncated.
+    lengths: list[tuple[int, int]]  # Each length before truncation, rising, and how many examples had it.
+    trained_markers: list[int]
 
 
 @dataclass(frozen=True)
 class Tokenised:
     tokens: Tokens
     trained: Flags | None  # None for running text.
-    bounds: Tokens  # Where each row begins, and where the last ends.
-    digest: str
-    unknown: int  # How many of the tokens are UNKNOWN.
-    notes: list[str]  # Of rows that were dropped or truncated.
+    rows: NDArray[Any]  # Of EXAMPLE, (rows, examples to a row): two for DPO, and otherwise one.
+    facts: Facts
 
     @property
-    def row_count(self) -> int:
-        return len(self.bounds) - 1
+    def token_count(self) -> int:
+        return len(self.tokens) if self.trained is None else int((self.rows["stop"] - self.rows["start"]).sum())
 
+    @property
+    def target_count(self) -> int:
+        return len(self.tokens) if self.trained is None else int(self.rows["targets"].sum())
 
-class HoldOut(NamedTuple):
-    rest: Tokenised
-    end: Tokenised | None  # None if there was too little to share.
-
-
-def hold_out_end(whole: Tokenised, fraction: float, most_tokens: float) -> HoldOut:
-    """Set the last share aside, up to `most_tokens`: of the tokens of running text, or else of the rows."""
-    size = len(whole.tokens)
-    if whole.trained is None:
-        kept_rows = whole.row_count
-        cut = int(max(size * (1 - fraction), size - most_tokens))
-    else:
-        by_fraction = int(whole.row_count * (1 - fraction))
-        by_tokens = min(whole.row_count - 1, int(whole.bounds.searchsorted(size - most_tokens)))
-        kept_rows = max(1, by_fraction, by_tokens)
-        cut = int(whole.bounds[kept_rows])
-    if cut == size:
-        return HoldOut(whole, None)
-
-    rest = replace(whole, tokens=whole.tokens[:cut], bounds=whole.bounds[: kept_rows + 1])
-    end = replace(whole, tokens=whole.tokens[cut:], bounds=whole.bounds[kept_rows:] - cut, notes=[])
-    if whole.trained is not None:
-        rest = replace(rest, trained=whole.trained[:cut])
-        end = replace(end, trained=whole.trained[cut:])
-    return HoldOut(rest, end)
+    def examples_of(self, row: int) -> list[Example]:
+        assert self.trained is not None
+        places = [slice(example["start"], example["stop"]) for example in self.rows[row]]
+        return [Example(self.tokens[place].astype(np.int64), self.trained[place]) for place in places]
 
 
 def tokenised(source: Source, encoder: Encoder) -> Tokenised:
     folder = built_once("tokens", (VERSION, source.key, encoder.key()), partial(_write, source, encoder))
-    facts = json.loads((folder / FACTS_FILE).read_text())
-    is_running_text = encoder.fields.kind == "text"
+    kind = encoder.fields.kind
     return Tokenised(
         tokens=_mapped(folder / TOKENS_FILE, _stored_dtype(encoder.tokenizer)),
-        trained=None if is_running_text else _mapped(folder / TRAINED_FILE, np.bool_),
-        bounds=_mapped(folder / BOUNDS_FILE, np.int64),
-        digest=facts["digest"],
-        unknown=facts["unknown"],
-        notes=facts["notes"],
+        trained=None if kind == "text" else _mapped(folder / TRAINED_FILE, np.bool_),
+        rows=_mapped(folder / EXAMPLES_FILE, EXAMPLE).reshape(-1, 2 if kind == "preferences" else 1),
+        facts=Facts(**json.loads((folder / FACTS_FILE).read_text())),
     )
 
 
@@ -87,35 +78,41 @@ def _stored_dtype(tokenizer: Tokenizer) -> type[np.integer]:
 
 
 def _write(source: Source, encoder: Encoder, folder: Path) -> None:
-    dtype = _stored_dtype(encoder.tokenizer)
+    tokenizer = encoder.tokenizer
+    dtype = _stored_dtype(tokenizer)
     is_running_text = encoder.fields.kind == "text"
     digest = hashlib.sha256()
     size = 0
     unknown = 0
+    is_target = np.zeros(tokenizer.size + 1, bool)  # The last place is UNKNOWN's.
     with (
         (folder / TOKENS_FILE).open("wb") as tokens_file,
         (folder / TRAINED_FILE).open("wb") as trained_file,
-        (folder / BOUNDS_FILE).open("wb") as bounds_file,
+        (folder / EXAMPLES_FILE).open("wb") as examples_file,
         show_progress(source, "Tokenising") as advance,
     ):
-        bounds_file.write(np.int64(0).tobytes())
-        for example in encoder.encode(source.rows(advance)):
-            if example is None:
-                continue
-            size += len(example.tokens)
-            unknown += int((example.tokens == UNKNOWN).sum())
-            bounds_file.write(np.int64(size).tobytes())
-            tokens_file.write(example.tokens.astype(dtype).tobytes())
-            digest.update(example.tokens.astype(np.int32).tobytes())
-            if not is_running_text:
-                flags = example.trained.tobytes()
-                trained_file.write(flags)
-                digest.update(flags)
-    facts = {"digest": digest.hexdigest()[:12], "unknown": unknown, "notes": encoder.notes()}
-    (folder / FACTS_FILE).write_text(json.dumps(facts))
+        for row in encoder.encode(source.rows(advance)):
+            for tokens, trained in row.examples:
+                targets = tokens[trained]
+                is_target[targets] = True
+                unknown += int(np.count_nonzero(tokens == UNKNOWN))
+                entry = (size, size + len(tokens), len(targets), row.prompt_hash or 0)
+                size += len(tokens)
+                examples_file.write(np.array(entry, EXAMPLE).tobytes())
+                tokens_file.write(tokens.astype(dtype).tobytes())
+                digest.update(tokens.astype(np.int32).tobytes())
+                if not is_running_text:
+                    trained_file.write(trained.tobytes())
+                    digest.update(trained.tobytes())
+
+    markers = [marker for marker in sorted(tokenizer.markers.values()) if is_target[marker]]
+    facts = Facts(
+        digest.hexdigest()[:12], unknown, encoder.notes.lines(), sorted(encoder.lengths.items()), markers
+    )
+    (folder / FACTS_FILE).write_text(json.dumps(vars(facts)))
 
 
-def _mapped(path: Path, dtype: type[np.generic]) -> NDArray[Any]:
+def _mapped(path: Path, dtype: Any) -> NDArray[Any]:
     if path.stat().st_size == 0:  # An empty file cannot be mapped.
         return np.zeros(0, dtype)
     with path.open("rb") as file:

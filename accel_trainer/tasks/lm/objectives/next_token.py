@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
-from accel_trainer import Evaluator, Loss
+from accel_trainer import Evaluator, Loss, Split
 from accel_trainer.tasks.lm.data.packing import IGNORED, TextBatch
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter
 from accel_trainer.tasks.lm.objectives.objective import Objective
@@ -29,7 +29,7 @@ class NextTokenObjective(Objective):
         total = cross_entropy + self.adapter.router_weight() * router_loss
         return Loss(total, count, parts={"cross_entropy": cross_entropy, "router_loss": router_loss}, flops=flops)
 
-    def evaluator(self) -> Evaluator:
+    def evaluator(self, split: Split) -> Evaluator:
         return NextTokenEvaluator(self.loss, self.tokenizer.byte_lengths)
 
     def training_metrics(self, means: dict[str, float]) -> dict[str, float]:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import nn
 
-from accel_trainer import Evaluator, Loss
+from accel_trainer import Evaluator, Loss, Split
 from accel_trainer.tasks.lm.data.packing import TextBatch
 
 
@@ -15,7 +15,7 @@ class Objective(ABC):
     def loss(self, model: nn.Module, batch: TextBatch) -> Loss: ...
 
     @abstractmethod
-    def evaluator(self) -> Evaluator:
+    def evaluator(self, split: Split) -> Evaluator:
         """A new one, for one split."""
 
     def training_metrics(self, means: dict[str, float]) -> dict[str, float]:

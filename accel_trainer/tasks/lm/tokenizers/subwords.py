@@ -1,10 +1,14 @@
 """Tokenizers from transformers, and a BPE trained on the corpus."""
 
+import bisect
+import copy
 import json
 import logging
+import operator
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -12,14 +16,16 @@ from typing import Any, Self
 import numpy as np
 
 from accel_trainer import UsageError, read_json
+from accel_trainer.tasks.lm.chat.template import ChatTemplate, Span, plain_template
 from accel_trainer.tasks.lm.data.packing import Example, Tokens
 from accel_trainer.tasks.lm.hub import import_transformers, loading
-from accel_trainer.tasks.lm.tokenizers.chat import PLAIN_TEMPLATE, Message, assistant_turns
 from accel_trainer.tasks.lm.tokenizers.tokenizer import VOCABULARY_FILE, ByteTokenizer, CharTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
 
 END = "<|endoftext|>"
+NAMED_TEMPLATES = "additional_chat_templates"  # transformers' folder for all but the default one.
+FOLDER_MARK = "--"  # In place of the slash, since the files beside a run's weights lie in one folder.
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
@@ -37,11 +43,14 @@ class SubwordTokenizer(Tokenizer):
         adds_start = inner("a")["input_ids"][:1] == [inner.bos_token_id]
         self.start = [inner.bos_token_id] if adds_start else []
         self.stop = frozenset() if inner.eos_token_id is None else frozenset({inner.eos_token_id})
+        self.start_text = inner.bos_token if adds_start else ""
+        self.end_text = inner.eos_token or ""
+        self.markers = inner.get_added_vocab()
 
     @classmethod
-    def named(cls, name: str, flag: str, trust_code: bool) -> Self:
+    def named(cls, name: str, flag: str, trust_code: bool, revision: str | None = None) -> Self:
         with loading(flag, name) as transformers:
-            inner = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_code)
+            inner = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_code)
         if len(inner) <= len(inner.all_special_ids) + 1:  # What transformers makes of a folder without one.
             raise UsageError(f"{flag} {name} has no tokenizer. Name one with --data.tokenizer, such as bpe.")
         return cls(inner)
@@ -59,18 +68,20 @@ class SubwordTokenizer(Tokenizer):
     def stored(cls, folder: Path, names: list[str], trust_code: bool) -> Self:
         """From the named files in a run's `folder`."""
         # They are copied away from the run's config.json, which transformers would take for a model's.
-        with tempfile.TemporaryDirectory() as copy, loading("The tokenizer in", folder) as transformers:
+        with tempfile.TemporaryDirectory() as aside, loading("The tokenizer in", folder) as transformers:
             files = {}
             for written in [*names, VOCABULARY_FILE]:
                 name = Path(written).name  # A stored name may not lead out of the folder.
                 files[name] = (folder / name).read_bytes()
-                Path(copy, name).write_bytes(files[name])
-            inner = transformers.AutoTokenizer.from_pretrained(copy, trust_remote_code=trust_code)
+                target = Path(aside, name.replace(NAMED_TEMPLATES + FOLDER_MARK, NAMED_TEMPLATES + "/", 1))
+                target.parent.mkdir(exist_ok=True)
+                target.write_bytes(files[name])
+            inner = transformers.AutoTokenizer.from_pretrained(aside, trust_remote_code=trust_code)
             return cls(inner, files)
 
     @property
     def end(self) -> Sequence[int]:
-        return list(self.stop) or super().end
+        return super().end if self.inner.eos_token_id is None else [self.inner.eos_token_id]
 
     @cached_property
     def byte_lengths(self) -> Sequence[int]:  # type: ignore[override]
@@ -104,42 +115,79 @@ class SubwordTokenizer(Tokenizer):
     def decode(self, tokens: Sequence[int]) -> str:
         return self.inner.decode(tokens, clean_up_tokenization_spaces=False)
 
-    def require_template(self) -> None:
-        if self.inner.chat_template:
-            return
-        log.warning("The tokenizer has no chat template, so it gets a plain one: each role on a line, then its text.")
-        self.inner.chat_template = PLAIN_TEMPLATE
-        self._files = None  # They lack the template.
+    def encode_spans(self, texts: list[str], spans: list[list[Span]]) -> list[Example]:
+        if not self.inner.is_fast or not texts:  # Only those of the tokenizers library give offsets.
+            return super().encode_spans(texts, spans)
+        backend = self.inner.backend_tokenizer
+        backend.no_truncation()  # A tokenizer.json may ask for either, which transformers also overrides.
+        backend.no_padding()
+        examples = []
+        for encoding, own_spans in zip(backend.encode_batch(texts, add_special_tokens=False), spans, strict=True):
+            offsets = encoding.offsets
+            trained = np.zeros(len(offsets), bool)
+            for span in own_spans:
+                first = bisect.bisect_right(offsets, span.start, key=_end_of_token)
+                last = bisect.bisect_left(offsets, span.stop, key=operator.itemgetter(0))
+                trained[first:last] = True
+            examples.append(Example(np.array(encoding.ids, np.int64), trained))
+        return examples
 
-    def render(self, messages: list[Message], where: str, to_be_answered: bool = False) -> str:
-        try:
-            return self.inner.apply_chat_template(messages, tokenize=False, add_generation_prompt=to_be_answered)
-        except Exception as error:  # A template raises what it likes, for instance if roles do not alternate.
-            raise UsageError(f"{where}: the chat template refuses these messages: {error}") from None
+    def with_tokens(self, texts: Sequence[str]) -> "SubwordTokenizer":
+        """With each of `texts` as one token. Those that it has already keep their ids."""
+        if not all(text.strip() for text in texts):
+            raise UsageError("--data.new-tokens has an empty token.")
+        extended = SubwordTokenizer(self.inner, self._files)
+        if missing := [text for text in texts if text not in self.markers]:
+            from tokenizers import AddedToken
 
-    def encode_chat(self, messages: list[Message], where: str) -> Example:
-        """The assistant's turns are trained on, each with the marker that ends it."""
-        text = self.render(messages, where) if messages else ""
-        turns = assistant_turns(text, messages, self.render, where)
-        encoded = self.inner(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        if "offset_mapping" not in encoded:
-            raise UsageError("Chats need a tokenizer that has a tokenizer.json, to find the responses' tokens.")
+            inner = copy.deepcopy(self.inner)
+            inner.add_tokens([AddedToken(text, normalized=False) for text in missing])
+            extended = SubwordTokenizer(inner)
+        extended.new_ids = frozenset(extended.markers[text] for text in texts)
+        return extended
 
-        starts, stops = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
-        stops = np.maximum(stops, starts + 1)  # A token whose offsets are trimmed to nothing still has a place.
-        trained = np.zeros(len(starts), bool)
-        for turn in turns:
-            trained |= (stops > turn.start) & (starts < turn.stop)
-        return Example(np.array(encoded["input_ids"], np.int64), trained)
+    @property
+    def has_template(self) -> bool:
+        return bool(self.inner.chat_template)
+
+    def use_template(self, source: str | dict[str, str]) -> None:
+        self.inner.chat_template = source
+        self._files = None  # They have another.
+
+    def template(self, day: date) -> ChatTemplate:
+        source = self.inner.chat_template or plain_template(with_start_token=bool(self.start))
+        return ChatTemplate(source, self.inner.special_tokens_map, day)
+
+    def prepare_for_chats(self, day: date) -> None:
+        if not self.has_template:
+            log.warning(
+                "The tokenizer has no chat template, so it gets a plain one: each role on a line, then its text."
+            )
+            self.use_template(plain_template(with_start_token=bool(self.start)))
+        ends = self.template(day).turn_ends
+        self.stop |= {self.markers[end] for end in ends if end in self.markers}
+        if not any(marker in end for end in ends for marker in self.markers):
+            log.warning(
+                "The chat template ends a reply with %r, which is not a token of its own, so generating will not stop "
+                "there. Make it one with --data.new-tokens, or choose another --data.chat-template.",
+                next(iter(ends), ""),
+            )
 
     def files(self) -> dict[str, bytes]:
         if self._files is None:
             with tempfile.TemporaryDirectory() as folder:
                 self.inner.save_pretrained(folder)
-                saved = {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir()) if file.is_file()}
+                paths = [path for path in sorted(Path(folder).rglob("*")) if path.is_file()]
+                saved = {FOLDER_MARK.join(path.relative_to(folder).parts): path.read_bytes() for path in paths}
             listing = json.dumps({"kind": self.kind, "files": list(saved)})
             self._files = saved | {VOCABULARY_FILE: listing.encode()}
         return self._files
+
+
+def _end_of_token(offsets: tuple[int, int]) -> int:
+    """A token whose offsets are trimmed to nothing still has a place."""
+    start, stop = offsets
+    return max(stop, start + 1)
 
 
 def train_bpe(texts: Iterable[str], size: int) -> str:

@@ -4,14 +4,16 @@ import hashlib
 import json
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date
 from functools import cached_property
+from types import MappingProxyType
 
 import numpy as np
 
 from accel_trainer import UsageError
+from accel_trainer.tasks.lm.chat.template import ChatTemplate, Span
 from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example, Tokens
-from accel_trainer.tasks.lm.tokenizers.chat import Message
 
 VOCABULARY_FILE = "vocabulary.json"
 CODE_POINTS = sys.maxunicode + 1
@@ -29,6 +31,13 @@ class Tokenizer(ABC):
     start: Sequence[int] = ()
     #: The tokens that end generation.
     stop: frozenset[int] = frozenset()
+    #: The start and end markers as data may already have them, if they are special tokens.
+    start_text = ""
+    end_text = ""
+    #: The ids of the special and added tokens, by their text.
+    markers: Mapping[str, int] = MappingProxyType({})
+    #: Those of --data.new-tokens.
+    new_ids: frozenset[int] = frozenset()
 
     @abstractmethod
     def encode(self, text: str) -> Tokens: ...
@@ -53,8 +62,33 @@ class Tokenizer(ABC):
     def encode_all(self, texts: list[str]) -> list[Tokens]:
         return [self.encode(text) for text in texts]
 
-    def encode_chat(self, messages: list[Message], where: str) -> Example:
+    def encode_spans(self, texts: list[str], spans: list[list[Span]]) -> list[Example]:
+        """Each text whole. A token is trained on if any of it lies in one of that text's spans."""
+        examples = []
+        for text, tokens, own_spans in zip(texts, self.encode_all(texts), spans, strict=True):
+            trained = np.zeros(len(tokens), bool)
+            for start, stop in own_spans:
+                last = len(tokens) if stop == len(text) else self._tokens_within(text[:stop], tokens)
+                trained[self._tokens_within(text[:start], tokens) : last] = True
+            examples.append(Example(tokens, trained))
+        return examples
+
+    def _tokens_within(self, beginning: str, tokens: Tokens) -> int:
+        """How many of a text's `tokens` its `beginning` has too."""
+        own = self.encode(beginning)[: len(tokens)]
+        differing = np.flatnonzero(own != tokens[: len(own)])
+        return int(differing[0]) if len(differing) else len(own)
+
+    @property
+    def has_template(self) -> bool:
+        return False
+
+    def template(self, day: date) -> ChatTemplate:
         raise UsageError("Chats need a tokenizer with a template. Use a transformers model, or --data.tokenizer bpe.")
+
+    def prepare_for_chats(self, day: date) -> None:
+        """Keep a template with the tokenizer, and stop at the markers with which it ends a turn."""
+        self.template(day)
 
     def digest(self) -> str:
         return hashlib.sha256(repr(sorted(self.files().items())).encode()).hexdigest()[:12]

@@ -1,0 +1,150 @@
+"""Tokens as a data set: running text cut into windows, whole examples, or pairs of them."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple, overload
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from accel_trainer import BatchDataset, Draw
+from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example, Flags, Packer, SequenceBatch, TextBatch, Tokens
+from accel_trainer.tasks.lm.data.token_cache import Tokenised
+
+GOLDEN_SECTION = 0.618  # Steps of this share of a window stay far from all earlier ones.
+
+
+class PairBatch(SequenceBatch):
+    """Its examples are the first pair's chosen and rejected answers, then the second's, and so on."""
+
+    pairs: Tensor  # (pairs,): the index of each in its split.
+
+
+class TextDataset(BatchDataset):
+    packer: Packer
+    in_pairs = False
+
+    @abstractmethod
+    def examples(self, index: int, epoch: int = 0) -> list[Example]:
+        """What stands at the index: one example, the two sides of a preference, or the documents in a window."""
+
+    def batch(self, draw: Draw) -> TextBatch:
+        drawn = zip(draw.indices.tolist(), draw.epochs.tolist(), strict=True)
+        examples = [example for index, epoch in drawn for example in self.examples(index, epoch)]
+        if not self.in_pairs:
+            return self.packer.examples(examples)
+        batch: PairBatch = {**self.packer.sequences(examples), "pairs": torch.tensor(draw.indices)}
+        return batch
+
+
+class _Cut(NamedTuple):
+    tokens: Tokens  # (windows, length + 1)
+    trained: Flags | None
+
+
+class Windows(TextDataset):
+    """Windows side by side, in which every token but the first of a document is a target once."""
+
+    def __init__(self, tokens: Tokens, trained: Flags | None, packer: Packer, training: bool) -> None:
+        self.tokens = tokens
+        self.trained = trained
+        self.packer = packer
+        self.training = training
+
+    def __len__(self) -> int:
+        windows = (len(self.tokens) - 1) / self.packer.length
+        return math.floor(windows) if self.training else math.ceil(windows)
+
+    def batch(self, draw: Draw) -> TextBatch:
+        return self.packer.windows(*self._cut(draw.indices, draw.epochs))
+
+    def examples(self, index: int, epoch: int = 0) -> list[Example]:
+        cut = self._cut(np.array([index]), np.array([epoch]))
+        size = self.packer.length + 1 if self.training else len(self.tokens) - index * self.packer.length
+        tokens = cut.tokens[0, :size]
+        starts: list[int] = [] if cut.trained is None else (np.flatnonzero(~cut.trained[0, 1:size]) + 1).tolist()
+        documents = [piece for piece in np.split(tokens, starts) if len(piece) > 1]
+        if not documents:  # A batch needs a row, if only one with no targets.
+            return [Example(tokens, np.zeros(len(tokens), bool))]
+        return [Example(piece, np.arange(len(piece)) > 0) for piece in documents]
+
+    def _cut(self, indices: NDArray[np.int64], epochs: NDArray[np.int64]) -> _Cut:
+        length = self.packer.length
+        starts = indices * length
+        if self.training:
+            # Each epoch cuts at new places, so that a token is seen with another context.
+            shift_per_epoch = round(length * GOLDEN_SECTION)
+            starts = starts + (epochs * shift_per_epoch) % length
+        places = starts[:, None] + np.arange(length + 1)
+
+        # The last window wraps round in training, and is padded when it is scored.
+        wrapped = places % len(self.tokens)
+        tokens = self.tokens[wrapped].astype(np.int64)
+        if not self.training:
+            tokens[places >= len(self.tokens)] = UNKNOWN
+        return _Cut(tokens, None if self.trained is None else self.trained[wrapped])
+
+
+class Examples(TextDataset):
+    def __init__(self, content: Tokenised, packer: Packer) -> None:
+        self.content = content
+        self.packer = packer
+        self.in_pairs = content.rows.shape[1] == 2
+
+    def __len__(self) -> int:
+        return len(self.content.rows)
+
+    def examples(self, index: int, epoch: int = 0) -> list[Example]:
+        return self.content.examples_of(index)
+
+    def example(self, index: int) -> Example:
+        """Of a preference, the chosen side."""
+        return self.examples(index)[0]
+
+
+class Concatenation(TextDataset):
+    """Several data sets end to end, by name."""
+
+    def __init__(self, parts: dict[str, TextDataset]) -> None:
+        self.names = list(parts)
+        self.parts = list(parts.values())
+        self.starts = np.cumsum([0, *(len(part) for part in self.parts)])  # And where the last ends.
+        self.packer = self.parts[0].packer
+        self.in_pairs = self.parts[0].in_pairs
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def parts_of(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self.starts.searchsorted(indices, side="right") - 1
+
+    def examples(self, index: int, epoch: int = 0) -> list[Example]:
+        part = self.parts_of(np.array([index]))[0]
+        return self.parts[part].examples(index - int(self.starts[part]), epoch)
+
+
+class WholeExamples(Sequence[Example]):
+    """Those of a split's prompts and chats, each read when it is asked for."""
+
+    def __init__(self, parts: dict[str, TextDataset]) -> None:
+        whole: dict[str, TextDataset] = {name: part for name, part in parts.items() if isinstance(part, Examples)}
+        self._all = Concatenation(whole) if whole else None
+
+    def __len__(self) -> int:
+        return 0 if self._all is None else len(self._all)
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        wanted = range(len(self))[index]
+        if isinstance(wanted, range):
+            return [self[each] for each in wanted]
+        assert self._all is not None
+        return self._all.examples(wanted)[0]

@@ -1,0 +1,187 @@
+"""What a run and `inspect` say about the data: its sizes, what is left out, and examples as the model gets them."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from accel_trainer import SPLITS, Inspection, Piece, text_table
+from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example, Packer
+from accel_trainer.tasks.lm.data.splits import Part, dataset_of
+from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer, unknown_characters
+
+log = logging.getLogger(__name__)
+
+PERCENTILES = (50, 90, 99, 100)
+SIDES = ("chosen", "rejected")
+SHORTENED_PIECE = 400  # Characters, in the example that a run prints.
+SHORTENED_PIECES = 12
+
+
+class Shown(NamedTuple):
+    title: str
+    split: str
+    pieces: list[Piece]
+
+
+class Description:
+    def __init__(self, parts: list[Part], tokenizer: Tokenizer, packer: Packer, max_positions: int | None) -> None:
+        self.parts = sorted(parts, key=lambda part: SPLITS.index(part.split))
+        self.tokenizer = tokenizer
+        self.packer = packer
+        self.max_positions = max_positions
+
+    def log(self) -> None:
+        for warning in self.warnings():
+            log.warning("%s.", warning)
+        sizes = ", ".join(_size_in_words(part) for part in self.parts) or "none"
+        log.info("Text: %s, with a vocabulary of %s %ss.", sizes, f"{self.tokenizer.size:,}", self.tokenizer.kind)
+        for part in self.parts:
+            if part.layout.fields.kind == "preferences":
+                log.info("%s: picking the longer answer is right for %.1f%%.", part.title, 100 * _longer_share(part))
+
+    def warnings(self) -> list[str]:
+        warnings = []
+        for part in self._sources():
+            title = f"{part.title} (its first rows)" if part.is_sample else part.title
+            notes = [*part.content.facts.notes, self._what_would_fit(part), self._unknown_characters(part)]
+            warnings += [f"{title}: {note}" for note in notes if note]
+        if shared := self._prompts_in_both():
+            warnings.append(f"{shared:,} validation prompt(s) are in the training data too, which flatters the scores")
+        return warnings
+
+    def first_example(self) -> list[Shown]:
+        """Shortened, for the log and the report. Running text has nothing to show, as all of it is trained on."""
+        whole = [part for part in self.parts if part.layout.fields.keeps_rows_whole]
+        first = next((shown for part in whole for shown in self._rows_of(part)), [])
+        return [shown._replace(pieces=_shortened(shown.pieces)) for shown in first]
+
+    def inspection(self, count: int) -> Inspection:
+        examples = [shown for row in itertools.islice(self._rows(), count) for shown in row]
+        lengths = {part.title: _percentiles(part) for part in self._sources() if part.content.facts.lengths}
+        sections: dict[str, Any] = {}
+        if lengths:
+            header = ["", *(f"{share}%" if share < 100 else "longest" for share in PERCENTILES)]
+            rows = [[title, *(f"{length:,}" for length in own.values())] for title, own in lengths.items()]
+            sections[f"Tokens in an example, before any is cut to {self.packer.length:,}"] = text_table(header, rows)
+        sections |= {f"{shown.title}, with what is trained on marked": shown.pieces for shown in examples}
+        facts = {
+            "examples": [_as_json(shown) for shown in examples],
+            "context": self.packer.length,
+            "lengths": lengths,
+            "warnings": self.warnings(),
+        }
+        return Inspection(sections, facts)
+
+    def _sources(self) -> list[Part]:
+        return [part for part in self.parts if not part.is_held_out]
+
+    def _rows(self) -> Iterator[list[Shown]]:
+        """In the order of their files; the corpora of a mix take turns."""
+        for split in SPLITS:
+            by_corpus = [self._rows_of(part) for part in self.parts if part.split == split]
+            for turn in itertools.zip_longest(*by_corpus):
+                yield from (row for row in turn if row is not None)
+
+    def _rows_of(self, part: Part) -> Iterator[list[Shown]]:
+        if not len(part.content.tokens):
+            return
+        dataset = dataset_of(part, self.packer)
+        for index in range(len(dataset)):
+            title = f"Example {index + 1} of {part.title}"
+            sides = [self._pieces(example) for example in dataset.examples(index)]
+            if dataset.in_pairs:
+                yield [Shown(f"{title}, {side}", part.split, own) for side, own in zip(SIDES, sides, strict=True)]
+            else:
+                yield [Shown(title, part.split, [piece for document in sides for piece in document])]
+
+    def _pieces(self, example: Example) -> list[Piece]:
+        """Each is what it adds to the text so far: alone, a piece might lose its first space, or half a character."""
+        tokens = np.where(example.tokens == UNKNOWN, self.tokenizer.filler, example.tokens).tolist()
+        whole = self.tokenizer.decode(tokens)
+        stops = [*(np.flatnonzero(np.diff(example.trained)) + 1).tolist(), len(tokens)]
+        pieces = []
+        start = 0
+        for stop in stops:
+            end = len(self.tokenizer.decode(tokens[:stop]))
+            pieces.append(Piece(whole[start:end], marked=bool(example.trained[stop - 1])))
+            start = end
+        return pieces
+
+    def _what_would_fit(self, part: Part) -> str:
+        if not part.layout.fields.keeps_rows_whole or not part.content.facts.lengths:
+            return ""
+        needed = {share: length - 1 for share, length in _percentiles(part).items()}  # The last token is no input.
+        if needed[100] <= self.packer.length:
+            return ""
+        advice = f"--data.context is {self.packer.length}; {needed[100]} would fit every example"
+        if self.packer.length < needed[90] < needed[100]:
+            advice += f", and {needed[90]} nine in ten"
+        if self.max_positions is not None and needed[100] > self.max_positions:
+            advice += f", but the model has only {self.max_positions} positions"
+        return advice
+
+    def _unknown_characters(self, part: Part) -> str:
+        content = part.content
+        if not content.facts.unknown:
+            return ""
+        is_cached = part.split in part.corpus.sources and not part.is_sample
+        characters = unknown_characters(part.corpus.characters(part.split) if is_cached else "", self.tokenizer)
+        return (
+            f"{content.facts.unknown} of {len(content.tokens)} characters in the {part.split} text are not in the "
+            f"vocabulary ({characters}). They are read as spaces and not scored; a model trained with "
+            "--data.tokenizer byte can score any text"
+        )
+
+    def _prompts_in_both(self) -> int:
+        prompts: dict[str, set[int]] = {"train": set(), "val": set()}
+        for part in self.parts:
+            if part.split in prompts and part.layout.fields.kind == "preferences":
+                prompts[part.split].update(part.content.rows["prompt"][:, 0].tolist())
+        return len(prompts["train"] & prompts["val"])
+
+
+def _size_in_words(part: Part) -> str:
+    if part.is_sample:
+        return "a training stream"
+    content = part.content
+    fields = part.layout.fields
+    tokens = f"{content.token_count:,} {part.title} tokens"
+    if fields.kind == "text":
+        return tokens
+    rows = f"{tokens} in {len(content.rows):,} {fields.kind}"
+    return f"{rows} ({content.target_count:,} trained on)" if fields.keeps_rows_whole else rows
+
+
+def _longer_share(part: Part) -> float:
+    """By tokens. Where the two are as long, it is right half of the time."""
+    chosen, rejected = part.content.rows["targets"].T
+    return float((np.sign(chosen - rejected).mean() + 1) / 2)
+
+
+def _percentiles(part: Part) -> dict[int, int]:
+    lengths, counts = np.array(part.content.facts.lengths).T
+    found = np.percentile(lengths, PERCENTILES, weights=counts, method="inverted_cdf")
+    return dict(zip(PERCENTILES, found.astype(int).tolist(), strict=True))
+
+
+def _shortened(pieces: list[Piece]) -> list[Piece]:
+    half = SHORTENED_PIECE // 2
+    shortened = []
+    for piece in pieces[:SHORTENED_PIECES]:
+        is_long = len(piece.text) > SHORTENED_PIECE
+        shortened.append(piece._replace(text=f"{piece.text[:half]} [...] {piece.text[-half:]}") if is_long else piece)
+    if len(pieces) > SHORTENED_PIECES:
+        shortened.append(Piece("[...]", marked=False))
+    return shortened
+
+
+def _as_json(shown: Shown) -> dict[str, Any]:
+    return {
+        "title": shown.title,
+        "split": shown.split,
+        "text": "".join(piece.text for piece in shown.pieces),
+        "trained": [piece.text for piece in shown.pieces if piece.marked],
+    }

@@ -1,0 +1,179 @@
+"""The form in which the model reads a record, in training and when it is prompted."""
+
+import json
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import cached_property
+from typing import NamedTuple
+
+from accel_trainer import UsageError
+from accel_trainer.tasks.lm.chat.chat import Chat, Message
+from accel_trainer.tasks.lm.chat.template import ChatTemplate, Span
+from accel_trainer.tasks.lm.data.fields import WHOLE_ROWS, Kind
+from accel_trainer.tasks.lm.data.notes import Notes
+from accel_trainer.tasks.lm.data.records import Pair
+from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
+
+HAD_MARKERS = "already have a start or end marker, which is not doubled"
+PLACEHOLDER = "\0"
+
+
+@dataclass(frozen=True)
+class Style:
+    """What a run settles about the form when it begins, and keeps."""
+
+    kind: Kind
+    takes_chats: bool  # Whether prompts go through the chat template.
+    pairs_as_chats: bool
+    day: date  # Some templates write today's date.
+
+
+class Written(NamedTuple):
+    text: str
+    spans: list[Span]  # What is trained on.
+    add_start: bool = False
+    add_end: bool = False  # The end marker, which is then trained on too.
+
+
+@dataclass(frozen=True)
+class Form:
+    style: Style
+    tokenizer: Tokenizer
+    separator: str
+
+    @property
+    def kind(self) -> Kind:
+        return self.style.kind
+
+    @property
+    def takes_chats(self) -> bool:
+        return self.style.takes_chats
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return self.tokenizer.template(self.style.day)
+
+    def key(self) -> object:
+        """All that decides how prompts and chats are written, besides the tokenizer's files."""
+        day = self.style.day if self.tokenizer.has_template and self.template.uses_date else None
+        return self.separator, self.style.pairs_as_chats, day
+
+    # Training
+
+    def without_markers(self, text: str, where: str, notes: Notes) -> str:
+        """A document, less the start and end markers that it will be given."""
+        bare = self._without_end(self._without_start(text), [self.tokenizer.end_text])
+        if len(bare) < len(text):
+            notes.add(HAD_MARKERS, where)
+        return bare
+
+    def write(self, record: Pair | Chat, where: str, notes: Notes) -> Written:
+        if isinstance(record, Chat):
+            return self._write_chat(record, where, notes)
+        if self.style.pairs_as_chats and self._is_rendered(record.prompt):
+            notes.add("have a prompt that is already in the chat template's form, and is left so", where)
+            return self._write_rendered_pair(record)
+        if self.style.pairs_as_chats and not record.verbatim:
+            return self._write_chat(_as_chat(record), where, notes)
+        return self._write_plain_pair(record, where, notes)
+
+    def _write_plain_pair(self, pair: Pair, where: str, notes: Notes) -> Written:
+        prompt = self._without_start(pair.prompt)
+        response = self._without_end(pair.response, [self.tokenizer.end_text])
+        if (prompt, response) != (pair.prompt, pair.response):
+            notes.add(HAD_MARKERS, where)
+        if not pair.verbatim:
+            prompt = self._after_system(pair.system, prompt) + self.separator
+        text = prompt + response
+        return Written(text, [Span(len(prompt), len(text))], add_start=True, add_end=True)
+
+    def _write_rendered_pair(self, pair: Pair) -> Written:
+        prompt = self._without_start(pair.prompt)
+        turn_end = next(iter(self.template.turn_ends), "")
+        text = prompt + self._without_end(pair.response, self._end_markers) + turn_end
+        return Written(text, [Span(len(prompt), len(text))], add_start=True, add_end=not turn_end)
+
+    def _write_chat(self, chat: Chat, where: str, notes: Notes) -> Written:
+        if not chat.trained:
+            return Written("", [])
+        messages = [self._bare_message(message) for message in chat.messages]
+        if messages != chat.messages:
+            notes.add(HAD_MARKERS, where)
+        rendered = self.template.render(replace(chat, messages=messages), where)
+        for loss in rendered.losses:
+            notes.add(loss, where)
+        return Written(rendered.text, rendered.spans)
+
+    def _bare_message(self, message: Message) -> Message:
+        content = self._without_end(self._without_start(message["content"]), self._end_markers)
+        return message if len(content) == len(message["content"]) else {**message, "content": content}
+
+    def _without_start(self, text: str) -> str:
+        marker = self.tokenizer.start_text
+        while marker and text.lstrip().startswith(marker):
+            text = text.lstrip().removeprefix(marker).removeprefix(" ")
+        return text
+
+    def _without_end(self, text: str, markers: list[str]) -> str:
+        while ending := next((marker for marker in markers if marker and text.rstrip().endswith(marker)), None):
+            text = text.rstrip().removesuffix(ending)
+        return text
+
+    @cached_property
+    def _end_markers(self) -> list[str]:
+        """A template may end a turn with ordinary text, which is the user's to write too."""
+        tokens = [end for end in self.template.turn_ends if end in self.tokenizer.markers]
+        return [self.tokenizer.end_text, *tokens]
+
+    def _is_rendered(self, prompt: str) -> bool:
+        return bool(self._after_a_question) and prompt.rstrip().endswith(self._after_a_question)
+
+    @cached_property
+    def _after_a_question(self) -> str:
+        """What the template writes between the user's text and the reply."""
+        prompt = self.template.prompt(Chat([Message(role="user", content=PLACEHOLDER)]), "A trial prompt")
+        return prompt.partition(PLACEHOLDER)[2].strip()
+
+    # Prompting
+
+    def prompt_tokens(self, messages: list[Message]) -> list[int]:
+        """Without `takes_chats` there may be only the user's message, after a system message if this is not text."""
+        tokenizer = self.tokenizer
+        if self.takes_chats:
+            bare = [self._bare_message(message) for message in messages]
+            return tokenizer.encode(self.template.prompt(Chat(bare), "The prompt")).tolist()
+
+        roles = [message["role"] for message in messages]
+        if roles != ["user"] and (roles != ["system", "user"] or self.kind not in WHOLE_ROWS):
+            raise UsageError("This model was not trained on chats, so it takes one prompt alone.")
+        text = self._without_start(messages[-1]["content"])
+        if self.kind in WHOLE_ROWS:
+            system = messages[0]["content"] if len(messages) > 1 else ""
+            text = self._after_system(system, text) + self._separator_in_a_prompt
+        return [*tokenizer.start, *tokenizer.encode(text).tolist()]
+
+    def _after_system(self, system: str, prompt: str) -> str:
+        return system + self.separator + prompt if system else prompt
+
+    def template_of_pairs(self) -> str:
+        """A chat template that writes what `write` does without one, for the programs that will prompt an export."""
+        start = "{{ bos_token }}" if self.tokenizer.start else ""
+        end = "eos_token" if self.tokenizer.end_text else json.dumps("\n")
+        return (
+            start + "{% for message in messages %}{{ message.content }}"
+            f"{{% if message.role == 'assistant' %}}{{{{ {end} }}}}"
+            f"{{% elif not (loop.last and add_generation_prompt) %}}{{{{ {json.dumps(self.separator)} }}}}"
+            f"{{% else %}}{{{{ {json.dumps(self._separator_in_a_prompt)} }}}}{{% endif %}}{{% endfor %}}"
+        )
+
+    @property
+    def _separator_in_a_prompt(self) -> str:
+        """In training, a space at its end became part of the response's first token."""
+        return self.separator.removesuffix(" ") if self.tokenizer.kind == "subword" else self.separator
+
+
+def _as_chat(pair: Pair) -> Chat:
+    messages = [Message(role="user", content=pair.prompt), Message(role="assistant", content=pair.response)]
+    if pair.system:
+        messages.insert(0, Message(role="system", content=pair.system))
+    return Chat(messages, trained=frozenset({len(messages) - 1}))

@@ -1,0 +1,46 @@
+"""Rows that can be read again and again, and what says which of a set's rows are meant."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from accel_trainer import Split
+from accel_trainer.tasks.lm.data.files import Advance, no_progress
+from accel_trainer.tasks.lm.data.rows import Row
+
+#: Reads one file, or one part of a `datasets` set, from its beginning.
+Shard = Callable[[Advance], Iterator[Row]]
+
+
+@dataclass
+class Source:
+    name: str
+    shards: list[Shard]
+    is_text: bool  # Running text, and not rows.
+    key: object  # Changes when the content does. Its repr is in cache keys.
+    size: int | None = None  # In bytes.
+    outline: object = None  # What stays the same when the data is moved. Its repr is in a stream's identity.
+    commit: str | None = None  # Of a set on the hub, if the hub told it.
+
+    def rows(self, advance: Advance = no_progress) -> Iterator[Row]:
+        for shard in self.shards:
+            yield from shard(advance)
+
+    def first_rows(self, most_files: int) -> Iterator[Row]:
+        """Of each file. The shards of a `datasets` set have the same columns, so the first speaks for all."""
+        is_a_set = self.size is None
+        for shard in self.shards[: 1 if is_a_set else most_files]:
+            if first := next(shard(no_progress), None):
+                yield first
+
+
+@dataclass(frozen=True)
+class Selection:
+    splits: Mapping[Split, str] = field(default_factory=dict)  # The set's own names for those that the flags choose.
+    required: bool = True  # Whether data that lacks one of those is refused.
+    revision: str | None = None
+    first_split_wins: bool = False  # Of several that could be meant, as for the runs that version 1 began.
+    as_in_version_1: bool = False  # It took a list in a file's first row for the file's rows.
+
+
+def flag_for(split: Split) -> str:
+    return "--data.split" if split == "train" else f"--data.{split}-split"
