@@ -3,34 +3,23 @@
 from collections.abc import Mapping
 from datetime import date
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any
 
 from accel_trainer import UsageError
 from accel_trainer.tasks.lm.chat.chat import Chat
+from accel_trainer.tasks.lm.chat.plain import plain_template
+from accel_trainer.tasks.lm.chat.renderer import Rendered, Renderer
+from accel_trainer.tasks.lm.chat.turns import Span
+from accel_trainer.tasks.lm.chat.writer import REMEDY, Refusal, Writer
 
+__all__ = ["ChatTemplate", "Rendered", "Span", "plain_template"]
 
-class Span(NamedTuple):
-    """A part of a text, in characters."""
-
-    start: int
-    stop: int
-
-
-class Rendered(NamedTuple):
-    text: str
-    spans: list[Span]  # What is trained on, in order: each trained turn with the marker that ends it.
-    #: What the template left out. Each completes "3 row(s) ...", and is the same for every row with that loss.
-    losses: list[str]
-
-
-def plain_template(with_start_token: bool) -> str:
-    """For a tokenizer that has none."""
-    return (
-        ("{{ bos_token }}" if with_start_token else "")
-        + "{% for message in messages %}{{ message.role + ':\\n' + message.content }}"
-        "{{ (eos_token or '') if message.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
-        "{{ 'assistant:\\n' if add_generation_prompt else '' }}"
-    )
+#: What a row's options may not set: what we give the template, and the functions that it calls.
+RESERVED = frozenset(
+    {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"}
+    | {"strftime_now", "raise_exception", "namespace", "dict", "range"}
+    | {f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
+)
 
 
 class ChatTemplate:
@@ -39,43 +28,51 @@ class ChatTemplate:
         self.source = source
         self.special_tokens = special_tokens
         self.day = day
+        self._sources = {"default": source} if isinstance(source, str) else dict(source)
+        self._renderers: dict[str, Renderer] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Compiled templates cannot be pickled, so a worker process starts afresh."""
+        return ChatTemplate, (self.source, self.special_tokens, self.day)
 
     def render(self, chat: Chat, where: str) -> Rendered:
-        text = self._write(chat, where, add_generation_prompt=False)
-        spans = []
-        for index in sorted(chat.trained):
-            before = self.prompt(Chat(chat.messages[:index], tools=chat.tools), where)
-            through = self._write(Chat(chat.messages[: index + 1], tools=chat.tools), where, False).rstrip()
-            spans.append(Span(len(before), len(through)))
-        return Rendered(text, spans, [])
+        try:
+            return self._renderer_for(chat).render(chat)
+        except Refusal as refusal:
+            raise UsageError(f"{where}: {refusal}") from None
 
     def prompt(self, chat: Chat, where: str) -> str:
         """The chat, and what opens the assistant's next turn."""
-        return self._write(chat, where, add_generation_prompt=True)
+        try:
+            return self._renderer_for(chat).prompt(chat)
+        except Refusal as refusal:
+            raise UsageError(f"{where}: {refusal}") from None
 
     @cached_property
     def turn_ends(self) -> list[str]:
         """What the assistant writes last in a trained turn, after which generating must stop. A reply's comes first."""
-        chat = Chat([{"role": "user", "content": "Q"}, {"role": "assistant", "content": "\0"}])
-        return [self._write(chat, "A trial", False).partition("\0")[2].strip()]
+        names = [name for name in ("default", "tool_use") if name in self._sources]
+        try:
+            stops = [stop for name in names for stop in self._renderer(name).markers({}).stops]
+        except Refusal as refusal:
+            raise UsageError(f"Chats cannot be written: {refusal}") from None
+        return list(dict.fromkeys(stops))
 
     @cached_property
     def uses_date(self) -> bool:
-        """Whether `day` can change what is written."""
-        return "strftime_now" in str(self.source)
+        """Whether `day` can change what is written. The sandbox has no other way to the clock."""
+        return any("strftime_now" in source for source in self._sources.values())
 
-    def _write(self, chat: Chat, where: str, add_generation_prompt: bool) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
+    def _renderer_for(self, chat: Chat) -> Renderer:
+        for name in chat.options:
+            if name in RESERVED or name in self.special_tokens:
+                raise Refusal(f"the row's variables for the chat template may not set {name!r}. Remove it.")
+        return self._renderer("tool_use" if chat.tools and "tool_use" in self._sources else "default")
 
-        try:
-            texts, _ = render_jinja_template(
-                [chat.messages],
-                tools=chat.tools or None,
-                chat_template=self.source if isinstance(self.source, str) else self.source["default"],
-                add_generation_prompt=add_generation_prompt,
-                strftime_now=self.day.strftime,
-                **self.special_tokens,
-            )
-        except Exception as error:  # A template raises what it likes, for instance if roles do not alternate.
-            raise UsageError(f"{where}: the chat template refuses these messages: {error}") from None
-        return texts[0]
+    def _renderer(self, name: str) -> Renderer:
+        if name not in self._renderers:
+            if name not in self._sources:
+                names = ", ".join(sorted(self._sources))
+                raise Refusal(f"none of the tokenizer's chat templates ({names}) is the default. {REMEDY}")
+            self._renderers[name] = Renderer(Writer(self._sources[name], self.special_tokens, self.day))
+        return self._renderers[name]

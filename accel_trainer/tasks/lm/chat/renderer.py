@@ -1,0 +1,183 @@
+"""Rendering chats with one template: the real text, and the trained turns as its skeleton shows them."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from accel_trainer.tasks.lm.chat import losses, trials
+from accel_trainer.tasks.lm.chat.chat import Chat, Message
+from accel_trainer.tasks.lm.chat.dialect import learn_dialect
+from accel_trainer.tasks.lm.chat.layout import Layout, Mismatch, Outline, without_blanks
+from accel_trainer.tasks.lm.chat.markers import Markers
+from accel_trainer.tasks.lm.chat.skeleton import SLOT, Skeleton, is_written, tag_pattern
+from accel_trainer.tasks.lm.chat.turns import Span, Turn, find_turns
+from accel_trainer.tasks.lm.chat.writer import REMEDY, Refusal, Request, TemplateFailure, Writer
+
+#: Layouts are forgotten when their skeletons have this many characters together.
+CACHED_CHARACTERS = 1_000_000
+CACHED_OPTIONS = 64
+
+
+class Rendered(NamedTuple):
+    text: str
+    spans: list[Span]  # What is trained on, in order: each trained turn with the marker that ends it.
+    #: What the template left out. Each completes "3 row(s) ...", and is the same for every row with that loss.
+    losses: list[str]
+
+
+class Renderer:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._dialect = learn_dialect(writer)
+        self._tags = tag_pattern(writer.sought_tags())
+        self._markers: dict[str, Markers] = {}
+        self._layouts: dict[str, Layout] = {}
+        self._cached_characters = 0
+
+    def render(self, chat: Chat) -> Rendered:
+        request = self._dialect.adapt(chat)
+        text = self._write(request)
+        skeleton = Skeleton(request, self._tags)
+        try:
+            layout = self._cached_layout(request, skeleton, chat.trained)
+            alignment = layout.outline.align(text, skeleton.texts)
+        except (Mismatch, TemplateFailure):
+            return self._render_by_prefixes(request, text, skeleton, chat.trained)
+        spans = layout.spans(alignment)
+        if layout.ending:
+            text += layout.ending
+            spans[-1] = Span(spans[-1].start, len(text))
+        rewritten = [losses.REWRITTEN] if alignment.is_rewritten else []
+        return Rendered(text, spans, layout.losses + rewritten)
+
+    def prompt(self, chat: Chat) -> str:
+        request = self._dialect.adapt(chat)
+        self._check_tool_support(request)
+        return self._write(request, to_be_answered=True)
+
+    def markers(self, options: Mapping[str, Any]) -> Markers:
+        key = repr(options)
+        if key not in self._markers:
+            if len(self._markers) >= CACHED_OPTIONS:
+                self._markers.clear()
+            self._markers[key] = Markers(self._writer, self._dialect, options)
+        return self._markers[key]
+
+    def _write(self, request: Request, to_be_answered: bool = False) -> str:
+        try:
+            return self._writer.write(request, to_be_answered)
+        except TemplateFailure as failure:
+            # What a template says is often not the cause: "roles must alternate", of a tool's result.
+            self._check_tool_support(request)
+            cause = str(failure).rstrip(".!")
+            others = [message for message in request.messages if message["role"] not in ("system", "developer")]
+            if self._writer.attempt(request._replace(messages=others), to_be_answered):
+                raise Refusal(
+                    f"{cause}. It takes them without the system text, so move that into a user's message. "
+                    f"Or keep it, and change the template. {REMEDY}"
+                ) from None
+            raise Refusal(f"{cause}. {REMEDY}") from None
+
+    def _check_tool_support(self, request: Request) -> None:
+        if any("tool_calls" in message for message in request.messages) and not self._writes_calls:
+            raise Refusal(losses.NO_CALLS)
+        if any(message["role"] == "tool" for message in request.messages) and not self._writes_results:
+            raise Refusal(losses.NO_RESULTS)
+
+    @cached_property
+    def _writes_calls(self) -> bool:
+        return trials.VALUE in self._try_with_tools([trials.ASK, trials.CALL])
+
+    @cached_property
+    def _writes_results(self) -> bool:
+        return trials.OUTPUT in self._try_with_tools([trials.ASK, trials.CALL, trials.RESULT])
+
+    @cached_property
+    def _writes_tools(self) -> bool:
+        return trials.FUNCTION in self._try_with_tools([trials.ASK])
+
+    def _try_with_tools(self, messages: list[Message]) -> str:
+        return self._writer.attempt(self._dialect.adapt(Chat(messages, tools=trials.TOOLS)))
+
+    def _cached_layout(self, request: Request, skeleton: Skeleton, trained: frozenset[int]) -> Layout:
+        key = repr((*skeleton.request, trained))
+        if key not in self._layouts:
+            layout = self._layout(request, skeleton, trained)
+            if self._cached_characters > CACHED_CHARACTERS:
+                self._layouts.clear()
+                self._cached_characters = 0
+            self._layouts[key] = layout
+            self._cached_characters += len(key) + sum(map(len, layout.outline.literals))
+        return self._layouts[key]
+
+    def _layout(self, request: Request, skeleton: Skeleton, trained: frozenset[int]) -> Layout:
+        markers = self.markers(request.options)
+        written = self._write_skeleton(skeleton)
+        outline = Outline(written, len(skeleton.slots))
+        lost = losses.find_losses(skeleton, set(outline.slots), trained) + self._lost_tools(request, written)
+        if not markers.lead("user").strip():  # Only whitespace parts a question from its answer.
+            raise Mismatch
+
+        if skeleton.blanks:
+            # A blank message has no slot by which to find it, so the turns are found in a chat in which it has one.
+            marked_skeleton = Skeleton(request, self._tags, mark_blanks=True)
+            marked_text = self._write_skeleton(marked_skeleton)
+            marked = Outline(marked_text, len(skeleton.slots))
+            turns = _trained_turns(find_turns(marked_text, marked_skeleton, markers), trained)
+            places = [
+                (
+                    without_blanks(marked.place(turn.start), marked, outline, markers),
+                    without_blanks(marked.place(turn.stop), marked, outline, markers),
+                )
+                for turn in turns
+            ]
+        else:
+            turns = _trained_turns(find_turns(written, skeleton, markers), trained)
+            places = [(outline.place(turn.start), outline.place(turn.stop)) for turn in turns]
+
+        ending = _ending(request, turns, markers)
+        for turn, (start, stop) in zip(turns, places, strict=True):
+            if start == stop and turn.is_ended:
+                raise losses.vanished(turn.message)
+        if turns and not any(markers.reply):
+            lost.append(losses.NO_END)
+        return Layout(outline, places, ending, lost)
+
+    def _write_skeleton(self, skeleton: Skeleton) -> str:
+        written = self._writer.write(skeleton.request)
+        if any(int(number) >= len(skeleton.slots) for number in SLOT.findall(written)):
+            raise Mismatch  # A tool's definition holds what looks like a slot.
+        return written
+
+    def _lost_tools(self, request: Request, written: str) -> list[str]:
+        names = [tool.get("function", tool).get("name", "") for tool in request.tools]
+        if names and not (self._writes_tools and all(name in written for name in names)):
+            return [losses.TOOLS]
+        return []
+
+    def _render_by_prefixes(self, request: Request, text: str, skeleton: Skeleton, trained: frozenset[int]) -> Rendered:
+        """For a template whose own text depends on the words of a chat. It takes two renders for each turn."""
+        spans = []
+        for index in sorted(trained):
+            before = self._write(request._replace(messages=request.messages[:index]), to_be_answered=True)
+            through = self._write(request._replace(messages=request.messages[: index + 1])).rstrip()
+            if not through.startswith(before.rstrip()) or not text.startswith(through):
+                raise Refusal(f"the chat template rewrites message {index + 1}, so that it cannot be found. {REMEDY}")
+            spans.append(Span(min(len(before), len(through)), len(through)))
+        written = {number for number, wanted in enumerate(skeleton.texts) if is_written(wanted, text)}
+        lost = losses.find_losses(skeleton, written, trained) + self._lost_tools(request, text)
+        return Rendered(text, spans, lost)
+
+
+def _trained_turns(turns: list[Turn], trained: frozenset[int]) -> list[Turn]:
+    if missing := trained - {turn.message for turn in turns}:
+        raise losses.vanished(min(missing))
+    return [turn for turn in turns if turn.message in trained]
+
+
+def _ending(request: Request, turns: list[Turn], markers: Markers) -> str:
+    """The marker with which the model would stop, if the chat ends in a trained turn that the template leaves open."""
+    if not turns or turns[-1].is_ended or turns[-1].message != len(request.messages) - 1:
+        return ""
+    ends = markers.call if "tool_calls" in request.messages[-1] else markers.reply
+    return ends.last or ends.earlier
