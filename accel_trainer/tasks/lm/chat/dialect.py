@@ -120,12 +120,15 @@ def _with_call_form(writer: Writer, dialect: Dialect) -> Dialect:
     chat = Chat([trials.ASK, trials.CALL], tools=trials.TOOLS)
     for short_ids, as_json in product((False, True), repeat=2):
         form = replace(dialect, short_ids=short_ids, arguments_as_json=as_json)
-        forms = [form, replace(form, no_empty_content_beside_call=True)]
-        texts = {form: writer.attempt(form.adapt(chat)) for form in forms}
-        good = [form for form in forms if _has_sound_arguments(texts[form])]
-        if good:
+        bare_form = replace(form, no_empty_content_beside_call=True)
+        text = writer.attempt(form.adapt(chat))
+        bare_text = writer.attempt(bare_form.adapt(chat))
+        if _has_sound_arguments(text):
             # Some templates write an empty block for empty content, which no model is meant to generate.
-            return min(good, key=lambda form: len(texts[form]))
+            ends_alike = bare_text.endswith(text[text.index(trials.VALUE) :])
+            return bare_form if ends_alike and len(bare_text) < len(text) else form
+        if _has_sound_arguments(bare_text):
+            return bare_form
     return dialect
 
 

@@ -20,9 +20,12 @@ NO_END = "have a reply that the chat template ends with no marker, so that the m
 def find_losses(skeleton: Skeleton, written: set[int], trained: frozenset[int]) -> list[str]:
     """`written` has the numbers of the slots that the template wrote."""
     messages = skeleton.request.messages
-    kept = {skeleton.slots[number] for number in written}
     lost = [slot for number, slot in enumerate(skeleton.slots) if number not in written and slot.kind is not Kind.NAME]
+    if not lost:
+        return []
+    kept = {skeleton.slots[number] for number in written}
     kept_kinds = {slot.kind for slot in kept}
+    kept_messages = {slot.message for slot in kept if slot.kind is not Kind.NAME}
     last_reply = max((index for index, message in enumerate(messages) if message["role"] == "assistant"), default=0)
 
     losses = []
@@ -35,6 +38,8 @@ def find_losses(skeleton: Skeleton, written: set[int], trained: frozenset[int]) 
             raise Refusal(f"the chat template leaves out {calls} in message {slot.message + 1}. {REMEDY}")
         if message["role"] == "tool":
             raise Refusal(NO_RESULTS)
+        if slot.message in trained and slot.message not in kept_messages and "tool_calls" not in message:
+            raise vanished(slot.message)
         if slot.kind is Kind.REASONING:
             losses.append(REASONING if slot.message == last_reply else EARLIER_REASONING)
         elif "tool_calls" in message:

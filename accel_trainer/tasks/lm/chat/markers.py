@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from accel_trainer.tasks.lm.chat import trials
@@ -20,6 +20,11 @@ class Ends(NamedTuple):
 
     last: str  # At the end of a chat.
     earlier: str  # Before another message.
+
+
+def _common_length(first: list[str], second: list[str]) -> int:
+    pairs = zip(first, second, strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 class Markers:
@@ -56,7 +61,7 @@ class Markers:
         earlier = self._after(trials.VALUE, [trials.ASK, trials.CALL, trials.RESULT]).strip()
         if not self.reply.last:
             return Ends("", self._opening_marker(earlier.removeprefix(last).lstrip()))
-        last_end = self._first_reply_end(last) or self._closing_marker(last)
+        last_end = self._first_reply_end(last) or self._opening_marker(self._closing_marker(last))
         return Ends(last_end, self._first_reply_end(earlier) or last_end)
 
     @cached_property
@@ -108,11 +113,13 @@ class Markers:
         for skipped, first in enumerate(lead):
             places = [place for place, atom in enumerate(atoms) if atom == first]
             if places and not first.isspace():
-                lengths = {place: len(commonprefix([lead[skipped:], atoms[place:]])) for place in places}
+                lengths = {place: _common_length(lead[skipped:], atoms[place:]) for place in places}
                 best = max(places, key=lengths.__getitem__)
                 return len("".join(atoms[: best + lengths[best]]))
         # There is no header, as where a template joins two replies. Whitespace after the first is not the second's.
-        return len(gap) - len(gap.lstrip()) if role == "assistant" else 0
+        closing = self._after(trials.ANSWER, [trials.ASK, trials.REPLY])
+        whitespace = closing[len(closing.rstrip()) :]
+        return len(whitespace) if role == "assistant" and gap.startswith(whitespace) else 0
 
     def _write(self, messages: list[Message], to_be_answered: bool = False) -> str:
         tools = trials.TOOLS if trials.CALL in messages else []

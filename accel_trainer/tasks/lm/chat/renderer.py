@@ -111,8 +111,10 @@ class Renderer:
         return self._layouts[key]
 
     def _layout(self, request: Request, skeleton: Skeleton, trained: frozenset[int]) -> Layout:
+        if SLOT.search(repr((request.tools, request.options))):
+            raise Mismatch
         markers = self.markers(request.options)
-        written = self._write_skeleton(skeleton)
+        written = self._writer.write(skeleton.request)
         outline = Outline(written, len(skeleton.slots))
         lost = losses.find_losses(skeleton, set(outline.slots), trained) + self._lost_tools(request, written)
         if not markers.lead("user").strip():  # Only whitespace parts a question from its answer.
@@ -121,7 +123,7 @@ class Renderer:
         if skeleton.blanks:
             # A blank message has no slot by which to find it, so the turns are found in a chat in which it has one.
             marked_skeleton = Skeleton(request, self._tags, mark_blanks=True)
-            marked_text = self._write_skeleton(marked_skeleton)
+            marked_text = self._writer.write(marked_skeleton.request)
             marked = Outline(marked_text, len(skeleton.slots))
             turns = _trained_turns(find_turns(marked_text, marked_skeleton, markers), trained)
             places = [
@@ -142,12 +144,6 @@ class Renderer:
         if turns and not any(markers.reply):
             lost.append(losses.NO_END)
         return Layout(outline, places, ending, lost)
-
-    def _write_skeleton(self, skeleton: Skeleton) -> str:
-        written = self._writer.write(skeleton.request)
-        if any(int(number) >= len(skeleton.slots) for number in SLOT.findall(written)):
-            raise Mismatch  # A tool's definition holds what looks like a slot.
-        return written
 
     def _lost_tools(self, request: Request, written: str) -> list[str]:
         names = [tool.get("function", tool).get("name", "") for tool in request.tools]

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from accel_trainer.tasks.lm.chat.writer import THINK_END, THINK_START, RawMessage, Request
 
 SLOT = re.compile(r"@~(\d+)~@")  # No escaping, and no change of case, alters it.
+_MAY_HOLD_MARKER = re.compile(r"[<\[@]")
 _NOT_TEXT = ("role", "tool_call_id", "type")
 
 
@@ -116,10 +117,14 @@ class Skeleton:
         if isinstance(value, str) and value:
             return self._slot(value, index, Kind.ARGUMENT)
         if isinstance(value, dict):
-            return {key: self._value(item, index) for key, item in value.items()}
+            return {self._key(key, index): self._value(item, index) for key, item in value.items()}
         if isinstance(value, list):
             return [self._value(item, index) for item in value]
         return value
+
+    def _key(self, key: str, index: int) -> str:
+        """Some templates sort by key, so only one that may hold a marker is replaced."""
+        return self._slot(key, index, Kind.ARGUMENT) if _MAY_HOLD_MARKER.search(key) else key
 
 
 def spellings(text: str) -> Iterator[str]:
