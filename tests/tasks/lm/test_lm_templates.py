@@ -136,7 +136,8 @@ def test_texts_that_repeat_or_quote_the_template_move_no_span(name):
     sought = {"think>", "<|channel|>", *Writer(SOURCES[name], {}, date.today()).sought_tags()}
     quotable = re.sub("|".join(map(re.escape, sought)) + r'|[A-Z]+_\d|["\\\']', "", harmless[-400:])
     pieces = [*template.turn_ends, "assistant", "user", "ok", "ok", "@~1~@", quotable.replace("\n", " "), quotable]
-    pieces = [piece for piece in pieces if piece not in sought]
+    if "<|" in sought:  # It escapes every marker.
+        pieces = [piece.replace("<|", "") for piece in pieces]
     for kind in ("several turns", "call and result", "text beside a call"):
         try:
             expected = trained(template.render(CHATS[kind], "here"))
@@ -182,7 +183,9 @@ def test_where_a_template_appends_a_span_is_what_the_turn_adds_to_its_prompt(nam
         for index, span in zip(sorted(chat.trained), rendered.spans, strict=True):
             before = template.prompt(Chat(chat.messages[:index]), "here")
             through = template.render(Chat(chat.messages[: index + 1]), "here").text.rstrip()
-            is_ended = through.endswith(template.turn_ends[0])
+            # Where a template joins a reply to a blank one, the marker is the second's.
+            is_joined = index + 1 in chat.trained and not chat.messages[index + 1]["content"].strip()
+            is_ended = through.endswith(template.turn_ends[0]) and not is_joined
             if is_ended and through.startswith(before) and rendered.text.startswith(through):
                 assert span == (len(before), len(through)), chat.messages
 
@@ -218,7 +221,8 @@ def test_a_template_without_an_end_marker_is_trained_to_write_the_next_roles():
 
 
 def test_a_template_that_cannot_teach_stopping_is_warned_of():
-    source = "{% for m in messages %}## {{ m.role }}: {{ m.content }}\n{% endfor %}{{ '## assistant:' * add_generation_prompt }}"
+    source = "{% for m in messages %}## {{ m.role }}: {{ m.content }}\n{% endfor %}"
+    source += "{{ '## assistant:' * add_generation_prompt }}"
     rendered = template_of(source).render(chat_of(ASK, says("assistant", 'say "hi"'), ASK, REPLY), "here")
     assert trained(rendered) == [' say "hi"', " A"]
     assert rendered.losses == [losses.NO_END]
@@ -236,6 +240,18 @@ def test_a_result_written_inside_the_turn_is_not_trained_on():
         "BESIDE_1<turn|>",
         "REPLY_1<turn|>",
     ]
+
+
+@pytest.mark.parametrize(
+    ("source", "reply", "expected"),
+    [
+        ("muse_spark", "a <|eot|> b", " to=user<|message|>a < |eot|> b<|eot|>"),  # It escapes markers.
+        ("laguna", "a </assistant>", "\na </assistant>\n</assistant>"),  # It looks for its marker in a reply.
+    ],
+)
+def test_a_marker_that_the_template_acts_on_does_not_end_the_reply(source, reply, expected):
+    rendered = template_of(source).render(chat_of(says("user", reply), says("assistant", reply)), "here")
+    assert trained(rendered) == [expected]
 
 
 def test_a_marker_in_the_name_of_an_argument_does_not_end_the_call():

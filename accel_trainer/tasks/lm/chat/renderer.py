@@ -9,7 +9,7 @@ from accel_trainer.tasks.lm.chat.chat import Chat, Message
 from accel_trainer.tasks.lm.chat.dialect import learn_dialect
 from accel_trainer.tasks.lm.chat.layout import Layout, Mismatch, Outline, without_blanks
 from accel_trainer.tasks.lm.chat.markers import Markers
-from accel_trainer.tasks.lm.chat.skeleton import SLOT, Skeleton, is_written, tag_pattern
+from accel_trainer.tasks.lm.chat.skeleton import SLOT, Skeleton, has_words_of, is_written, tag_pattern
 from accel_trainer.tasks.lm.chat.turns import Span, Turn, find_turns
 from accel_trainer.tasks.lm.chat.writer import REMEDY, Refusal, Request, TemplateFailure, Writer
 
@@ -161,8 +161,10 @@ class Renderer:
                 raise Refusal(f"the chat template rewrites message {index + 1}, so that it cannot be found. {REMEDY}")
             spans.append(Span(min(len(before), len(through)), len(through)))
         written = {number for number, wanted in enumerate(skeleton.texts) if is_written(wanted, text)}
-        lost = losses.find_losses(skeleton, written, trained) + self._lost_tools(request, text)
-        return Rendered(text, spans, lost)
+        others = set(range(len(skeleton.texts))) - written
+        rewritten = {number for number in others if has_words_of(skeleton.texts[number], text)}
+        lost = losses.find_losses(skeleton, written | rewritten, trained) + self._lost_tools(request, text)
+        return Rendered(text, spans, [*lost, losses.REWRITTEN] if rewritten else lost)
 
 
 def _trained_turns(turns: list[Turn], trained: frozenset[int]) -> list[Turn]:

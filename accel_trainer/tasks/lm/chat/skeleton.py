@@ -42,6 +42,7 @@ class Skeleton:
         self._tags = tags
         self.slots: list[Slot] = []
         self.texts: list[str] = []  # By slot.
+        self.closing_tags: dict[int, str] = {}  # What follows a text's last slot, if that is more than whitespace.
         self.blanks: list[int] = []  # The messages without text.
         messages = [self._message(message, index) for index, message in enumerate(request.messages)]
         if mark_blanks:
@@ -101,12 +102,20 @@ class Skeleton:
 
     def _text(self, text: str, index: int, kind: Kind) -> str:
         pieces = self._tags.split(text)  # Every second piece is a tag.
-        for place in range(0, len(pieces), 2):
-            piece = pieces[place]
-            if core := piece.strip():
-                start = len(piece) - len(piece.lstrip())
-                pieces[place] = piece[:start] + self._slot(core, index, kind) + piece[start + len(core) :]
-        return "".join(pieces)
+        if len(pieces) == 1:
+            return self._words(text, index, kind)
+        pieces[::2] = [self._words(piece, index, kind) for piece in pieces[::2]]
+        masked = "".join(pieces)
+        if slots := list(SLOT.finditer(masked)):
+            self.closing_tags[int(slots[-1][1])] = masked[slots[-1].end() :].rstrip()
+        return masked
+
+    def _words(self, text: str, index: int, kind: Kind) -> str:
+        words = text.strip()
+        if not words:
+            return text
+        start = len(text) - len(text.lstrip())
+        return text[:start] + self._slot(words, index, kind) + text[start + len(words) :]
 
     def _call(self, call: dict[str, Any], index: int) -> dict[str, Any]:
         function = call["function"]
@@ -137,3 +146,9 @@ def spellings(text: str) -> Iterator[str]:
 
 def is_written(text: str, written: str) -> bool:
     return any(spelling in written for spelling in spellings(text))
+
+
+def has_words_of(text: str, written: str) -> bool:
+    """For a text that a template may have escaped, or put in another case."""
+    lowered = written.lower()
+    return all(word in lowered for word in re.findall(r"\w+", text.lower()))

@@ -69,7 +69,9 @@ def _places(written: str, skeleton: Skeleton) -> Iterator[_Run]:
         if slot.kind is Kind.NAME or (slot.kind is Kind.FUNCTION and number in seen):
             continue
         seen.add(number)
-        yield _Run(slot.message, found.start(), found.end())
+        tags = skeleton.closing_tags.get(number, "")  # One of them may be a marker, which the text only quotes.
+        stop = found.end() + len(tags) if written.startswith(tags, found.end()) else found.end()
+        yield _Run(slot.message, found.start(), stop)
 
 
 def _unmarked_stop(written: str, start: int, limit: int, markers: Markers) -> int:

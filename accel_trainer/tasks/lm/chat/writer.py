@@ -16,7 +16,7 @@ _QUOTED = r"""(?:'([^'\n]*)'|"([^"\n]*)")"""
 _SOUGHT = re.compile(
     rf"{_QUOTED}\s+(?:not\s+)?in\b|\b(?:startswith|endswith|r?split|r?partition|r?find|replace)\(\s*{_QUOTED}"
 )
-_TAG = re.compile(r"[<\[/][^\\]{2,}")
+_TAG = re.compile(r"[<\[/][^\\]+")
 
 
 class Refusal(Exception):
