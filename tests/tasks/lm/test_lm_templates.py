@@ -184,7 +184,7 @@ def test_where_a_template_appends_a_span_is_what_the_turn_adds_to_its_prompt(nam
             before = template.prompt(Chat(chat.messages[:index]), "here")
             through = template.render(Chat(chat.messages[: index + 1]), "here").text.rstrip()
             # Where a template joins a reply to a blank one, the marker is the second's.
-            is_joined = index + 1 in chat.trained and not chat.messages[index + 1]["content"].strip()
+            is_joined = roles[2] == "assistant" and not chat.messages[2]["content"].strip()
             is_ended = through.endswith(template.turn_ends[0]) and not is_joined
             if is_ended and through.startswith(before) and rendered.text.startswith(through):
                 assert span == (len(before), len(through)), chat.messages
@@ -226,6 +226,13 @@ def test_a_template_that_cannot_teach_stopping_is_warned_of():
     rendered = template_of(source).render(chat_of(ASK, says("assistant", 'say "hi"'), ASK, REPLY), "here")
     assert trained(rendered) == [' say "hi"', " A"]
     assert rendered.losses == [losses.NO_END]
+
+
+def test_a_plain_header_is_not_taken_for_an_end_marker():
+    source = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    template = template_of(source + "{{ 'assistant:' if add_generation_prompt else eos_token }}")
+    assert trained(template.render(chat_of(ASK, REPLY, ASK, REPLY), "here")) == [" A", " A\n</s>"]
+    assert template.turn_ends == ["</s>"]
 
 
 def test_only_the_chosen_replies_are_trained_on():

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import product
@@ -12,6 +13,7 @@ from accel_trainer.tasks.lm.chat.chat import Chat, Message, ToolCall
 from accel_trainer.tasks.lm.chat.writer import THINK_END, THINK_START, RawMessage, Request, Writer
 
 USUAL_REASONING_KEY = "reasoning_content"
+_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")  # As Mistral's templates demand.
 _REASONING_WORD = re.compile(r"\b\w*(?:reason|think|thought|plan)\w*")
 
 
@@ -29,7 +31,7 @@ class Dialect:
     short_ids: bool = False
     reasoning: Reasoning = Reasoning.INLINE
     reasoning_key: str = USUAL_REASONING_KEY
-    reads_inline_reasoning: bool = True
+    keeps_inline_reasoning: bool = True
     knows_developer: bool = False
 
     def adapt(self, chat: Chat) -> Request:
@@ -53,7 +55,7 @@ class Dialect:
 
     def _place_reasoning(self, raw: RawMessage) -> None:
         reasoning = raw.pop(USUAL_REASONING_KEY, "")
-        if not reasoning and not self.reads_inline_reasoning:
+        if not reasoning and not self.keeps_inline_reasoning:
             opening, found, answer = raw["content"].lstrip().partition(THINK_END)
             if found and opening.startswith(THINK_START):
                 reasoning = opening.removeprefix(THINK_START).strip()
@@ -77,21 +79,25 @@ class Dialect:
 
     def _link_results(self, messages: list[RawMessage]) -> None:
         """Give each call an id, and each result the id and the name of its call."""
-        unanswered: list[dict[str, Any]] = []
-        for message in messages:
-            if "tool_calls" in message:
-                unanswered = list(message["tool_calls"])
-            elif message["role"] == "tool" and unanswered:
-                call = unanswered.pop(_answered_call(message, unanswered))
-                message["call"] = call
+        answered = list(_results_and_calls(messages))  # Before any id is changed.
         calls = (call for message in messages for call in message.get("tool_calls", ()))
         for number, call in enumerate(calls, start=1):
-            if self.short_ids or not call.get("id"):
-                call["id"] = f"call{number:05}"  # Nine letters and digits, as Mistral's templates demand.
-        for message in messages:
-            if call := message.pop("call", {}):
-                message["tool_call_id"] = call["id"]
-                message.setdefault("name", call["function"]["name"])
+            if not call.get("id") or (self.short_ids and not _SHORT_ID.fullmatch(call["id"])):
+                call["id"] = f"call{number:05}"
+        for result, call in answered:
+            result["tool_call_id"] = call["id"]
+            result.setdefault("name", call["function"]["name"])
+
+
+def _results_and_calls(messages: list[RawMessage]) -> Iterator[tuple[RawMessage, dict[str, Any]]]:
+    unanswered: list[dict[str, Any]] = []
+    for message in messages:
+        if "tool_calls" in message:
+            unanswered += message["tool_calls"]
+        elif message["role"] != "tool":
+            unanswered = []
+        elif unanswered:
+            yield message, unanswered.pop(_answered_call(message, unanswered))
 
 
 def _answered_call(result: RawMessage, calls: list[dict[str, Any]]) -> int:
@@ -148,5 +154,7 @@ def _with_reasoning_form(writer: Writer, dialect: Dialect) -> Dialect:
         chat = Chat([trials.ASK, message], tools=trials.TOOLS, options={"enable_thinking": True})
         text = writer.attempt(form.adapt(chat))
         if trials.THOUGHT in text and f"'thinking': '{trials.THOUGHT}'" not in text:
-            return replace(form, reads_inline_reasoning=THINK_END in writer.sought_tags())
+            # Inline reasoning stays if the template finds it there, or if moving it would lose it from every reply.
+            keeps_inline = THINK_END in writer.sought_tags() or message is trials.REASONED_CALL
+            return replace(form, keeps_inline_reasoning=keeps_inline)
     return dialect

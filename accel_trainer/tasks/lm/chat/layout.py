@@ -95,8 +95,6 @@ class Layout(NamedTuple):
 
 def without_blanks(place: Place, marked: Outline, outline: Outline, markers: Markers) -> Place:
     """Move a place in an outline that has slots for blank messages to the outline that has none."""
-    if marked.slots != outline.slots:
-        raise Mismatch
     before = marked.literals[place.literal]
     after = outline.literals[place.literal]
     if SLOT.sub("", before) == after:

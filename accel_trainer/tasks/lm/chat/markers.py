@@ -53,7 +53,8 @@ class Markers:
         if not earlier or earlier.startswith(last):
             return Ends(self._closing_marker(last), self._closing_marker(last))
         # A chat's end is not a turn's: the template ends the last turn differently, or writes more after it.
-        return Ends(self._first_marker(last), self._first_marker(earlier))
+        last_end = self._first_marker(last) or last.split()[0]
+        return Ends(last_end, last_end if earlier.startswith(last_end) else self._first_marker(earlier))
 
     @cached_property
     def call(self) -> Ends:
@@ -137,7 +138,7 @@ class Markers:
 
     def _first_marker(self, text: str) -> str:
         found = self._marker.search(text)
-        return found[0] if found else text.split()[0]
+        return found[0] if found else ""
 
     def _closing_marker(self, text: str) -> str:
         if not text:

@@ -111,7 +111,7 @@ class Renderer:
         return self._layouts[key]
 
     def _layout(self, request: Request, skeleton: Skeleton, trained: frozenset[int]) -> Layout:
-        if SLOT.search(repr((request.tools, request.options))):
+        if SLOT.search(repr((request.tools, request.options))):  # It would be taken for a message's.
             raise Mismatch
         markers = self.markers(request.options)
         written = self._writer.write(skeleton.request)
@@ -120,30 +120,29 @@ class Renderer:
         if not markers.lead("user").strip():  # Only whitespace parts a question from its answer.
             raise Mismatch
 
+        # A blank message has no slot by which to find it, so turns are found in a chat in which it has one.
+        marked, marked_text, marked_outline = skeleton, written, outline
         if skeleton.blanks:
-            # A blank message has no slot by which to find it, so the turns are found in a chat in which it has one.
-            marked_skeleton = Skeleton(request, self._tags, mark_blanks=True)
-            marked_text = self._writer.write(marked_skeleton.request)
-            marked = Outline(marked_text, len(skeleton.slots))
-            turns = _trained_turns(find_turns(marked_text, marked_skeleton, markers), trained)
-            places = [
-                (
-                    without_blanks(marked.place(turn.start), marked, outline, markers),
-                    without_blanks(marked.place(turn.stop), marked, outline, markers),
-                )
-                for turn in turns
-            ]
-        else:
-            turns = _trained_turns(find_turns(written, skeleton, markers), trained)
-            places = [(outline.place(turn.start), outline.place(turn.stop)) for turn in turns]
+            marked = Skeleton(request, self._tags, mark_blanks=True)
+            marked_text = self._writer.write(marked.request)
+            marked_outline = Outline(marked_text, len(skeleton.slots))
+            if marked_outline.slots != outline.slots:
+                raise Mismatch
+        turns = _trained_turns(find_turns(marked_text, marked, markers), trained)
 
-        ending = _ending(request, turns, markers)
-        for turn, (start, stop) in zip(turns, places, strict=True):
+        places = []
+        for turn in turns:
+            start = marked_outline.place(turn.start)
+            stop = marked_outline.place(turn.stop)
+            if skeleton.blanks:
+                start = without_blanks(start, marked_outline, outline, markers)
+                stop = without_blanks(stop, marked_outline, outline, markers)
             if start == stop and turn.is_ended:
                 raise losses.vanished(turn.message)
+            places.append((start, stop))
         if turns and not any(markers.reply):
             lost.append(losses.NO_END)
-        return Layout(outline, places, ending, lost)
+        return Layout(outline, places, _ending(request, turns, markers), lost)
 
     def _lost_tools(self, request: Request, written: str) -> list[str]:
         names = [tool.get("function", tool).get("name", "") for tool in request.tools]

@@ -65,7 +65,7 @@ class Skeleton:
                 masked[key] = [self._call(call, index) for call in value]
             elif key == "name":
                 masked[key] = self._slot(value, index, Kind.NAME) if value else value
-            elif key not in _NOT_TEXT and value == message.get("reasoning_content"):  # It is under several keys.
+            elif key not in _NOT_TEXT and value and value == message.get("reasoning_content"):  # Under several keys.
                 reasoning = reasoning or self._text(value, index, Kind.REASONING)
                 masked[key] = reasoning
         if "tool_calls" not in message and not self._has_content(index) and message["role"] != "system":
