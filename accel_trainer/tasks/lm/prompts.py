@@ -1,50 +1,86 @@
-"""Prompts in the form that a model was trained on, and their continuations as text."""
+"""Prompts in the form that a model was trained on, and what the model writes after them."""
 
+import re
 import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import nn
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.lm.data.fields import Kind
-from accel_trainer.tasks.lm.generate import Sampling, generate
+from accel_trainer.tasks.lm.chat.chat import Message
+from accel_trainer.tasks.lm.data.form import Form
+from accel_trainer.tasks.lm.generate import Sampling, generate, stream
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter
-from accel_trainer.tasks.lm.tokenizers.subwords import SubwordTokenizer
+from accel_trainer.tasks.lm.models.decoding import POSITIONS_IF_UNSTATED, Decoding
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer, unknown_characters
+
+INCOMPLETE_CHARACTER = "\ufffd"
+
+_UNDECODED_BYTE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class Prompter:
     adapter: ModelAdapter
     tokenizer: Tokenizer
-    kind: Kind  # Of the training data.
-    separator: str
+    form: Form
 
     def encode(self, prompt: str) -> list[int]:
-        tokenizer = self.tokenizer
-        prompt = unicodedata.normalize("NFC", prompt.replace("\r\n", "\n"))
-        if unknown := unknown_characters(prompt, tokenizer):
+        return self.form.prompt_tokens([self.message("user", prompt)])
+
+    def message(self, role: str, text: str) -> Message:
+        """What someone typed, tidied as the training data was."""
+        text = unicodedata.normalize("NFC", text.replace("\r\n", "\n"))
+        if unknown := unknown_characters(text, self.tokenizer):
             raise UsageError(f"The prompt has characters that this model never saw: {unknown}. Leave them out.")
-        if self.kind == "chats" and isinstance(tokenizer, SubwordTokenizer):
-            chat = tokenizer.render([{"role": "user", "content": prompt}], "The prompt", to_be_answered=True)
-            return tokenizer.encode(chat).tolist()
-        if self.kind == "pairs":
-            prompt += self.separator
-        return [*tokenizer.start, *tokenizer.encode(prompt).tolist()]
+        if self.tokenizer.kind == "subword" and _UNDECODED_BYTE.search(text):
+            raise UsageError("The prompt is not valid UTF-8. Convert it first.")
+        return {"role": role, "content": text}
 
     def continued(self, model: nn.Module, prompt: list[int], sampling: Sampling) -> str:
         """The prompt, and what the model writes after it."""
         tokenizer = self.tokenizer
         decoding = self.adapter.decoding(model, prompt or [self._opening_token()])
-        added = generate(decoding, tokenizer.size, sampling, self._stop_tokens())
+        added = generate(decoding, tokenizer.size, sampling, self.stop_tokens())
         tokens = prompt + added
         return tokenizer.decode(tokens[len(tokenizer.start) :])
+
+    def reply(self, model: nn.Module, prompt: list[int], sampling: Sampling) -> Iterator[str]:
+        """The reply alone, without special tokens, in pieces as it is written."""
+        tokenizer = self.tokenizer
+        added = []
+        text = ""
+        given = 0
+        for token in stream(self.reply_decoding(model, prompt), tokenizer.size, sampling, self.stop_tokens()):
+            stands_for_text = tokenizer.byte_lengths[token] > 0
+            if stands_for_text:
+                added.append(token)
+            # All are decoded again, because a token's text depends on its neighbours: it may be half a character.
+            text = tokenizer.decode(added).lstrip()
+            settled = text.rstrip(INCOMPLETE_CHARACTER)
+            if len(settled) > given:
+                yield settled[given:]
+                given = len(settled)
+        yield text[given:]
+
+    def reply_decoding(self, model: nn.Module, prompt: list[int]) -> Decoding:
+        decoding = self.adapter.decoding(model, prompt)
+        decoding.context = self.reply_context()
+        return decoding
+
+    def reply_context(self) -> int:
+        """The most tokens that the model sees when it replies. A pretrained one knows more than it is tuned on."""
+        context = self.adapter.inputs.context
+        if not self.adapter.config.model.has_weights:
+            return context
+        return self.adapter.max_positions() or max(context, POSITIONS_IF_UNSTATED)
+
+    def stop_tokens(self) -> set[int]:
+        if self.form.kind == "text":  # Running text has no end.
+            return set()
+        return {*self.tokenizer.stop, *self.adapter.end_tokens()}
 
     def _opening_token(self) -> int:
         """In place of an empty prompt: what ends a document, or token 0 if that is UNKNOWN."""
         return max(0, self.tokenizer.end[0])
-
-    def _stop_tokens(self) -> set[int]:
-        if self.kind == "text":  # Running text has no end.
-            return set()
-        return {*self.tokenizer.stop, *self.adapter.end_tokens()}

@@ -1,14 +1,13 @@
 """The text that is generated while a run trains, to show how it is going."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
-from accel_trainer import Dataset
 from accel_trainer.tasks.lm.config import SampleConfig
-from accel_trainer.tasks.lm.data.packing import UNKNOWN
-from accel_trainer.tasks.lm.data.windows import Examples
+from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example
 from accel_trainer.tasks.lm.generate import SEED_LIMIT, Sampling
 from accel_trainer.tasks.lm.prompts import Prompter
 
@@ -23,14 +22,14 @@ class Sampler:
     config: SampleConfig
     seed: int
     prompter: Prompter
-    val: Dataset | None
+    examples: Sequence[Example]  # Of the validation split, if it has whole ones.
 
     def prompts(self) -> list[list[int]]:
-        """Those of the flags; else that of the first validation example; else an empty one."""
+        """Those of the flags; else what the first validation reply answers; else an empty one."""
         if self.config.prompts:
             return [self.prompter.encode(prompt) for prompt in self.config.prompts]
-        if isinstance(self.val, Examples):
-            example = self.val.example(0)
+        if len(self.examples):
+            example = self.examples[0]
             response_start = example.trained.argmax()
             return [[token for token in example.tokens[:response_start].tolist() if token != UNKNOWN]]
         return [self.prompter.encode("")]
