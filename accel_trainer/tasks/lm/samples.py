@@ -22,13 +22,13 @@ class Sampler:
     config: SampleConfig
     seed: int
     prompter: Prompter
-    examples: Sequence[Example]
+    examples: Sequence[Example]  # Of the validation split, if it has whole ones.
 
     def prompts(self) -> list[list[int]]:
-        """Those of the flags; else that of the first validation example; else an empty one."""
+        """Those of the flags; else what the first validation reply answers; else an empty one."""
         if self.config.prompts:
             return [self.prompter.encode(prompt) for prompt in self.config.prompts]
-        if self.examples:
+        if len(self.examples):
             example = self.examples[0]
             response_start = example.trained.argmax()
             return [[token for token in example.tokens[:response_start].tolist() if token != UNKNOWN]]
