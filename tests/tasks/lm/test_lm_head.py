@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from accel_trainer import Draw, Progress, parse
 from accel_trainer.tasks.lm.config import DecoderConfig, LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import IGNORED, Example, Packer
 from accel_trainer.tasks.lm.generate import Sampling, generate
-from accel_trainer.tasks.lm.models import head
+from accel_trainer.tasks.lm.models import head, head_tiles
 from accel_trainer.tasks.lm.models.decoder import Decoder
 from accel_trainer.tasks.lm.task import LanguageModelTask
 
@@ -80,7 +81,7 @@ def test_an_adapted_head_falls_back_to_plain_logits():
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (torch.bfloat16, 3e-2), (torch.float16, 3e-3)])
 @pytest.mark.parametrize("softcap", [head.LogitSoftcap(), head.LogitSoftcap(0.5, 3.0)])
 def test_the_chunked_loss_equals_torchs_under_autocast_and_loss_scaling(monkeypatch, dtype, tolerance, softcap):
-    monkeypatch.setattr(head, "CPU_LOGITS", 1)  # Chunks of 256 rows, and a last one that is not full.
+    monkeypatch.setattr(head_tiles, "CPU_LOGITS", 1)  # Chunks of 256 rows, and a last one that is not full.
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(8, 2500), (3 * torch.randn(2, 150, 8)).requires_grad_()
     targets = torch.randint(2500, (2, 150)).where(torch.rand(2, 150) > 0.2, IGNORED)
@@ -93,6 +94,75 @@ def test_the_chunked_loss_equals_torchs_under_autocast_and_loss_scaling(monkeypa
         torch.autograd.grad(65536 * loss, inputs), torch.autograd.grad(expected, inputs), strict=True
     ):
         assert (ours / 65536 - theirs).norm() < tolerance * theirs.norm()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (torch.bfloat16, 3e-2), (torch.float16, 3e-3)])
+@pytest.mark.parametrize("softcap", [head.LogitSoftcap(), head.LogitSoftcap(0.5, 3.0)])
+@pytest.mark.parametrize("trained", [("weight", "bias"), ("bias",), ()])
+def test_chunked_log_probs_equal_torchs_whatever_weight_each_is_given(monkeypatch, dtype, tolerance, softcap, trained):
+    monkeypatch.setattr(head_tiles, "CPU_LOGITS", 1)
+    torch.manual_seed(0)
+    layer, hidden = torch.nn.Linear(8, 2500).requires_grad_(False), (3 * torch.randn(2, 180, 8)).requires_grad_()
+    inputs = [hidden, *(getattr(layer, name).requires_grad_() for name in trained)]
+    targets = torch.randint(2500, (2, 180)).where(torch.rand(2, 180) > 0.2, IGNORED)
+    scored = (targets.flatten() != IGNORED).nonzero()[:, 0]
+    weights = torch.randn(len(scored)) / len(scored)
+    expected = softcap(layer(hidden)).log_softmax(-1).flatten(0, 1)[scored, targets.flatten()[scored]]
+    with torch.autocast("cpu", dtype, enabled=dtype is not None):
+        log_probs = head.target_log_probs(hidden, layer, targets, scored, softcap)
+    assert log_probs.dtype == torch.float32 and (log_probs - expected).norm() < tolerance * expected.norm()
+    ours = torch.autograd.grad(log_probs, inputs, 65536 * weights)
+    for scaled, theirs in zip(ours, torch.autograd.grad(expected, inputs, weights), strict=True):
+        assert (scaled / 65536 - theirs).norm() < tolerance * theirs.norm()
+
+
+class Watch(TorchDispatchMode):
+    """Counts the multiplications in matrix products, and notes the most values that one operation gives."""
+
+    multiplications = 0
+    largest = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if function.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+            self.multiplications += result.numel() * arguments[-1].shape[0]
+        if isinstance(result, torch.Tensor):
+            self.largest = max(self.largest, result.numel())
+        return result
+
+
+@pytest.mark.parametrize(("mode", "products"), [("no gradient", 1), ("frozen", 2), ("trained", 4)])
+def test_log_probs_take_no_more_products_than_needed_and_keep_no_logits(monkeypatch, mode, products):
+    monkeypatch.setattr(head_tiles, "CPU_LOGITS", 1)
+    positions, width, vocabulary = 600, 8, 4000
+    layer = torch.nn.Linear(width, vocabulary).requires_grad_(mode != "frozen")
+    hidden, targets = torch.randn(1, positions, width, requires_grad=True), torch.randint(vocabulary, (1, positions))
+    saved = []
+
+    def note(tensor):
+        saved.append(tensor.numel())
+        return tensor
+
+    with Watch() as watch, torch.set_grad_enabled(mode != "no gradient"):
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            log_probs = head.target_log_probs(hidden, layer, targets, None)
+        if log_probs.requires_grad:
+            log_probs.sum().backward()
+    assert watch.multiplications == products * positions * width * vocabulary
+    assert watch.largest == head_tiles.FEWEST_ROWS * head_tiles.CPU_TILE
+    assert sum(saved) < positions * vocabulary / 50
+
+
+def test_log_probs_are_the_same_in_a_compiled_model():
+    torch.manual_seed(0)
+    layer, hidden, targets = torch.nn.Linear(8, 2500), torch.randn(1, 20, 8), torch.randint(2500, (1, 20))
+
+    def gradient(wrap):
+        total = wrap(lambda: head.target_log_probs(2 * hidden, layer, targets, None).square().sum())()
+        return torch.autograd.grad(total, layer.weight)[0]
+
+    compiled = gradient(lambda function: torch.compile(function, backend="aot_eager"))
+    assert torch.equal(compiled, gradient(lambda function: function))
 
 
 def test_a_batch_without_targets_has_a_gradient_of_zero():
