@@ -54,6 +54,7 @@ from .task import Correction as Correction
 from .task import Dataset as Dataset
 from .task import Draw as Draw
 from .task import Evaluator as Evaluator
+from .task import ExampleValues as ExampleValues
 from .task import Exhibits as Exhibits
 from .task import ExtraValidation as ExtraValidation
 from .task import Highlights as Highlights
@@ -63,5 +64,6 @@ from .task import Moment as Moment
 from .task import ParameterGroup as ParameterGroup
 from .task import Progress as Progress
 from .task import RunMode as RunMode
+from .task import StartingPass as StartingPass
 from .task import Stream as Stream
 from .task import Task as Task

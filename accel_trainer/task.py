@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -140,6 +140,52 @@ class ExtraValidation:
     batch_size: int | None = None
 
 
+class ExampleValues(NamedTuple):
+    indices: Tensor  # (examples,): their places in the data set that `StartingPass.missing` gave.
+    values: Tensor  # (examples, columns)
+
+
+class StartingPass(ABC):
+    """Values that the loss needs for each example, from the weights that the run began with: DPO's reference, say.
+
+    The core computes them before the first checkpoint and validation, and keeps them in the data cache. The task
+    stores them among its `assets`, because a resumed run no longer has those weights.
+    """
+
+    title: str  # What they are, for the log.
+    columns: int  # How many each example has.
+
+    @abstractmethod
+    def missing(self) -> Mapping[Split, Dataset]:
+        """The examples of each split whose values the task does not have."""
+
+    @abstractmethod
+    def cache_key(self, split: Split) -> object:
+        """Its repr holds all that the values depend on, besides the weights and the precision."""
+
+    @abstractmethod
+    def compute(self, model: nn.Module, batch: Batch) -> ExampleValues:
+        """Under --debug the batches are those of the task's own `dataset`, and all other examples get NaN."""
+
+    @abstractmethod
+    def keep(self, split: Split, values: Tensor) -> None:
+        """Take the split's values, (examples, columns), in fp32 on the CPU. Every process is given them all."""
+
+    @abstractmethod
+    def note_weights(self, digest: str) -> None:
+        """Told before any `compute`. Under `evaluate`, refuse weights that are not the ones the run began with."""
+
+    # For `evaluate` on data that the run has no values for
+
+    @abstractmethod
+    def earlier_stage(self) -> str | Path | None:
+        """The stored run whose weights this one began with, if any."""
+
+    @abstractmethod
+    def restore_weights(self, model: nn.Module, of_earlier_stage: dict[str, Tensor] | None) -> None:
+        """Make a newly built model the one that the run began as."""
+
+
 @dataclass(frozen=True)
 class Correction:
     """An earlier version misread the data of a run that is being resumed, and this one reads the same data rightly."""
@@ -164,14 +210,16 @@ class Task(ABC, Generic[ConfigT]):
 
     name: ClassVar[str] = "task"
     #: What Loss.count counts, such as "tokens", if its total and rate are worth reporting.
-    unit: ClassVar[str | None] = None
+    unit: str | None = None
     #: The same on the screen, where one word would mislead: "trained tokens".
-    unit_label: ClassVar[str | None] = None
+    unit_label: str | None = None
     #: The default for optimizers that decouple it. As L2 the same number would be far too strong.
     weight_decay: ClassVar[float] = 0.01
     #: Whether `dataset` heeds `run_mode.other_data`.
     scores_other_data: ClassVar[bool] = False
     highlights: ClassVar[Highlights | None] = None
+    #: Read in training and under `evaluate`, once `run_mode` is settled. It may be a cached property.
+    starting_pass: StartingPass | None = None
 
     #: Set by `load_assets` and `score_on`, and before them by the core.
     run_mode: RunMode = RunMode()

@@ -14,12 +14,14 @@ from accel_trainer.checkpoint.weights import StoredWeights
 from accel_trainer.errors import RunError, UsageError
 from accel_trainer.io.files import finite, read_json, writing
 from accel_trainer.loop.evaluation import Evaluation, parts_of
+from accel_trainer.loop.starting_pass import PassRunner, pending_pass, weights_digest
 from accel_trainer.reporting.console import start_logging
 from accel_trainer.runtime import launcher
 from accel_trainer.runtime.failures import FailureWatch
 from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.runtime import Runtime
-from accel_trainer.task import Progress, Task, change_mode
+from accel_trainer.runtime.seeding import derive_seed, seed_globals
+from accel_trainer.task import Progress, StartingPass, Task, change_mode
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +33,7 @@ def evaluate(task: Task[Any], weights: StoredWeights | None, other_data: str | N
     """
     runtime = _start(task)
     with FailureWatch(runtime):
-        model = _load_model(task, weights, runtime, other_data)
-        evaluation = Evaluation(task, model, runtime, _eval_batch_size(task, weights))
+        evaluation = _prepare_evaluation(task, weights, runtime, other_data)
         step = 0 if weights is None else weights.record["step"]
         progress = Progress(step, epoch=0, total_steps=step)
         metrics: dict[str, float] = {}
@@ -48,6 +49,42 @@ def evaluate(task: Task[Any], weights: StoredWeights | None, other_data: str | N
         runtime.wait_for_all()
 
 
+def _prepare_evaluation(
+    task: Task[Any], weights: StoredWeights | None, runtime: Runtime, other_data: str | None
+) -> Evaluation:
+    _settle_mode(task, weights, other_data)
+    batch_size = _eval_batch_size(task, weights)
+    starting_pass = pending_pass(task)
+    if starting_pass is None:
+        return Evaluation(task, _load_model(task, weights, runtime), runtime, batch_size)
+
+    # The one model has the starting weights for the pass, and the run's own after it.
+    model = _starting_model(task, starting_pass)
+    digest = weights_digest(model, runtime)
+    runtime.prepare(model)
+    evaluation = Evaluation(task, model, runtime, batch_size)
+    PassRunner(starting_pass, evaluation, digest).run(interrupted=lambda: False)
+    if weights is not None:
+        _load_weights(task, model, weights)
+    return evaluation
+
+
+def _starting_model(task: Task[Any], starting_pass: StartingPass) -> nn.Module:
+    earlier_stage = None
+    if path := starting_pass.earlier_stage():
+        try:
+            earlier_stage = StoredWeights.open(path)
+        except UsageError as error:
+            raise UsageError(
+                f"This data needs {starting_pass.title} from the weights that the run began with, but {error} "
+                "Name it with --init-from."
+            ) from None
+    seed_globals(derive_seed(task.config.seed, "model"))  # As in training, for any weights that were drawn.
+    model = task.build_model()
+    starting_pass.restore_weights(model, None if earlier_stage is None else earlier_stage.tensors())
+    return model
+
+
 def _eval_batch_size(task: Task[Any], weights: StoredWeights | None) -> int:
     config = task.config
     if isinstance(config.micro_batch_size, int):
@@ -60,7 +97,9 @@ def _eval_batch_size(task: Task[Any], weights: StoredWeights | None) -> int:
 
 
 def predict(task: Task[Any], weights: StoredWeights | None, argv: list[str]) -> None:
-    model = _load_model(task, weights, _start(task))
+    runtime = _start(task)
+    _settle_mode(task, weights)
+    model = _load_model(task, weights, runtime)
     with inference(model):
         task.predict(model, argv)
 
@@ -68,7 +107,9 @@ def predict(task: Task[Any], weights: StoredWeights | None, argv: list[str]) -> 
 def export(task: Task[Any], weights: StoredWeights, folder: Path, argv: list[str]) -> None:
     if folder.is_file() or (folder / MANIFEST).exists() or RunFolder(folder).checkpoints.exists():
         raise UsageError(f"--to {folder} is a file, or holds a run's own files. Name another folder.")
-    model = _load_model(task, weights, _start(task))
+    runtime = _start(task)
+    _settle_mode(task, weights)
+    model = _load_model(task, weights, runtime)
     with inference(model), writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         task.export(model, folder, argv)
@@ -79,16 +120,17 @@ def _start(task: Task[Any]) -> Runtime:
     return Runtime(task.config)
 
 
-def _load_model(
-    task: Task[Any], weights: StoredWeights | None, runtime: Runtime, other_data: str | None = None
-) -> nn.Module:
-    """The task's mode is settled here, before it is asked for anything."""
+def _settle_mode(task: Task[Any], weights: StoredWeights | None, other_data: str | None = None) -> None:
+    """Before the task is asked for anything."""
     if weights is None:
         change_mode(task, training=False)
     else:
         task.load_assets(weights.folder, training=False)
     if other_data is not None:
         task.score_on(other_data)
+
+
+def _load_model(task: Task[Any], weights: StoredWeights | None, runtime: Runtime) -> nn.Module:
     model = task.build_model()
     if weights is not None:
         _load_weights(task, model, weights)

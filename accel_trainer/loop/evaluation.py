@@ -77,7 +77,7 @@ class Evaluation:
         batch_size = part.batch_size or self.batch_size
         examples = min(len(dataset), max_examples or len(dataset))
         rounds = math.ceil(examples / (batch_size * runtime.world_size))
-        draws = self._draws(split, len(dataset), examples, batch_size, progress)
+        draws = self.draws(split, len(dataset), examples, batch_size, progress)
         evaluator = part.evaluator(progress)
         runtime.copy_from_main(Buffers(self.model).tensors())  # Process 0's statistics are the ones that are saved.
 
@@ -99,7 +99,7 @@ class Evaluation:
         named = {f"{split}/{name}": float(value) for name, value in metrics.items()}
         return Scores(named, batches=rounds, seconds=time.perf_counter() - began)
 
-    def _draws(self, split: Split, size: int, examples: int, batch_size: int, progress: Progress) -> Iterator[Draw]:
+    def draws(self, split: Split, size: int, examples: int, batch_size: int, progress: Progress) -> Iterator[Draw]:
         """This process's batches of `examples` that are spread evenly over the split's `size`."""
         first = self.runtime.rank * batch_size
         stride = self.runtime.world_size * batch_size

@@ -15,6 +15,7 @@ from accel_trainer.errors import UsageError
 from accel_trainer.loop.auto_batch import fitting_micro_batch
 from accel_trainer.loop.evaluation import Evaluation
 from accel_trainer.loop.selection import HeldOut
+from accel_trainer.loop.starting_pass import PassRunner, pending_pass, weights_digest
 from accel_trainer.loop.step import Step
 from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.optim.schedule import Schedule
@@ -39,6 +40,7 @@ class Setup:
     step: Step
     state: TrainState
     evaluation: Evaluation
+    starting_pass: PassRunner | None  # If the task has one that is still to be run.
 
 
 def set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopRequests) -> Setup:
@@ -59,6 +61,7 @@ def set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopR
 
     # The data
     seed_globals(derive_seed(config.seed, "data"))
+    starting_pass = pending_pass(task)
     train_data = get_dataset(task, "train")
     if train_data is None:
         raise UsageError("The training data set is empty.")
@@ -74,6 +77,12 @@ def set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopR
         log.info("Stage '%s' begins from the weights in %s.", resume.stage_name(config), earlier_stage.folder)
     identity = resume.identity(task, model, len(train_data))
     correction = resume.require_same_run(checkpoint, identity, task) if checkpoint else None
+    if checkpoint and starting_pass:
+        raise UsageError(
+            f"{checkpoint} lacks {starting_pass.title}, which only the weights that the run began with could give. "
+            "Choose another --out."
+        )
+    digest = weights_digest(model, runtime) if starting_pass else ""  # Before the weights are sharded.
     wrapped = runtime.prepare(model, plan.total_steps)
 
     # What trains and scores it
@@ -85,4 +94,5 @@ def set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopR
     state = TrainState(task, model, optimizer, runtime.scaler, identity)
     eval_batch_size = config.eval.batch_size or task.eval_batch_size(plan.micro_batch_size)
     evaluation = Evaluation(task, model, runtime, eval_batch_size, stop.requested)
-    return Setup(checkpoint, correction, train_data, held_out, plan, schedule, step, state, evaluation)
+    runner = PassRunner(starting_pass, evaluation, digest) if starting_pass else None
+    return Setup(checkpoint, correction, train_data, held_out, plan, schedule, step, state, evaluation, runner)

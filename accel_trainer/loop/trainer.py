@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from enum import Enum, auto
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 DEBUG_UPDATES = 3
 DEBUG_EXAMPLES = 32
-# A stop waits this long for the validation at the start, which would otherwise be taken again from its beginning.
+# A stop waits this long for what comes before the first update, so that a start that is nearly ready is not wasted.
 START_GRACE_SECONDS = 10.0
 
 
@@ -133,7 +133,8 @@ class Trainer:
         if resume.find_checkpoint(self.run_folder, self.runtime):
             folder = self.run_folder.path
             raise UsageError(f"Another job began a run in {folder} just now. Run this again to resume it.")
-        self.checkpointer.save_initial()
+        if self.setup.starting_pass is None:  # Otherwise the checkpoint waits for its values.
+            self.checkpointer.save_initial()
 
     def _summary_if_completed(self) -> dict[str, Any] | None:
         folder = self.run_folder.path
@@ -177,7 +178,10 @@ class Trainer:
 
     def _train(self) -> Next:
         """Take updates until the run is done, or is asked to stop. Either way it is saved."""
-        if self.selection.due_at_start() and self._validate_at_start() is Next.STOP:
+        interrupted = self._stop_after_grace()
+        if self._run_starting_pass(interrupted) is Next.STOP:
+            return Next.STOP
+        if self.selection.due_at_start() and self._validate_at_start(interrupted) is Next.STOP:
             return Next.STOP
         # A stop may have interrupted the evaluation of the checkpoint's own update.
         unfinished = self.setup.checkpoint is not None and (self.selection.due() or self._done())
@@ -254,13 +258,30 @@ class Trainer:
             self.reporter.refresh(self.summary.content(self.reporter.usage_so_far()))
         return Next.GO_ON
 
-    def _validate_at_start(self) -> Next:
+    def _stop_after_grace(self) -> Callable[[], bool]:
+        """Whether to stop, which all processes ask together. The answer is no for a while."""
         deadline = time.monotonic() + START_GRACE_SECONDS
 
         def interrupted() -> bool:
             (stopping,) = self.runtime.any(self.stop.requested_here() and time.monotonic() > deadline)
             return stopping
 
+        return interrupted
+
+    def _run_starting_pass(self, interrupted: Callable[[], bool]) -> Next:
+        runner = self.setup.starting_pass
+        if runner is None:
+            return Next.GO_ON
+        began = time.perf_counter()
+        if self.config.debug:
+            runner.run_for_debugging(self.plan)
+        elif not runner.run(interrupted):
+            return Next.STOP
+        self.summary.add({"starting_pass_seconds": time.perf_counter() - began})
+        self.checkpointer.save_initial()
+        return Next.GO_ON
+
+    def _validate_at_start(self, interrupted: Callable[[], bool]) -> Next:
         scores = self.selection.score_at_start(interrupted)
         if scores is None:
             return Next.STOP
