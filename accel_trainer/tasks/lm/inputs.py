@@ -274,8 +274,8 @@ class Inputs:
             return None
         explanation = (
             f"it had {_size(before)}, and now has {_size(self._reading)}. What has changed is that weights, tools, "
-            "system and input fields are honoured, texts are tokenised whole, and markers are not doubled; "
-            "`accel-trainer inspect` shows the result"
+            "system and input fields and chosen answers are honoured, texts are tokenised whole, and markers are not "
+            "doubled; `accel-trainer inspect` shows the result"
         )
         return Correction(explanation, keys=["training_examples", *(f"data.{key}" for key in digests)])
 

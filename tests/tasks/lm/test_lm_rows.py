@@ -147,6 +147,7 @@ def test_a_folders_own_splits_are_kept_apart():
 @pytest.mark.parametrize("stream", ["", "--data.stream"])
 def test_a_name_is_handed_to_datasets_with_its_splits(monkeypatch, stream):
     import datasets
+    import huggingface_hub
 
     files = {"train": write_rows("a.jsonl", ROWS[:2]), "validation": write_rows("b.jsonl", ROWS[2:])}
     load, asked = datasets.load_dataset, []
@@ -155,7 +156,11 @@ def test_a_name_is_handed_to_datasets_with_its_splits(monkeypatch, stream):
         asked.append((name, subset, streaming))
         return load("json", data_files=files, streaming=streaming, cache_dir="hub")
 
+    def offline(*arguments, **options):
+        raise OSError
+
     monkeypatch.setattr(datasets, "load_dataset", local)
+    monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", offline)
     assert examples(f"--data.path owner/set --data.subset main {FIELDS} {stream}", "val") == EXPECTED[2:]
     assert asked == [("owner/set", "main", bool(stream))]
 

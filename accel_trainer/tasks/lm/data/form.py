@@ -158,6 +158,8 @@ class Form:
     def template_of_pairs(self) -> str:
         """A chat template that writes what `write` does without one, for the programs that will prompt an export."""
         start = "{{ bos_token }}" if self.tokenizer.start else ""
+        if start and self._loses_its_space_after_the_start():
+            start += "{{ ' ' }}"
         end = "eos_token" if self.tokenizer.end_text else json.dumps("\n")
         return (
             start + "{% for message in messages %}{{ message.content }}"
@@ -165,6 +167,12 @@ class Form:
             f"{{% elif not (loop.last and add_generation_prompt) %}}{{{{ {json.dumps(self.separator)} }}}}"
             f"{{% else %}}{{{{ {json.dumps(self._separator_in_a_prompt)} }}}}{{% endif %}}{{% endfor %}}"
         )
+
+    def _loses_its_space_after_the_start(self) -> bool:
+        """SentencePiece puts a space before a text, and some of its ports do not when a marker comes first."""
+        tokenizer = self.tokenizer
+        after_the_marker = tokenizer.encode(tokenizer.start_text + "a").tolist()
+        return after_the_marker != [*tokenizer.start, *tokenizer.encode("a").tolist()]
 
     @property
     def _separator_in_a_prompt(self) -> str:

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from accel_trainer import UsageError
@@ -79,7 +79,9 @@ class RecordReader:
         response_name = fields.names[1]
         response = self.cells.require(response_name)
         record = self._exchange(self._with_input(value, name), name, response, response_name)
-        return self._without_empty_replies(record) if isinstance(record, Chat) else record
+        if isinstance(record, Pair):
+            return record
+        return self._without_empty_replies(self._with_history_trained(record))
 
     def _text(self, value: Any, name: str) -> str:
         return as_text(value, self.where, f"the field {name}")
@@ -92,7 +94,7 @@ class RecordReader:
         return f"{prompt}\n\n{subject}" if prompt and subject.strip() else prompt or subject
 
     def _exchange(self, prompt: Any, prompt_name: str, response: Any, response_name: str) -> Pair | Chat:
-        """Each of the two is a text or messages."""
+        """Each of the two is a text or messages. Of a chat, the response alone is trained on."""
         is_chat = are_messages(prompt) or are_messages(response) or self.cells.find("history", "tools")
         if not is_chat:
             system = self.cells.take_text(*SYSTEM_FIELDS)
@@ -115,6 +117,15 @@ class RecordReader:
         for prompt, response in history:
             turns += self._turns(prompt, "history", "user") + self._turns(response, "history", "assistant")
         return turns
+
+    def _with_history_trained(self, chat: Chat) -> Chat:
+        """Alpaca's history holds earlier exchanges of the same example, whose responses are learnt too."""
+        history = self._history()
+        if not history:
+            return chat
+        first = chat.messages.index(history[0].message)
+        replies = {first + index for index, turn in enumerate(history) if turn.weighted}
+        return replace(chat, trained=chat.trained | (replies - {0}))
 
     def _chat(self, context: list[Turn], taught: list[Turn]) -> Chat:
         """The assistant's turns in `taught` are trained on. A turn that opens the chat answers nothing."""
@@ -153,7 +164,7 @@ class RecordReader:
         if not empty:
             return chat
         self.notes.add("have an empty reply, which is not trained on", self.where)
-        return Chat(chat.messages, chat.trained - empty, chat.tools, chat.options)
+        return replace(chat, trained=chat.trained - empty)
 
     def _preference(self) -> Preference:
         chosen = self.cells.require("chosen")

@@ -106,9 +106,7 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> None:
                     digest.update(trained.tobytes())
 
     markers = [marker for marker in sorted(tokenizer.markers.values()) if is_target[marker]]
-    facts = Facts(
-        digest.hexdigest()[:12], unknown, encoder.notes.lines(), sorted(encoder.lengths.items()), markers
-    )
+    facts = Facts(digest.hexdigest()[:12], unknown, encoder.notes.lines(), sorted(encoder.lengths.items()), markers)
     (folder / FACTS_FILE).write_text(json.dumps(vars(facts)))
 
 
