@@ -13,6 +13,7 @@ from accel_trainer.tasks.lm.data.form import Form
 from accel_trainer.tasks.lm.generate import Sampling, generate, stream
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter
 from accel_trainer.tasks.lm.models.decoding import POSITIONS_IF_UNSTATED, Decoding
+from accel_trainer.tasks.lm.tokenizers.subwords import SubwordTokenizer
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer, unknown_characters
 
 INCOMPLETE_CHARACTER = "\ufffd"
@@ -49,12 +50,12 @@ class Prompter:
     def reply(self, model: nn.Module, prompt: list[int], sampling: Sampling) -> Iterator[str]:
         """The reply alone, without special tokens, in pieces as it is written."""
         tokenizer = self.tokenizer
+        markers = _special_tokens(tokenizer)
         added = []
         text = ""
         given = 0
         for token in stream(self.reply_decoding(model, prompt), tokenizer.size, sampling, self.stop_tokens()):
-            stands_for_text = tokenizer.byte_lengths[token] > 0
-            if stands_for_text:
+            if token not in markers:
                 added.append(token)
             # All are decoded again, because a token's text depends on its neighbours: it may be half a character.
             text = tokenizer.decode(added).lstrip()
@@ -84,3 +85,10 @@ class Prompter:
     def _opening_token(self) -> int:
         """In place of an empty prompt: what ends a document, or token 0 if that is UNKNOWN."""
         return max(0, self.tokenizer.end[0])
+
+
+def _special_tokens(tokenizer: Tokenizer) -> set[int]:
+    """Those that transformers skips in decoding. Its `all_special_ids` lacks most templates' markers."""
+    if not isinstance(tokenizer, SubwordTokenizer):
+        return set()
+    return {index for index, token in tokenizer.inner.added_tokens_decoder.items() if token.special}
