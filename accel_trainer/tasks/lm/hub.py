@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from accel_trainer import UsageError, require_extra
@@ -30,3 +31,13 @@ def loading(flag: str, name: object) -> Iterator[Any]:
             raise UsageError(f"{flag} {name} comes with code of its own. If you trust it, add --trust-code.") from None
         reason = " ".join(str(error).split())[:300]
         raise UsageError(f"{flag} {name} cannot be loaded as a folder or from the hub: {reason}") from None
+
+
+def resolve_commit(flag: str, name: str, revision: str | None) -> str | None:
+    """The commit that a hub model's `revision` stands for now. None for a folder, or if no hub or cache can tell."""
+    if Path(name).exists():
+        return None
+    with loading(flag, name) as transformers:
+        # On failure this gives `revision` back, and loading the model then says what is wrong.
+        resolved = transformers.utils.hub.resolve_revision(name, revision)
+    return getattr(resolved, "resolved", None)

@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from accel_trainer import ParameterGroup, UsageError
+from accel_trainer import ParameterGroup, RunMode, UsageError
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.fields import Kind
 from accel_trainer.tasks.lm.data.packing import SequenceBatch, TextBatch
@@ -32,6 +33,9 @@ class ModelInputs(Protocol):
 
     @property
     def data_kind(self) -> Kind: ...
+
+    @property
+    def run_mode(self) -> RunMode: ...
 
     @property
     def resuming(self) -> bool:
@@ -68,6 +72,10 @@ class ModelAdapter(ABC):
 
     def tokenizer_name(self) -> str | None:
         """The hub name or folder of the tokenizer that comes with the model, if one does."""
+        return None
+
+    def revision(self) -> str | None:
+        """The hub revision of the model, and so of the tokenizer that comes with it."""
         return None
 
     def max_positions(self) -> int | None:
@@ -112,6 +120,19 @@ class ModelAdapter(ABC):
         log_probs = self.target_log_probs(model, batch)
         return log_probs.new_zeros(len(batch["lengths"])).index_add(0, batch["owners"], log_probs)
 
+    def extend_weights(self, model: nn.Module, weights: dict[str, Tensor], earlier_size: int) -> None:
+        """Make stored `weights`, whose tokenizer had `earlier_size` tokens, fit the tokens that this stage adds.
+
+        Each weight with a row for every token is lengthened with the last rows of the model's own.
+        """
+        size = self.inputs.tokenizer.size
+        if size <= earlier_size:
+            return
+        for name, fresh in model.state_dict().items():
+            row_shape = fresh.shape[1:]
+            if name in weights and weights[name].shape == (earlier_size, *row_shape) and len(fresh) == size:
+                weights[name] = torch.cat([weights[name], fresh[earlier_size:]])
+
     def may_pack(self) -> bool:
         """Whether a row may hold several examples. The model must then keep them apart, by `position_ids`."""
         return False
@@ -137,7 +158,11 @@ class ModelAdapter(ABC):
         return {}
 
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
-        raise UsageError("Only transformers models are exported. This one's weights are in best/model.safetensors.")
+        """`model` may be of no use afterwards."""
+        raise UsageError(
+            "Only transformers models and the built-in decoder are exported. "
+            "This one's weights are in best/model.safetensors."
+        )
 
 
 def once_built(finding: T | None) -> T:

@@ -5,9 +5,12 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from accel_trainer import ParameterGroup
+from accel_trainer import ParameterGroup, UsageError
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import TextBatch
+from accel_trainer.tasks.lm.export.arguments import parse_export_arguments
+from accel_trainer.tasks.lm.export.decoder_form import DecoderForm
+from accel_trainer.tasks.lm.export.exporter import Exporter
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelInputs, ModelLosses, once_built, packing_arguments
 from accel_trainer.tasks.lm.models.decoder import Attention, Decoder, ShortConvolution
 from accel_trainer.tasks.lm.models.decoding import DecoderDecoding, Decoding
@@ -50,6 +53,16 @@ class DecoderAdapter(ModelAdapter):
 
     def parameter_groups(self, model: nn.Module, usual: list[ParameterGroup]) -> list[ParameterGroup]:
         return with_taps_apart(model, super().parameter_groups(model, usual))
+
+    def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
+        arguments = parse_export_arguments(argv)
+        if arguments.adapter:
+            raise UsageError("--adapter is for a run with LoRA, and this one trained all its weights.")
+        assert self.stored is not None
+        tokenizer = self.inputs.tokenizer
+        form = DecoderForm(self.config.model, tokenizer.size, self.inputs.context, tokenizer.stop)
+        dtype = arguments.chosen_dtype(of_the_base=None)
+        Exporter(form, dtype, self.inputs, self.stored, tokenizer.size, markers=tokenizer.stop).export(model, folder)
 
 
 def with_taps_apart(model: nn.Module, groups: list[ParameterGroup]) -> list[ParameterGroup]:

@@ -24,10 +24,13 @@ class Flops:
         """`attention_width` is summed over the layers. `active_experts` is the share of experts that a token uses."""
         per_token = 0.0
         per_target = 0.0
+        in_head = set() if head is None else set(head.modules())
         for name, module in model.named_modules():
             flops = _own_flops(module)
-            if module is head:
-                per_target = flops
+            if name.endswith("lora_embedding_A"):  # A look-up too.
+                continue
+            if module in in_head:
+                per_target += flops
             elif "experts" in name.split("."):
                 per_token += flops * active_experts
             else:

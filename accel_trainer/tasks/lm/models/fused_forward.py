@@ -1,13 +1,14 @@
 """Giving a transformers model the fused loss, with no change to its modules or their names."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel_trainer.tasks.lm.data.packing import IGNORED
 from accel_trainer.tasks.lm.models.head import LogitSoftcap, log_probs_of_logits, mean_cross_entropy, target_log_probs
+from accel_trainer.tasks.lm.models.lora import Lora
 
 
 class _HeadBypass:
@@ -25,7 +26,7 @@ class _HeadBypass:
         return hidden[:, :0].detach()
 
 
-def accept_targets(model: Any, softcap: LogitSoftcap | None, has_router: bool) -> None:
+def accept_targets(model: Any, softcap: LogitSoftcap | None, has_router: bool, lora: Lora | None = None) -> None:
     """Let the model also be called with a batch's `targets`, for its mean `loss` and any `router_loss`.
 
     With `per_target`, the `log_probs` of the targets that count take the place of both.
@@ -34,7 +35,7 @@ def accept_targets(model: Any, softcap: LogitSoftcap | None, has_router: bool) -
     A `softcap` of None means that the fused loss cannot serve this model, whose own logits are then used.
     """
     plain_forward = model.forward
-    head = model.get_output_embeddings()
+    output_layer = model.get_output_embeddings()
     bypass = _HeadBypass()
 
     @functools.wraps(plain_forward)
@@ -62,9 +63,14 @@ def accept_targets(model: Any, softcap: LogitSoftcap | None, has_router: bool) -
             if per_target:
                 return {"log_probs": log_probs_of_logits(output.logits, targets, scored)}
             loss = _mean_cross_entropy_of_logits(output.logits, targets)
-        elif per_target:
-            return {"log_probs": target_log_probs(hidden, head, targets, scored, softcap)}
         else:
+            head = output_layer
+            if lora is not None:
+                linear = lora.linear_head(hidden)
+                hidden = linear.input
+                head = cast(nn.Linear, linear)  # The loss reads only its weight and bias.
+            if per_target:
+                return {"log_probs": target_log_probs(hidden, head, targets, scored, softcap)}
             loss = mean_cross_entropy(hidden, head, targets, scored, softcap)
 
         router_loss = output.get("aux_loss")
@@ -74,7 +80,7 @@ def accept_targets(model: Any, softcap: LogitSoftcap | None, has_router: bool) -
 
     model.forward = forward
     if softcap is not None:
-        head.register_forward_pre_hook(bypass.before_head)
+        output_layer.register_forward_pre_hook(bypass.before_head)
 
 
 def _mean_cross_entropy_of_logits(logits: Tensor, targets: Tensor) -> Tensor:

@@ -1,54 +1,191 @@
 """LoRA through peft, with a state dict that holds only what trains."""
 
 import hashlib
+import logging
 import warnings
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from accel_trainer import UsageError, require_extra
 from accel_trainer.tasks.lm.config import DecoderConfig
+from accel_trainer.tasks.lm.models.token_rows import TokenRows
+
+log = logging.getLogger(__name__)
 
 SAMPLED_WEIGHTS = 4096  # Of each tensor, for the digest.
+ADAPTER = "default"  # peft's name for a model's only adapter.
+
+
+class LinearHead(NamedTuple):
+    """An output layer as one matrix product, which is what the fused loss takes."""
+
+    input: Tensor  # (batch, time, width)
+    weight: Tensor  # (vocabulary, width)
+    bias: Tensor | None
 
 
 class Lora:
-    """Puts adapters into `model`, which stays the module that is trained."""
+    """Puts adapters into `model`, which stays the module that is trained.
 
-    def __init__(self, model: nn.Module, config: DecoderConfig, stored_digest: str | None) -> None:
-        """`stored_digest` is the `base_digest` of the run whose adapters are to be loaded, if any."""
+    Whole modules and tokens' rows train in the model's own tensors, and not in peft's copies of them. That keeps tied
+    weights tied, and holds nothing twice.
+    """
+
+    def __init__(self, model: Any, config: DecoderConfig, learnt_tokens: Sequence[int]) -> None:
         require_extra("--model.lora-rank", "lm", "peft")
-        self.base_digest = _digest(model)
-        if stored_digest not in (None, self.base_digest):
-            raise UsageError(
-                f"{config.name} no longer has the weights that these adapters were trained on. Restore them."
-            )
-        self.peft_model = _add_adapters(model, config)
+        self._model = model
+        self._config = config
+        self._embedding = model.get_input_embeddings()
+        self._head = model.get_output_embeddings()
+        self._layer_names = _layer_names(model)
+        self._trained_modules = _trained_modules(model, config.trained_modules)
+
+        self._peft_model = self._add_adapters(whole_modules=self._trained_modules)
+        for name in self._trained_modules:
+            model.get_submodule(name).requires_grad_(True)
+        self.token_rows = TokenRows(model, self._embedding, self._head, learnt_tokens)
         self._hooks = _hide_frozen_weights(model)
 
-    def merged(self) -> nn.Module:
-        """The plain model, with the adapters added into its weights. It cannot be undone."""
+    def unmatched_targets_message(self) -> str | None:
+        """peft is content if any one target matches."""
+        # It has taken out of these the targets that it found under another name, as it does with stacked experts.
+        remaining = self._peft_model.peft_config[ADAPTER].target_modules
+        adapted = self._peft_model.base_model.targeted_module_names
+        targets = [target for target in self._config.lora_targets if target in remaining]
+        unmatched = [target for target in targets if not any(is_named(name, [target]) for name in adapted)]
+        if not unmatched:
+            return None
+        return (
+            f"--model.lora-targets {' '.join(unmatched)}: no such layer is there to adapt, outside any that is "
+            f"trained in full. Choose from {self._layer_names}."
+        )
+
+    def linear_head(self, hidden: Tensor) -> LinearHead:
+        """The head with all that trains in it. An adapter on it becomes further columns: W x + B a = [W B] [x a]."""
+        weight = self._head.weight
+        if self._head in self.token_rows.changes:
+            weight = self.token_rows.changes[self._head].added_to(weight)
+        adapted = self._model.get_output_embeddings()
+        if adapted is not self._head:
+            low_rank = adapted.lora_A[ADAPTER](adapted.lora_dropout[ADAPTER](hidden))
+            hidden = torch.cat([hidden, adapted.scaling[ADAPTER] * low_rank], -1)
+            weight = torch.cat([weight, adapted.lora_B[ADAPTER].weight], 1)
+        return LinearHead(hidden, weight, self._head.bias)
+
+    def merged(self) -> Any:
+        """The plain model, with all that was learnt added into its weights. It cannot be undone."""
+        self._merge_token_rows()
+        if self._adapts_a_table and self._head.weight is self._embedding.weight:
+            log.info("The embedding and the head were tied, and LoRA has made them differ, so both are written.")
+            self._head.weight = nn.Parameter(self._head.weight.detach().clone())
+            self._model.config.tie_word_embeddings = False
+            self._model.config.get_text_config().tie_word_embeddings = False
+        return self._peft_model.merge_and_unload()
+
+    def as_peft_adapter(self) -> Any:
+        """A model whose `save_pretrained` writes all that was learnt in peft's own terms. It cannot be undone."""
+        trains_a_table = any(layer.weight.requires_grad for layer in (self._embedding, self._head))
+        is_tied = self._head.weight is self._embedding.weight
+        if self._adapts_a_table and (self.token_rows.changes or (trains_a_table and is_tied)):
+            raise UsageError(
+                "--adapter: peft cannot store an embedding or head that has an adapter and also trained rows. "
+                "Leave --adapter out, to write the merged model."
+            )
+        self._merge_token_rows()
+        if not self.token_rows.changes and not self._trained_modules:
+            return self._peft_model
+
+        adapters = {name: value for name, value in self._model.state_dict().items() if ".lora_" in name}
+        self._peft_model.unload()
+        names = {module: name for name, module in self._model.named_modules()}
+        # A tied head trained with its embedding, or the other way round, and peft must be told of both.
+        tables = [names[layer] for layer in (self._embedding, self._head) if layer.weight.requires_grad]
+        whole = _outermost([*self._trained_modules, *tables])
+        rows = {names[layer]: self.token_rows.tokens for layer in self.token_rows.changes}
+        # peft starts its copies of these from the model's present values, which are the trained ones.
+        peft_model = self._add_adapters(whole, modules_to_save=whole or None, trainable_token_indices=rows or None)
+        self._model.load_state_dict(adapters, strict=False)
+        return peft_model
+
+    @property
+    def _adapts_a_table(self) -> bool:
+        model = self._model
+        return model.get_input_embeddings() is not self._embedding or model.get_output_embeddings() is not self._head
+
+    def _merge_token_rows(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        return self.peft_model.merge_and_unload()
+        self.token_rows.merge()
+
+    def _add_adapters(self, whole_modules: list[str], **options: Any) -> Any:
+        """The layers in `whole_modules`, which train in full, get none."""
+        import peft
+
+        config = self._config
+        alpha: Any = config.lora_alpha or 2 * config.lora_rank  # peft declares an int, and takes any number.
+        excluded = [name for name, _ in self._model.named_modules() if _is_within(name, whole_modules)]
+        settings = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=config.lora_rank,
+            lora_alpha=alpha,
+            lora_dropout=config.lora_dropout,
+            target_modules=list(config.lora_targets) or "all-linear",
+            exclude_modules=excluded or None,
+            **options,
+        )
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "fan_in_fan_out")  # It sets that itself.
+                warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # Ties are seen to in here.
+                warnings.filterwarnings("ignore", "You have passed exclude_modules")  # It is no fault if none is hit.
+                return peft.get_peft_model(self._model, settings)
+        except ValueError as error:
+            raise UsageError(
+                f"LoRA cannot be added: {str(error)[:200]} Choose --model.lora-targets from {self._layer_names}."
+            ) from None
 
 
-def _add_adapters(model: Any, config: DecoderConfig) -> Any:
-    import peft
+def is_named(module_name: str, names: Iterable[str]) -> bool:
+    """Whether the dotted name ends with one of `names`, in whole parts."""
+    return any(f".{module_name}".endswith(f".{name}") for name in names)
 
-    alpha: Any = config.lora_alpha or 2 * config.lora_rank  # peft declares an int, and takes any number.
-    targets = list(config.lora_targets) or "all-linear"
-    settings = peft.LoraConfig(task_type="CAUSAL_LM", r=config.lora_rank, lora_alpha=alpha, target_modules=targets)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")  # It sets that itself.
-            return peft.get_peft_model(model, settings)
-    except ValueError as error:
-        names = {name.split(".")[-1] for name, layer in model.named_modules() if hasattr(layer, "weight")}
-        raise UsageError(
-            f"LoRA cannot be added: {str(error)[:200]} Choose --model.lora-targets from {', '.join(sorted(names))}."
-        ) from None
+
+def digest(model: nn.Module) -> str:
+    """Of a spread of each tensor's values: any training changes nearly all of them."""
+    hashed = hashlib.sha256()
+    for weight in model.parameters():
+        stride = weight.numel() // SAMPLED_WEIGHTS + 1
+        hashed.update(weight.detach().flatten()[::stride].numpy().tobytes())
+    return hashed.hexdigest()[:12]
+
+
+def _layer_names(model: nn.Module) -> str:
+    names = {name.split(".")[-1] for name, layer in model.named_modules() if hasattr(layer, "weight")}
+    return ", ".join(sorted(names))
+
+
+def _trained_modules(model: nn.Module, asked: Sequence[str]) -> list[str]:
+    """The dotted names of the modules that --model.trained-modules means."""
+    with_weights = [name for name, module in model.named_modules() if name and list(module.parameters())]
+    for wanted in asked:
+        if not any(is_named(name, [wanted]) for name in with_weights):
+            last_parts = {name.split(".")[-1] for name in with_weights}
+            choices = ", ".join(sorted(part for part in last_parts if not part.isdigit()))
+            raise UsageError(f"--model.trained-modules {wanted}: the model has no such module. Choose from {choices}.")
+    return _outermost([name for name in with_weights if is_named(name, asked)])
+
+
+def _is_within(name: str, modules: Iterable[str]) -> bool:
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
+
+
+def _outermost(modules: list[str]) -> list[str]:
+    """Each once, without those that lie in another."""
+    return [name for name in dict.fromkeys(modules) if not _is_within(name, set(modules) - {name})]
 
 
 def _hide_frozen_weights(model: nn.Module) -> list[RemovableHandle]:
@@ -63,12 +200,3 @@ def _hide_frozen_weights(model: nn.Module) -> list[RemovableHandle]:
         incompatible.missing_keys[:] = [name for name in incompatible.missing_keys if name not in frozen]
 
     return [model.register_state_dict_post_hook(after_saving), model.register_load_state_dict_post_hook(after_loading)]
-
-
-def _digest(model: nn.Module) -> str:
-    """Of a spread of each tensor's values: any training changes nearly all of them."""
-    digest = hashlib.sha256()
-    for weight in model.parameters():
-        stride = weight.numel() // SAMPLED_WEIGHTS + 1
-        digest.update(weight.detach().flatten()[::stride].numpy().tobytes())
-    return digest.hexdigest()[:12]

@@ -3,7 +3,8 @@
 import inspect
 import logging
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from accel_trainer import ParameterGroup, UsageError, build_user_model
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import IGNORED, TextBatch
+from accel_trainer.tasks.lm.models import causality
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelInputs, ModelLosses, once_built
 from accel_trainer.tasks.lm.models.builtin import with_taps_apart
 from accel_trainer.tasks.lm.models.decoder import Decoder
@@ -42,21 +44,14 @@ class OwnModelAdapter(ModelAdapter):
         return context - 1  # `losses` adds one token.
 
     def build(self) -> nn.Module:
+        remedy = "Give its attention a causal mask, pad convolutions on the left only, and check --model.labels."
+        causality.require_causal(self._probe_causality(), self.config.model.name, remedy, self.inputs.run_mode)
         model = self._new_model()
         self._call = _call_for(model)
         return model
 
     def losses(self, model: nn.Module, batch: TextBatch) -> ModelLosses:
-        input_ids = batch["input_ids"]
-        labels = batch["targets"]
-        if not self._takes_shifted_labels:
-            # A model that shifts its labels gets one token more, so that it scores the same ones.
-            last_target = labels[:, -1:]
-            last_input = last_target.where(last_target != IGNORED, self.inputs.tokenizer.filler)
-            labels = torch.cat([input_ids[:, :1], labels], 1)
-            input_ids = torch.cat([input_ids, last_input], 1)
-        call = once_built(self._call)
-        return ModelLosses(_mean_loss(call(model, input_ids, labels)))
+        return ModelLosses(self._loss(once_built(self._call), model, batch["input_ids"], batch["targets"]))
 
     def decoding(self, model: nn.Module, prompt: list[int]) -> Decoding:
         """A factory may return a kind of model whose cache is known."""
@@ -69,6 +64,29 @@ class OwnModelAdapter(ModelAdapter):
     def parameter_groups(self, model: nn.Module, usual: list[ParameterGroup]) -> list[ParameterGroup]:
         """It may be made from the built-in decoder's parts."""
         return with_taps_apart(model, super().parameter_groups(model, usual))
+
+    def _loss(self, call: Call, model: nn.Module, input_ids: Tensor, targets: Tensor) -> Tensor:
+        labels = targets
+        if not self._takes_shifted_labels:
+            # A model that shifts its labels gets one token more, so that it scores the same ones.
+            last_target = targets[:, -1:]
+            last_input = last_target.where(last_target != IGNORED, self.inputs.tokenizer.filler)
+            labels = torch.cat([input_ids[:, :1], targets], 1)
+            input_ids = torch.cat([input_ids, last_input], 1)
+        return _mean_loss(call(model, input_ids, labels))
+
+    def _probe_causality(self) -> causality.Verdict:
+        """On a spare copy, since a call may change a model's state."""
+        with causality.fixed_randomness():
+            row_length = self.row_length()
+            spare = self._new_model().eval()
+        mean_loss = partial(self._loss, _call_for(spare), spare)
+        with causality.without_zero_weights(spare):
+            for length in (min(causality.PROBE_LENGTH, row_length), row_length):
+                # A model may take whole rows only, or run on a GPU only. A real fault shows again in training.
+                with suppress(Exception):
+                    return causality.probe_loss(mean_loss, self.inputs.tokenizer.size, length)
+        return causality.Verdict.UNKNOWN
 
     def _new_model(self) -> nn.Module:
         inputs = self.inputs

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from accel_trainer import UsageError
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.hub import loading
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
@@ -11,7 +12,7 @@ from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 class TransformersConfig:
     """Families of models name the same thing differently, and many have no such thing."""
 
-    def __init__(self, config: LanguageModelConfig, stored: dict[str, Any]) -> None:
+    def __init__(self, config: LanguageModelConfig, stored: dict[str, Any], revision: str | None) -> None:
         """`stored` is what `to_dict` gave in an earlier run, or empty."""
         name = config.model.name
         with loading("--model.name", name) as transformers:
@@ -20,7 +21,10 @@ class TransformersConfig:
             if model_type in transformers.CONFIG_MAPPING and not has_remote_code:
                 self.outer = transformers.CONFIG_MAPPING[model_type].from_dict(stored)
             else:
-                self.outer = transformers.AutoConfig.from_pretrained(name, trust_remote_code=config.trust_code)
+                _refuse_an_adapter(transformers, name, revision)
+                self.outer = transformers.AutoConfig.from_pretrained(
+                    name, revision=revision, trust_remote_code=config.trust_code
+                )
         if not config.trust_code:  # A config may name a kernel on the hub, which would be fetched and run.
             self.outer._attn_implementation = None  # noqa: SLF001 (a loaded config has no public setter)
             self.outer._experts_implementation = None  # noqa: SLF001
@@ -38,7 +42,7 @@ class TransformersConfig:
             {
                 "vocab_size": tokenizer.size,
                 "bos_token_id": next(iter(tokenizer.start), None),
-                "eos_token_id": next(iter(tokenizer.stop), None),
+                "eos_token_id": tokenizer.end[0] if tokenizer.stop else None,
                 "pad_token_id": None,
             }
         )
@@ -49,6 +53,12 @@ class TransformersConfig:
     @property
     def vocab_size(self) -> int:
         return self.text.vocab_size
+
+    @property
+    def dtype(self) -> str | None:
+        """That of the stored weights, as torch names it."""
+        dtype = self.outer.dtype or self.text.dtype
+        return None if dtype is None else str(dtype).removeprefix("torch.")
 
     @property
     def max_positions(self) -> int | None:
@@ -77,3 +87,12 @@ class TransformersConfig:
         if not isinstance(experts, int):
             return 1.0
         return getattr(self.text, "num_experts_per_tok", 1) / experts
+
+
+def _refuse_an_adapter(transformers: Any, name: str, revision: str | None) -> None:
+    """transformers would load it onto its base model, frozen, and with none of the checks made here."""
+    if transformers.utils.find_adapter_config_file(name, revision=revision) is not None:
+        raise UsageError(
+            f"{name} is a LoRA adapter, and not a whole model. Give the run that trained it, or the merged model "
+            "that `accel-trainer export RUN --to DIR` writes without --adapter. Other adapters: merge them with peft."
+        )

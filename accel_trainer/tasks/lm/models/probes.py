@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accel_trainer.tasks.lm.models.causality import Verdict, probe_logits
 from accel_trainer.tasks.lm.models.head import LogitSoftcap
 
 # Outputs of the head that show the scale, where a cap is still a straight line, and the cap, where it is flat.
@@ -66,6 +67,11 @@ def keeps_examples_apart(model: Any) -> bool:
         return False
     packed = logits[:, first.shape[1] :].log_softmax(-1)
     return bool((packed - alone).abs().max() <= PACKING_TOLERANCE * alone.std(-1).mean())
+
+
+def causality(model: Any) -> Verdict:
+    vocabulary = model.get_input_embeddings().num_embeddings
+    return probe_logits(lambda input_ids: model(input_ids, use_cache=False).logits, vocabulary)
 
 
 def _some_tokens(model: Any, count: int, start: int = 1) -> Tensor:

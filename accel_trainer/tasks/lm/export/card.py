@@ -1,0 +1,164 @@
+"""The model card: README.md, with the front matter that the hub reads."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+from accel_trainer import UsageError, printable, read_json
+from accel_trainer.tasks.lm.export.check import Difference
+from accel_trainer.tasks.lm.export.form import Form
+
+DATA_SETTINGS = (
+    *("data.path", "data.mix", "data.subset", "data.split", "data.revision", "data.val_path", "data.val_split"),
+    *("data.test_path", "data.test_split", "score.choices"),
+)
+TRAINING_SETTINGS = (
+    *("init_from", "objective", "duration", "batch_size", "optim.name", "optim.lr", "optim.weight_decay", "seed"),
+    *("precision", "data.context", "data.tokenizer", "data.chat_template", "data.new_tokens"),
+)
+LORA_SETTINGS = tuple(
+    f"model.{name}" for name in ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "trained_modules")
+)
+DECODER_SETTINGS = ("model.layers", "model.width", "model.heads")
+#: Their values are the user's own text, in which a slash is no sign of a path.
+NOT_PATHS = ("data.new_tokens",)
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def model_card(stored: Path, form: Form, dtype: str, difference: Difference, context: int) -> str:
+    """`stored` is the folder of the weights that are exported."""
+    config = read_json(stored / "config.json")
+    record = read_json(stored / "weights.json")
+    config["data"]["context"] = context
+    has_lora = bool(config["model"]["lora_rank"])
+    settings = [*TRAINING_SETTINGS]
+    if has_lora:
+        settings += LORA_SETTINGS
+    if config["model"]["name"] == "decoder":
+        settings += DECODER_SETTINGS
+    if "val/reward_accuracy" in record["metrics"] or config.get("objective") == "dpo":
+        settings.append("dpo.beta")
+
+    sections = [
+        _front_matter(form, config),
+        _introduction(form, record["step"], has_lora),
+        "## Use\n\n" + _usage(form),
+        "## Data\n\n" + (_settings_table(config, DATA_SETTINGS) or "The language reference that comes with Python."),
+        "## Training\n\n" + _settings_table(config, settings),
+        "## Scores\n\n" + _scores(_initial_metrics(stored), record["metrics"]),
+        f"The weights are stored in {dtype}. Loaded again, they gave logits within {difference.largest:.2g} of the "
+        "run's on a short text.",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _front_matter(form: Form, config: dict[str, Any]) -> str:
+    """The hub takes only its own names here, and no folders."""
+    fields: dict[str, Any] = {"library_name": form.library, "pipeline_tag": "text-generation"}
+    fields["tags"] = ["accel-trainer", "lora"] if config["model"]["lora_rank"] else ["accel-trainer"]
+    if form.base_name is not None and _HUB_NAME.fullmatch(form.base_name):
+        fields["base_model"] = form.base_name
+    data = config["data"]
+    sources = [data["path"] or "", *(share.rpartition("=")[0] for share in data.get("mix", ()))]
+    if on_the_hub := [source for source in sources if _HUB_NAME.fullmatch(source)]:
+        fields["datasets"] = on_the_hub
+    lines = [f"{key}: {json.dumps(value)}" for key, value in fields.items()]  # JSON is YAML too.
+    return "\n".join(["---", *lines, "---"])
+
+
+def _introduction(form: Form, step: int, has_lora: bool) -> str:
+    if form.base_name is None:
+        return f"# A language model\n\nTrained from scratch with accel-trainer, for {step:,} updates."
+    base = _code(_without_folders(form.base_name))
+    title = f"A LoRA adapter for {base}" if form.name == "adapter" else f"{base}, fine-tuned"
+    commit = f" at commit {_code(form.base_commit)}" if form.base_commit else ""
+    how = "through LoRA" if has_lora else "in all its weights"
+    return (
+        f"# {title}\n\nTrained from {base}{commit}, {how}, with accel-trainer, for {step:,} updates. "
+        "See that model's card for its licence and its limits."
+    )
+
+
+def _usage(form: Form) -> str:
+    module, loader = form.loader.split(".")
+    trust = ", trust_remote_code=True" if form.trust_code else ""
+    lines = [
+        f"from {module} import {loader}",
+        "from transformers import AutoTokenizer, GenerationConfig",
+        "",
+        'name = "."  # This folder, or its name on the hub.',
+        f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
+        f"model = {loader}.from_pretrained(name{trust})",
+    ]
+    if form.name == "adapter":  # Its loader takes the base model's, which may not end at the trained marker.
+        lines.append("model.generation_config.eos_token_id = GenerationConfig.from_pretrained(name).eos_token_id")
+    else:
+        lines[1] = "from transformers import AutoTokenizer"
+    return "\n".join(["```python", *lines, "```"])
+
+
+def _settings_table(config: dict[str, Any], keys: list[str] | tuple[str, ...]) -> str:
+    """Of those that have a value."""
+    rows = []
+    for key in keys:
+        value = _setting(config, key)
+        if value is None or value == []:
+            continue
+        words = [str(word) for word in (value if isinstance(value, list) else [value])]
+        if key not in NOT_PATHS:
+            words = [_without_folders(word) for word in words]
+        rows.append([_code("--" + key.replace("_", "-")), " ".join(map(_code, words))])
+    return _table(["Setting", "Value"], rows) if rows else ""
+
+
+def _setting(config: dict[str, Any], key: str) -> Any:
+    """What it resolved to, where the run noted that."""
+    section, _, name = key.rpartition(".")
+    value = (config.get(section, {}) if section else config).get(name)
+    return config.get("resolved", {}).get(name, value) if value in (None, "auto") else value
+
+
+def _initial_metrics(stored: Path) -> dict[str, Any]:
+    """From the summary of the run that holds `stored`, unless that folder has been taken out of it."""
+    run = stored.absolute().parent
+    if run.name == "checkpoints":
+        run = run.parent
+    try:
+        return read_json(run / "summary.json").get("initial_metrics") or {}
+    except UsageError:
+        return {}
+
+
+def _scores(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    if not after:
+        return "These weights were not validated."
+    columns = {"Before training": before, "After": after} if before else {"After training": after}
+    rows = [[_code(name), *(_number(scores.get(name)) for scores in columns.values())] for name in after]
+    return _table(["Metric", *columns], rows)
+
+
+def _number(value: object) -> str:
+    return f"{value:.4f}" if isinstance(value, int | float) else "-"
+
+
+def _without_folders(name: str) -> str:
+    """A run stores local paths as absolute ones, and they are nobody else's business."""
+    path = PurePath(name)
+    return path.name if path.is_absolute() else name
+
+
+def _code(text: str) -> str:
+    """A code span, in which Markdown and HTML mean nothing."""
+    text = printable(text).replace("\n", "\\n").replace("\r", "\\r")
+    if "`" not in text:
+        return f"`{text}`"
+    fence = "`" + max(re.findall("`+", text), key=len)
+    return f"{fence} {text} {fence}"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)

@@ -1,0 +1,33 @@
+"""A form in which a model is exported."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import nn
+
+
+class Form(ABC):
+    #: For messages, and for telling one export from another.
+    name: ClassVar[str]
+    #: What the hub is to load it with.
+    library: ClassVar[str] = "transformers"
+
+    #: The class whose from_pretrained loads the export, with its module.
+    loader = "transformers.AutoModelForCausalLM"
+    #: Whether loading runs code that came with the model.
+    trust_code = False
+    #: The hub name or folder of the pretrained model that the run began from, and its commit.
+    base_name: str | None = None
+    base_commit: str | None = None
+
+    @abstractmethod
+    def convert(self, model: nn.Module) -> Any:
+        """The run's model as the object that is saved, which shares its tensors."""
+
+    def saved_weights(self, converted: nn.Module) -> list[nn.Parameter]:
+        return list(converted.parameters())
+
+    @abstractmethod
+    def save(self, converted: Any, folder: Path) -> None:
+        """All but the tokenizer and the card."""

@@ -1,0 +1,86 @@
+"""A transformers model as a whole, or its LoRA adapter alone."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from accel_trainer.tasks.lm.export.form import Form
+from accel_trainer.tasks.lm.hub import resolve_commit
+from accel_trainer.tasks.lm.models.lora import ADAPTER, Lora
+from accel_trainer.tasks.lm.models.record import Record
+
+
+class Source(NamedTuple):
+    """What a run's model came from."""
+
+    record: Record
+    base_name: str | None  # None if it was trained from scratch.
+    end_tokens: Collection[int]  # The tokenizer's, with the markers that end a turn.
+    trust_code: bool
+
+
+class _TransformersForm(Form):
+    def __init__(self, source: Source) -> None:
+        self.base_name = source.base_name
+        self.base_commit = source.record.commit
+        self.trust_code = source.trust_code
+        self._generation = _ending_at(source.end_tokens, source.record)
+
+    def _save_generation_config(self, folder: Path) -> None:
+        """As its makers wrote it. transformers loads settings, such as an unused temperature, that it will not save."""
+        (folder / "generation_config.json").write_text(json.dumps(self._generation, indent=2) + "\n")
+
+
+class WholeModel(_TransformersForm):
+    name = "model"
+
+    def __init__(self, source: Source, lora: Lora | None) -> None:
+        super().__init__(source)
+        self._lora = lora
+
+    def convert(self, model: nn.Module) -> Any:
+        return model if self._lora is None else self._lora.merged()
+
+    def save(self, converted: Any, folder: Path) -> None:
+        converted.generation_config = type(converted.generation_config)()
+        converted.save_pretrained(folder)
+        self._save_generation_config(folder)
+
+
+class AdapterAlone(_TransformersForm):
+    name = "adapter"
+    library = "peft"
+
+    def __init__(self, source: Source, lora: Lora, grown: bool) -> None:
+        """`grown` says that the model has more rows than its base."""
+        super().__init__(source)
+        self._lora = lora
+        assert self.base_name is not None
+        is_not_the_latest = self.base_commit not in (None, resolve_commit("--model.name", self.base_name, None))
+        if grown or is_not_the_latest:  # transformers alone would take the latest base model, as it is.
+            self.loader = "peft.AutoPeftModelForCausalLM"
+
+    def convert(self, model: nn.Module) -> Any:
+        converted = self._lora.as_peft_adapter()
+        converted.peft_config[ADAPTER].revision = self.base_commit
+        return converted
+
+    def saved_weights(self, converted: nn.Module) -> list[nn.Parameter]:
+        return [weight for weight in converted.parameters() if weight.requires_grad]
+
+    def save(self, converted: Any, folder: Path) -> None:
+        converted.save_pretrained(folder, save_embedding_layers=False)  # What trained in them is in the adapter.
+        self._save_generation_config(folder)
+
+
+def _ending_at(end_tokens: Collection[int], record: Record) -> dict[str, Any]:
+    """The settings for generating, with `end_tokens` beside their own."""
+    further = sorted(set(end_tokens) - set(record.end_tokens))
+    if not further:
+        return record.generation
+    # With that mark, transformers may make the settings again from the model's config.
+    settings = {key: value for key, value in record.generation.items() if key != "_from_model_config"}
+    return settings | {"eos_token_id": record.end_tokens + further}

@@ -1,0 +1,166 @@
+"""Fitting a transformers model and a tokenizer to each other: which tokens are new, and which rows LoRA must train."""
+
+import logging
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from accel_trainer import UsageError
+from accel_trainer.tasks.lm.config import LanguageModelConfig
+from accel_trainer.tasks.lm.hub import loading
+from accel_trainer.tasks.lm.models import new_tokens
+from accel_trainer.tasks.lm.models.adapter import ModelInputs
+from accel_trainer.tasks.lm.models.lora import is_named
+from accel_trainer.tasks.lm.models.pretrained_config import TransformersConfig
+from accel_trainer.tasks.lm.models.record import Record
+from accel_trainer.tasks.lm.tokenizers.subwords import SubwordTokenizer, load_tokenizer
+
+log = logging.getLogger(__name__)
+
+FEW_TOKENS = 16  # So many ordinary tokens of its own tokenizer may lie past a model's rows.
+TOKENS_SHOWN = 8
+
+
+class Vocabulary:
+    def __init__(
+        self,
+        config: LanguageModelConfig,
+        inputs: ModelInputs,
+        model_config: TransformersConfig,
+        stored: Record,
+        revision: str | None,
+    ) -> None:
+        self._config = config
+        self._inputs = inputs
+        self._tokenizer = inputs.tokenizer
+        self._model_config = model_config
+        self._stored = stored
+        self._revision = revision
+        self._folder = inputs.run_mode.stored
+        self._is_a_new_stage = self._folder is None or (inputs.run_mode.training and not inputs.resuming)
+        self._has_other_tokenizer = config.data.tokenizer not in ("auto", config.model.name)
+        self._rows_before = stored.token_limit or model_config.vocab_size  # Before this command adds any.
+
+    def match(self, pretrained: bool) -> None:
+        """Fresh weights are made to suit the tokenizer. Pretrained ones need a tokenizer that suits them."""
+        too_large = self._tokenizer.size > self._model_config.vocab_size
+        if self._folder is not None:
+            if too_large and self._tokenizer.kind != "subword":  # A new stage has added characters.
+                self._model_config.adopt_vocabulary(self._tokenizer)
+        elif pretrained:
+            self._refuse_a_foreign_tokenizer()
+        elif too_large or self._has_other_tokenizer:
+            self._model_config.adopt_vocabulary(self._tokenizer)
+
+    def add_new_tokens(self, model: Any) -> int | None:
+        """Give the model the rows that this stage and earlier ones added, and return the first of them."""
+        first = self._stored.first_new_token
+        if first is None and self._added_now:
+            first = self._added_now.start
+        if first is not None:
+            new_tokens.add_rows(model, range(first, self._tokenizer.size))
+        return first
+
+    def extend_weights(self, model: Any, weights: dict[str, Tensor]) -> None:
+        if self._added_now:
+            new_tokens.extend_stored_weights(weights, model, self._rows_before, self._added_now)
+
+    def learnt_tokens(self, model: Any, first_new_token: int | None) -> list[int]:
+        """Those whose rows train under LoRA. They are decided when a stage begins, and then kept."""
+        learnt = set(self._stored.learnt_tokens)
+        if not self._is_a_new_stage:
+            return sorted(learnt)
+        learnt.update(self._named_tokens)
+        if first_new_token is not None:
+            learnt.update(range(first_new_token, self._tokenizer.size))
+        if self._inputs.run_mode.training and not self._head_learns(model):
+            untrained = new_tokens.untrained_among(model, set(self._inputs.trained_markers) - learnt)
+            if untrained:
+                log.info(
+                    "%s never learnt %s, and LoRA cannot teach a token whose row is frozen. So such rows train too.",
+                    self._config.model.name,
+                    self._shown(untrained),
+                )
+            learnt.update(untrained)
+        return sorted(learnt)
+
+    @cached_property
+    def _named_tokens(self) -> list[int]:
+        """The ids of --data.new-tokens. The tokenizer may have had some of them already."""
+        if not isinstance(self._tokenizer, SubwordTokenizer):
+            return []
+        return self._tokenizer.inner.convert_tokens_to_ids(list(self._config.data.new_tokens))
+
+    @cached_property
+    def _added_now(self) -> range:
+        """The tokens that this command adds to trained weights, and any before them for which there was no row."""
+        if not self._is_a_new_stage or not self._named_tokens:
+            return range(0)
+        if self._folder is not None:
+            known = load_tokenizer(self._folder, self._config.trust_code).size
+        elif self._config.model.has_weights:
+            known = max(self._own_vocabulary.values(), default=-1) + 1
+        else:
+            return range(0)  # All rows are fresh.
+        unknown = [token for token in self._named_tokens if token >= min(known, self._rows_before)]
+        if not unknown:
+            return range(0)
+        return range(min(*unknown, self._rows_before), self._tokenizer.size)
+
+    @cached_property
+    def _own_vocabulary(self) -> dict[str, int]:
+        """That of the tokenizer which comes with the model. It is empty if none does."""
+        name = self._config.model.name
+        try:
+            with loading("--model.name", name) as transformers:
+                own = transformers.AutoTokenizer.from_pretrained(
+                    name, revision=self._revision, trust_remote_code=self._config.trust_code
+                )
+        except UsageError:
+            return {}
+        has_only_markers = len(own) <= len(own.all_special_ids) + 1  # What transformers makes of a folder without one.
+        return {} if has_only_markers else own.get_vocab()
+
+    def _refuse_a_foreign_tokenizer(self) -> None:
+        """Ids past the model's rows are no proof of one: makers add markers, as for images, that the model lacks."""
+        tokenizer = self._tokenizer
+        name = self._config.model.name
+        rows = self._model_config.vocab_size
+        if isinstance(tokenizer, SubwordTokenizer):
+            past_the_rows = set(range(rows, tokenizer.size)) - set(tokenizer.inner.get_added_vocab().values())
+            allowed = 0 if self._has_other_tokenizer else FEW_TOKENS
+            if len(past_the_rows) <= allowed:
+                self._warn_of_other_ids(tokenizer)
+                return
+        raise UsageError(
+            f"{name} was trained with {rows:,} tokens, and this tokenizer has {tokenizer.size:,} {tokenizer.kind}s. "
+            "Use the model's own, or add --model.no-pretrained."
+        )
+
+    def _warn_of_other_ids(self, tokenizer: SubwordTokenizer) -> None:
+        if not self._has_other_tokenizer:
+            return
+        vocabulary = tokenizer.inner.get_vocab()
+        own = self._own_vocabulary
+        moved = sum(vocabulary.get(token) != index for token, index in own.items())
+        if moved > FEW_TOKENS:
+            log.warning(
+                f"--data.tokenizer {self._config.data.tokenizer} lacks {moved:,} of the {len(own):,} tokens that "
+                f"{self._config.model.name} was trained with, or numbers them otherwise. Its weights will misread them."
+            )
+
+    def _head_learns(self, model: Any) -> bool:
+        """Whether it has an adapter or trains in full, either of which lets each token have its own logit."""
+        head = model.get_output_embeddings()
+        asked = self._config.model
+        for name, module in model.named_modules():
+            if module is head and is_named(name, asked.lora_targets):
+                return True
+            if is_named(name, asked.trained_modules) and any(weight is head.weight for weight in module.parameters()):
+                return True
+        return False
+
+    def _shown(self, tokens: list[int]) -> str:
+        shown = " ".join(self._tokenizer.decode([token]) for token in tokens[:TOKENS_SHOWN])
+        return shown if len(tokens) <= TOKENS_SHOWN else f"{shown} and {len(tokens) - TOKENS_SHOWN} more"
