@@ -35,7 +35,7 @@ class ModelInputs(Protocol):
     def data_kind(self) -> Kind: ...
 
     @property
-    def run_mode(self) -> RunMode: ...
+    def mode(self) -> RunMode: ...
 
     @property
     def resuming(self) -> bool:
@@ -72,10 +72,6 @@ class ModelAdapter(ABC):
 
     def tokenizer_name(self) -> str | None:
         """The hub name or folder of the tokenizer that comes with the model, if one does."""
-        return None
-
-    def revision(self) -> str | None:
-        """The hub revision of the model, and so of the tokenizer that comes with it."""
         return None
 
     def max_positions(self) -> int | None:

@@ -45,7 +45,7 @@ class OwnModelAdapter(ModelAdapter):
 
     def build(self) -> nn.Module:
         remedy = "Give its attention a causal mask, pad convolutions on the left only, and check --model.labels."
-        causality.require_causal(self._probe_causality(), self.config.model.name, remedy, self.inputs.run_mode)
+        causality.require_causal(self._probe_causality(), self.config.model.name, remedy, self.inputs.mode)
         model = self._new_model()
         self._call = _call_for(model)
         return model

@@ -67,9 +67,6 @@ class TransformersAdapter(ModelAdapter):
     def tokenizer_name(self) -> str | None:
         return self.name
 
-    def revision(self) -> str | None:
-        return None if Path(self.name).exists() else self._commit or self.config.model.revision
-
     def max_positions(self) -> int | None:
         return self._model_config.max_positions
 
@@ -95,7 +92,7 @@ class TransformersAdapter(ModelAdapter):
 
         with causality.without_zero_weights(model):
             verdict = probes.causality(model)
-            causality.require_causal(verdict, self.name, CAUSAL_REMEDY, self.inputs.run_mode)
+            causality.require_causal(verdict, self.name, CAUSAL_REMEDY, self.inputs.mode)
             keeps_examples_apart = probes.keeps_examples_apart(model)
         softcap = probes.find_softcap(model)
         if softcap is None:
@@ -203,13 +200,17 @@ class TransformersAdapter(ModelAdapter):
             raise UsageError(f"--model.revision is for a model on the hub, and {self.name} is a folder. Leave it out.")
         return resolve_commit("--model.name", self.name, revision)
 
+    @property
+    def _revision(self) -> str | None:
+        return None if Path(self.name).exists() else self._commit or self.config.model.revision
+
     @cached_property
     def _model_config(self) -> TransformersConfig:
-        return TransformersConfig(self.config, self._stored.config, self.revision())
+        return TransformersConfig(self.config, self._stored.config, self._revision)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.config, self.inputs, self._model_config, self._stored, self.revision())
+        return Vocabulary(self.config, self.inputs, self._model_config, self._stored, self._revision)
 
     @property
     def _was_pretrained(self) -> bool:
@@ -230,7 +231,7 @@ class TransformersAdapter(ModelAdapter):
         with loading("--model.name", self.name) as transformers:
             loader = transformers.AutoModelForCausalLM
             if pretrained:
-                return loader.from_pretrained(self.name, config=model_config, revision=self.revision(), **options)
+                return loader.from_pretrained(self.name, config=model_config, revision=self._revision, **options)
             if config.model.pretrained and self.stored is None:
                 log.warning("%s holds no weights, so the model starts from its config.", self.name)
             return loader.from_config(model_config, **options)

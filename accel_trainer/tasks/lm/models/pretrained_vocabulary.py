@@ -37,8 +37,8 @@ class Vocabulary:
         self._model_config = model_config
         self._stored = stored
         self._revision = revision
-        self._folder = inputs.run_mode.stored
-        self._is_a_new_stage = self._folder is None or (inputs.run_mode.training and not inputs.resuming)
+        self._folder = inputs.mode.stored
+        self._is_a_new_stage = self._folder is None or (inputs.mode.training and not inputs.resuming)
         self._has_other_tokenizer = config.data.tokenizer not in ("auto", config.model.name)
         self._rows_before = stored.token_limit or model_config.vocab_size  # Before this command adds any.
 
@@ -71,10 +71,10 @@ class Vocabulary:
         learnt = set(self._stored.learnt_tokens)
         if not self._is_a_new_stage:
             return sorted(learnt)
-        learnt.update(self._named_tokens)
+        learnt.update(self._tokenizer.new_ids)  # The tokenizer may have had some of them already.
         if first_new_token is not None:
             learnt.update(range(first_new_token, self._tokenizer.size))
-        if self._inputs.run_mode.training and not self._head_learns(model):
+        if self._inputs.mode.training and not self._head_learns(model):
             untrained = new_tokens.untrained_among(model, set(self._inputs.trained_markers) - learnt)
             if untrained:
                 log.info(
@@ -86,16 +86,9 @@ class Vocabulary:
         return sorted(learnt)
 
     @cached_property
-    def _named_tokens(self) -> list[int]:
-        """The ids of --data.new-tokens. The tokenizer may have had some of them already."""
-        if not isinstance(self._tokenizer, SubwordTokenizer):
-            return []
-        return self._tokenizer.inner.convert_tokens_to_ids(list(self._config.data.new_tokens))
-
-    @cached_property
     def _added_now(self) -> range:
         """The tokens that this command adds to trained weights, and any before them for which there was no row."""
-        if not self._is_a_new_stage or not self._named_tokens:
+        if not self._is_a_new_stage or not self._tokenizer.new_ids:
             return range(0)
         if self._folder is not None:
             known = load_tokenizer(self._folder, self._config.trust_code).size
@@ -103,7 +96,7 @@ class Vocabulary:
             known = max(self._own_vocabulary.values(), default=-1) + 1
         else:
             return range(0)  # All rows are fresh.
-        unknown = [token for token in self._named_tokens if token >= min(known, self._rows_before)]
+        unknown = [token for token in self._tokenizer.new_ids if token >= min(known, self._rows_before)]
         if not unknown:
             return range(0)
         return range(min(*unknown, self._rows_before), self._tokenizer.size)
