@@ -165,7 +165,7 @@ class StartingPass(ABC):
 
     @abstractmethod
     def compute(self, model: nn.Module, batch: Batch) -> ExampleValues:
-        """Under --debug the batches are those of the task's own `dataset`, and all other examples get NaN."""
+        """Under --debug it is given the run's own training batches, and examples that go unused get NaN."""
 
     @abstractmethod
     def keep(self, split: Split, values: Tensor) -> None:

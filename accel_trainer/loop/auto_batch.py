@@ -103,7 +103,8 @@ def _dry_run(step: Step, data: Dataset, plan: Plan, size: int) -> None:
     """Two passes, because the second also holds the gradients of the first. Nothing is learnt."""
     task_state = copy.deepcopy(step.task.state_dict())
     places = np.arange(size)
-    draw = Draw(places % len(data), np.zeros_like(places), example_seeds(0, "train", places), plan.progress(0))
+    seeds = example_seeds(0, "train", places)
+    draw = Draw(places % len(data), np.zeros_like(places), seeds, plan.progress(0), positions=places)
     micro_batches = load(step.task, data, [draw, draw], step.runtime)
     step.discard(step.forward_backward(micro_batches, accumulation=2))
     step.task.load_state_dict(task_state)

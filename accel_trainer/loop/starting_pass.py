@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_trainer.config.durations import format_seconds
-from accel_trainer.data.loader import MicroBatch, get_dataset, load, training_draws
+from accel_trainer.data.loader import MicroBatch, load, training_draws
 from accel_trainer.data.order import example_seeds
 from accel_trainer.errors import out_of_memory
 from accel_trainer.io.cache import built_once
@@ -103,15 +103,14 @@ class PassRunner:
             self.starting_pass.keep(split, values)
         return True
 
-    def run_for_debugging(self, plan: Plan) -> None:
+    def run_for_debugging(self, training_data: Dataset, plan: Plan) -> None:
         """Only for the few examples that --debug goes on to use."""
         for split, dataset in self.starting_pass.missing().items():
-            own = get_dataset(self.evaluation.task, split)
+            drawn_from = training_data if split == "train" else dataset
+            with self._batches(drawn_from, self._debugging_draws(split, len(dataset), plan)) as batches:
+                found = [self._compute(micro_batch) for micro_batch in batches]
             values = self._unknown_values(dataset)
-            if own is not None:
-                with self._batches(own, self._debugging_draws(split, len(own), plan)) as batches:
-                    found = [self._compute(micro_batch) for micro_batch in batches]
-                self._share(found, values)
+            self._share(found, values)
             self.starting_pass.keep(split, values)
 
     def _debugging_draws(self, split: Split, size: int, plan: Plan) -> Iterator[Draw]:

@@ -274,7 +274,7 @@ class Trainer:
             return Next.GO_ON
         began = time.perf_counter()
         if self.config.debug:
-            runner.run_for_debugging(self.plan)
+            runner.run_for_debugging(self.setup.train_data, self.plan)
         elif not runner.run(interrupted):
             return Next.STOP
         self.summary.add({"starting_pass_seconds": time.perf_counter() - began})

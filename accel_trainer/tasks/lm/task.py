@@ -22,6 +22,7 @@ from accel_trainer import (
     ParameterGroup,
     Progress,
     Split,
+    StartingPass,
     Task,
     UsageError,
     bracketed,
@@ -39,8 +40,10 @@ from accel_trainer.tasks.lm.models.adapter import ModelAdapter
 from accel_trainer.tasks.lm.models.builtin import DecoderAdapter
 from accel_trainer.tasks.lm.models.own_model import OwnModelAdapter
 from accel_trainer.tasks.lm.models.pretrained import TransformersAdapter
+from accel_trainer.tasks.lm.objectives.dpo import DpoObjective, check_settings
 from accel_trainer.tasks.lm.objectives.next_token import NextTokenObjective
 from accel_trainer.tasks.lm.objectives.objective import Objective
+from accel_trainer.tasks.lm.objectives.reference import Reference
 from accel_trainer.tasks.lm.predict import print_continuation
 from accel_trainer.tasks.lm.prompts import Prompter
 from accel_trainer.tasks.lm.samples import Sampler
@@ -60,8 +63,6 @@ ADAPTERS: dict[ModelKind, type[ModelAdapter]] = {
 
 class LanguageModelTask(Task[LanguageModelConfig]):
     name = "lm"
-    unit = "tokens"
-    unit_label = "trained tokens"
     weight_decay = 0.06
     scores_other_data = True
     highlights = Highlights(texts={"mix": "The corpora, at the best weights", "sample": "Sample from the best weights"})
@@ -74,8 +75,24 @@ class LanguageModelTask(Task[LanguageModelConfig]):
         return Inputs(self.config, self.run_mode, adapter)
 
     @cached_property
-    def objective(self) -> Objective:
+    def objective(self) -> Objective[Any]:
+        if self.run_mode.training:
+            check_settings(self.config, uses_dpo=self.data_kind == "preferences")
+        if any(dataset.in_pairs for dataset in self._splits.in_order.values()):
+            return DpoObjective(self.adapter, Reference(self.adapter, self._splits, self.run_mode, self.load_weights))
         return NextTokenObjective(self.adapter, self.tokenizer)
+
+    @cached_property
+    def starting_pass(self) -> StartingPass | None:  # type: ignore[override]
+        return self.objective.starting_pass
+
+    @cached_property
+    def unit(self) -> str:  # type: ignore[override]
+        return self.objective.unit
+
+    @cached_property
+    def unit_label(self) -> str:  # type: ignore[override]
+        return self.objective.unit_label
 
     @property
     def adapter(self) -> ModelAdapter:
@@ -114,7 +131,10 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     # What every task has
 
     def build_model(self) -> nn.Module:
-        return self.adapter.build()
+        model = self.adapter.build()
+        if self.run_mode.training:
+            self.objective.prepare_to_train(model)
+        return model
 
     def dataset(self, split: Split) -> Dataset | None:
         return self._splits.datasets.get(split)
@@ -152,7 +172,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
 
     def default_lr(self) -> float:
         lr = self.adapter.default_lr()
-        return super().default_lr() if lr is None else lr
+        return self.objective.lr_scale * (super().default_lr() if lr is None else lr)
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
         return self.adapter.parameter_groups(model, super().parameter_groups(model))
@@ -175,7 +195,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
 
     def assets(self) -> dict[str, bytes]:
         format_file = self.inputs.stored_format().as_json()
-        return {**self.tokenizer.files(), **self.adapter.assets(), FORMAT_FILE: format_file}
+        return {**self.tokenizer.files(), **self.adapter.assets(), **self.objective.assets(), FORMAT_FILE: format_file}
 
     def load_assets(self, folder: Path, training: bool) -> None:
         """Refuses at once a tokenizer or a model that the stored weights were not trained with."""

@@ -13,7 +13,7 @@ from accel_trainer.tasks.lm.objectives.objective import Objective
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
 
-class NextTokenObjective(Objective):
+class NextTokenObjective(Objective[TextBatch]):
     def __init__(self, adapter: ModelAdapter, tokenizer: Tokenizer) -> None:
         self.adapter = adapter
         self.tokenizer = tokenizer

@@ -1,0 +1,120 @@
+"""Direct preference optimisation (Rafailov et al., 2023), with the sigmoid loss.
+
+reward = beta * (log p(answer | prompt) - log p_reference(answer | prompt))
+margin = the chosen answer's reward - the rejected answer's
+loss   = -log sigmoid(margin)
+"""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from accel_trainer import Evaluator, Loss, Split, UsageError
+from accel_trainer.tasks.lm.config import LanguageModelConfig
+from accel_trainer.tasks.lm.data.datasets import PairBatch
+from accel_trainer.tasks.lm.models.adapter import ModelAdapter
+from accel_trainer.tasks.lm.objectives.objective import Objective
+from accel_trainer.tasks.lm.objectives.reference import Reference, answer_log_probs
+
+log = logging.getLogger(__name__)
+
+VALIDATION_METRICS = ("loss", "reward_accuracy", "reward_margin", "longer_accuracy")
+#: How the names end under which transformers' modules keep a probability of dropping, or a noise level.
+NOISE_ATTRIBUTES = ("dropout", "dropout_p", "dropout_prob", "dropout_rate", "pdrop", "layerdrop", "jitter_noise")
+
+
+class DpoObjective(Objective[PairBatch]):
+    unit = "pairs"
+    unit_label = "pairs"
+    lr_scale = 0.2
+
+    def __init__(self, adapter: ModelAdapter, reference: Reference) -> None:
+        self.adapter = adapter
+        self.reference = reference
+        self.starting_pass = reference
+        self.config = adapter.config
+
+    def loss(self, model: nn.Module, batch: PairBatch, split: Split = "train") -> Loss:
+        log_ratios = answer_log_probs(self.adapter, model, batch) - self.reference.of(split, batch["pairs"])
+        chosen_rewards, rejected_rewards = (self.config.dpo.beta * log_ratios).unbind(1)
+        margins = chosen_rewards - rejected_rewards
+        parts = {"reward_accuracy": (margins > 0).sum(), "reward_margin": margins.detach().sum()}
+        return Loss(-F.logsigmoid(margins).sum(), len(margins), parts, self.adapter.flops(batch))
+
+    def evaluator(self, split: Split) -> Evaluator:
+        return DpoEvaluator(self, split)
+
+    def assets(self) -> dict[str, bytes]:
+        return self.reference.files()
+
+    def prepare_to_train(self, model: nn.Module) -> None:
+        """The reference has no dropout, so any in training is noise in the rewards."""
+        settings = self.config.model
+        if settings.dropout is None:
+            _turn_off_dropout(model)
+        for flag, rate in (("--model.dropout", settings.dropout), ("--model.lora-dropout", settings.lora_dropout)):
+            if rate:
+                log.warning("%s %g adds noise to DPO's rewards in training. Give %s 0 to have none.", flag, rate, flag)
+        if self.adapter.router_weight():
+            log.warning("DPO trains a mixture of experts without its router's balancing loss.")
+
+
+class DpoEvaluator(Evaluator):
+    def __init__(self, objective: DpoObjective, split: Split) -> None:
+        self.objective = objective
+        self.split = split
+        self.pairs = 0
+        self.sums = torch.zeros(len(VALIDATION_METRICS), dtype=torch.float64)  # One tensor, to be fetched once.
+
+    def update(self, model: nn.Module, batch: PairBatch) -> None:
+        loss = self.objective.loss(model, batch, self.split)
+        sums = {"loss": loss.total, **loss.parts, "longer_accuracy": _won_by_length(batch)}
+        self.sums = self.sums.to(loss.total.device) + torch.stack([sums[name].double() for name in VALIDATION_METRICS])
+        self.pairs += len(batch["pairs"])
+
+    def state(self) -> list[float]:
+        return [self.pairs, *self.sums.tolist()]
+
+    def compute(self, states: Sequence[list[float]]) -> dict[str, float]:
+        pairs, *sums = torch.tensor(states, dtype=torch.float64).sum(0)
+        return {name: (total / pairs).item() for name, total in zip(VALIDATION_METRICS, sums, strict=True)}
+
+
+def check_settings(config: LanguageModelConfig, uses_dpo: bool) -> None:
+    """Refuse to train with settings that do not suit the objective, which the rows may have chosen."""
+    metric = config.deciding_metric
+    if not uses_dpo:
+        if metric.startswith("reward_"):
+            raise UsageError(f"--eval.metric {metric} is DPO's, which needs rows with chosen and rejected answers.")
+        return
+    if metric in ("perplexity", "bits_per_byte"):
+        raise UsageError(f"DPO gives no {metric}. Use --eval.metric loss, reward_accuracy or reward_margin.")
+    if config.model.kind == "own":
+        raise UsageError(
+            f"--model.name {config.model.name} gives only a mean loss, and DPO needs each answer's log-probability. "
+            "Use a transformers model or the built-in decoder, or train on the chosen answers with --objective sft."
+        )
+    if not config.model.has_weights and not config.init_from:
+        raise UsageError(
+            "DPO adjusts a model that is already trained, and this one would start from random weights. Name one with "
+            "--model.name or --init-from, or train on the chosen answers with --objective sft."
+        )
+
+
+def _won_by_length(batch: PairBatch) -> Tensor:
+    """How many pairs picking the answer with more tokens gets right. A tie is half of one."""
+    chosen, rejected = batch["lengths"].view(-1, 2).unbind(1)
+    return (chosen > rejected).sum() + (chosen == rejected).sum() / 2
+
+
+def _turn_off_dropout(model: nn.Module) -> None:
+    """In the modules and not in the config, which an export keeps. LoRA's dropout is only there if it was asked for."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
+            module.p = 0.0
+        for attribute, value in list(vars(module).items()):
+            if attribute.endswith(NOISE_ATTRIBUTES) and isinstance(value, float):
+                setattr(module, attribute, 0.0)
