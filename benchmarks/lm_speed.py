@@ -72,7 +72,7 @@ def job_for(flags: list[str], folder: Path) -> dict[str, Any]:
 
     def row(data: Any, index: int) -> dict[str, list[int]]:
         if val is None:
-            tokens = data.tokens[index * task.context :][: task.context + 1].tolist()
+            tokens = data.tokens[index * task.inputs.context :][: task.inputs.context + 1].tolist()
             return {"input_ids": tokens, "labels": [-100, *tokens[1:]]}
         tokens, trained = data.example(index)
         return {"input_ids": tokens.tolist(), "labels": np.where(trained, tokens, -100).tolist()}
@@ -122,7 +122,7 @@ def main() -> None:
             rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
             steps = [row for row in rows if "train/loss" in row][case.warm_up :]
             seconds = sum(case.batch_size / row["train/examples_per_second"] for row in steps)
-            val = next((row["val/loss"] for row in rows if "val/loss" in row), None)
+            val = next((row["val/loss"] for row in reversed(rows) if "val/loss" in row), None)
             results["ours"].append(
                 {"speed": tokens / seconds, "memory": memory, "loss": steps[-1]["train/loss"], "val": val}
             )

@@ -90,6 +90,8 @@ def test_the_manuals_commands_run(page):
     for name in ("my_images", "more_images", "photos"):
         coco_set(name, [("train", 3)])
     tiny_models.write_rows("train.jsonl", tiny_models.pairs(20))
+    turns = [{"role": "user", "content": "What is 3?"}, {"role": "assistant", "content": "It is 3."}]
+    tiny_models.write_rows("chats.jsonl", [{"messages": turns}] * 20)
     preferences = [{"prompt": f"{n}?", "chosen": "Yes.", "rejected": "No."} for n in range(20)]
     tiny_models.write_rows("preferences.jsonl", preferences)
     tiny_models.save("llama", "HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -30,7 +30,9 @@ def loading(flag: str, name: object) -> Iterator[Any]:
         if "trust_remote_code" in str(error):
             raise UsageError(f"{flag} {name} comes with code of its own. If you trust it, add --trust-code.") from None
         reason = " ".join(str(error).split())[:300]
-        raise UsageError(f"{flag} {name} cannot be loaded as a folder or from the hub: {reason}") from None
+        if Path(str(name)).exists():
+            raise UsageError(f"{flag} {name} cannot be loaded: {reason}") from None
+        raise UsageError(f"{flag} {name} does not exist here, and cannot be loaded from the hub: {reason}") from None
 
 
 def resolve_commit(flag: str, name: str, revision: str | None) -> str | None:

@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 from torch import nn
-from tyro.conf import Positional
+from tyro.conf import FlagCreatePairsOff, Positional
 
 from accel_trainer import UsageError, parse_arguments, printable, read_text
 from accel_trainer.tasks.lm.chat.chat import Message
@@ -35,13 +35,19 @@ class PredictArguments(Sampling):
     """A system prompt, for a model that takes chats."""
     history: str | None = None
     """A JSON file with the messages so far, likewise."""
+    reply_only: FlagCreatePairsOff[bool] = False
+    """Leave the prompt and the special tokens out of what is printed, as a chat always does."""
+
+    @property
+    def is_a_chat(self) -> bool:
+        return self.prompt is None or self.system is not None or self.history is not None
 
 
 def print_continuation(model: nn.Module, prompter: Prompter, argv: list[str]) -> None:
     arguments = parse_arguments(PredictArguments, argv, "accel-trainer predict RUN")
     _check(arguments, prompter)
     prompts = _input_lines() if arguments.prompt is None else iter([arguments.prompt])
-    if prompter.form.takes_chats:
+    if prompter.form.takes_chats and (arguments.is_a_chat or arguments.reply_only):
         answered = _chat(model, prompter, arguments, prompts)
     else:
         answered = _continue_each(model, prompter, arguments, prompts)
@@ -60,11 +66,16 @@ def _check(arguments: PredictArguments, prompter: Prompter) -> None:
             raise UsageError(f"{flag} is for a model that was trained on chats, and this one was not. Leave it out.")
 
 
-def _continue_each(model: nn.Module, prompter: Prompter, sampling: Sampling, prompts: Iterator[str]) -> int:
+def _continue_each(model: nn.Module, prompter: Prompter, arguments: PredictArguments, prompts: Iterator[str]) -> int:
     """Gives how many there were."""
     count = 0
     for prompt in prompts:
-        print(printable(prompter.continued(model, prompter.encode(prompt), sampling)), flush=True)
+        tokens = prompter.encode(prompt)
+        if arguments.reply_only:
+            text = "".join(prompter.reply(model, tokens, arguments))
+        else:
+            text = prompter.continued(model, tokens, arguments)
+        print(printable(text), flush=True)
         count += 1
     return count
 

@@ -66,7 +66,7 @@ class Prompter:
         yield text[given:]
 
     def reply_decoding(self, model: nn.Module, prompt: list[int]) -> Decoding:
-        decoding = self.adapter.decoding(model, prompt)
+        decoding = self.adapter.decoding(model, prompt or [self._opening_token()])
         decoding.context = self.reply_context()
         return decoding
 

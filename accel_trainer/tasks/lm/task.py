@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from accel_trainer import (
@@ -212,10 +211,10 @@ class LanguageModelTask(Task[LanguageModelConfig]):
             raise UsageError(f"{folder} was trained with --model.name {name_before}, not {name_now}.")
 
     def load_weights(self, model: nn.Module, weights: dict[str, Tensor]) -> None:
-        """Characters that the earlier stage never saw get fresh rows."""
+        """Tokens that the earlier stage did not have get fresh rows."""
         earlier = self.inputs.earlier_tokenizer
-        if earlier is not None and earlier.size < self.tokenizer.size:
-            _add_fresh_rows(weights, model, earlier.size, self.tokenizer.size)
+        if earlier is not None:
+            self.adapter.extend_weights(model, weights, earlier.size)
         super().load_weights(model, weights)
 
     # Showing results
@@ -254,11 +253,3 @@ class LanguageModelTask(Task[LanguageModelConfig]):
 
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
         self.adapter.export(model, folder, argv)
-
-
-def _add_fresh_rows(weights: dict[str, Tensor], model: nn.Module, old_size: int, new_size: int) -> None:
-    """Lengthen each of `weights` that has a row for every token, with the last rows of the model's own."""
-    for name, fresh in model.state_dict().items():
-        row_shape = fresh.shape[1:]
-        if name in weights and weights[name].shape == (old_size, *row_shape) and len(fresh) == new_size:
-            weights[name] = torch.cat([weights[name], fresh[old_size:]])

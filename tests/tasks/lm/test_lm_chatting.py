@@ -68,7 +68,9 @@ def read_from(path):
 
 
 def test_the_marker_that_was_trained_ends_replies_samples_and_answers(tuned):
-    assert cli("predict", tuned, "Say.", GREEDY).stdout == "What?\n"
+    assert cli("predict", tuned, "Say. --reply-only", GREEDY).stdout == "What?\n"
+    whole = cli("predict", tuned, "Say.", GREEDY).stdout
+    assert "Say." in whole and whole.endswith("What?\n")
     assert summary(tuned)["sample"] == "u:Say.<|stop|>a:What?"
     assert summary(tuned)["metrics"]["val/exact_match"] == 1
 
@@ -167,7 +169,7 @@ def test_a_reply_is_shown_as_it_is_written_in_whole_characters_without_special_t
         output["logits"] = torch.eye(tiny_models.VOCABULARY)[[next(script)]][None]
 
     chat.model.register_forward_hook(follow_script)
-    assert chat.predict("Say.", "--temperature", "0") == "a犬\n"
+    assert chat.predict("Say.", "--temperature", "0", "--reply-only") == "a犬\n"
     assert chat.shown[-4:] == ["a", "a", "a", "a犬"]  # The last character has three bytes.
 
 

@@ -321,7 +321,7 @@ def spoil_the_first_losses(count):
 
 
 def test_a_rollback_to_the_start_keeps_the_reference(run):
-    cli(DPO, "--guard.patience 2 --checkpoint.keep 9 --out", run, before=partial(spoil_the_first_losses, 2))
+    cli(DPO, "--guard.max-bad-updates 2 --checkpoint.keep 9 --out", run, before=partial(spoil_the_first_losses, 2))
     assert [event["step"] for event in events(run, "rollback")] == [0]
     assert series(run, "train/loss")[1] == pytest.approx(LN_2, abs=1e-5)
     first, last = (load_file(checkpoint(run, step) / "reference.safetensors") for step in (0, 4))

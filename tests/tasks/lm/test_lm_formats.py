@@ -230,8 +230,11 @@ def test_calls_that_the_template_cannot_write_are_refused_and_the_flag_gives_ano
 
 @pytest.mark.parametrize(
     ("flags", "text"),
-    [("", f"<user>\nQ{END}\n<assistant>\nA{END}\n"), ("--data.chat-template none", f"Q\nA{END}")]
-    + [("--data.separator =>", f"Q=>A{END}")],
+    [
+        ("", f"<user>\nQ{END}\n<assistant>\nA{END}\n"),
+        ("--data.chat-template none", f"Q\nA{END}"),
+        ("--data.separator =>", f"Q=>A{END}"),
+    ],
 )
 def test_pairs_go_through_the_template_unless_told_otherwise(flags, text):
     assert seen([{"prompt": "Q", "response": "A"}], flags)["examples"][0]["text"] == text

@@ -24,6 +24,7 @@ PADDED = ("mamba", "bloom")
 def task_and_batch(kind, flags=""):
     tiny_models.write_rows("rows.jsonl", ROWS)
     fields = "--data.path rows.jsonl --data.prompt-field question --data.response-field answer --data.val-fraction 0"
+    fields += " --data.chat-template none"  # As plain_loss joins them.
     task = LanguageModelTask(
         parse(LanguageModelConfig, f"--model.name {tiny_models.save(kind)} {fields} {flags}".split())
     )
@@ -72,7 +73,7 @@ def test_a_routers_loss_is_trained_on_with_its_weight():
     assert task.training_metrics(means) == pytest.approx({"loss": expected, "router_loss": output.aux_loss.item()})
 
 
-def test_an_adapted_head_falls_back_to_plain_logits():
+def test_an_adapted_head_has_the_plain_models_loss():
     task, model, batch = task_and_batch("qwen2", "--model.lora-rank 2 --model.lora-targets lm_head")
     loss = task.loss(model, batch, None)
     assert (loss.total / loss.count).item() == pytest.approx(tiny_models.plain_loss("qwen2", ROWS)[1].item(), abs=1e-5)

@@ -9,6 +9,7 @@ from typing import Any
 from accel_trainer import UsageError, printable, read_json
 from accel_trainer.tasks.lm.export.check import Difference
 from accel_trainer.tasks.lm.export.form import Form
+from accel_trainer.tasks.lm.objectives.reference import REFERENCE_FILE
 
 DATA_SETTINGS = (
     *("data.path", "data.mix", "data.subset", "data.split", "data.revision", "data.val_path", "data.val_split"),
@@ -39,7 +40,8 @@ def model_card(stored: Path, form: Form, dtype: str, difference: Difference, con
         settings += LORA_SETTINGS
     if config["model"]["name"] == "decoder":
         settings += DECODER_SETTINGS
-    if "val/reward_accuracy" in record["metrics"] or config.get("objective") == "dpo":
+    config["objective"] = "dpo" if (stored / REFERENCE_FILE).exists() else "sft"
+    if config["objective"] == "dpo":
         settings.append("dpo.beta")
 
     sections = [

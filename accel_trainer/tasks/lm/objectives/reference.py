@@ -15,6 +15,7 @@ from accel_trainer.tasks.lm.data.splits import Splits
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter
 
 REFERENCE_FILE = "reference.safetensors"
+NEEDED = "This data needs the run's reference, the model that it began as"
 
 
 def answer_log_probs(adapter: ModelAdapter, model: nn.Module, batch: PairBatch) -> Tensor:
@@ -98,8 +99,7 @@ class Reference(StartingPass):
         if self._was_stored and digest != self._weights_digest and not began_with_new_adapters:
             flag = "--init-from" if self.config.init_from else "--model.name"
             raise UsageError(
-                f"This data needs the run's reference, the model that it began as, but "
-                f"{self.config.init_from or self.config.model.name} no longer has those weights. "
+                f"{NEEDED}, but {self.config.init_from or self.config.model.name} no longer has those weights. "
                 f"Restore them, or name a copy with {flag}."
             )
         self._weights_digest = digest
@@ -115,4 +115,8 @@ class Reference(StartingPass):
         elif self._was_stored and not self.config.model.lora_rank:
             # A run that stores all its weights is built without the pretrained ones.
             as_at_the_start = type(self.adapter)(self.config, None, self.adapter.inputs)
-            self.load_weights(model, as_at_the_start.build().state_dict())
+            try:
+                weights = as_at_the_start.build().state_dict()
+            except UsageError as error:
+                raise UsageError(f"{NEEDED}, but {error}") from None
+            self.load_weights(model, weights)
