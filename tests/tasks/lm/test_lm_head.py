@@ -13,7 +13,7 @@ from accel_trainer import Draw, Progress, parse
 from accel_trainer.tasks.lm.config import DecoderConfig, LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import IGNORED, Example, Packer
 from accel_trainer.tasks.lm.generate import Sampling, generate
-from accel_trainer.tasks.lm.models import head, head_tiles
+from accel_trainer.tasks.lm.models import head, head_tiles, products
 from accel_trainer.tasks.lm.models.decoder import Decoder
 from accel_trainer.tasks.lm.task import LanguageModelTask
 
@@ -127,13 +127,15 @@ class Watch(TorchDispatchMode):
         result = function(*arguments, **options or {})
         if function.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
             self.multiplications += result.numel() * arguments[-1].shape[0]
+        if function.overloadpacket.__name__ == "_linear_pointwise":
+            self.multiplications += result.numel() * arguments[0].shape[1]
         if isinstance(result, torch.Tensor):
             self.largest = max(self.largest, result.numel())
         return result
 
 
-@pytest.mark.parametrize(("mode", "products"), [("no gradient", 1), ("frozen", 2), ("trained", 4)])
-def test_log_probs_take_no_more_products_than_needed_and_keep_no_logits(monkeypatch, mode, products):
+@pytest.mark.parametrize(("mode", "count"), [("no gradient", 1), ("frozen", 2), ("trained", 4)])
+def test_log_probs_take_no_more_products_than_needed_and_keep_no_logits(monkeypatch, mode, count):
     monkeypatch.setattr(head_tiles, "CPU_LOGITS", 1)
     positions, width, vocabulary = 600, 8, 4000
     layer = torch.nn.Linear(width, vocabulary).requires_grad_(mode != "frozen")
@@ -149,7 +151,7 @@ def test_log_probs_take_no_more_products_than_needed_and_keep_no_logits(monkeypa
             log_probs = head.target_log_probs(hidden, layer, targets, None)
         if log_probs.requires_grad:
             log_probs.sum().backward()
-    assert watch.multiplications == products * positions * width * vocabulary
+    assert watch.multiplications == count * positions * width * vocabulary
     assert watch.largest == head_tiles.FEWEST_ROWS * head_tiles.CPU_TILE
     assert sum(saved) < positions * vocabulary / 50
 
@@ -206,3 +208,14 @@ def test_documents_in_a_window_are_kept_apart_whether_packed_or_padded(decoder, 
     tokens, trained = random.randint(11, size=(3, 17)), random.rand(3, 17) >= boundaries
     packed, padded = (summed(decoder, packer(packs).windows(tokens, trained)) for packs in (True, False))
     assert packed == pytest.approx(padded, rel=1e-5) and packed[0] == trained[:, 1:].sum()
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch was built without oneDNN")
+@pytest.mark.parametrize("onednn", [False, True])
+def test_both_libraries_give_the_products_on_any_processor(monkeypatch, onednn):
+    monkeypatch.setattr(products, "_prefers_onednn", lambda: onednn)
+    torch.manual_seed(0)
+    x, weight, bias, total = torch.randn(5, 7), torch.randn(9, 7), torch.randn(9), torch.ones(5, 3)
+    torch.testing.assert_close(products.linear(x, weight[2:5], bias[2:5]), x @ weight[2:5].T + bias[2:5])
+    products.add_product(total, x, weight[2:5].T, factor=2)
+    torch.testing.assert_close(total, 1 + 2 * x @ weight[2:5].T)

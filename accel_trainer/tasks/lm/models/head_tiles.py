@@ -27,10 +27,10 @@ from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from accel_trainer.tasks.lm.data.packing import IGNORED
+from accel_trainer.tasks.lm.models.products import add_product, linear
 
 CPU_LOGITS = 2**24  # Held at a time.
 GPU_LOGITS = 2**27
@@ -190,7 +190,7 @@ def _locate(target_ids: Tensor, layer: Layer) -> _Targets:
 def _tile_logits(x: Tensor, layer: Layer, columns: slice) -> Tensor:
     """z, (rows, columns), in fp32."""
     bias = None if layer.bias is None else layer.bias[columns]
-    return layer.softcap(F.linear(x, layer.weight[columns], bias).float())
+    return layer.softcap(linear(x, layer.weight[columns], bias).float())
 
 
 def _summarise(logits: Tensor, target_column: Tensor, softcap: LogitSoftcap, keep: bool) -> _Tile:
@@ -233,19 +233,11 @@ def _add_gradients(
             gradients.bias[columns] += g.sum(0)
         g = g.to(x.dtype)
         if gradients.hidden is not None:
-            _add_product(gradients.hidden, g, layer.weight[columns], factor=1)
+            add_product(gradients.hidden, g, layer.weight[columns], factor=1)
         if gradients.weight is not None:
-            _add_product(gradients.weight[columns], g.T, shrunk_x, factor=headroom)
+            add_product(gradients.weight[columns], g.T, shrunk_x, factor=headroom)
 
 
 def _softmax_minus_one_hot(exponentials: Tensor, factor: Tensor, column: Tensor, minus_one_hot: Tensor) -> Tensor:
     """In place: each row of `exponentials` times its `factor`, (rows,), plus `minus_one_hot`, (rows,), at `column`."""
     return exponentials.mul_(factor[:, None]).scatter_add_(1, column, minus_one_hot[:, None])
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor, factor: float) -> None:
-    """total += factor * left @ right"""
-    if left.dtype == total.dtype:
-        total.addmm_(left, right, alpha=factor)
-    else:  # addmm_ does not mix types.
-        total.add_(left @ right, alpha=factor)
