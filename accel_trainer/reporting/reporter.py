@@ -113,7 +113,8 @@ class Reporter:
 
         seconds_left = (self.plan.total_steps - step) * recent.training / recent.updates
         rate = values[f"{self.unit or 'examples'}_per_second"]
-        speed = f"{rate:,.0f} {self.unit_label or 'examples'}/s"
+        decimals = 0 if rate >= 10 else 2
+        speed = f"{rate:,.{decimals}f} {self.unit_label or 'examples'}/s"
         self._progress.show(step, messages.status_line(values, speed, memory, seconds_left))
 
     def _speeds(self, recent: Times) -> dict[str, float]:

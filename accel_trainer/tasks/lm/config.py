@@ -24,7 +24,8 @@ from accel_trainer import (
 ModelKind = Literal["decoder", "own", "transformers"]
 
 LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte")
-HIGHER_IS_BETTER = ("reward_accuracy", "reward_margin", "choice_accuracy", "choice_accuracy_norm", "exact_match")
+OF_VALIDATION_ALONE = ("choice_accuracy", "choice_accuracy_norm", "exact_match")
+HIGHER_IS_BETTER = ("reward_accuracy", "reward_margin", *OF_VALIDATION_ALONE)
 DEFAULT_SEPARATOR = "\n"
 BPE_BASE_TOKENS = 257  # The bytes and the end marker.
 
@@ -283,6 +284,8 @@ class LanguageModelConfig(Config):
             raise UsageError(f"--eval.metric {metric} needs --score.choices FILE.")
         if metric == "exact_match" and not self.score.answers:
             raise UsageError(f"--eval.metric {metric} needs --score.answers N.")
+        if self.eval.track_test and metric in OF_VALIDATION_ALONE:
+            raise UsageError(f"--eval.track-test cannot go by {metric}, which the test split is not scored for.")
         if self.score.pattern is not None:
             try:
                 re.compile(self.score.pattern)

@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from functools import cached_property, partial
@@ -140,10 +141,9 @@ class Inputs:
         settled = self._settled
         if settled is not None and self.mode.other_data is None:
             return settled.style
-        has_chats = any(
-            corpus.layouts[split].has_chats(source)
-            for corpus in self.corpora
-            for split, source in corpus.sources.items()
+        # Finding out means reading the rows, so it is done only where it decides something.
+        has_chats = not self._pairs_are_chats(has_chats=False) and any(
+            corpus.has_chats(split, self.config.data.stream) for corpus in self.corpora for split in corpus.sources
         )
         pairs_as_chats = self._pairs_are_chats(has_chats)
         takes_chats = self.data_kind in WHOLE_ROWS and (has_chats or pairs_as_chats)
@@ -211,7 +211,19 @@ class Inputs:
     def splits(self) -> Splits:
         splits = self._splits_of(self._reading)
         self.description.log()
+        self._warn_of_another_separator()
+        if self._was_read_by_version_1 and not self.mode.training:
+            self._warn_if_read_otherwise(splits)
         return splits
+
+    def _warn_of_another_separator(self) -> None:
+        is_a_new_stage = self.mode.stored is not None and self._settled is None
+        if not is_a_new_stage or self.data_kind not in WHOLE_ROWS:
+            return
+        assert self.mode.stored is not None
+        before = read_json(self.mode.stored / "config.json")["data"]["separator"]
+        if before not in (self.config.data.separator, DEFAULT_SEPARATOR):
+            log.warning("The earlier stage had --data.separator %r. Give it again to keep that form.", before)
 
     @cached_property
     def description(self) -> Description:
@@ -260,6 +272,11 @@ class Inputs:
     @cached_property
     def _reading_of_version_1(self) -> _Reading:
         return self._read(1, replace(self._opener, layout=Version1Layout).corpora(), Version1Encoder)
+
+    def _warn_if_read_otherwise(self, splits: Splits) -> None:
+        with suppress(UsageError):
+            if self._splits_of(self._reading_of_version_1).digests != splits.digests:
+                log.warning("Version 0.1 misread this run's data, so these scores do not compare with its own.")
 
     def correction(self, stored_digests: dict[str, Any]) -> Correction | None:
         """If the data is what it was, and only gives other tokens now."""

@@ -159,6 +159,9 @@ class LanguageModelTask(Task[LanguageModelConfig]):
         score = self.config.score
         extras = []
         if score.choices is not None:
+            metric = self.config.deciding_metric
+            if self.run_mode.training and self.dataset("val") is None and not metric.startswith("choice_"):
+                raise UsageError(f"There is no validation data to give a {metric}. Add --eval.metric choice_accuracy.")
             extras.append(choice_validation(score.choices, self.adapter, self.tokenizer))
         if score.answers:
             extras.append(answer_validation(score, self._prompter, self._splits.val_examples))

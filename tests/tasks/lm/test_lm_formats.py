@@ -386,3 +386,64 @@ def test_real_tool_chats_train_on_every_call_and_on_no_result():
                 f"[{call['name']} {json.dumps(call['arguments'], ensure_ascii=False)}]" if call else turn["value"]
             )
             assert span == expected
+
+
+def test_a_response_that_is_messages_written_as_json_is_text():
+    for written in (json.dumps(chat("hi", "yo")), '{"from": "Ann", "value": 3}'):
+        facts = seen([{"prompt": "Write JSON.", "response": written}])
+        assert trained(facts) == [[written]] and "read as text" in facts["warnings"][0]
+    both = [json.dumps(chat(greeting, "yo")) for greeting in ("hi", "ho")]
+    facts = seen([{"prompt": "Write JSON.", "chosen": both[0], "rejected": both[1]}])
+    assert [spans[0].partition(END)[0] for spans in trained(facts)] == both
+
+
+def test_a_preferences_chat_may_end_with_its_chosen_answer_and_with_no_other():
+    expected = seen([{"prompt": "2+2?", "chosen": "4", "rejected": "5"}])
+    assert seen([{"messages": chat("2+2?", "4"), "chosen": "4", "rejected": "5"}]) == expected
+    with pytest.raises(UsageError, match="not the chosen one"):
+        seen([{"messages": chat("2+2?", "3"), "chosen": "4", "rejected": "5"}])
+
+
+@pytest.mark.parametrize("result", [["Rome", "Oslo"], [{"type": "hotel", "stars": 3}]])
+def test_calls_and_results_lose_nothing_unnamed(result):
+    call = {"name": "f", "input": {"city": "Rome"}, "server": "maps"}
+    messages = [
+        said("user", "Q"),
+        said("assistant", None, tool_calls=[call]),
+        said("tool", result),
+        said("assistant", "A"),
+    ]
+    facts = seen([{"messages": messages}])
+    assert trained(facts)[0][0] == '[f {"city": "Rome"}]' and json.dumps(result) in facts["examples"][0]["text"]
+    assert "server (of a call)" in facts["warnings"][0]
+
+
+def test_the_order_of_a_files_rows_does_not_decide_their_form():
+    rows = [{"prompt": "a", "response": "b"}, {"messages": chat("c", "d")}]
+    forwards, backwards = (seen(each, template=None)["examples"] for each in (rows, rows[::-1]))
+    assert [example["text"] for example in forwards] == [example["text"] for example in backwards[::-1]]
+
+
+def test_whole_texts_keep_one_question_on_one_side_however_their_answers_begin():
+    def pair(question, start):
+        return {side: f"Human: {question}\nAssistant: {start} {side}" for side in ("chosen", "rejected")}
+
+    rows = [pair(question, f"I say {number}") for question in ("Why?", "How?") for number in range(5)]
+    facts = seen(rows, "--data.val-fraction 0.1")
+    splits = {(example["text"].split()[1], example["split"]) for example in facts["examples"]}
+    assert splits == {("Why?", "train"), ("How?", "val")} and "without the template" in facts["warnings"][0]
+
+
+def test_the_examples_that_are_answered_come_from_each_corpus_of_a_mix():
+    for name in "ab":
+        write_rows(f"{name}.jsonl", [{"prompt": f"{name}{n}", "response": "x"} for n in range(4)])
+    mixed = task("--data.mix a.jsonl=1 b.jsonl=9 --data.val-fraction 0.5 --data.tokenizer byte")
+    first = mixed.inputs.splits.val_examples[:3]
+    assert [mixed.tokenizer.decode(example.tokens.tolist()).split()[0] for example in first] == ["a2", "b2", "a3"]
+
+
+def test_a_deciding_metric_that_will_not_exist_is_refused_before_training():
+    with pytest.raises(UsageError, match="track-test"):
+        task("--eval.metric exact_match --score.answers 2 --eval.track-test")
+    with pytest.raises(UsageError, match=r"Add --eval\.metric choice_accuracy"):
+        task("--score.choices questions.jsonl").extra_validation()

@@ -13,7 +13,7 @@ from accel_trainer import RunMode, Split, UsageError, built_once
 from accel_trainer.tasks.lm.config import TextConfig
 from accel_trainer.tasks.lm.data.fields import can_be_read, named_by_flags
 from accel_trainer.tasks.lm.data.files import no_progress
-from accel_trainer.tasks.lm.data.layout import Layout, Objective, first_row
+from accel_trainer.tasks.lm.data.layout import AskedObjective, Layout, first_row
 from accel_trainer.tasks.lm.data.progress import show_progress
 from accel_trainer.tasks.lm.data.rows import Row
 from accel_trainer.tasks.lm.data.source import Selection, Source
@@ -25,6 +25,7 @@ from accel_trainer.tasks.lm.tokenizers.tokenizer import characters_in
 log = logging.getLogger(__name__)
 
 VAL_FRACTION = 0.1
+FILES_TRIED = 64  # Of a stream, for a chat in their first row.
 STREAM_HEAD_CHARACTERS = 2**23  # A stream's validation rows are a share of so much of its beginning.
 
 Sources = dict[Split, Source]
@@ -54,6 +55,22 @@ class Corpus:
         count = min(len(head) - 1, math.ceil(self.val_fraction * len(head)))
         return head[:count]
 
+    def has_chats(self, split: Split, stream: bool) -> bool:
+        """A stream is judged by the first row of each file."""
+        source = self.sources[split]
+        layout = self.layouts[split]
+        if not layout.fields.keeps_rows_whole:
+            return False
+        if stream:
+            return layout.has_chats(source.first_rows(FILES_TRIED))
+
+        def build(folder: Path) -> None:
+            with show_progress(source, "Reading") as advance:
+                (folder / "found.json").write_text(json.dumps(layout.has_chats(source.rows(advance))))
+
+        folder = built_once("has-chats", (VERSION, source.key, layout), build)
+        return bool(json.loads((folder / "found.json").read_text()))
+
     def characters(self, split: Split) -> str:
         """Those that occur in the split, each once."""
         source = self.sources[split]
@@ -74,7 +91,7 @@ class Opener:
 
     config: TextConfig
     mode: RunMode
-    objective: Objective
+    objective: AskedObjective
     commits: Mapping[str, str] = field(default_factory=dict)  # Those that a stored run began with, by the set's name.
     # These two keep a run to the splits and fields that version 1 chose for it.
     first_split_wins: bool = False

@@ -127,14 +127,16 @@ class Concatenation(TextDataset):
 
 
 class WholeExamples(Sequence[Example]):
-    """Those of a split's prompts and chats, each read when it is asked for."""
+    """Those of a split's prompts and chats, each read when it is asked for. The corpora of a mix take turns."""
 
     def __init__(self, parts: dict[str, TextDataset]) -> None:
         whole: dict[str, TextDataset] = {name: part for name, part in parts.items() if isinstance(part, Examples)}
         self._all = Concatenation(whole) if whole else None
+        places = [np.arange(len(part)) for part in whole.values()]
+        self._order = np.concatenate(places).argsort(kind="stable") if whole else np.zeros(0, np.int64)
 
     def __len__(self) -> int:
-        return 0 if self._all is None else len(self._all)
+        return len(self._order)
 
     @overload
     def __getitem__(self, index: int) -> Example: ...
@@ -147,4 +149,4 @@ class WholeExamples(Sequence[Example]):
         if isinstance(wanted, range):
             return [self[each] for each in wanted]
         assert self._all is not None
-        return self._all.examples(wanted)[0]
+        return self._all.examples(int(self._order[wanted]))[0]

@@ -72,9 +72,13 @@ class Form:
             return self._write_chat(record, where, notes)
         if self.style.pairs_as_chats and self._is_rendered(record.prompt):
             notes.add("have a prompt that is already in the chat template's form, and is left so", where)
+            if record.system:
+                notes.unused("system", where)
             return self._write_rendered_pair(record)
         if self.style.pairs_as_chats and not record.verbatim:
             return self._write_chat(_as_chat(record), where, notes)
+        if self.style.pairs_as_chats:
+            notes.add("have no prompt of their own, and are trained on as they stand, without the template", where)
         return self._write_plain_pair(record, where, notes)
 
     def _write_plain_pair(self, pair: Pair, where: str, notes: Notes) -> Written:

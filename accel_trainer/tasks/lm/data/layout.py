@@ -15,11 +15,10 @@ from accel_trainer.tasks.lm.data.records import Preference, Record, RecordReader
 from accel_trainer.tasks.lm.data.rows import Row
 from accel_trainer.tasks.lm.data.source import Source
 
-Objective = Literal["auto", "sft", "dpo"]
+AskedObjective = Literal["auto", "sft", "dpo"]
 
 MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
 KTO_FIELDS = ("label", "kto_tag")
-FILES_TRIED = 64  # For a chat in their first row.
 
 
 @dataclass(frozen=True)
@@ -28,10 +27,10 @@ class Layout:
 
     fields: Fields  # Those of the first row. For DPO alone their kind is "preferences".
     by_flags: bool = False  # Then every row must have them, and whatever else it has is merely named.
-    objective: Objective = "auto"
+    objective: AskedObjective = "auto"
 
     @classmethod
-    def of(cls, source: Source, config: TextConfig, objective: Objective) -> Self:
+    def of(cls, source: Source, config: TextConfig, objective: AskedObjective) -> Self:
         where, row = first_row(source)
         named = named_by_flags(config)
         if source.is_text and named is not None:
@@ -72,11 +71,8 @@ class Layout:
         for where, row in rows:
             yield from texts_in(self.read(where, row, notes))
 
-    def has_chats(self, source: Source) -> bool:
-        """Judging by the first row of each file."""
-        if not self.fields.keeps_rows_whole:
-            return False
-        for where, row in source.first_rows(FILES_TRIED):
+    def has_chats(self, rows: Iterable[Row]) -> bool:
+        for where, row in rows:
             record = self.read(where, row, Notes())
             if isinstance(record.chosen if isinstance(record, Preference) else record, Chat):
                 return True
@@ -106,7 +102,7 @@ def first_row(source: Source) -> Row:
     return first
 
 
-def _usual_fields(row: Mapping[str, Any], where: str, objective: Objective) -> Fields | None:
+def _usual_fields(row: Mapping[str, Any], where: str, objective: AskedObjective) -> Fields | None:
     """For SFT, a row's own response goes before its chosen answer."""
     found = (fields for fields in USUAL_FIELDS if fields.have_values_in(row))
     first = next(found, None)

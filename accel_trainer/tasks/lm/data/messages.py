@@ -19,6 +19,8 @@ CALLING_ROLES = ("function_call", "tool_call")  # Such a message is the assistan
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 TEXT_PARTS = ("text", "input_text", "output_text")
 REASONING_PARTS = ("thinking", "reasoning")
+MEDIA_PARTS = ("image", "audio", "input_image", "input_audio")
+CALL_KEYS = ("name", "function", "type", "id", "index")
 END_OF_REASONING = "</think>"
 
 
@@ -131,7 +133,8 @@ class MessageReader:
     def _content(self, value: Any, role: str, name: str) -> _Content:
         if value is None:
             return _Content("")
-        if isinstance(value, list) and all(isinstance(part, str) or _is_part(part) for part in value):
+        is_a_part = _is_part_of_a_result if role == "tool" else _is_part
+        if isinstance(value, list) and all(map(is_a_part, value)):
             return self._parts(value, role, name)
         if role == "tool" and isinstance(value, list | Mapping):  # A result that was not made a text.
             return _Content(json.dumps(as_json(value, self.where, self.has_padding), ensure_ascii=False))
@@ -166,7 +169,12 @@ class MessageReader:
         if not isinstance(function, Mapping) or not function.get("name"):
             raise UsageError(f"{self.where}: a call in {name} should be JSON with `name` and `arguments`.")
 
-        given = Cells(function, self.where).take("arguments", "parameters", "args") or {}
+        cells = Cells(function, self.where)
+        given = cells.take("arguments", "parameters", "args", "input") or {}
+        beside = [] if function is written else Cells(written, self.where).left_over()
+        for key in (*cells.left_over(), *beside):
+            if key not in CALL_KEYS:
+                self.notes.unused(f"{key} (of a call)", self.where)
         arguments = unwrapped(given)
         if not isinstance(arguments, Mapping):
             raise UsageError(f"{self.where}: the arguments of a call in {name} are not a JSON object.")
@@ -183,4 +191,9 @@ class MessageReader:
 
 
 def _is_part(value: Any) -> bool:
-    return isinstance(value, Mapping) and bool(value.keys() & {"type", "text"})
+    return isinstance(value, str) or (isinstance(value, Mapping) and bool(value.keys() & {"type", "text"}))
+
+
+def _is_part_of_a_result(value: Any) -> bool:
+    """A tool's result may well be a list of its own, of texts or of things that have a type."""
+    return isinstance(value, Mapping) and str(value.get("type")).startswith((*TEXT_PARTS, *MEDIA_PARTS))

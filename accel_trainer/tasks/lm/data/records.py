@@ -33,7 +33,10 @@ class Preference(NamedTuple):
     def prompt(self) -> str:
         """The same for all answers to one prompt, whether they are written as pairs or as chats."""
         if isinstance(self.chosen, Pair):
-            texts = [self.chosen.system, self.chosen.prompt]
+            prompt = self.chosen.prompt
+            if self.chosen.verbatim:  # Its last line may run on into words with which both answers begin.
+                prompt = prompt.rpartition("\n")[0].strip() or prompt
+            texts = [self.chosen.system, prompt]
         else:
             texts = [message["content"] for message in self.chosen.messages[: min(self.chosen.trained, default=None)]]
         return " ".join(" ".join(texts).split())
@@ -95,7 +98,12 @@ class RecordReader:
 
     def _exchange(self, prompt: Any, prompt_name: str, response: Any, response_name: str) -> Pair | Chat:
         """Each of the two is a text or messages. Of a chat, the response alone is trained on."""
-        is_chat = are_messages(prompt) or are_messages(response) or self.cells.find("history", "tools")
+        if are_messages(prompt) and are_messages(response):  # As in a table's cells. One alone may be the very text.
+            prompt = unwrapped(prompt)
+            response = unwrapped(response)
+        if any(isinstance(side, str) and are_messages(side) for side in (prompt, response)):
+            self.notes.add("have a prompt or a response that is messages written as JSON, read as text", self.where)
+        is_chat = _is_a_chat(prompt) or _is_a_chat(response) or self.cells.find("history", "tools")
         if not is_chat:
             system = self.cells.take_text(*SYSTEM_FIELDS)
             return Pair(self._text(prompt, prompt_name), self._text(response, response_name), system)
@@ -103,7 +111,7 @@ class RecordReader:
         return self._chat(self._history() + asked, self._turns(response, response_name, role="assistant"))
 
     def _turns(self, value: Any, name: str, role: str) -> list[Turn]:
-        if are_messages(value):
+        if _is_a_chat(value):
             return self.messages.turns(value, name)
         return [Turn(Message(role=role, content=self._text(value, name)), weighted=role == "assistant")]
 
@@ -172,16 +180,29 @@ class RecordReader:
         if are_messages(chosen) and are_messages(rejected):
             better = self.messages.turns(chosen, "chosen")
             worse = self.messages.turns(rejected, "rejected")
-            if better[0].message["role"] != "assistant":
+            may_be_the_very_text = isinstance(chosen, str) and better[0] != worse[0]
+            if better[0].message["role"] != "assistant" and not may_be_the_very_text:
                 return self._between_whole_chats(better, worse)
 
         name = self.cells.find(*PROMPT_FIELDS)
         if name is None:
             return self._between_whole_texts(chosen, rejected)
         prompt = self._with_input(self.cells.take(name), name)
+        if name.strip().lower() in CHAT_FIELDS and are_messages(prompt):
+            prompt = self._without_the_answer(unwrapped(prompt), name, chosen)
         return Preference(
             self._exchange(prompt, name, chosen, "chosen"), self._exchange(prompt, name, rejected, "rejected")
         )
+
+    def _without_the_answer(self, chat: Any, name: str, chosen: Any) -> Any:
+        """The same rows may be meant for SFT too, and then their chat ends with the chosen answer."""
+        last = self.messages.turns(chat, name)[-1].message
+        if last["role"] != "assistant":
+            return chat
+        answer = self._turns(unwrapped(chosen) if are_messages(chosen) else chosen, "chosen", "assistant")[-1].message
+        if last != answer or not isinstance(chat, list) or len(chat) == 1:
+            raise UsageError(f"{self.where}: {name} ends with a reply that is not the chosen one. Remove that reply.")
+        return chat[:-1]
 
     def _between_whole_chats(self, chosen: list[Turn], rejected: list[Turn]) -> Preference:
         """The prompt is the messages that the two share."""
@@ -205,6 +226,10 @@ class RecordReader:
             raise UsageError(f"{self.where} has no field named prompt, and chosen and rejected do not begin alike.")
         cut = len(prompt)
         return Preference(Pair(prompt, better[cut:], verbatim=True), Pair(prompt, worse[cut:], verbatim=True))
+
+
+def _is_a_chat(value: Any) -> bool:
+    return not isinstance(value, str) and are_messages(value)
 
 
 def _is_empty(reply: Message) -> bool:

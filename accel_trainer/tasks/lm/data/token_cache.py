@@ -18,7 +18,7 @@ from accel_trainer.tasks.lm.data.progress import show_progress
 from accel_trainer.tasks.lm.data.source import Source
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
-VERSION = 2  # Of all that makes tokens of rows: raise it whenever a row may give others.
+VERSION = 3  # Of all that makes tokens of rows: raise it whenever a row may give others.
 TOKENS_FILE = "tokens.bin"
 TRAINED_FILE = "trained.bin"  # Empty for running text.
 EXAMPLES_FILE = "examples.bin"

@@ -17,7 +17,7 @@ from accel_trainer.tasks.lm.data.cells import Cells, as_text
 from accel_trainer.tasks.lm.data.examples import Encoder, WrittenRow
 from accel_trainer.tasks.lm.data.fields import DOCUMENTS, Fields, named_by_flags
 from accel_trainer.tasks.lm.data.form import Written
-from accel_trainer.tasks.lm.data.layout import Layout, Objective, first_row
+from accel_trainer.tasks.lm.data.layout import AskedObjective, Layout, first_row
 from accel_trainer.tasks.lm.data.packing import Example
 from accel_trainer.tasks.lm.data.source import Source
 from accel_trainer.tasks.lm.tokenizers.subwords import as_subwords
@@ -37,7 +37,7 @@ Messages = list[dict[str, Any]]
 
 class Version1Layout(Layout):
     @classmethod
-    def of(cls, source: Source, config: TextConfig, objective: Objective) -> Self:
+    def of(cls, source: Source, config: TextConfig, objective: AskedObjective) -> Self:
         _, row = first_row(source)
         if isinstance(row, Mapping):
             usual = next((fields for fields in USUAL_FIELDS if fields.are_in(row)), None)

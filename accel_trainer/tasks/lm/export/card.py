@@ -8,7 +8,7 @@ from typing import Any
 
 from accel_trainer import UsageError, printable, read_json
 from accel_trainer.tasks.lm.export.check import Difference
-from accel_trainer.tasks.lm.export.form import Form
+from accel_trainer.tasks.lm.export.form import ExportForm
 from accel_trainer.tasks.lm.objectives.reference import REFERENCE_FILE
 
 DATA_SETTINGS = (
@@ -29,7 +29,7 @@ NOT_PATHS = ("data.new_tokens",)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
-def model_card(stored: Path, form: Form, dtype: str, difference: Difference, context: int) -> str:
+def model_card(stored: Path, form: ExportForm, dtype: str, difference: Difference, context: int) -> str:
     """`stored` is the folder of the weights that are exported."""
     config = read_json(stored / "config.json")
     record = read_json(stored / "weights.json")
@@ -57,7 +57,7 @@ def model_card(stored: Path, form: Form, dtype: str, difference: Difference, con
     return "\n\n".join(sections) + "\n"
 
 
-def _front_matter(form: Form, config: dict[str, Any]) -> str:
+def _front_matter(form: ExportForm, config: dict[str, Any]) -> str:
     """The hub takes only its own names here, and no folders."""
     fields: dict[str, Any] = {"library_name": form.library, "pipeline_tag": "text-generation"}
     fields["tags"] = ["accel-trainer", "lora"] if config["model"]["lora_rank"] else ["accel-trainer"]
@@ -71,7 +71,7 @@ def _front_matter(form: Form, config: dict[str, Any]) -> str:
     return "\n".join(["---", *lines, "---"])
 
 
-def _introduction(form: Form, step: int, has_lora: bool) -> str:
+def _introduction(form: ExportForm, step: int, has_lora: bool) -> str:
     if form.base_name is None:
         return f"# A language model\n\nTrained from scratch with accel-trainer, for {step:,} updates."
     base = _code(_without_folders(form.base_name))
@@ -84,7 +84,7 @@ def _introduction(form: Form, step: int, has_lora: bool) -> str:
     )
 
 
-def _usage(form: Form) -> str:
+def _usage(form: ExportForm) -> str:
     module, loader = form.loader.split(".")
     trust = ", trust_remote_code=True" if form.trust_code else ""
     lines = [

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from accel_trainer.tasks.lm.config import DecoderConfig
-from accel_trainer.tasks.lm.export.form import Form
+from accel_trainer.tasks.lm.export.form import ExportForm
 from accel_trainer.tasks.lm.hub import import_transformers
 from accel_trainer.tasks.lm.models import decoder
 
@@ -25,7 +25,7 @@ from __future__ import annotations
 """
 
 
-class DecoderForm(Form):
+class DecoderForm(ExportForm):
     name = "decoder"
     trust_code = True  # The code is our own.
 

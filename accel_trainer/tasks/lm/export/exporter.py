@@ -17,7 +17,7 @@ from accel_trainer.tasks.lm.export.arguments import DTYPES
 from accel_trainer.tasks.lm.export.card import model_card
 from accel_trainer.tasks.lm.export.check import TOLERANCES, Difference
 from accel_trainer.tasks.lm.export.folder import CARD, ExportFolder
-from accel_trainer.tasks.lm.export.form import Form
+from accel_trainer.tasks.lm.export.form import ExportForm
 from accel_trainer.tasks.lm.hub import import_transformers, loading
 from accel_trainer.tasks.lm.models.adapter import ModelInputs
 from accel_trainer.tasks.lm.models.new_tokens import token_count
@@ -30,7 +30,7 @@ OTHER_FORM = "For a LoRA run, the other form may work: with --adapter, or withou
 
 @dataclass(frozen=True)
 class Exporter:
-    form: Form
+    form: ExportForm
     dtype: str  # A key of DTYPES.
     inputs: ModelInputs
     stored: Path  # The folder of the weights.

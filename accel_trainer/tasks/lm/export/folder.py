@@ -59,7 +59,8 @@ class ExportFolder:
         for name in names:
             if name not in self._earlier_files and (self.path / name).exists():
                 raise UsageError(
-                    f"--to {self.path} already holds {name}, which is not known as an export's. Name another folder."
+                    f"--to {self.path} already holds {name}, which is not known as an export's. "
+                    "Name another folder, or remove this one if an older version exported it."
                 )
 
     def _move_in(self, aside: Path) -> None:

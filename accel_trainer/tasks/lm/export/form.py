@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 
-class Form(ABC):
+class ExportForm(ABC):
     #: For messages, and for telling one export from another.
     name: ClassVar[str]
     #: What the hub is to load it with.

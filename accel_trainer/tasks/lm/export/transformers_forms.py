@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from accel_trainer.tasks.lm.export.form import Form
+from accel_trainer.tasks.lm.export.form import ExportForm
 from accel_trainer.tasks.lm.hub import resolve_commit
 from accel_trainer.tasks.lm.models.lora import ADAPTER, Lora
 from accel_trainer.tasks.lm.models.record import Record
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     """What a run's model came from."""
 
     record: Record
@@ -22,12 +22,12 @@ class Source(NamedTuple):
     trust_code: bool
 
 
-class _TransformersForm(Form):
-    def __init__(self, source: Source) -> None:
-        self.base_name = source.base_name
-        self.base_commit = source.record.commit
-        self.trust_code = source.trust_code
-        self._generation = _ending_at(source.end_tokens, source.record)
+class _TransformersForm(ExportForm):
+    def __init__(self, origin: Origin) -> None:
+        self.base_name = origin.base_name
+        self.base_commit = origin.record.commit
+        self.trust_code = origin.trust_code
+        self._generation = _ending_at(origin.end_tokens, origin.record)
 
     def _save_generation_config(self, folder: Path) -> None:
         """As its makers wrote it. transformers loads settings, such as an unused temperature, that it will not save."""
@@ -37,8 +37,8 @@ class _TransformersForm(Form):
 class WholeModel(_TransformersForm):
     name = "model"
 
-    def __init__(self, source: Source, lora: Lora | None) -> None:
-        super().__init__(source)
+    def __init__(self, origin: Origin, lora: Lora | None) -> None:
+        super().__init__(origin)
         self._lora = lora
 
     def convert(self, model: nn.Module) -> Any:
@@ -54,9 +54,9 @@ class AdapterAlone(_TransformersForm):
     name = "adapter"
     library = "peft"
 
-    def __init__(self, source: Source, lora: Lora, grown: bool) -> None:
+    def __init__(self, origin: Origin, lora: Lora, grown: bool) -> None:
         """`grown` says that the model has more rows than its base."""
-        super().__init__(source)
+        super().__init__(origin)
         self._lora = lora
         assert self.base_name is not None
         is_not_the_latest = self.base_commit not in (None, resolve_commit("--model.name", self.base_name, None))

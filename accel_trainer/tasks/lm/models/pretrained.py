@@ -17,8 +17,8 @@ from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import TextBatch
 from accel_trainer.tasks.lm.export.arguments import parse_export_arguments
 from accel_trainer.tasks.lm.export.exporter import Exporter
-from accel_trainer.tasks.lm.export.form import Form
-from accel_trainer.tasks.lm.export.transformers_forms import AdapterAlone, Source, WholeModel
+from accel_trainer.tasks.lm.export.form import ExportForm
+from accel_trainer.tasks.lm.export.transformers_forms import AdapterAlone, Origin, WholeModel
 from accel_trainer.tasks.lm.hub import loading, resolve_commit
 from accel_trainer.tasks.lm.models import causality, new_tokens, probes
 from accel_trainer.tasks.lm.models.adapter import (
@@ -164,12 +164,12 @@ class TransformersAdapter(ModelAdapter):
         record = findings.record
         tokenizer = self.inputs.tokenizer
         token_count = new_tokens.token_count(model)
-        source = Source(record, self.name if record.pretrained else None, tokenizer.stop, self.config.trust_code)
-        form: Form
+        origin = Origin(record, self.name if record.pretrained else None, tokenizer.stop, self.config.trust_code)
+        form: ExportForm
         if not arguments.adapter:
-            form = WholeModel(source, findings.lora)
+            form = WholeModel(origin, findings.lora)
         elif findings.lora is not None:
-            form = AdapterAlone(source, findings.lora, grown=token_count > self._model_config.vocab_size)
+            form = AdapterAlone(origin, findings.lora, grown=token_count > self._model_config.vocab_size)
         else:
             raise UsageError("--adapter is for a run with LoRA, and this one trained all its weights.")
         dtype = arguments.chosen_dtype(record.dtype)

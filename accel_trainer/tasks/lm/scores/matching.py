@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-END_OF_REASONING = "</think>"
+from accel_trainer.tasks.lm.data.messages import END_OF_REASONING
 
 # As in -$1,234.50, perhaps before a full stop. Commas count only between groups of three, so 1,2 is not 12.
 _NUMBER = re.compile(r"(?P<sign>[-+]?)\$?(?P<digits>(\d{1,3}(,\d{3})+|\d+)(\.\d+)?|\.\d+)\.?")
