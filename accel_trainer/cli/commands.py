@@ -53,6 +53,7 @@ def _prepare_evaluation(
     task: Task[Any], weights: StoredWeights | None, runtime: Runtime, other_data: str | None
 ) -> Evaluation:
     _settle_mode(task, weights, other_data)
+    _note_another_precision(weights, runtime)
     batch_size = _eval_batch_size(task, weights)
     starting_pass = pending_pass(task)
     if starting_pass is None:
@@ -67,6 +68,14 @@ def _prepare_evaluation(
     if weights is not None:
         _load_weights(task, model, weights)
     return evaluation
+
+
+def _note_another_precision(weights: StoredWeights | None, runtime: Runtime) -> None:
+    trained_in = None if weights is None else read_json(weights.folder / "config.json")["resolved"]["precision"]
+    if trained_in not in (None, runtime.precision):
+        log.info(
+            "Scoring in %s. The run's own scores are in %s, which --precision gives.", runtime.precision, trained_in
+        )
 
 
 def _starting_model(task: Task[Any], starting_pass: StartingPass) -> nn.Module:

@@ -224,3 +224,15 @@ def test_the_decoder_generates_the_same_text_without_this_package():
 
 def own_modules_cache():
     transformers.dynamic_module_utils.HF_MODULES_CACHE = str(Path("own_modules").absolute())
+
+
+def test_the_card_of_a_later_stage_names_the_data_of_the_earlier():
+    save()
+    shutil.copy("rows.jsonl", "first.jsonl")
+    lm("--data.path first.jsonl --out first")
+    lm("--init-from first")
+    export("out")
+    assert "`first.jsonl`" in Path("out/README.md").read_text().partition("An earlier stage: `first`")[2]
+    shutil.rmtree("first")
+    export("out")
+    assert "its data is not known" in Path("out/README.md").read_text()

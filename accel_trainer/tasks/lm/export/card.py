@@ -26,6 +26,9 @@ DECODER_SETTINGS = ("model.layers", "model.width", "model.heads")
 #: Their values are the user's own text, in which a slash is no sign of a path.
 NOT_PATHS = ("data.new_tokens",)
 
+MAX_STAGES = 20  # A run may have been moved to where the one that it began from was.
+LAST_STAGE = " Those updates, the data and the scores are its last stage's, and the earlier stages follow below."
+
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -46,15 +49,29 @@ def model_card(stored: Path, form: ExportForm, dtype: str, difference: Differenc
 
     sections = [
         _front_matter(form, config),
-        _introduction(form, record["step"], has_lora),
+        _introduction(form, record["step"], has_lora) + (LAST_STAGE if config["init_from"] else ""),
         "## Use\n\n" + _usage(form),
         "## Data\n\n" + (_settings_table(config, DATA_SETTINGS) or "The language reference that comes with Python."),
         "## Training\n\n" + _settings_table(config, settings),
+        *_earlier_stages(config),
         "## Scores\n\n" + _scores(_initial_metrics(stored), record["metrics"]),
         f"The weights are stored in {dtype}. Loaded again, they gave logits within {difference.largest:.2g} of the "
         "run's on a short text.",
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _earlier_stages(config: dict[str, Any]) -> list[str]:
+    """The latest first, as far back as their folders are still there."""
+    sections: list[str] = []
+    while config.get("init_from") and len(sections) < MAX_STAGES:
+        title = f"## An earlier stage: {_code(_without_folders(config['init_from']))}\n\n"
+        try:
+            config = read_json(Path(config["init_from"]) / "config.json")
+        except UsageError:
+            return [*sections, title + "Its folder is gone, so its data is not known."]
+        sections.append(title + _settings_table(config, (*DATA_SETTINGS, "duration", "batch_size", "data.new_tokens")))
+    return sections
 
 
 def _front_matter(form: ExportForm, config: dict[str, Any]) -> str:
@@ -109,6 +126,8 @@ def _settings_table(config: dict[str, Any], keys: list[str] | tuple[str, ...]) -
         value = _setting(config, key)
         if value is None or value == []:
             continue
+        if isinstance(value, float):
+            value = f"{value:.6g}"
         words = [str(word) for word in (value if isinstance(value, list) else [value])]
         if key not in NOT_PATHS:
             words = [_without_folders(word) for word in words]
