@@ -441,3 +441,8 @@ def test_a_lora_run_under_fsdp_begins_with_the_scores_of_its_base_model(run):
     assert {"val/choice_accuracy", "val/exact_match"} <= summary(run)["initial_metrics"].keys()
     shown = [line for line in base.stderr.splitlines() if line.startswith("  wrong: ")]
     assert len(shown) == 3 and all(line in tuned.output for line in shown)
+
+
+def test_fields_may_be_in_any_letter_case_and_an_index_may_end_in_point_zero():
+    Path("q.csv").write_text("Question,a,b,ANSWER\nWhy?,red,blue,1.0\n")
+    assert [question[1:] for question in read_questions("q.csv")] == [("Why?", ["red", "blue"], 1)]

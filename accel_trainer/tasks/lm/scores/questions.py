@@ -18,6 +18,7 @@ FLAG = "--score.choices"
 QUESTION_FIELDS = ("query", "question", "ctx")
 CHOICE_FIELDS = ("choices", "options", "endings")
 ANSWER_FIELDS = ("gold", "answer", "label", "answerKey")
+_SPELLINGS = {name.lower(): name for name in (*QUESTION_FIELDS, *CHOICE_FIELDS, *ANSWER_FIELDS, *ascii_uppercase)}
 
 
 class Question(NamedTuple):
@@ -58,7 +59,7 @@ def read_questions(path: str) -> list[Question]:
     for where, row in _source(path).rows():
         if not isinstance(row, Mapping):
             raise UsageError(f"{where}: a row of {FLAG} must be an object with a question, choices and an answer.")
-        fields = {name: value for name, value in row.items() if value is not None}
+        fields = {_SPELLINGS.get(name.strip().lower(), name): value for name, value in row.items() if value is not None}
         items.append(_take_item(fields, where))
         unused |= dict.fromkeys(fields)
     if not items:
@@ -97,6 +98,8 @@ def _take_item(fields: dict[str, Any], where: str) -> _Item:
         raise UsageError(f"{where}: a question needs two choices or more, and this has {len(choices.texts)}.")
     answer_field = _one_of(ANSWER_FIELDS, fields, where)
     answer = _text(fields.pop(answer_field), f"`{answer_field}`", where).strip()
+    if answer not in (*choices.labels, *map(str.strip, choices.texts)):
+        answer = answer.removesuffix(".0")  # As pandas writes an index from a column that once had a gap.
     return _Item(where, question, choices, answer_field, answer)
 
 
