@@ -59,7 +59,7 @@ def read_questions(path: str) -> list[Question]:
     for where, row in _source(path).rows():
         if not isinstance(row, Mapping):
             raise UsageError(f"{where}: a row of {FLAG} must be an object with a question, choices and an answer.")
-        fields = {_SPELLINGS.get(name.strip().lower(), name): value for name, value in row.items() if value is not None}
+        fields = {_usual_spelling(name): value for name, value in row.items() if value is not None}
         items.append(_take_item(fields, where))
         unused |= dict.fromkeys(fields)
     if not items:
@@ -87,6 +87,10 @@ def _source(path: str) -> Source:
 
 
 # One row
+
+
+def _usual_spelling(field: str) -> str:
+    return _SPELLINGS.get(field.strip().lower(), field)
 
 
 def _take_item(fields: dict[str, Any], where: str) -> _Item:
