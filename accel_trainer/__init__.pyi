@@ -1,4 +1,6 @@
 from .api.fit import fit as fit
+from .api.load import LoadedRun as LoadedRun
+from .api.load import load as load
 from .api.stepper import Stepper as Stepper
 from .api.stepper import StepResult as StepResult
 from .api.user_model import build_user_model as build_user_model
@@ -25,10 +27,12 @@ from .config.schema import WandbConfig as WandbConfig
 from .data.order import ExampleOrder as ExampleOrder
 from .errors import DivergedError as DivergedError
 from .errors import RunError as RunError
+from .errors import TransientError as TransientError
 from .errors import UsageError as UsageError
 from .errors import missing_extra as missing_extra
 from .errors import require_extra as require_extra
 from .io.cache import built_once as built_once
+from .io.cache import content_key as content_key
 from .io.cache import stamp as stamp
 from .io.figures import new_figure as new_figure
 from .io.figures import to_png as to_png
@@ -38,6 +42,11 @@ from .io.files import walk as walk
 from .io.files import writing as writing
 from .io.marked import Piece as Piece
 from .io.marked import bracketed as bracketed
+from .io.ownership import refuse_overwriting as refuse_overwriting
+from .io.retry import may_pass as may_pass
+from .io.retry import read_error as read_error
+from .io.retry import resumed as resumed
+from .io.retry import retried as retried
 from .io.splits import SPLITS as SPLITS
 from .io.splits import Split as Split
 from .io.splits import named_split as named_split

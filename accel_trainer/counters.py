@@ -83,6 +83,12 @@ class Health:
     unproven_step: int | None = None  # A newer checkpoint, whose weights have not done so yet.
     recent_losses: list[float] = field(default_factory=list)
     recent_norms: list[float] = field(default_factory=list)
+    # For noticing a loss that is finite, but far above the run's own best.
+    first_loss: float | None = None
+    first_loss_was_luck: bool = False
+    latest_losses: list[float] = field(default_factory=list)
+    lowest_median: float | None = None  # Of those.
+    blew_up_at: int | None = None  # The update since which their median has been far above it.
 
 
 class Epoch(NamedTuple):
@@ -96,6 +102,7 @@ class Counters:
     position: int = 0  # In the endless order of examples. It is step * batch size until a rollback passes over data.
     units_seen: float = 0.0  # The sum of every Loss.count.
     evaluated_step: int = 0
+    stopped_by_task: bool = False
     train_seconds: float = 0.0
     epoch_began: float = 0.0  # In train_seconds.
     since_log: Sums = field(default_factory=Sums)

@@ -21,6 +21,10 @@ class UsageError(RunError):
     exit_status = 2
 
 
+class TransientError(RunError):
+    """A fault of a network, a file system or a lock, after which the same command may well succeed."""
+
+
 class DivergedError(RunError):
     """Training kept going wrong, and rolling back did not help."""
 

@@ -1,5 +1,6 @@
 """What a task gives the loop. A task knows nothing of devices, processes or checkpoints."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -218,6 +219,8 @@ class Task(ABC, Generic[ConfigT]):
     #: Whether `dataset` heeds `run_mode.other_data`.
     scores_other_data: ClassVar[bool] = False
     highlights: ClassVar[Highlights | None] = None
+    #: The files and folders that `conclude` writes. A new run refuses a folder in which they are someone else's.
+    written_names: ClassVar[tuple[str, ...]] = ()
     #: Read in training and under `evaluate`, once `run_mode` is settled. It may be a cached property.
     starting_pass: StartingPass | None = None
 
@@ -255,6 +258,10 @@ class Task(ABC, Generic[ConfigT]):
     def extra_validation(self) -> Sequence[ExtraValidation]:
         """What is scored beside the validation split, or in its place if there is none."""
         return ()
+
+    def ends_run_early(self, progress: Progress, metrics: dict[str, float]) -> bool:
+        """Whether the run should end here, as early stopped. On process 0."""
+        return False
 
     def eval_batch_size(self, micro_batch_size: int) -> int:
         return micro_batch_size
@@ -369,6 +376,21 @@ class Task(ABC, Generic[ConfigT]):
             raise UsageError(f"The {self.name} task cannot be scored on other data.")
         self.run_mode = replace(self.run_mode, other_data=path)
 
+    def infer(self, model: nn.Module, input: Any, **options: Any) -> Any:
+        """`load(RUN).predict(input)`. This one calls the model, or gives words to the task's own `predict`."""
+        words = [input] if isinstance(input, str) else input
+        are_words = isinstance(words, list) and all(isinstance(word, str) for word in words)
+        if are_words and type(self).predict is not Task.predict:
+            return self.predict(model, words)  # type: ignore[func-returns-value]
+        device = next(model.parameters()).device
+
+        def placed(value: Any) -> Any:
+            return value.to(device) if isinstance(value, Tensor) else value
+
+        if isinstance(input, Mapping):
+            return model(**{name: placed(value) for name, value in input.items()}, **options)
+        return model(placed(input), **options)
+
     def predict(self, model: nn.Module, argv: list[str]) -> None:
         """`accel-trainer predict RUN ...`: parse the rest of the command line, and print or write predictions."""
         raise UsageError(f"The {self.name} task has no predict command.")
@@ -376,6 +398,10 @@ class Task(ABC, Generic[ConfigT]):
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
         """`accel-trainer export RUN --to DIR ...`: write the model in `folder` for use without this package."""
         raise UsageError(f"The {self.name} task has no export command. Its weights are in best/model.safetensors.")
+
+    def export_help(self) -> str:
+        """For `accel-trainer export RUN --help`."""
+        return inspect.getdoc(self.export) or ""
 
 
 def change_mode(task: Task[Any], **changes: Any) -> None:

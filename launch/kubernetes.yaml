@@ -49,6 +49,7 @@ spec:
       terminationGracePeriodSeconds: 300
       securityContext:
         fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch  # Or each start would change the owner of every file on the volume.
       containers:
         - name: trainer
           image: accel-trainer

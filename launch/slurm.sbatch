@@ -16,6 +16,9 @@ if [[ $# -lt 1 || ! -x $node ]]; then
     echo "usage, from the checkout: sbatch [OPTIONS] launch/slurm.sbatch RECIPE [FLAGS...]" >&2
     exit 2
 fi
+# The last task of an array has the whole array's id as its own, which would reach its siblings too.
+job=$SLURM_JOB_ID
+[[ -z ${SLURM_ARRAY_JOB_ID:-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
 export NODES=$SLURM_JOB_NUM_NODES
 export MASTER_ADDR=${MASTER_ADDR:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)}
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
@@ -24,12 +27,12 @@ export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 srun --ntasks "$NODES" --cpu-bind none bash -c 'NODE_RANK=$SLURM_NODEID exec "$@"' node "$node" "$@" &
 step=$!
 cancelled=
-trap 'scancel --signal USR1 "$SLURM_JOB_ID"' USR1  # That reaches the nodes' tasks, and not this script.
-trap 'cancelled=yes' TERM                          # Slurm signals the tasks itself, and requeues a preempted job.
+trap 'scancel --signal USR1 "$job"' USR1  # That reaches the nodes' tasks, and not this script.
+trap 'cancelled=yes' TERM                 # Slurm signals the tasks itself, and requeues a preempted job.
 while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done
 
-if [[ $status == 75 && -z $cancelled && $(squeue --noheader --job "$SLURM_JOB_ID" --format %T) == RUNNING ]]; then
+if [[ $status == 75 && -z $cancelled && $(squeue --noheader --job "$job" --format %T) == RUNNING ]]; then
     echo "The run was interrupted, and goes back into the queue."
-    scontrol requeue "$SLURM_JOB_ID"
+    scontrol requeue "$job"
 fi
 exit "$status"

@@ -30,6 +30,7 @@ FORKS.set_forkserver_preload(
         "matplotlib.backends.backend_svg",
         "matplotlib.figure",
         "pytest",
+        "s3fs",
         "transformers.modeling_utils",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.auto.modeling_auto",

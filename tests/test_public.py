@@ -13,8 +13,10 @@ from pathlib import Path
 
 import pytest
 import tiny_models
+import transformers
 from harness import BIN, ROOT, Word, cli, summary
 from labelled import coco_set
+from PIL import Image
 
 import accel_trainer
 from accel_trainer.cli import RECIPES, RUN_COMMANDS, load_recipe
@@ -67,12 +69,32 @@ def test_the_manual_names_only_flags_and_files_that_exist():
         assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text)), page
 
 
+def classifiers_and_their_data():
+    """Tiny models with random weights, and synthetic data, under the names that the manual uses."""
+    words = tiny_models.tokenizer().inner
+    words.pad_token = tiny_models.END
+    words.save_pretrained("distilbert/distilbert-base-uncased")
+    text = transformers.DistilBertConfig(dim=16, hidden_dim=16, n_layers=1, n_heads=2, vocab_size=len(words))
+    transformers.DistilBertModel(text).save_pretrained("distilbert/distilbert-base-uncased")
+    Path("reviews.csv").write_text("text,label\n" + "Yes.,1\nWhat is 3?,0\n" * 20)
+
+    image = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
+    transformers.ResNetModel(image).save_pretrained("microsoft/resnet-50")
+    transformers.ConvNextImageProcessor(size={"shortest_edge": 32}).save_pretrained("microsoft/resnet-50")
+    for colour in ("red", "blue"):
+        Path("photos", colour).mkdir(parents=True)
+        for number in range(10):
+            Image.new("RGB", (40 + number, 40), colour).save(f"photos/{colour}/{number}.png")
+
+
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_manuals_python_runs(page):
+    if "from_pretrained" in page.read_text():
+        classifiers_and_their_data()
     Path("example.py").write_text("\n".join(blocks(page, "python")))
     result = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True, check=False)
     assert result.returncode == 0 and "Finished at update" in result.stdout, result.stderr

@@ -1,1 +1,1 @@
-"""Ways in for people who already have a model."""
+"""Ways in from Python: training a model that you have, using a stored run, and sweeps."""

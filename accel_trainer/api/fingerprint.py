@@ -1,37 +1,31 @@
-"""A digest of all that can be seen of a call to `fit`, so that only the same call resumes its run.
-
-Run folders are named after it, so what goes into it must not change.
-"""
+"""A digest of samples of a call to `fit`. Default run folders are named after it, so it must not change."""
 
 import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from accel_trainer.api.model_task import ModelTask
-from accel_trainer.data.loader import get_dataset
-from accel_trainer.io.splits import SPLITS
+from accel_trainer.io.splits import SPLITS, Split
 from accel_trainer.runtime import launcher
 from accel_trainer.runtime.seeding import own_randomness
 
 SAMPLED_VALUES = 4096  # Of each tensor.
 
 
-def fingerprint(task: ModelTask) -> str:
-    parts = task.parts
-    functions = [parts.call.loss, parts.call.count, parts.optimizer, parts.schedule, parts.collate]
-    digest = hashlib.sha256(repr([parts.model, *map(_described, functions)]).encode())
+def fingerprint(model: nn.Module, functions: list[Any], datasets: Mapping[Split, Any]) -> str:
+    """`functions` are the loss, count, optimizer, schedule and collate."""
+    digest = hashlib.sha256(repr([model, *map(_described, functions)]).encode())
 
     # Several processes may each have drawn their own weights and data, and must still agree.
     with_values = launcher.world_size() == 1
     if with_values:
-        digest.update(_content(parts.model.state_dict()))
+        digest.update(_content(model.state_dict()))
     with own_randomness(0):
         for split in SPLITS:
-            data: Any = get_dataset(task, split)
-            size = 0 if data is None else len(data)
+            data = datasets[split]
+            size = len(data) if hasattr(data, "__len__") else 0
             digest.update(_content(size))
             if with_values and size:
                 digest.update(_content([data[0], data[size // 2], data[size - 1]]))

@@ -31,6 +31,18 @@ class ModelCall:
     loss: Callable[[Any, Any], Tensor | Loss] | None = None
     count: Callable[[Batch], Tensor | float] | None = None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.loss, nn.Module):
+            trained = {weight for weight in self.loss.parameters() if weight.requires_grad}
+            if trained - set(self.plain_model.parameters()):
+                raise UsageError(
+                    "`loss` has parameters of its own, which would be neither trained nor saved. Make it a part of "
+                    "the model, and call it in the model's forward; or freeze them with requires_grad_(False)."
+                )
+
+    def targets_of(self, batch: Batch) -> Any:
+        return self._arguments(batch).targets
+
     def __call__(self, model: nn.Module, batch: Batch) -> Called:
         arguments = self._arguments(batch)
         if self.loss is not None and arguments.targets is None:

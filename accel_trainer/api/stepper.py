@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from accel_trainer.api.model_call import ModelCall
 from accel_trainer.api.model_task import ModelTask, OwnOptimizer, Parts
-from accel_trainer.checkpoint.storage.folder import MANIFEST, current, damage_in
+from accel_trainer.checkpoint.storage.folder import current, damage_in, holds_other_files
 from accel_trainer.checkpoint.storage.writer import BackgroundWriter
 from accel_trainer.checkpoint.train_state import TrainState
 from accel_trainer.config.schema import Config
@@ -23,6 +23,7 @@ from accel_trainer.loop.guard import Guard
 from accel_trainer.loop.step import Step
 from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.runtime.fsdp import inference
+from accel_trainer.runtime.modes import training_mode
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import own_randomness
 from accel_trainer.task import Batch, Draw, Loss, Progress
@@ -99,7 +100,7 @@ class Stepper:
         batches = [batch, *more]
         self._task.outputs = []
         if not self.model.training:
-            self.model.train()
+            training_mode(self.model)
         with own_randomness(0, self.device):
             measurement = self._step.forward_backward(self._micro_batches(batches), len(batches))
         fault = self._guard.judge(measurement)
@@ -139,8 +140,7 @@ class Stepper:
     def save(self, folder: str | Path, /, **values: Any) -> None:
         """Write the weights, optimizer, loss scaler and `values`, all or nothing. Every process must call this."""
         folder = Path(folder).expanduser().absolute()
-        taken = folder.is_file() or (folder.is_dir() and any(folder.iterdir()))
-        if taken and not (folder / MANIFEST).exists():
+        if folder.is_file() or holds_other_files(folder):
             raise UsageError(f"{folder} exists and is not a checkpoint, so it will not be replaced. Name a new folder.")
         self._task.values = values
         if self._runtime.is_main:

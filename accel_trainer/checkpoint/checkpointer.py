@@ -8,6 +8,8 @@ from typing import Any
 
 from accel_trainer.checkpoint import sharded
 from accel_trainer.checkpoint.layout import Save, folders_for
+from accel_trainer.checkpoint.mirror import Mirror
+from accel_trainer.checkpoint.restore import marker_of
 from accel_trainer.checkpoint.storage.folder import damage_in
 from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.storage.writer import BackgroundWriter
@@ -22,8 +24,11 @@ from accel_trainer.runtime.runtime import Runtime
 class Checkpointer:
     """All processes call every method together. Under --debug nothing is written."""
 
-    def __init__(self, state: TrainState, run_folder: RunFolder, runtime: Runtime, record: dict[str, Any]) -> None:
+    def __init__(
+        self, state: TrainState, run_folder: RunFolder, runtime: Runtime, record: dict[str, Any], mirror: Mirror | None
+    ) -> None:
         """`record` is the content of config.json."""
+        self.mirror = mirror
         self.state = state
         self.run_folder = run_folder
         self.runtime = runtime
@@ -79,7 +84,21 @@ class Checkpointer:
     def remove_old(self) -> None:
         """Once what was begun is written, keep only the newest checkpoints and the last good one."""
         if self._enabled and self.runtime.is_main:
-            self._writer.then(self.run_folder.retain, self._config.keep, self.state.counters.health.good_step)
+            good_step = self.state.counters.health.good_step
+            self._writer.then(self.run_folder.retain, self._config.keep, good_step)
+            if self.mirror is not None:
+                self._writer.then(self.mirror.notify, good_step)
+
+    def start_mirror(self) -> None:
+        """Once the run folder is this job's."""
+        if self.mirror is not None:
+            marker = marker_of(self.runtime.config, self.state.run_id, self.state.identity)
+            self.mirror.start(marker, self.state.counters.health.good_step)
+
+    def wait_for_mirror(self) -> None:
+        """A process may call this alone."""
+        if self.mirror is not None:
+            self.mirror.close()
 
     def raise_if_failed(self) -> None:
         """Pass on the error of a write in the background."""
@@ -102,8 +121,11 @@ class Checkpointer:
         checkpoint = _first_intact(self.run_folder, self.runtime, order=lambda saved: (saved > step, abs(saved - step)))
         if checkpoint is None:
             raise RunError(f"There is no checkpoint in {self.run_folder.checkpoints} to roll back to.")
+        reached = self.state.counters.step
         self.state.load(checkpoint)
         self.runtime.on_main(lambda: self.run_folder.remove_after(self.state.counters.step))
+        if self.mirror is not None:
+            self.mirror.abandon_after(self.state.counters.step, reached)
 
     def set_aside_damaged_best(self) -> None:
         def check() -> None:
@@ -114,6 +136,12 @@ class Checkpointer:
 
         self.wait()
         self.runtime.on_main(check)
+
+    def best_on_test(self) -> StoredWeights | None:
+        """best_test/, if it is there and intact."""
+        folder = self.run_folder.best_test
+        is_intact = self.runtime.on_main(lambda: folder.exists() and damage_in(folder) is None)
+        return StoredWeights(folder) if is_intact else None
 
     def best(self) -> StoredWeights | None:
         """best/, if it is there."""

@@ -20,6 +20,7 @@ from accel_trainer.config.tree import differences, flag, to_tree, without
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json, replace_file
 from accel_trainer.io.jsonl import rows_backwards
+from accel_trainer.io.ownership import refuse_others_files
 from accel_trainer.runtime import launcher
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.task import Correction, Task
@@ -85,10 +86,8 @@ def find_checkpoint(run_folder: RunFolder, runtime: Runtime) -> Path | None:
 def _claim(run_folder: RunFolder) -> _Contents:
     if not any(run_folder.path.glob("*")):
         return _Contents.NOTHING
+    refuse_others_files(run_folder.path, run_folder.task_names)
     run_folder.lock()
-    config = run_folder.path / "config.json"
-    if config.exists() and not run_folder.checkpoints.exists() and "resolved" not in read_json(config):
-        raise UsageError(f"{run_folder.path} holds a config.json that is not a run's. Choose another --out.")
     rows = (row for row, _ in rows_backwards(run_folder.path / "metrics.jsonl"))
     trained = any(row["step"] or row.get("event") == "rollback" for row in rows)
     if trained or run_folder.best.exists() or run_folder.last.exists():
@@ -146,14 +145,11 @@ def changed_settings(checkpoint: Path, config: Config) -> list[str]:
     return [f"{flag(key)} {change}" for key, change in changed.items()]
 
 
-def completed(run: Path, step: int, total_steps: int, out_of_patience: bool) -> dict[str, Any] | None:
+def completed(run: Path, step: int, total_steps: int, stopped_early: bool) -> dict[str, Any] | None:
     """The summary of a run that has nothing left to do."""
-    try:
-        summary = read_json(run / "summary.json")
-    except UsageError:
-        summary = {}
+    summary = RunFolder(run).summary()
     concluded = summary.get("status") in ("finished", "early_stopped") and summary.get("step") == step
-    if concluded and (step >= total_steps or out_of_patience):
+    if concluded and (step >= total_steps or stopped_early):
         return summary
     if step > total_steps:
         raise UsageError(f"{run} has taken {step} updates, more than --duration's {total_steps}. Give a longer one.")

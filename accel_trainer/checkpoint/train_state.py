@@ -43,8 +43,7 @@ class TrainState:
         self.counters = Counters()
         self.initial_metrics: dict[str, float] = {}  # Those of --eval.at-start.
         self.run_id = secrets.token_hex(6)
-        #: Under FSDP, this process's rows of each parameter.
-        self.rows = {name: own_rows(value) for name, value in model.state_dict().items() if is_sharded(value)}
+        self.rows = sharded_rows(model)
 
     def files(self, evaluated: Tensors) -> Files:
         """The files of a checkpoint, still sharing memory with the live state. `evaluated` is `ema.weights()`."""
@@ -85,12 +84,21 @@ class TrainState:
         self.task.load_state_dict(document["task"])
 
     def load_weights(self, weights: Tensors) -> None:
-        """Under FSDP they hold this process's rows."""
-        if not self.rows:
-            self.model.load_state_dict(weights)
-            return
-        for name, value in self.model.state_dict().items():
-            local(value).copy_(local(weights[name]))
+        copy_weights(self.model, weights)
+
+
+def sharded_rows(model: nn.Module) -> dict[str, slice]:
+    """Under FSDP, this process's rows of each parameter."""
+    return {name: own_rows(value) for name, value in model.state_dict().items() if is_sharded(value)}
+
+
+def copy_weights(model: nn.Module, weights: Tensors) -> None:
+    """Under FSDP they hold this process's rows."""
+    if not sharded_rows(model):
+        model.load_state_dict(weights)
+        return
+    for name, value in model.state_dict().items():
+        local(value).copy_(local(weights[name]))
 
 
 def read_state(folder: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Opening the weights that a run has stored."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.storage.shards import Tensors, read_tensors, stored_as
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,14 @@ class StoredWeights:
         """`step`, and the validation `metrics` of these weights if they were scored."""
         return read_json(self.folder / "weights.json")
 
+    def metrics(self) -> dict[str, float]:
+        """With the test metrics, if these weights are the result of a run that has ended."""
+        record = self.record
+        summary = RunFolder(self.folder.parent).summary()
+        has_ended = summary.get("status") in ("finished", "early_stopped")
+        is_the_result = has_ended and record["step"] == summary.get("best_step", summary.get("step"))
+        return dict(summary.get("metrics") or {}) if is_the_result else dict(record["metrics"])
+
     def tensors(self, rows: Mapping[str, slice] | None = None) -> Tensors:
         """The weights that were evaluated: in a checkpoint with a moving average, the average."""
         averaged = self.folder / "ema.safetensors"
@@ -62,4 +73,6 @@ def _weights_folder(path: Path) -> Path:
         return path
     run_folder = RunFolder(path)
     best = current(run_folder.best)
+    if run_folder.missing_result() == run_folder.best:
+        log.warning("%s is missing, so the run's last weights are used in place of its best.", run_folder.best)
     return best if best.is_dir() else current(run_folder.last)

@@ -14,15 +14,18 @@ from accel_trainer.io.marked import Piece, bracketed
 from accel_trainer.io.text import printable
 from accel_trainer.reporting.console import start_logging
 from accel_trainer.runtime.seeding import derive_seed, seed_globals
-from accel_trainer.task import Task
+from accel_trainer.task import Task, change_mode
 
 MARKED_STYLE = "black on green"
 
 
-def inspect_task(task: Task[Any], examples: int, as_json: bool) -> None:
-    """What the task logs while it reads comes first, as it would in a run."""
+def inspect_task(task: Task[Any], weights: StoredWeights | None, examples: int, as_json: bool) -> None:
+    """What the task logs while it reads comes first, as it would in a run. `weights` are of a run to read it as."""
     start_logging(is_main=True)
-    if task.config.init_from:
+    if weights is not None:
+        change_mode(task, resuming=True)
+        task.load_assets(weights.folder, training=True)
+    elif task.config.init_from:
         task.load_assets(StoredWeights.open(task.config.init_from).folder, training=True)
     seed_globals(derive_seed(task.config.seed, "data"))
     inspection = task.inspect_data(examples)

@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from accel_trainer.cli.recipes import RECIPES, load_recipe
+from accel_trainer.api.recipes import RECIPES, Recipe
 from accel_trainer.errors import INTERRUPTED_STATUS, RunError, UsageError
 from accel_trainer.io.text import printable
 from accel_trainer.runtime import launcher
 
 RUN_COMMANDS = ("evaluate", "predict", "export", "report", "verify")
-COMMANDS = (*RECIPES, "inspect", *RUN_COMMANDS)
+SUBCOMMANDS = ("inspect", "sweep", *RUN_COMMANDS)
+COMMANDS = (*RECIPES, *SUBCOMMANDS)
 HELP_FLAGS = ("-h", "--help")
 
 HELP = """\
@@ -23,6 +24,7 @@ usage: accel-trainer COMMAND ...
   detection [FLAGS]          train an object detector, likewise
   traffic [FLAGS]            train a traffic forecaster, likewise
   inspect RECIPE [FLAGS]     show what a run would read, with --examples N of it; --json for programs
+  sweep RECIPE [FLAGS]       one run for each combination of --try optim.lr=1e-4,3e-4 ..., and their ranking
   evaluate RUN [FLAGS]       score a run's best weights; with --data.path, on other data
   predict RUN INPUT [FLAGS]  continue a prompt or chat, find objects in images, or forecast from recent readings
   export RUN --to DIR        write a detector as ONNX, or a language model (--adapter: only its LoRA)
@@ -30,7 +32,7 @@ usage: accel-trainer COMMAND ...
   verify RUN                 check every checkpoint against its checksums
 
 RUN is a run folder or, except for `report`, its best/, last/ or one of its checkpoints.
-`evaluate` and `predict` also take a pretrained language model, by its hub name or folder.
+`inspect` takes a run too. `evaluate` and `predict` also take a pretrained language model, by its hub name or folder.
 `accel-trainer lm --help` and `accel-trainer predict RUN --help` list the flags."""
 
 
@@ -40,13 +42,20 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def run(task: type[Any], config: type[Any] | None = None, argv: Sequence[str] | None = None) -> dict[str, Any]:
-    """Train your own task as a recipe does: read the flags into `config`, and show errors as messages."""
-    from accel_trainer.config.flags import parse
-    from accel_trainer.config.schema import Config
-    from accel_trainer.loop.trainer import train
+    """Train your own task as a recipe does: read the flags into `config`, and show errors as messages.
 
+    The first word may also be one of accel-trainer's commands, as in `python my_task.py evaluate RUN`.
+    """
+    from accel_trainer.config.schema import Config
+
+    recipe = Recipe(config or Config, lambda: task)
+    words = list(sys.argv[1:] if argv is None else argv)
     with _as_a_command():
-        return train(task(parse(config or Config, sys.argv[1:] if argv is None else argv)))
+        if words and words[0] in SUBCOMMANDS:
+            from accel_trainer.cli import subcommands
+
+            return subcommands.dispatch(words, recipe)
+        return _train(recipe, words)
 
 
 @contextmanager
@@ -68,7 +77,7 @@ def _as_a_command() -> Iterator[None]:
 def _dispatch(argv: list[str]) -> None:
     command, *rest = argv or ["--help"]
     if command in RECIPES:
-        _train(command, rest)
+        _train(Recipe.built_in(command), rest, f"accel-trainer {command}")
     elif _asks_for_general_help(command, rest):
         print(HELP)
     elif command not in COMMANDS:
@@ -77,7 +86,7 @@ def _dispatch(argv: list[str]) -> None:
         hint = suggestion(command, list(COMMANDS))
         raise UsageError(f"Unknown command '{command}'.{hint or ' `accel-trainer --help` lists them.'}")
     elif not rest:
-        first = "a recipe" if command == "inspect" else "one run folder"
+        first = "a recipe" if command in ("inspect", "sweep") else "one run folder"
         raise UsageError(f"`accel-trainer {command}` takes {first} first. See `accel-trainer --help`.")
     else:
         from accel_trainer.cli import subcommands
@@ -88,15 +97,15 @@ def _dispatch(argv: list[str]) -> None:
 def _asks_for_general_help(command: str, rest: list[str]) -> bool:
     """After a run or a recipe, these commands list the flags of its task instead."""
     words = [command, *rest]
-    if command in ("evaluate", "predict", "inspect"):
+    if command in ("evaluate", "predict", "export", "inspect", "sweep"):
         words = words[:2]
     return any(word in HELP_FLAGS for word in words)
 
 
-def _train(recipe: str, argv: list[str]) -> None:
+def _train(recipe: Recipe, argv: list[str], prog: str | None = None) -> dict[str, Any]:
     from accel_trainer.config.flags import parse
 
-    config = parse(load_recipe(recipe, "config"), argv, f"accel-trainer {recipe}")
+    config = parse(recipe.config, argv, prog)
     from accel_trainer.loop.trainer import train
 
-    train(load_recipe(recipe, "task")(config))
+    return train(recipe.task(config))

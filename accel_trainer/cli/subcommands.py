@@ -1,33 +1,43 @@
 """The arguments of all commands but training. Each class is a subcommand, and gets the words that it did not know."""
 
+import json
+import logging
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
-from tyro.conf import Positional, arg
+from tyro.conf import Positional, UseAppendAction, arg
 
-from accel_trainer.cli.recipes import RECIPES, load_recipe
+from accel_trainer.api.recipes import RECIPES, Recipe
 from accel_trainer.config.arguments import parse_known
 from accel_trainer.config.flags import parse
 from accel_trainer.errors import UsageError
+from accel_trainer.io.files import finite
+from accel_trainer.io.tables import text_table
+from accel_trainer.io.text import printable
+from accel_trainer.reporting.console import start_logging
+from accel_trainer.runtime import launcher
 
 if TYPE_CHECKING:
-    from accel_trainer.checkpoint.weights import StoredWeights
-    from accel_trainer.task import Task
+    from accel_trainer.api.load import LoadedRun
 
-# How the run was trained says nothing about this machine, or about how much of a split to score.
-NOT_FROM_THE_RUN = ("--device=auto", "--precision=auto", "--threads=None", "--workers=0", "--eval.max-examples=None")
+log = logging.getLogger(__name__)
+
+HELP_FLAGS = ("-h", "--help")
+TRAINING_FLAGS = (
+    *("--optim.", "--schedule.", "--ema.", "--guard.", "--checkpoint.", "--log.", "--wandb."),
+    *("--out", "--duration", "--time-limit", "--eval.every", "--eval.patience"),
+)
+
+Result = dict[str, Any] | None
 
 
-def dispatch(argv: list[str]) -> None:
-    command, rest = parse_known(Evaluate | Predict | Export | Report | Verify | Inspect, argv, "accel-trainer")
-    command.execute(rest)
-
-
-class _Opened(NamedTuple):
-    task: "Task[Any]"
-    weights: "StoredWeights | None"  # None for a pretrained model.
+def dispatch(argv: list[str], own: Recipe | None = None) -> dict[str, Any]:
+    """`own` is the user's task, if it is their script that was given the command."""
+    kinds = Evaluate | Predict | Export | Report | Verify | Inspect | Sweep
+    command, rest = parse_known(kinds, argv, "accel-trainer")
+    return command.execute(rest, own) or {}
 
 
 @dataclass
@@ -35,50 +45,29 @@ class _OnWeights:
     run: Positional[Path]
     other_data: Annotated[str | None, arg(name="data.path")] = None
 
-    def open_weights(self) -> "StoredWeights":
-        from accel_trainer.checkpoint.weights import StoredWeights
+    def load(self, flags: list[str], own: Recipe | None) -> "LoadedRun":
+        from accel_trainer.api.load import load
 
-        return StoredWeights.open(self.run)
-
-    def open_run_or_pretrained(self, flags: list[str]) -> "_Opened":
-        from accel_trainer.checkpoint.weights import is_from_a_run
-
-        if not is_from_a_run(self.run.expanduser()):
-            for recipe in RECIPES:
-                kind = load_recipe(recipe, "config")
-                if naming_flags := kind.for_pretrained(str(self.run)):
-                    config = parse(kind, [*naming_flags, *flags], self._prog)
-                    return _Opened(_task_for_inference(recipe, config), weights=None)
-        weights = self.open_weights()
-        return _Opened(self.open_task(weights, flags), weights)
-
-    def open_task(self, weights: "StoredWeights", flags: list[str], **fixed: str) -> "Task[Any]":
-        """The run's own task, with its stored settings under `flags`, and those under `fixed`."""
-        recipe = weights.task_name
-        if recipe not in RECIPES:
-            raise UsageError(
-                f"{self.run} was trained by the task '{recipe}', which is not built in. Load it from your own code."
-            )
-        stored = weights.folder / "config.json"
-        config = parse(load_recipe(recipe, "config"), [*NOT_FROM_THE_RUN, *flags], self._prog, stored)
-        return _task_for_inference(recipe, replace(config, **fixed))
-
-    @property
-    def _prog(self) -> str:
-        return f"accel-trainer {type(self).__name__.lower()} RUN"
-
-
-def _task_for_inference(recipe: str, config: Any) -> "Task[Any]":
-    return load_recipe(recipe, "task")(replace(config, compile="off", parallel="ddp"))
+        start_logging(is_main=launcher.rank() == 0, to_stderr=True)  # Standard output is for the result.
+        if own is None:
+            return load(self.run, flags=flags)
+        return load(self.run, own.task, config=own.config, flags=flags)
 
 
 @dataclass
 class Evaluate(_OnWeights):
-    def execute(self, flags: list[str]) -> None:
-        from accel_trainer.cli import commands
-
-        opened = self.open_run_or_pretrained(flags)
-        commands.evaluate(opened.task, opened.weights, self.other_data)
+    def execute(self, flags: list[str], own: Recipe | None) -> Result:
+        run = self.load(flags, own)
+        if unused := [word.partition("=")[0] for word in flags if word.startswith(TRAINING_FLAGS)]:
+            log.warning("These flags are for training, and are not used: %s.", ", ".join(unused))
+        metrics = run.evaluate(self.other_data)
+        if run.runtime.is_main and sys.stdout.isatty():
+            print(
+                printable(text_table(["metric", "value"], [(name, f"{value:.4f}") for name, value in metrics.items()]))
+            )
+        elif run.runtime.is_main:
+            print(json.dumps(finite(metrics), indent=2))
+        return metrics
 
 
 @dataclass
@@ -106,25 +95,22 @@ class _WithTaskArguments(_OnWeights):
 
 @dataclass
 class Predict(_WithTaskArguments):
-    def execute(self, task_arguments: list[str]) -> None:
-        from accel_trainer.cli import commands
-
-        opened = self.open_run_or_pretrained(self.recipe_flags())
-        commands.predict(opened.task, opened.weights, task_arguments)
+    def execute(self, task_arguments: list[str], own: Recipe | None) -> None:
+        self.load(self.recipe_flags(), own).run_predict_command(task_arguments)
 
 
 @dataclass
 class Export(_WithTaskArguments):
     to: Path | None = None
 
-    def execute(self, task_arguments: list[str]) -> None:
-        from accel_trainer.cli import commands
-
-        weights = self.open_weights()
-        task = self.open_task(weights, self.recipe_flags(), device="cpu", precision="fp32")
-        if self.to is None:
+    def execute(self, task_arguments: list[str], own: Recipe | None) -> None:
+        run = self.load(self.recipe_flags(), own)
+        if any(word in HELP_FLAGS for word in task_arguments):
+            print(f"usage: accel-trainer export RUN --to DIR\n\n{run.task.export_help()}")
+        elif self.to is None:
             raise UsageError("`accel-trainer export RUN` needs --to DIR, the folder to write.")
-        commands.export(task, weights, self.to.expanduser(), task_arguments)
+        else:
+            run.export(self.to, task_arguments)
 
 
 @dataclass
@@ -132,14 +118,14 @@ class Report:
     runs: Positional[list[str]]
     to: Path | None = None
 
-    def execute(self, more_runs: list[str]) -> None:
-        from accel_trainer.reporting.html.page import write_comparison, write_report
+    def execute(self, more_runs: list[str], own: Recipe | None) -> None:
+        from accel_trainer.reporting.html.page import rebuild_report, write_comparison
 
         runs = [Path(run).expanduser() for run in (*self.runs, *more_runs)]
         if not runs or (self.to is not None and self.to.suffix not in (".html", ".htm")):
             raise UsageError("`accel-trainer report` takes run folders, and perhaps --to FILE.html.")
         if self.to is None and len(runs) == 1:
-            write_report(runs[0])
+            rebuild_report(runs[0])
             print(runs[0] / "report.html")
         else:
             page = (self.to or Path("comparison.html")).expanduser()
@@ -151,26 +137,57 @@ class Report:
 class Verify:
     run: Positional[Path]
 
-    def execute(self, others: list[str]) -> None:
-        from accel_trainer.cli import commands
+    def execute(self, others: list[str], own: Recipe | None) -> None:
+        from accel_trainer.cli.verify import verify_run
 
         if others:
             raise UsageError("`accel-trainer verify` takes one run folder first. See `accel-trainer --help`.")
-        commands.verify_run(self.run.expanduser())
+        verify_run(self.run.expanduser())
 
 
 @dataclass
 class Inspect:
-    recipe: Positional[str]
     examples: int = 3
     json: bool = False
 
-    def execute(self, flags: list[str]) -> None:
-        if self.recipe not in RECIPES:
-            raise UsageError(f"`accel-trainer inspect` takes a recipe first, and then its flags: {', '.join(RECIPES)}.")
+    def execute(self, words: list[str], own: Recipe | None) -> None:
+        """The first word is a recipe or a run. A user's script needs neither."""
         if self.examples < 0:
             raise UsageError(f"--examples {self.examples}: expected zero or more.")
-        config = parse(load_recipe(self.recipe, "config"), flags, f"accel-trainer inspect {self.recipe}")
+        first, *flags = words or [""]
+        names_a_recipe = own is None and first in RECIPES
+        if first and not first.startswith("-") and not names_a_recipe:
+            self._inspect_run(Path(first).expanduser(), flags, own)
+            return
+        recipe, flags = _recipe_and_flags("inspect", words, own)
+        config = parse(recipe.config, flags, "accel-trainer inspect RECIPE")
         from accel_trainer.cli.inspection import inspect_task
 
-        inspect_task(load_recipe(self.recipe, "task")(config), self.examples, self.json)
+        inspect_task(recipe.task(config), None, self.examples, self.json)
+
+    def _inspect_run(self, path: Path, flags: list[str], own: Recipe | None) -> None:
+        if not path.exists():
+            raise UsageError(f"`accel-trainer inspect` takes a run folder or a recipe first: {', '.join(RECIPES)}.")
+        from accel_trainer.cli.inspection import inspect_task
+
+        run = _OnWeights(path).load(flags, own)
+        inspect_task(type(run.task)(run.config), run.weights, self.examples, self.json)
+
+
+@dataclass
+class Sweep:
+    tried: Annotated[UseAppendAction[list[str]], arg(name="try")]
+
+    def execute(self, words: list[str], own: Recipe | None) -> Result:
+        from accel_trainer.api.sweep import sweep
+
+        recipe, flags = _recipe_and_flags("sweep", words, own)
+        return sweep(recipe, flags, self.tried)
+
+
+def _recipe_and_flags(command: str, words: list[str], own: Recipe | None) -> tuple[Recipe, list[str]]:
+    if own is not None:
+        return own, words
+    if not words or words[0] not in RECIPES:
+        raise UsageError(f"`accel-trainer {command}` takes a recipe first, and then its flags: {', '.join(RECIPES)}.")
+    return Recipe.built_in(words[0]), words[1:]

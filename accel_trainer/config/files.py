@@ -1,5 +1,6 @@
 """Settings in files: presets, TOML, and a run's config.json."""
 
+import re
 import tomllib
 from pathlib import Path
 
@@ -10,10 +11,13 @@ from accel_trainer.io.text import read_text
 
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_DEPTH = 8
+MAX_PARTS_OF_A_KEY = 200
 
 #: The keys of a run's config.json that describe that run and are not settings for another.
-RECORDED = ("task", "resolved", "environment", "out", "time_limit", "trust_code", "profile")
+RECORDED = ("task", "resolved", "environment", "out", "time_limit", "trust_code", "profile", "checkpoint.mirror")
 PRESETS_IN_CHECKOUT = Path("recipes/configs")
+
+_STRING_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|#.*""")
 
 
 def find_preset(name: str) -> Path:
@@ -49,8 +53,13 @@ def read_settings(path: Path) -> Tree:
 
 
 def _read_toml(path: Path) -> Tree:
+    text = read_text(path, limit=MAX_CONFIG_BYTES)
+    # tomllib's time and memory grow with the square of the parts in a dotted key.
+    keys_and_values = re.split(r"[,=\n]", _STRING_OR_COMMENT.sub("", text))
+    if any(piece.count(".") > MAX_PARTS_OF_A_KEY for piece in keys_and_values):
+        raise UsageError(f"{path} is nested too deeply.")
     try:
-        return tomllib.loads(read_text(path, limit=MAX_CONFIG_BYTES))
+        return tomllib.loads(text)
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
     except RecursionError:

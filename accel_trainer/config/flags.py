@@ -1,7 +1,9 @@
 """A recipe's command line. Defaults < the run named by --init-from < the --config file < flags."""
 
+import ast
 import dataclasses
 import itertools
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from accel_trainer.config.schema import Config
 from accel_trainer.config.tree import flag, flatten
 from accel_trainer.config.validation import ConfigT, check, suggestion, updated
 from accel_trainer.errors import UsageError
+from accel_trainer.io.text import printable
 
 DESCRIPTION = "--config takes a preset's name, a TOML file or a run's config.json. Flags override it."
 
@@ -48,7 +51,19 @@ def parse(kind: type[ConfigT], argv: Sequence[str], prog: str | None = None, sto
         config = resolve(updated(defaults, suited))
     check(config)
     _require_consent_to_code(config, argv)
+    _warn_of_replaced_values(config, argv)
     return config
+
+
+def _warn_of_replaced_values(config: Config, argv: Sequence[str]) -> None:
+    """A later flag overrides an earlier. For files and lists, people expect the two to add up."""
+    words = _as_tyro_spells_them(argv, config)
+    for key, value in flatten(dataclasses.asdict(config)).items():
+        given = list(dict.fromkeys(after for word, after in itertools.pairwise(words) if word == flag(key)))
+        if len(given) > 1 and (key in config.paths or isinstance(value, tuple)):
+            remedy = "List them after one flag" if isinstance(value, tuple) else "Name a folder or a pattern"
+            message = f"warning: {flag(key)} is given more than once ({', '.join(given)}), and only the last is used."
+            print(printable(f"{message} {remedy}, to use them all."), file=sys.stderr)
 
 
 def _require_consent_to_code(config: Config, argv: Sequence[str]) -> None:
@@ -115,12 +130,26 @@ def _as_tyro_spells_them(argv: Sequence[str], config: Config) -> list[str]:
         else:
             value = word
 
-        if words and words[-1] in negations and value.lower() in ("true", "false"):
+        is_for_a_list = word.startswith("--") and isinstance(settings.get(words[-1]), tuple)
+        if is_for_a_list and (items := _listed_items(value)) is not None:
+            words += items
+        elif words and words[-1] in negations and value.lower() in ("true", "false"):
             switch = words.pop()
             words.append(switch if value.lower() == "true" else negations[switch])
         else:
             words.append(value)
     return words
+
+
+def _listed_items(value: str) -> list[str] | None:
+    """`wandb agent` writes a list as Python does: --optim.betas=[0.9, 0.95]. As a word of its own it could be text."""
+    if not (value.startswith("[") and value.endswith("]")):
+        return None
+    try:
+        items = ast.literal_eval(value)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+    return [str(item) for item in items] if isinstance(items, list) else None
 
 
 def _negated(switch: str) -> str:

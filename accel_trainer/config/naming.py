@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Collection
 from pathlib import Path
 
@@ -15,12 +16,28 @@ OPERATIONAL_IN_0_1 = ("activation_checkpointing", "sample")
 
 def run_path(task_name: str, config: Config) -> Path:
     if config.out:
-        return Path(config.out).expanduser()
+        return _of_this_trial(Path(config.out).expanduser(), config)
     path = _hashed(task_name, config, config.operational)
     older_path = _hashed(task_name, config, (*config.operational, *OPERATIONAL_IN_0_1))
     if older_path != path and _was_begun_with(older_path, config):
         return older_path
     return path
+
+
+def agents_trial() -> str | None:
+    """The id of this trial, under `wandb agent`."""
+    return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
+
+
+def _of_this_trial(out: Path, config: Config) -> Path:
+    """`wandb agent` gives every trial the same --out, so each gets a folder in it, unless it is this run's already."""
+    trial = agents_trial()
+    if not trial or out.name == trial:
+        return out
+    record = out / "config.json"
+    if record.exists() and not differences(read_json(record), without(to_tree(config), config.operational)):
+        return out
+    return out / trial
 
 
 def _hashed(task_name: str, config: Config, left_out: Collection[str]) -> Path:

@@ -1,5 +1,6 @@
 """The settings that every task shares. Each field is a flag, and its docstring is the flag's help."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, Literal
@@ -15,6 +16,8 @@ Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
 Share = Annotated[float, Ge(0), Le(1)]
 BelowOne = Annotated[float, Ge(0), Lt(1)]
+
+_CREDENTIALS = re.compile(r"://([^/:@]*:.*@|.*\?)")
 
 
 @dataclass
@@ -103,6 +106,10 @@ class CheckpointConfig:
     """The longest time without a checkpoint."""
     keep: Count | Literal["all"] = 2
     """How many of the newest stay. The last good one always does."""
+    mirror: str | None = None
+    """An fsspec URL, such as s3://bucket/run, that holds a copy of the run. An empty machine resumes from it."""
+    mirror_wait: str = "1m"
+    """How long a run that ends waits for the mirror to catch up."""
 
     @property
     def seconds(self) -> float:
@@ -140,9 +147,9 @@ class WandbConfig:
     """Weights & Biases. What is left unset here comes from the WANDB_* variables."""
 
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """auto: WANDB_MODE if set, else online when logged in and offline otherwise."""
+    """auto: as WANDB_MODE or `wandb offline` says, else online when logged in and offline otherwise."""
     project: str | None = None
-    """Default: WANDB_PROJECT, or accel-trainer."""
+    """Default: WANDB_PROJECT or that of `wandb init`, or else accel-trainer."""
     entity: str | None = None
     """The team or user."""
     name: str | None = None
@@ -239,8 +246,14 @@ class Config:
         if self.time_limit is not None:
             _check_spelling("--time-limit", self.time_limit, parse_seconds)
         _check_spelling("--checkpoint.interval", self.checkpoint.interval, parse_seconds)
+        _check_spelling("--checkpoint.mirror-wait", self.checkpoint.mirror_wait, parse_seconds)
         _check_spelling("--timeout", self.timeout, parse_seconds)
 
+        if _CREDENTIALS.search(self.checkpoint.mirror or ""):
+            raise UsageError(
+                "--checkpoint.mirror has a password or a query in it, which would be stored with the run. Give "
+                "credentials to the store's client in its own way, as with AWS_ACCESS_KEY_ID or fsspec's config."
+            )
         if parse_seconds(self.timeout) < 2:
             raise UsageError(f"--timeout {self.timeout}: expected 2s or more.")
         amount, unit = parse_span(self.duration)

@@ -1,7 +1,7 @@
 """Fetching batches: in this process or in workers, and ahead of time on a GPU."""
 
 import sys
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from accel_trainer.task import Batch, BatchDataset, Dataset, Draw, Stream, Task
 class MicroBatch(NamedTuple):
     draw: Draw
     batch: Batch
+    stands_in: bool = False  # For one that could not be read. Its update must be abandoned.
 
     @property
     def forward_seed(self) -> int:
@@ -90,6 +91,19 @@ def load(
         compat.end_workers(from_workers)
 
 
+def with_stand_ins(micro_batches: Iterator[MicroBatch], on_error: Callable[[Exception], None]) -> Iterator[MicroBatch]:
+    """From an error on, the last one that was read comes again, so that no process misses a collective."""
+    latest = next(micro_batches)  # Before the first there is nothing unsaved, and its error may pass through.
+    try:
+        while True:
+            yield latest
+            latest = next(micro_batches)
+    except Exception as error:  # A data set is the user's code, and may raise anything.
+        on_error(error)
+    while True:
+        yield latest._replace(stands_in=True)
+
+
 class _Fetcher(torch.utils.data.Dataset[MicroBatch]):
     def __init__(self, task: Task[Any], dataset: Any) -> None:
         self.task = task
@@ -114,7 +128,7 @@ def _prefetch(fetched: Iterable[MicroBatch], device: torch.device) -> Iterator[M
     side = torch.cuda.Stream(device)
     main = torch.cuda.current_stream(device)
     ready = None
-    for draw, batch in fetched:
+    for draw, batch, _ in fetched:
         # Memory that the side stream reuses may belong to a batch that the main stream is still reading.
         side.wait_stream(main)
         with torch.cuda.stream(side):

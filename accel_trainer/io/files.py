@@ -10,12 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer.errors import RunError, UsageError
+from accel_trainer.io.retry import read_error
 from accel_trainer.io.text import read_text
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_DEPTH = 32
 MAX_FOLDERS = 200_000
 CLUTTER = ("desktop.ini", "thumbs.db")
+#: Lists what a run has written, in a folder that also holds other files. io/ownership.py keeps it.
+OWN_NAMES_FILE = ".run-files"
 
 
 @contextmanager
@@ -54,28 +57,36 @@ def replace_file(path: Path, content: bytes) -> None:
             aside.unlink(missing_ok=True)
 
 
+def own_names(folder: Path) -> list[str] | None:
+    """Those of the run that shares this folder with other files, if one does."""
+    listing = folder / OWN_NAMES_FILE
+    return read_text(listing).splitlines() if listing.exists() else None
+
+
 def walk(root: Path) -> Iterator[Path]:
-    """The files below `root`, through links, without hidden ones, what archivers add, and the folders of runs."""
+    """The files below `root`, through links, without hidden ones, what archivers add, and what runs have written."""
 
     def refuse(error: OSError) -> None:
-        raise UsageError(f"Cannot read {error.filename}: {error.strerror}.")
+        raise read_error(error, f"Cannot read {error.filename}: {error.strerror}.")
 
     real_paths: dict[Path, set[Path]] = {}  # Where each folder and its parents really are, to end a loop of links.
     for folder_name, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
         folder = Path(folder_name)
         real_path = folder.resolve()
         parents = real_paths.get(folder.parent, set())
-        is_a_run = ".lock" in names and "checkpoints" in subfolders
-        if real_path in parents or is_a_run:
+        of_a_run = own_names(folder) if OWN_NAMES_FILE in names else []
+        is_all_a_runs = not of_a_run and ".lock" in names and "checkpoints" in subfolders
+        if real_path in parents or is_all_a_runs:
             subfolders.clear()
             continue
         real_paths[folder] = parents | {real_path}
         if len(parents) > MAX_DEPTH or len(real_paths) > MAX_FOLDERS:
             raise UsageError(f"{root} has over {MAX_FOLDERS:,} folders, or over {MAX_DEPTH} levels. Name a part of it.")
 
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name != "__MACOSX")
+        left_out = {"__MACOSX", *(of_a_run or ())}
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name not in left_out)
         for name in sorted(names):
-            if name.startswith(".") or name.lower() in CLUTTER:
+            if name.startswith(".") or name in left_out or name.lower() in CLUTTER:
                 continue
             file = folder / name
             if file.is_file() or not file.exists():  # A broken link is reported by whoever opens it.

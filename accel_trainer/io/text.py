@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from accel_trainer.errors import UsageError
+from accel_trainer.io.retry import read_error
 
 MAX_TEXT_BYTES = 2**30
 BLOCK_CHARACTERS = 2**20
@@ -37,7 +38,8 @@ def read_text(
     with reading(path), path.open("rb") as file:
         if path.stat().st_size > limit:
             raise UsageError(f"{path} is larger than {limit / 2**20:,.0f} MiB, the limit for this kind of file.")
-        content = io.BytesIO(file.read(limit))  # A device or a pipe has no size, and may have no end.
+        # A device or a pipe has no size, and may have no end. A read reserves all the memory that it asks for.
+        content = io.BytesIO(file.read() if path.is_file() else file.read(limit))
         return "".join(decode(content, path, encoding, encoding_flag))
 
 
@@ -49,7 +51,7 @@ def reading(path: Path) -> Iterator[None]:
     except FileNotFoundError:
         raise UsageError(f"{path} does not exist. Check the path.") from None
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from None
+        raise read_error(error, f"Cannot read {path}: {error.strerror or error}.") from None
 
 
 def decode(file: IO[bytes], name: object, encoding: str | None = None, flag: str | None = None) -> Iterator[str]:

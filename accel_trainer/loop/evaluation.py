@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 from torch import nn
 
 from accel_trainer.counters import Scores
-from accel_trainer.data.loader import get_dataset, load
+from accel_trainer.data.loader import MicroBatch, get_dataset, load
 from accel_trainer.data.order import example_seeds
 from accel_trainer.errors import out_of_memory
 from accel_trainer.io.splits import Split
@@ -55,6 +55,8 @@ class Evaluation:
     runtime: Runtime
     batch_size: int
     interrupted: Callable[[], bool] = lambda: False  # All processes ask together.
+    #: If given, it takes an error in reading or scoring a batch, which then interrupts the evaluation.
+    on_error: Callable[[Exception], None] | None = None
 
     def score(
         self, split: Split, parts: list[Part], progress: Progress, max_examples: int | None = None
@@ -81,23 +83,41 @@ class Evaluation:
         evaluator = part.evaluator(progress)
         runtime.copy_from_main(Buffers(self.model).tensors())  # Process 0's statistics are the ones that are saved.
 
+        failed = False
         with (
-            out_of_memory("evaluating", f"Give a smaller --eval.batch-size than {self.batch_size}"),
+            self._out_of_memory(),
             inference(self.model),
             closing(load(self.task, dataset, draws, runtime)) as micro_batches,
         ):
             for _ in range(rounds):
                 if self.interrupted():
                     return None
-                micro_batch = next(micro_batches, None)  # In the last round, some processes have none.
-                if micro_batch is not None:
-                    seed_globals(micro_batch.forward_seed, runtime.device)
-                    evaluator.update(self.model, micro_batch.batch)
+                failed = failed or not self._score_next(evaluator, micro_batches)
+        if any(runtime.any(failed)):
+            return None
 
         states = runtime.gather(evaluator.state())
         metrics = runtime.on_main(lambda: evaluator.compute(states))
         named = {f"{split}/{name}": float(value) for name, value in metrics.items()}
         return Scores(named, batches=rounds, seconds=time.perf_counter() - began)
+
+    def _score_next(self, evaluator: Evaluator, micro_batches: Iterator[MicroBatch]) -> bool:
+        """Returns whether that went well."""
+        try:
+            with self._out_of_memory():
+                micro_batch = next(micro_batches, None)  # In the last round, some processes have none.
+                if micro_batch is not None:
+                    seed_globals(micro_batch.forward_seed, self.runtime.device)
+                    evaluator.update(self.model, micro_batch.batch)
+        except Exception as error:
+            if self.on_error is None:
+                raise
+            self.on_error(error)
+            return False
+        return True
+
+    def _out_of_memory(self) -> AbstractContextManager[None]:
+        return out_of_memory("evaluating", f"Give a smaller --eval.batch-size than {self.batch_size}")
 
     def draws(self, split: Split, size: int, examples: int, batch_size: int, progress: Progress) -> Iterator[Draw]:
         """This process's batches of `examples` that are spread evenly over the split's `size`."""

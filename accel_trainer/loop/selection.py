@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 from accel_trainer.checkpoint.train_state import TrainState
@@ -51,16 +52,30 @@ class Validation:
 
 @dataclass
 class Selection:
-    """It alone changes the counters `best`, `best_on_test` and `evaluated_step`, and the state's `initial_metrics`."""
+    """It alone changes the counters `best`, `best_on_test`, `evaluated_step` and `stopped_by_task`."""
 
     config: EvalConfig
     data: HeldOut
     evaluation: Evaluation
     state: TrainState
     plan: Plan
+    #: The scores of best/ and best_test/. After a kill or a rollback they may be better than the counters know.
+    _on_disk: dict[Split, float] = field(default_factory=dict)
 
-    def out_of_patience(self) -> bool:
-        return self.config.patience is not None and self.state.counters.best.stale >= self.config.patience
+    def early_stop_reason(self) -> str | None:
+        counters = self.state.counters
+        if counters.stopped_by_task:
+            return "stopped on request after an evaluation"
+        patience = self.config.patience
+        if patience is not None and counters.best.stale >= patience:
+            return f"no better {self.config.metric} in {patience} evaluation(s)"
+        return None
+
+    def ask_the_task(self, validation: Validation) -> None:
+        """Whether to go on. All processes call this together."""
+        progress = self.plan.progress(self.state.counters.step)
+        ask = partial(self.evaluation.task.ends_run_early, progress, validation.metrics)
+        self.state.counters.stopped_by_task = self.evaluation.runtime.on_main(lambda: ask() is True)
 
     def due(self) -> bool:
         step = self.state.counters.step
@@ -113,19 +128,34 @@ class Selection:
                 best.step = counters.step
                 best.value = value
                 best.stale = 0
-                validation.improved.append(split)
+                if not self._is_worse_than_on_disk(split, value):
+                    self._on_disk[split] = value
+                    validation.improved.append(split)
             else:
                 best.stale += 1
             validation.scores[split] = scores if split == "val" else _as_tracked(scores)
         return validation
 
+    def _is_worse_than_on_disk(self, split: Split, value: float) -> bool:
+        return split in self._on_disk and self._improves_on(Best(value=value), self._on_disk[split])
+
+    def note_on_disk(self, split: Split, record: Mapping[str, Any]) -> None:
+        """`record` is that of the weights which an earlier start left as the split's best."""
+        counters = self.state.counters
+        was_forgotten = counters.best.step is None and record["step"] <= counters.step
+        name = self._metric_name(TRACKED if split == "test" else split)
+        value = record["metrics"].get(name)
+        if value is not None and not was_forgotten:
+            self._on_disk[split] = value
+
     def forget_best(self) -> None:
         """The best weights are lost, so the search begins again."""
+        self._on_disk.pop("val", None)
         self.state.counters.best = Best()
         self.state.counters.evaluated_step = 0
 
-    def _metric_name(self, split: Split) -> str:
-        return f"{split}/{self.config.metric.removeprefix('val/')}"
+    def _metric_name(self, prefix: str) -> str:
+        return f"{prefix}/{self.config.metric.removeprefix('val/')}"
 
     def _deciding_value(self, split: Split, scores: Scores) -> float:
         name = self._metric_name(split)

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer.checkpoint import resume
+from accel_trainer.checkpoint.mirror import Mirror
+from accel_trainer.checkpoint.restore import Restorer
 from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.train_state import TrainState
 from accel_trainer.checkpoint.weights import StoredWeights
@@ -21,6 +23,7 @@ from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.optim.schedule import Schedule
 from accel_trainer.plan import Plan
 from accel_trainer.runtime import launcher
+from accel_trainer.runtime.modes import training_mode
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import derive_seed, seed_globals
 from accel_trainer.runtime.stopping import StopRequests
@@ -41,16 +44,32 @@ class Setup:
     state: TrainState
     evaluation: Evaluation
     starting_pass: PassRunner | None  # If the task has one that is still to be run.
+    mirror: Mirror | None = None  # On process 0.
 
 
 def set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopRequests) -> Setup:
     config = runtime.config
+    if config.debug:
+        return _set_up(task, runtime, run_folder, stop)
+    resume.require_shared(run_folder.path, runtime)
+    restorer = Restorer(config, run_folder) if config.checkpoint.mirror and runtime.is_main else None
+    if restorer is not None:
+        restorer.restore()
+    try:
+        setup = _set_up(task, runtime, run_folder, stop)
+    except UsageError as error:
+        if restorer is not None and restorer.undo():
+            raise UsageError(f"{error}\nThe run came from the mirror {restorer.url}, which is unchanged.") from None
+        raise
+    setup.mirror = None if restorer is None else restorer.mirror
+    return setup
+
+
+def _set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopRequests) -> Setup:
+    config = runtime.config
 
     # What it starts from
-    checkpoint = None
-    if not config.debug:
-        resume.require_shared(run_folder.path, runtime)
-        checkpoint = resume.find_checkpoint(run_folder, runtime)
+    checkpoint = None if config.debug else resume.find_checkpoint(run_folder, runtime)
     earlier_stage = None
     if checkpoint:
         change_mode(task, resuming=True)
@@ -71,7 +90,7 @@ def set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopR
 
     # The model
     seed_globals(derive_seed(config.seed, "model"), runtime.device)
-    model = task.build_model().train()
+    model = training_mode(task.build_model())
     if earlier_stage:
         task.load_weights(model, earlier_stage.tensors())
         log.info("Stage '%s' begins from the weights in %s.", resume.stage_name(config), earlier_stage.folder)
@@ -93,6 +112,6 @@ def set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopR
         plan.micro_batch_size = fitting_micro_batch(step, train_data, plan)
     state = TrainState(task, model, optimizer, runtime.scaler, identity)
     eval_batch_size = config.eval.batch_size or task.eval_batch_size(plan.micro_batch_size)
-    evaluation = Evaluation(task, model, runtime, eval_batch_size, stop.requested)
+    evaluation = Evaluation(task, model, runtime, eval_batch_size, stop.requested, stop.because_of)
     runner = PassRunner(starting_pass, evaluation, digest) if starting_pass else None
     return Setup(checkpoint, correction, train_data, held_out, plan, schedule, step, state, evaluation, runner)

@@ -3,10 +3,9 @@
 import hashlib
 import logging
 import math
-import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 from accel_trainer.config.durations import format_seconds
 from accel_trainer.data.loader import MicroBatch, load, training_draws
 from accel_trainer.data.order import example_seeds
-from accel_trainer.errors import out_of_memory
+from accel_trainer.errors import RunError, out_of_memory
 from accel_trainer.io.cache import built_once
 from accel_trainer.io.files import replace_file
 from accel_trainer.io.splits import Split
@@ -59,7 +58,7 @@ def weights_digest(model: nn.Module, runtime: Runtime) -> str:
 
 
 class _CachedValues:
-    """The values of a split's first examples, as a chain of files that are each named for their first example."""
+    """The values of a split's first examples, as a chain of files named for their first example and checksum."""
 
     def __init__(self, key: object) -> None:
         self.key = key
@@ -74,13 +73,23 @@ class _CachedValues:
         parts = [torch.empty(0, columns)]
         examples = 0
         while examples in files:
-            parts.append(safetensors.torch.load_file(files[examples])["values"])
+            content = files[examples].read_bytes()
+            if files[examples].name != _part_name(examples, content):
+                log.warning("%s is damaged, so its values are computed again.", files[examples])
+                files[examples].unlink()
+                break
+            parts.append(safetensors.torch.load(content)["values"])
             examples += len(parts[-1])
         return torch.cat(parts)
 
     def add(self, first: int, values: Tensor) -> None:
-        name = f"{first}-{secrets.token_hex(4)}.safetensors"  # Another run may be at the same place.
-        replace_file(self._folder / name, safetensors.torch.save({"values": values}))
+        content = safetensors.torch.save({"values": values})
+        with suppress(RunError):  # Another run may be writing the very same, and the values are at hand anyway.
+            replace_file(self._folder / _part_name(first, content), content)
+
+
+def _part_name(first: int, content: bytes) -> str:
+    return f"{first}-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
 
 
 class PassRunner:

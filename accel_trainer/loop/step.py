@@ -21,7 +21,7 @@ from accel_trainer.task import Loss, Task
 
 
 class Step:
-    """Call `forward_backward`, then either `apply` or `discard`."""
+    """Call `forward_backward`, then `apply`, `discard` or `abandon`."""
 
     def __init__(
         self, task: Task[Any], model: nn.Module, wrapped: nn.Module, optimizer: Optimizer, runtime: Runtime
@@ -58,7 +58,10 @@ class Step:
             seed_globals(micro_batch.forward_seed, runtime.device)
             with runtime.reducing_gradients(self.wrapped, enabled=number == accumulation):
                 loss = self.task.loss(self.wrapped, micro_batch.batch, micro_batch.draw.progress)
-                new_sums = runtime.all_reduce(self._as_vector(loss))
+                own_sums = self._as_vector(loss)
+                if micro_batch.stands_in:  # That tells all processes, at no cost to the updates that go well.
+                    own_sums[1] = math.nan
+                new_sums = runtime.all_reduce(own_sums)
                 sums = new_sums if sums is None else sums + new_sums
                 flops += loss.flops
 
@@ -93,6 +96,12 @@ class Step:
         if self._buffers_before:  # A NaN in the forward pass has already reached BatchNorm's statistics.
             compat.foreach_copy_(self._buffers.tensors(), self._buffers_before)
         self._finish(measurement)
+
+    def abandon(self, measurement: Measurement) -> None:
+        """Leave all as it was before `forward_backward`, the loss scale included."""
+        scaler_before = self.scaler.state_dict()
+        self.discard(measurement)
+        self.scaler.load_state_dict(scaler_before)
 
     def _finish(self, measurement: Measurement) -> None:
         if measurement.loss_scale is not None:

@@ -72,6 +72,8 @@ class Summary:
             "skipped_updates": counters.health.skipped,
             "rollbacks": counters.health.rollbacks,
         }
+        if counters.health.blew_up_at is not None:
+            content["blew_up_at"] = counters.health.blew_up_at
         if self._state.initial_metrics:
             content["initial_metrics"] = self._state.initial_metrics
         if unit := self._state.task.unit:

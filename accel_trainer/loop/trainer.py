@@ -19,14 +19,15 @@ from accel_trainer.config.naming import run_path
 from accel_trainer.config.schema import Config
 from accel_trainer.config.validation import check
 from accel_trainer.counters import Measurement
-from accel_trainer.data.loader import MicroBatch, load, training_draws
+from accel_trainer.data.loader import MicroBatch, load, training_draws, with_stand_ins
 from accel_trainer.errors import DivergedError, RunError, UsageError, out_of_memory
+from accel_trainer.io import ownership
 from accel_trainer.loop.auto_batch import remedy_for
 from accel_trainer.loop.guard import Fault, Guard
 from accel_trainer.loop.selection import Selection, Validation
 from accel_trainer.loop.setup import set_up
 from accel_trainer.loop.summary import Summary
-from accel_trainer.reporting.console import Transcript, start_logging
+from accel_trainer.reporting.console import Transcript, forgiving_console, start_logging
 from accel_trainer.reporting.record import introduce, make_record
 from accel_trainer.reporting.reporter import Reporter
 from accel_trainer.reporting.trackers import require_libraries
@@ -53,16 +54,32 @@ class Next(Enum):
 
 def train(task: Task[Any]) -> dict[str, Any]:
     """Train, or resume, the run that `task.config` describes. Returns the content of summary.json."""
+    return _run(task, may_diverge=False)
+
+
+def train_or_diverge(task: Task[Any]) -> dict[str, Any]:
+    """The same, but a run that diverges returns its summary too, and all its processes live on."""
+    return _run(task, may_diverge=True)
+
+
+@forgiving_console()
+def _run(task: Task[Any], may_diverge: bool) -> dict[str, Any]:
     transcript = start_logging(is_main=launcher.rank() == 0)
     check(task.config)
     require_libraries(task.config)
-    run_folder = RunFolder(run_path(task.name, task.config))
+    run_folder = RunFolder(run_path(task.name, task.config), task.written_names)
     runtime = Runtime(_shortened(task.config) if task.config.debug else task.config)
     try:
         with StopRequests(runtime, run_folder.path, task.config.time_limit) as stop, FailureWatch(runtime) as watch:
             trainer = Trainer(task, runtime, run_folder, stop)
             watch.record = trainer.record_failure
-            summary = trainer.run(transcript)
+            try:
+                summary = trainer.run(transcript)
+            except DivergedError as error:  # All processes raise it together.
+                if not may_diverge:
+                    raise
+                log.warning("%s", error)
+                summary = trainer.end("diverged", str(error))
             runtime.wait_for_all()
     finally:
         transcript.write_to(None)
@@ -97,19 +114,23 @@ class Trainer:
         self.record = make_record(task.name, self.plan, runtime, self.state.optimizer.lr)
         self.guard = Guard(self.config.guard, self.state)
         self.selection = Selection(self.config.eval, self.setup.held_out, self.setup.evaluation, self.state, self.plan)
-        self.checkpointer = Checkpointer(self.state, run_folder, runtime, self.record)
+        self.checkpointer = Checkpointer(self.state, run_folder, runtime, self.record, self.setup.mirror)
         self.reporter = Reporter(self.plan, runtime, run_folder.path, self.record, task.unit, task.unit_label)
 
     def run(self, transcript: Transcript) -> dict[str, Any]:
+        self.stop.is_set_up = True
         checkpoint = self.setup.checkpoint
         if checkpoint is None:
             self._begin()
         else:
             self.state.load(checkpoint)
             if summary := self._summary_if_completed():
+                self.checkpointer.start_mirror()  # It may have been left behind.
+                self.checkpointer.wait_for_mirror()
                 return summary
             self._resume(checkpoint)
         self._open_reports(transcript)
+        self.checkpointer.start_mirror()
 
         with out_of_memory("training", remedy_for(self.plan)):
             outcome = self._train()
@@ -118,11 +139,12 @@ class Trainer:
 
         if outcome is Next.STOP:
             self.checkpointer.wait()
-            return self._end("preempted", self.stop.accept())
+            reason = self.stop.accept()
+            self._warn_if_no_further()
+            return self.end("preempted", reason)
         if self.state.counters.step >= self.plan.total_steps:
-            return self._end("finished", "duration reached")
-        settings = self.config.eval
-        return self._end("early_stopped", f"no better {settings.metric} in {settings.patience} evaluation(s)")
+            return self.end("finished", "duration reached")
+        return self.end("early_stopped", str(self.selection.early_stop_reason()))
 
     # Starting
 
@@ -133,14 +155,15 @@ class Trainer:
         if resume.find_checkpoint(self.run_folder, self.runtime):
             folder = self.run_folder.path
             raise UsageError(f"Another job began a run in {folder} just now. Run this again to resume it.")
+        self.runtime.on_main(lambda: ownership.take_names(self.run_folder.path, self.run_folder.task_names))
         if self.setup.starting_pass is None:  # Otherwise the checkpoint waits for its values.
             self.checkpointer.save_initial()
 
     def _summary_if_completed(self) -> dict[str, Any] | None:
         folder = self.run_folder.path
         step = self.state.counters.step
-        out_of_patience = self.selection.out_of_patience()
-        summary = self.runtime.on_main(lambda: resume.completed(folder, step, self.plan.total_steps, out_of_patience))
+        stopped_early = self.selection.early_stop_reason() is not None
+        summary = self.runtime.on_main(lambda: resume.completed(folder, step, self.plan.total_steps, stopped_early))
         if summary:
             log.info("%s is already %s; there is nothing to do.", folder, summary["status"].replace("_", " "))
         return summary
@@ -165,11 +188,14 @@ class Trainer:
         resumed = self.setup.checkpoint is not None
         self.summary = Summary(self.state, self.plan, self.runtime, resumed_from=step if resumed else None)
         introduce(self.record, self.state.model)
+        self.run_folder.sign()
         self.reporter.open(self.summary.content(), self.state.run_id, transcript)
         if resumed:
             self.reporter.event(step, "resume", world_size=self.runtime.world_size)
         if best := self._recover_best():
             self.summary.set_metrics(best.record["metrics"])
+        if resumed and self.setup.correction is None:
+            self._note_best_on_disk()
         if not self.setup.held_out.val:
             log.warning("There is no validation data, so there are no best weights; the last ones are the result.")
         self._exhibit("start")
@@ -191,7 +217,8 @@ class Trainer:
         while not self._done():
             counters = self.state.counters
             draws = training_draws(self.plan, self.config.seed, self.runtime.rank, counters.step, counters.position)
-            with closing(load(self.task, self.setup.train_data, draws, self.runtime)) as micro_batches:
+            with closing(load(self.task, self.setup.train_data, draws, self.runtime)) as loaded:
+                micro_batches = with_stand_ins(loaded, self.stop.because_of)
                 while not self._done():
                     fault = self._update(micro_batches)
                     if reason := self.guard.rollback_reason(fault):
@@ -202,18 +229,22 @@ class Trainer:
         return Next.GO_ON
 
     def _done(self) -> bool:
-        return self.state.counters.step >= self.plan.total_steps or self.selection.out_of_patience()
+        return self.state.counters.step >= self.plan.total_steps or self.selection.early_stop_reason() is not None
 
     def _update(self, micro_batches: Iterator[MicroBatch]) -> Fault | None:
-        """Take one update, or skip it."""
+        """Take one update, or skip it. One whose data cannot be read is abandoned, and the run then stops."""
         began = time.perf_counter()
         counters = self.state.counters
         lr_factor = self.setup.schedule(counters.step)
 
         measurement = self.setup.step.forward_backward(micro_batches, self.plan.accumulation)
+        if math.isnan(measurement.loss) and self.stop.has_error():
+            self.setup.step.abandon(measurement)
+            return None
         fault = self.guard.judge(measurement)
         if fault is None:
-            self.guard.mark_good(self.checkpointer)
+            if self.guard.is_healthy(measurement.loss):
+                self.guard.mark_good(self.checkpointer)
             self.setup.step.apply(measurement, lr_factor)
             self.state.ema.update()
             counters.add_losses(measurement.sums)
@@ -221,6 +252,7 @@ class Trainer:
             self.setup.step.discard(measurement)
 
         seconds = time.perf_counter() - began
+        self.stop.has_advanced = True
         counters.advance(self.plan.batch_size, measurement.sums, seconds)
         self.reporter.update(counters.step, measurement, seconds, fault)
         self._log_means(measurement, lr_factor)
@@ -250,7 +282,7 @@ class Trainer:
                 self.checkpointer.save_best(validation.improved, validation.metrics)
 
         # With a moving average, validation says nothing about the weights that are being trained.
-        if not self.config.ema.decay and self.guard.is_sane(validation.metrics.get("val/loss", math.nan)):
+        if not self.config.ema.decay and self.guard.is_healthy(validation.metrics.get("val/loss", math.nan)):
             self.guard.mark_good(self.checkpointer)
         if stopping:
             return Next.STOP
@@ -273,6 +305,7 @@ class Trainer:
         if runner is None:
             return Next.GO_ON
         began = time.perf_counter()
+        self.stop.has_advanced = True  # The pass keeps what it computes, and has its grace.
         if self.config.debug:
             runner.run_for_debugging(self.setup.train_data, self.plan)
         elif not runner.run(interrupted):
@@ -294,12 +327,14 @@ class Trainer:
             if found is None:
                 return Validation()
             self._exhibit("evaluation")
+        self.stop.has_advanced = True
         validation = self.selection.consider(found)
         for split, scores in validation.scores.items():
             is_best = split == "val" and split in validation.improved
             self.reporter.scores(self.state.counters.step, scores, is_best)
             if is_best:
                 self.summary.set_metrics(scores.metrics)
+        self.selection.ask_the_task(validation)
         return validation
 
     def _roll_back(self, reason: str) -> None:
@@ -330,6 +365,21 @@ class Trainer:
             log.warning("The best weights so far are lost; the best from here on will take their place.")
             self.selection.forget_best()
         return best
+
+    def _note_best_on_disk(self) -> None:
+        if self.state.counters.best.step is None:  # Otherwise it has just been checked.
+            self.checkpointer.set_aside_damaged_best()
+        if best := self.checkpointer.best():
+            self.selection.note_on_disk("val", best.record)
+        if best := self.checkpointer.best_on_test():
+            self.selection.note_on_disk("test", best.record)
+
+    def _warn_if_no_further(self) -> None:
+        if not self.stop.has_advanced:
+            log.warning(
+                "This start was stopped before it had taken an update or finished an evaluation, and the next will "
+                "begin at the same place. Give the job more time, or validate on fewer with --eval.max-examples."
+            )
 
     def _load_result(self) -> None:
         """Give the model its best weights or, if there are none, those that would have been validated."""
@@ -363,12 +413,15 @@ class Trainer:
         self._exhibit("end")
         return Next.GO_ON
 
-    def _end(self, status: str, reason: str) -> dict[str, Any]:
+    def end(self, status: str, reason: str) -> dict[str, Any]:
         self.checkpointer.close()
         usage = self.reporter.stop_measuring()
         self.summary.end(status, reason)
+        if status != "diverged" and (message := self.guard.blow_up_message(self.checkpointer)):
+            log.warning("%s", message)
         content = self.summary.content(usage)
         self.reporter.close(content)
+        self.checkpointer.wait_for_mirror()
         return content
 
     def record_failure(self, failure: Failure) -> None:
@@ -376,4 +429,4 @@ class Trainer:
         if self.reporter.opened and self.summary.running:
             log.error("%s", failure.details)
             with suppress(RunError):  # The disk may be the failure.
-                self._end(failure.status, failure.reason)
+                self.end(failure.status, failure.reason)

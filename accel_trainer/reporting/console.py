@@ -2,11 +2,13 @@
 
 import logging
 import math
+import os
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from accel_trainer.io.text import printable
 
@@ -14,6 +16,43 @@ log = logging.getLogger(__name__)
 
 # A job log gets a line of progress this often at most; metrics.jsonl has every row.
 LINE_SECONDS = 5.0
+
+
+class _Forgiving:
+    """A stream on which writing never fails."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            return self._stream.write(text)
+        except OSError:
+            self._give_up()
+            return len(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except OSError:
+            self._give_up()
+
+    def _give_up(self) -> None:
+        """Or the flush at Python's exit would fail too, and change the exit status."""
+        with suppress(OSError), Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def forgiving_console() -> Iterator[None]:
+    """A closed terminal or pipe is no reason to lose a run, whoever prints to it."""
+    stdout: Any = sys.stdout and _Forgiving(sys.stdout)
+    stderr: Any = sys.stderr and _Forgiving(sys.stderr)
+    with redirect_stdout(stdout), redirect_stderr(stderr):
+        yield
 
 
 class Transcript(logging.Handler):

@@ -16,6 +16,7 @@ from accel_trainer.config.durations import format_seconds
 from accel_trainer.counters import Measurement, Scores
 from accel_trainer.io.files import replace_file, to_json
 from accel_trainer.io.jsonl import MetricsFile, Row
+from accel_trainer.io.ownership import claim
 from accel_trainer.plan import Plan
 from accel_trainer.reporting import messages
 from accel_trainer.reporting.console import ProgressDisplay, Transcript
@@ -150,7 +151,9 @@ class Reporter:
                 log.info("%s:\n%s\n", messages.title_of(path), content)
             if self._trackers is None:
                 continue
-            if isinstance(content, str):
+            if not claim(self.folder, name):
+                log.warning("%s is not written, since that name was in use before the run began.", path)
+            elif isinstance(content, str):
                 replace_file(path, content.encode(errors="replace"))
                 self._trackers.show(step, path, content)
                 shown.append(name)

@@ -3,18 +3,17 @@
 import contextlib
 import html
 import logging
-import netrc
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
 from accel_trainer.config.schema import Config, WandbConfig
 from accel_trainer.config.tree import without
 from accel_trainer.errors import require_extra
 from accel_trainer.io.jsonl import Row, rows_backwards
+from accel_trainer.reporting.wandb_settings import setting, wandb_mode
 
 log = logging.getLogger(__name__)
 
@@ -26,33 +25,6 @@ MAX_RESENT_ROWS = 1000
 def require_libraries(config: Config) -> None:
     if config.log.tensorboard:
         require_extra("--log.tensorboard", "tensorboard", "tensorboard")
-
-
-def wandb_mode(config: WandbConfig) -> str:
-    mode: str = config.mode
-    if mode == "auto":
-        turned_off = os.environ.get("WANDB_DISABLED", "").lower() in ("true", "1")
-        mode = "disabled" if turned_off else os.environ.get("WANDB_MODE", "auto").lower()
-    if mode == "disabled":
-        return "disabled"
-    if mode in ("offline", "dryrun"):
-        return "offline"
-    if _logged_in():
-        return "online"
-    if mode == "online":
-        log.warning("W&B is not logged in, so it logs offline. Run `wandb login`, or set WANDB_API_KEY.")
-    return "offline"
-
-
-def _logged_in() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    server = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai"))
-    try:
-        hosts = netrc.netrc(os.environ.get("NETRC") or str(Path.home() / ".netrc")).hosts
-    except (OSError, netrc.NetrcParseError, UnicodeError):
-        return False
-    return server.netloc in hosts or server.hostname in hosts
 
 
 class Trackers:
@@ -119,9 +91,9 @@ class Trackers:
         if self._wandb is not None:
             with self._surviving_wandb():
                 self._wandb.summary.update(without(summary, ["metrics"]) | summary["metrics"])
-                if summary["status"] == "preempted":
+                if summary["status"] == "preempted":  # A sweep starts it again only if it also ends with an error.
                     self._wandb.mark_preempting()
-                self._wandb.finish(exit_code=1 if summary["status"] in ("failed", "diverged") else 0)
+                self._wandb.finish(exit_code=0 if summary["status"] in ("finished", "early_stopped") else 1)
                 self._flushed.write_text(str(self._step))
 
     @contextlib.contextmanager
@@ -157,9 +129,9 @@ def _start_wandb(config: WandbConfig, mode: str, folder: Path, run_id: str, reco
         mode=mode,
         dir=folder,
         id=os.environ.get("WANDB_RUN_ID", run_id),
-        resume="allow" if mode == "online" else None,
+        resume="allow",
         reinit="create_new",
-        project=config.project or os.environ.get("WANDB_PROJECT", "accel-trainer"),
+        project=config.project or setting("project") or "accel-trainer",
         entity=config.entity,
         name=config.name or os.environ.get("WANDB_NAME", folder.resolve().name),
         tags=config.tags or None,

@@ -46,7 +46,7 @@ class Failure:
             status = "diverged" if isinstance(error, DivergedError) else "failed"
             return cls(status, str(error), f"error: {error}", error.exit_status)
         if isinstance(error, KeyboardInterrupt):
-            return cls("preempted", "SIGINT", "Interrupted again; the last checkpoint stands.", INTERRUPTED_STATUS)
+            return cls("preempted", "SIGINT", "Interrupted; any earlier checkpoint stands.", INTERRUPTED_STATUS)
         details = "".join(traceback.format_exception(error))
         if rank is not None:
             if isinstance(error, dist.DistError) or _BROKEN_CONNECTION.search(str(error)):

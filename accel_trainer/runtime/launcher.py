@@ -9,7 +9,15 @@ from pathlib import Path
 import psutil
 
 # Read early, so that a launcher that dies while torch loads is still noticed.
-_PARENT = os.getppid()
+_parent = os.getppid()
+
+
+def _note_new_parent() -> None:
+    global _parent
+    _parent = os.getppid()
+
+
+os.register_at_fork(after_in_child=_note_new_parent)  # notebook_launcher forks a process that has imported this.
 
 
 def rank() -> int:
@@ -34,7 +42,7 @@ def launched() -> bool:
 
 
 def died() -> bool:
-    return launched() and os.getppid() != _PARENT
+    return launched() and os.getppid() != _parent
 
 
 def wants_cpu() -> bool:
@@ -72,7 +80,7 @@ def option(name: str) -> str | None:
     if not launched():
         return None
     try:
-        command = psutil.Process(_PARENT).cmdline()
+        command = psutil.Process(_parent).cmdline()
     except psutil.Error:
         return None
     words = [part for word in command for part in word.split("=", 1)]

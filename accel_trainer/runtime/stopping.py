@@ -1,4 +1,4 @@
-"""Requests to stop: signals, the time limit, the STOP file and the death of the launcher."""
+"""Requests to stop: signals, the time limit, the STOP file, the death of the launcher, and data that cannot be read."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ from accel_trainer.config.durations import parse_seconds
 from accel_trainer.runtime import launcher
 from accel_trainer.runtime.runtime import Runtime
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 BY_THE_USER = ("SIGINT", "STOP file")
 #: EX_TEMPFAIL: under launch/node.sh, the exit status of a run that any other reason has stopped.
 RESTART_STATUS = 75
@@ -28,13 +28,20 @@ class StopRequests:
         self._file = folder / "STOP"
         self._deadline = time.monotonic() + parse_seconds(time_limit) if time_limit else None
         self._reason: str | None = None
+        self._error: Exception | None = None
         self._interrupted_at: float | None = None
+        #: Until then there is nothing to save, so Ctrl-C ends the process at once.
+        self.is_set_up = False
+        #: Until then the time limit waits, or a validation that takes longer would end every start at the same place.
+        self.has_advanced = False
         self._previous_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in SIGNALS:
-                self._previous_handlers[number] = signal.signal(number, self._note)
+                under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+                if not under_nohup:
+                    self._previous_handlers[number] = signal.signal(number, self._note)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -45,12 +52,21 @@ class StopRequests:
         self._reason = self._reason or signal.Signals(number).name
         if number == signal.SIGINT:
             self._interrupted_at = self._interrupted_at or time.monotonic()
-            if time.monotonic() - self._interrupted_at > INSIST_AFTER_SECONDS:
+            if not self.is_set_up or time.monotonic() - self._interrupted_at > INSIST_AFTER_SECONDS:
                 raise KeyboardInterrupt
+
+    def because_of(self, error: Exception) -> None:
+        """For an error that has left the state sound. `accept` raises it, once the state is saved."""
+        self._error = self._error or error
+        self._reason = self._reason or "error"
+
+    def has_error(self) -> bool:
+        """Whether any process has one. All must call this together."""
+        return self.runtime.any(self._error is not None)[0]
 
     def requested_here(self) -> bool:
         if self._reason is None:
-            if self._deadline is not None and time.monotonic() > self._deadline:
+            if self._deadline is not None and self.has_advanced and time.monotonic() > self._deadline:
                 self._reason = "time limit"
             elif self.runtime.is_main and os.access(self._file, os.F_OK):
                 self._reason = "STOP file"
@@ -64,6 +80,8 @@ class StopRequests:
 
     def accept(self) -> str:
         """The reason for stopping, now that the state is saved. All must call this together."""
+        if self._error is not None:
+            raise self._error
         if self.runtime.is_main and not self.runtime.config.debug:
             self._file.unlink(missing_ok=True)
         return next(reason for reason in self.runtime.gather(self._reason) if reason)

@@ -155,7 +155,8 @@ def test_init_from_starts_a_named_stage_with_the_weights_and_the_model_settings(
 def test_a_second_job_is_refused_and_a_dead_jobs_lock_does_not_block(run):
     live = start_toy(run, "--checkpoint.every 2 --workers 1", faults={"hang_at": 4})
     wait_until(checkpoint(run, 2).exists)
-    toy(run, ok=False).refused("Another job is running")
+    second = toy(run, ok=False)
+    assert second.codes == [1] and "Another job is running" in second.stderr
     assert summary(run)["status"] == "running"
     live.processes[0].kill()
     toy(run)

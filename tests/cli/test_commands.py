@@ -25,9 +25,10 @@ def test_the_recipes_flags_may_stand_anywhere_among_the_tasks(run):
 def test_help_is_the_tasks(run):
     assert "--max-tokens" in cli("predict", run, "--help").stdout
     assert "--eval.batch-size" in cli("evaluate", run, "--help").stdout
+    assert "--dtype" in cli("export", run, "--help").stdout
 
 
-@pytest.mark.parametrize("command", ["export", "report", "verify"])
+@pytest.mark.parametrize("command", ["report", "verify"])
 def test_the_other_commands_give_the_general_help(run, command):
     assert cli(command, run, "--help").stdout.startswith("usage: accel-trainer COMMAND")
 

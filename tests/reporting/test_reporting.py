@@ -186,3 +186,31 @@ def test_tensorboard_on_request(run):
     toy(run, "--log.tensorboard")
     scalars = accumulator.EventAccumulator(str(run / "tensorboard")).Reload().Scalars("train/loss")
     assert {scalar.step: scalar.value for scalar in scalars} == pytest.approx(series(run, "train/loss"))
+
+
+def test_wandbs_settings_files_decide_the_mode_and_the_project(run, tmp_path):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Refusing) as server:
+        server.status, server.asked = 401, False
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        (tmp_path / "home").mkdir()
+        (tmp_path / "home/settings").write_text(f"[default]\nbase_url = http://127.0.0.1:{server.server_port}\n")
+        (tmp_path / "netrc").write_text(f"machine 127.0.0.1:{server.server_port} login user password {'0' * 40}\n")
+        env = {**OFFLINE, "WANDB_CONFIG_DIR": tmp_path / "home", "NETRC": tmp_path / "netrc", "WANDB_INIT_TIMEOUT": "5"}
+        (tmp_path / "wandb").mkdir()
+        (tmp_path / "wandb/settings").write_text("[default]\nmode = offline\nproject = from-the-file\n")
+        toy(run, env=env)
+        assert not server.asked
+        toy("online", "--wandb.mode online", env=env)
+        assert server.asked
+        server.shutdown()
+    (path,) = run.glob("wandb/offline-run-*/*.wandb")
+    assert next(record.run for record in wandb_records(path) if record.HasField("run")).project == "from-the-file"
+
+
+def test_wandb_is_told_that_a_preempted_run_is_not_done_and_that_the_next_start_resumes_it(run):
+    toy(run, faults={"signal_at": 3}, env=OFFLINE)
+    toy(run, env=OFFLINE)
+    stopped, resumed = (list(wandb_records(path)) for path in sorted(run.glob("wandb/offline-run-*/*.wandb")))
+    assert any(record.HasField("preempting") for record in stopped)
+    assert [record.exit.exit_code for record in stopped + resumed if record.HasField("exit")] == [1, 0]
+    assert next(record.run for record in resumed if record.HasField("run")).resume  # So `wandb sync` appends its rows.

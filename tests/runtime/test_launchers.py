@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 import signal
+import subprocess
+import sys
 from importlib.metadata import version
 
 import psutil
@@ -129,3 +131,19 @@ def test_an_exception_under_torchrun_is_shown_once(run, tmp_path):
     code, output = finish([*launcher("torchrun"), TOY, "--out", run], tmp_path / "log", TOY_FAULTS=faults)
     assert code == 1 and output.count("the toy broke") == 1 and "Connection" not in output, output
     assert summary(run)["status"] == "failed"
+
+
+NOTEBOOK = """
+import sys
+from accelerate import notebook_launcher
+sys.path.insert(0, sys.argv[1])
+from toy import main
+notebook_launcher(main, (["--out", "run"],), num_processes=2, use_port=sys.argv[2])
+"""
+
+
+def test_notebook_launchers_forks_do_not_take_their_parent_for_dead(run):
+    command = [sys.executable, "-c", NOTEBOOK, TOY.parent, str(free_port())]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert (summary(run)["status"], summary(run)["world_size"]) == ("finished", 2)

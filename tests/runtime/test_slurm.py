@@ -108,3 +108,21 @@ def test_a_run_that_its_user_stopped_is_saved_and_not_requeued(run, how, ending)
     (run / "STOP").touch() if how == "STOP" else slurm("scancel", job)
     assert (ended(job), summary(run)["status"]) == ((ending, 0), "preempted")
     assert summary(run)["step"] == max(series(run, "train/loss"))
+
+
+def test_the_last_task_of_an_array_is_warned_and_requeued_alone(tmp_path):
+    """It has the whole array's id as its own."""
+    script = tmp_path / "task.py"
+    script.write_text(
+        f"import os, sys; sys.path.insert(0, {str(TOY.parent)!r}); from toy import main\n"
+        "main(['--out', os.environ['SLURM_ARRAY_TASK_ID'], '--duration', '1000000', '--threads', '1'])\n"
+    )
+    variables = {"LAUNCH": str(ROOT / "launch"), "PYTHON": sys.executable, "PROCESSES_PER_NODE": "1"}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "TOY_FAULTS": '{"sleep": 0.1}'}
+    array = slurm("sbatch", "--parsable", "--array", "0-1", ROOT / "launch/slurm.sbatch", script, **variables)
+    for task in "01":
+        training(Path(task))
+    slurm("scancel", "--batch", "--signal", "USR1", f"{array}_1")
+    assert ended(f"{array}_1") == ("PENDING", 1) and summary(Path("1"))["status"] == "preempted"
+    assert state(f"{array}_0") == ("RUNNING", 0) and summary(Path("0"))["status"] == "running"
+    slurm("scancel", array)

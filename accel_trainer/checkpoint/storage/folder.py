@@ -1,5 +1,6 @@
 """One folder: its files, and a manifest with the format's version and each file's checksum."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -25,8 +26,7 @@ _LEFTOVER = re.compile(r"\.(?P<name>best|best_test|last|step-\d+)\.(?P<state>par
 
 def write_folder(folder: Path, files: Files, others: Handover | None = None) -> None:
     """Write aside, sync, then rename. A crash leaves the old folder or the new, once `recover` has run."""
-    aside = _sibling(folder, "partial")
-    replaced = _sibling(folder, "replaced")
+    aside = incoming(folder)
     with writing(folder):
         try:
             shutil.rmtree(aside, ignore_errors=True)
@@ -37,15 +37,26 @@ def write_folder(folder: Path, files: Files, others: Handover | None = None) -> 
                 entries |= others.collect(aside)
                 shutil.rmtree(others.folder)
             _write_file(aside / MANIFEST, to_json({"format_version": VERSION, "files": entries}))
-            sync(aside)
-            if folder.exists():
-                shutil.rmtree(replaced, ignore_errors=True)
-                folder.rename(replaced)
-            aside.rename(folder)
-            sync(folder.parent)
+            move_in(folder)
         finally:
             shutil.rmtree(aside, ignore_errors=True)
+
+
+def incoming(folder: Path) -> Path:
+    """Where it is put together."""
+    return _sibling(folder, "partial")
+
+
+def move_in(folder: Path) -> None:
+    """Put `incoming(folder)`, whose files are synced, in the place of `folder`."""
+    replaced = _sibling(folder, "replaced")
+    sync(incoming(folder))
+    if folder.exists():
         shutil.rmtree(replaced, ignore_errors=True)
+        folder.rename(replaced)
+    incoming(folder).rename(folder)
+    sync(folder.parent)
+    shutil.rmtree(replaced, ignore_errors=True)
 
 
 def write_part(handover: Handover, rank: int, files: Files) -> None:
@@ -85,6 +96,16 @@ def current(folder: Path) -> Path:
     """For readers, which change nothing: where `folder`'s content is, if a crash came between the two renames."""
     replaced = _sibling(folder, "replaced")
     return replaced if not folder.exists() and replaced.exists() else folder
+
+
+def holds_other_files(folder: Path) -> bool:
+    """Whether it has any that its manifest does not list, and that writing it again would remove."""
+    names = {path.name for path in folder.glob("*")}
+    try:
+        manifest = read_json(folder / MANIFEST)
+        return "format_version" not in manifest or not names <= {MANIFEST, *manifest["files"]}
+    except (UsageError, KeyError, TypeError):
+        return bool(names)
 
 
 def damage_in(folder: Path, rank: int = 0, world_size: int = 1) -> str | None:
@@ -151,7 +172,8 @@ def _write_tensors(path: Path, tensors: Tensors) -> None:
         safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error).rpartition("I/O error: ")[2]) from error
-    path.chmod(mode)
+    with contextlib.suppress(OSError):  # Some file systems, such as gcsfuse and SMB, have no modes.
+        path.chmod(mode)
 
 
 def _manifest_entry(path: Path) -> dict[str, int | str]:

@@ -2,7 +2,8 @@
 
 import base64
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,15 +12,19 @@ import jinja2
 
 from accel_trainer.config.durations import format_seconds
 from accel_trainer.config.tree import flatten, without
+from accel_trainer.errors import UsageError
 from accel_trainer.io.files import replace_file
 from accel_trainer.io.jsonl import headline
 from accel_trainer.io.marked import split_at_brackets
+from accel_trainer.io.ownership import is_a_run, refuse_overwriting
 from accel_trainer.io.text import printable
 from accel_trainer.reporting.html.charts import COLOURS, MARK_COLOURS, Chart, Line, Size, as_png, as_svgs
 from accel_trainer.reporting.html.history import History
 from accel_trainer.reporting.messages import title_of
 
 MAX_EXHIBIT_BYTES = 2**23
+#: Near the start of every page that any version has written.
+PAGE_SIGN = b"""content="default-src 'none'; style-src 'unsafe-inline'; img-src data:\""""
 WIDE = Size(1060, 280)
 SMALL = Size(345, 180)
 LOSS_PNG = Size(900, 450)
@@ -65,9 +70,34 @@ def write_report(folder: Path) -> None:
     replace_file(folder / "loss.png", as_png(charts[0], LOSS_PNG))
 
 
+def rebuild_report(folder: Path) -> None:
+    """For a folder that the user has named."""
+    if (folder / "summary.json").exists() and not is_a_run(folder):
+        raise UsageError(f"{folder} is not a run folder: its summary.json is another program's.")
+    with _reading_runs([folder]):
+        write_report(folder)
+
+
 def write_comparison(folders: Sequence[Path], path: Path) -> None:
-    runs = _named([History.read(folder) for folder in folders])
-    replace_file(path, _page(runs, _charts(runs)))
+    refuse_overwriting(path, "--to", is_a_page)
+    with _reading_runs(folders):
+        runs = _named([History.read(folder) for folder in folders])
+        page = _page(runs, _charts(runs))
+    replace_file(path, page)
+
+
+def is_a_page(start: bytes) -> bool:
+    return PAGE_SIGN in start[:1024]
+
+
+@contextmanager
+def _reading_runs(folders: Sequence[Path]) -> Iterator[None]:
+    """Any value in their files may have been edited into something else."""
+    try:
+        yield
+    except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, jinja2.TemplateError) as error:
+        names = " or ".join(map(str, folders))
+        raise UsageError(f"summary.json or config.json in {names} has a value of the wrong kind ({error}).") from None
 
 
 def _named(runs: Sequence[History]) -> Runs:
@@ -87,7 +117,7 @@ def _page(runs: Runs, charts: list[Chart]) -> bytes:
     page = _template().render(
         runs=runs,
         alone=alone,
-        results=_table(main_metrics, metrics, _before_training(runs), first.baselines),
+        results=_table(main_metrics, metrics, _before_training(runs), _baselines(runs)),
         breakdown=_table(other_metrics, metrics, _before_training(runs)),
         settings=_settings(runs),
         charts=list(zip(charts, svgs, strict=True)),
@@ -141,6 +171,14 @@ def _before_training(runs: Runs) -> dict[str, Mapping[str, Any]]:
         if initial := run.summary.get("initial_metrics"):
             columns["before training" if len(runs) == 1 else f"{name} before training"] = initial
     return columns
+
+
+def _baselines(runs: Runs) -> dict[str, Mapping[str, Any]]:
+    """Once if all runs have the same, and otherwise each run's under its name."""
+    first, *others = (run.baselines for run in runs.values())
+    if all(other == first for other in others):
+        return dict(first)
+    return {f"{name}: {title}": scores for name, run in runs.items() for title, scores in run.baselines.items()}
 
 
 def _settings(runs: Runs) -> Table:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from accel_trainer import RunError, replace_file, require_extra
+from accel_trainer import RunError, refuse_overwriting, replace_file, require_extra
 from accel_trainer.tasks.detection.config import SIZE_MULTIPLE, NmsConfig
 from accel_trainer.tasks.detection.data.images import GREY
 from accel_trainer.tasks.detection.model_info import ModelInfo
@@ -47,6 +47,7 @@ class _Difference(NamedTuple):
 
 def export(model: nn.Module, architecture: Architecture[Any], info: ModelInfo, limits: NmsConfig, folder: Path) -> None:
     require_extra("Export to ONNX", "onnx", "onnx", "onnxscript", "onnxruntime")
+    _refuse_others_files(folder)
     network = Decoding(model, architecture).eval()
     content = _to_onnx(network, info.image_size)
 
@@ -57,9 +58,22 @@ def export(model: nn.Module, architecture: Architecture[Any], info: ModelInfo, l
         raise RunError(f"In onnxruntime, {agreement}, which is too much. Nothing was written.")
 
     description = json.dumps(_description(info, limits), indent=2) + "\n"
-    replace_file(folder / "model.onnx", content)
-    replace_file(folder / "model.json", description.encode())
+    # An earlier network goes first and the new one comes last, so that none is ever beside another's description.
+    aside = folder / ".model.onnx.new"
+    try:
+        replace_file(aside, content)
+        (folder / "model.onnx").unlink(missing_ok=True)
+        replace_file(folder / "model.json", description.encode())
+        aside.rename(folder / "model.onnx")
+    finally:
+        aside.unlink(missing_ok=True)
     log.info("Wrote %s and model.json. In onnxruntime, %s.", folder / "model.onnx", agreement)
+
+
+def _refuse_others_files(folder: Path) -> None:
+    description = folder / "model.json"
+    refuse_overwriting(description, "--to", lambda start: b"before non-maximum suppression" in start)
+    refuse_overwriting(folder / "model.onnx", "--to", lambda start: description.exists())
 
 
 def _to_onnx(network: Decoding, size: int) -> bytes:

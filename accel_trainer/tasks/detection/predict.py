@@ -1,14 +1,18 @@
 """`accel-trainer predict RUN IMAGE_OR_FOLDER`."""
 
+import io
 import logging
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import tyro
+from PIL import Image, ImageOps
 from torch import nn
 
-from accel_trainer import UsageError, parse_arguments, replace_file, walk
+from accel_trainer import UsageError, parse_arguments, refuse_overwriting, replace_file, walk
 from accel_trainer.tasks.detection import pictures
 from accel_trainer.tasks.detection.config import NmsConfig
 from accel_trainer.tasks.detection.data.batches import LetterboxedImages
@@ -24,6 +28,8 @@ log = logging.getLogger(__name__)
 
 RESULTS_FILE = "predictions.json"
 JPEG_QUALITY = 90
+
+_START_OF_RESULTS = re.compile(rb'\[\n(\n\]\n$|\{"image_id": [^\n]*"file_name": [^\n]*"category": )')
 
 
 @dataclass
@@ -62,6 +68,42 @@ def predict(
         raise UsageError(f"{len(problems)} of {len(files)} image(s) could not be read:{listed(problems)}")
 
 
+def objects_in(
+    image: Any,
+    model: nn.Module,
+    architecture: Architecture[Any],
+    info: ModelInfo,
+    limits: NmsConfig,
+    min_score: float = pictures.MIN_SCORE,
+) -> list[dict[str, Any]]:
+    """Best first, each with the `category`, `bbox` and `score` that predictions.json would give it."""
+    source = Path(image).expanduser() if isinstance(image, str | Path) else _InMemory(image)
+    found = probe(source)
+    if found.problem:
+        raise UsageError(f"{source} {found.problem}.")
+    sample = Sample("", source, found.width, found.height, category_ids=info.category_ids)
+    data = LetterboxedImages([sample], ImageCache(info.image_size, mib=0))
+    detections = detect(model, architecture, data, replace(limits, min_score=min_score))[0]
+    return [
+        {"category": info.classes[each.label], "bbox": each.xywh, "score": each.score} for each in detections.each()
+    ]
+
+
+class _InMemory:
+    """A PIL image or an array as a file's bytes, so that it is decoded as files are."""
+
+    def __init__(self, image: Any) -> None:
+        picture = image if isinstance(image, Image.Image) else Image.fromarray(np.asarray(image))
+        self._file = io.BytesIO()
+        ImageOps.exif_transpose(picture).save(self._file, "TIFF")
+
+    def __str__(self) -> str:
+        return "The image"
+
+    def read_bytes(self) -> bytes:
+        return self._file.getvalue()
+
+
 def _find_images(source: Path, folder: Path) -> dict[str, Path]:
     """By their names in the results."""
     if not source.exists():
@@ -83,6 +125,7 @@ def _holds_results(folder: Path) -> bool:
 
 
 def _refuse_overwriting(files: dict[str, Path], folder: Path) -> None:
+    refuse_overwriting(folder / RESULTS_FILE, "--to", lambda start: bool(_START_OF_RESULTS.match(start)))
     targets = [folder / _picture_name(name) for name in files]
     inputs = {file.resolve() for file in files.values()}
     overwrites_others = not _holds_results(folder) and any(target.exists() for target in targets)

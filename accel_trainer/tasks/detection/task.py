@@ -44,6 +44,7 @@ class DetectionTask(Task[DetectionConfig]):
     name = "detection"
     weight_decay = 0.05
     scores_other_data = True
+    written_names = ("predictions",)
 
     def __init__(self, config: DetectionConfig) -> None:
         super().__init__(config)
@@ -199,10 +200,15 @@ class DetectionTask(Task[DetectionConfig]):
 
     # Commands on a stored run
 
+    def infer(self, model: nn.Module, input: Any, **options: Any) -> list[dict[str, Any]]:
+        """`input` is a file's path, a PIL image or an array of pixels. The one option is min_score."""
+        return predict.objects_in(input, model, self.architecture, self.info, self.config.nms, **options)
+
     def predict(self, model: nn.Module, argv: list[str]) -> None:
         predict.predict(model, self.architecture, self.info, self.config.nms, argv)
 
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
+        """Write the detector as model.onnx, with model.json to describe it. There are no further flags."""
         if argv:
             raise UsageError(f"A detector's export takes only --to DIR, not {argv[0]}.")
         export.export(model, self.architecture, self.info, self.config.nms, folder)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from accel_trainer import UsageError, require_extra
+from accel_trainer import RunError, UsageError, read_error, require_extra
 
 
 def import_transformers(needed_for: str) -> Any:
@@ -24,15 +24,15 @@ def loading(flag: str, name: object) -> Iterator[Any]:
     transformers = import_transformers(f"{flag} {name}")
     try:
         yield transformers
-    except UsageError:
+    except RunError:
         raise
     except Exception as error:  # Each loader and the hub's client have errors of their own.
         if "trust_remote_code" in str(error):
             raise UsageError(f"{flag} {name} comes with code of its own. If you trust it, add --trust-code.") from None
         reason = " ".join(str(error).split())[:300]
-        if Path(str(name)).exists():
-            raise UsageError(f"{flag} {name} cannot be loaded: {reason}") from None
-        raise UsageError(f"{flag} {name} does not exist here, and cannot be loaded from the hub: {reason}") from None
+        is_local = Path(str(name)).exists()
+        problem = "cannot be loaded" if is_local else "does not exist here, and cannot be loaded from the hub"
+        raise read_error(error, f"{flag} {name} {problem}: {reason}") from None
 
 
 def resolve_commit(flag: str, name: str, revision: str | None) -> str | None:

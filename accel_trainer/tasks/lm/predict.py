@@ -9,12 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from accel_trainer import UsageError, parse_arguments, printable, read_text
 from accel_trainer.tasks.lm.chat.chat import Message
+from accel_trainer.tasks.lm.data.fields import WHOLE_ROWS
 from accel_trainer.tasks.lm.data.messages import read_messages
 from accel_trainer.tasks.lm.generate import SEED_LIMIT, Sampling
 from accel_trainer.tasks.lm.prompts import Prompter
@@ -41,6 +43,15 @@ class PredictArguments(Sampling):
     @property
     def is_a_chat(self) -> bool:
         return self.prompt is None or self.system is not None or self.history is not None
+
+
+def answer(model: nn.Module, prompter: Prompter, prompt: Any, sampling: Sampling) -> str:
+    """The reply to a text or to messages. A model of running text gives the prompt with its continuation."""
+    messages = [prompter.message("user", prompt)] if isinstance(prompt, str) else read_messages(prompt, "The input")
+    tokens = prompter.form.prompt_tokens(messages)
+    if prompter.form.takes_chats or prompter.form.kind in WHOLE_ROWS:
+        return "".join(prompter.reply(model, tokens, sampling))
+    return prompter.continued(model, tokens, sampling)
 
 
 def print_continuation(model: nn.Module, prompter: Prompter, argv: list[str]) -> None:

@@ -34,6 +34,8 @@ from accel_trainer.tasks.lm.data.packing import TextBatch
 from accel_trainer.tasks.lm.data.splits import Splits
 from accel_trainer.tasks.lm.data.stored_format import FORMAT_FILE
 from accel_trainer.tasks.lm.data.stream import TextStream
+from accel_trainer.tasks.lm.export.arguments import HELP as EXPORT_HELP
+from accel_trainer.tasks.lm.generate import Sampling
 from accel_trainer.tasks.lm.inputs import Inputs
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter
 from accel_trainer.tasks.lm.models.builtin import DecoderAdapter
@@ -43,7 +45,7 @@ from accel_trainer.tasks.lm.objectives.dpo import DpoObjective, check_settings
 from accel_trainer.tasks.lm.objectives.next_token import NextTokenObjective
 from accel_trainer.tasks.lm.objectives.objective import Objective
 from accel_trainer.tasks.lm.objectives.reference import Reference
-from accel_trainer.tasks.lm.predict import print_continuation
+from accel_trainer.tasks.lm.predict import answer, print_continuation
 from accel_trainer.tasks.lm.prompts import Prompter
 from accel_trainer.tasks.lm.samples import Sampler
 from accel_trainer.tasks.lm.scores.answers import answer_validation
@@ -251,8 +253,15 @@ class LanguageModelTask(Task[LanguageModelConfig]):
 
     # Commands on a stored run
 
+    def infer(self, model: nn.Module, input: Any, **options: Any) -> str:
+        """`input` is a text or a list of messages. The options are max_tokens, temperature, top_k and seed."""
+        return answer(model, self._prompter, input, Sampling(**options))
+
     def predict(self, model: nn.Module, argv: list[str]) -> None:
         print_continuation(model, self._prompter, argv)
 
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
         self.adapter.export(model, folder, argv)
+
+    def export_help(self) -> str:
+        return EXPORT_HELP

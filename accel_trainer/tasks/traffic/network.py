@@ -99,11 +99,18 @@ class Network:
                 f"{path} has a reading every {show_interval(series.interval)}, but the run was trained on one every "
                 f"{show_interval(self.interval)}. Resample it."
             )
+        series = self._without_apostrophes(series)
         # A run without ids numbers its sensors, and a file may use those numbers as ids.
         has_our_ids = set(self.sensors) <= set(series.sensors)
         if series.named and (self.named or has_our_ids):
             return self._match_by_id(series, path)
         return self._match_by_position(series, path)
+
+    def _without_apostrophes(self, series: Series) -> Series:
+        """`predict` puts one before an id that a spreadsheet would take for a formula."""
+        escaped = {f"'{sensor}" for sensor in self.sensors} - set(self.sensors)
+        sensors = [sensor[1:] if sensor in escaped else sensor for sensor in series.sensors]
+        return dataclasses.replace(series, sensors=sensors)
 
     def _match_by_position(self, series: Series, path: str) -> Series:
         if len(series.sensors) != len(self.sensors):

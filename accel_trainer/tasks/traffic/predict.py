@@ -6,17 +6,19 @@ import io
 import logging
 import re
 import sys
+import tempfile
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone, tzinfo
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import numpy as np
+import pandas as pd
 import tyro
 from torch import Tensor, nn
 
-from accel_trainer import Draw, Progress, UsageError, parse_arguments, replace_file
+from accel_trainer import Draw, Progress, UsageError, parse_arguments, printable, refuse_overwriting, replace_file
 from accel_trainer.tasks.traffic.calling import OutputScale, raw_forecast
 from accel_trainer.tasks.traffic.config import FileConfig, SeriesConfig
 from accel_trainer.tasks.traffic.loading import load_series
@@ -36,7 +38,37 @@ class Request(NamedTuple):
     data: SeriesConfig  # The run's, with the settings for reading `recent`.
 
 
+class Forecast(NamedTuple):
+    request: Request
+    series: Series  # What it follows on from.
+    values: Floats  # (horizon, sensors, channels)
+
+
 def predict(model: nn.Module, argv: list[str], trained: SeriesConfig, network: Network) -> None:
+    request, series, values = _forecast(model, argv, trained, network)
+    _write(_forecast_csv(series, values, trained.output_channels, request.data.timezone), request)
+
+
+def forecast_frame(
+    model: nn.Module, recent: Any, flags: list[str], trained: SeriesConfig, network: Network
+) -> pd.DataFrame:
+    """A column for each sensor, and a row for each time or, with several channels, time and channel."""
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(recent, pd.DataFrame):  # Through a file, so that it is read exactly as one would be.
+            recent.rename(columns=str).to_parquet(Path(folder, "DataFrame.parquet"))
+            recent = Path(folder, "DataFrame.parquet")
+        request, series, values = _forecast(model, [*flags, "--", str(recent)], trained, network)
+
+    zone = request.data.timezone
+    times = [pd.Timestamp(_time_after(series, ahead, zone)) for ahead in range(1, len(values) + 1)]
+    index = pd.DatetimeIndex([time.tz_convert(zone) if zone and time.tz else time for time in times], name="timestamp")
+    rows = values.transpose(0, 2, 1).reshape(-1, len(series.sensors))
+    if len(trained.output_channels) > 1:
+        index = pd.MultiIndex.from_product([index, trained.output_channels], names=["timestamp", "channel"])
+    return pd.DataFrame(rows, index, list(series.sensors))
+
+
+def _forecast(model: nn.Module, argv: list[str], trained: SeriesConfig, network: Network) -> Forecast:
     # The file is read as the training file was, but for its clock. If that fails, it may have another layout.
     request = _parse_request(argv, dataclasses.replace(trained, start=None, interval=None))
     try:
@@ -52,8 +84,7 @@ def predict(model: nn.Module, argv: list[str], trained: SeriesConfig, network: N
     device = next(model.parameters()).device
     batch = {name: value.to(device) for name, value in _last_window(series, request, network).items()}
     (forecast,) = raw_forecast(model, batch, OutputScale(network.scaler, trained.output_channels))
-    text = _forecast_csv(series, forecast.cpu().numpy(), trained.output_channels, request.data.timezone)
-    _write(text, request)
+    return Forecast(request, series, forecast.cpu().numpy())
 
 
 def _parse_request(argv: list[str], defaults: SeriesConfig) -> Request:
@@ -128,8 +159,15 @@ def _escape_formula(sensor: str) -> str:
 
 def _write(text: str, request: Request) -> None:
     if request.to is None:
-        sys.stdout.write(text)
+        sys.stdout.write(printable(text))
     elif Path(request.to).resolve() == Path(request.recent).resolve():
         raise UsageError(f"--to {request.to} would overwrite the readings. Name another file.")
     else:
+        refuse_overwriting(Path(request.to), "--to", lambda earlier: _has_the_same_shape(earlier, text.encode()))
         replace_file(Path(request.to), text.encode())
+
+
+def _has_the_same_shape(earlier: bytes, forecast: bytes) -> bool:
+    """Readings may have a forecast's header, but seldom its length too."""
+    has_the_header = earlier.partition(b"\n")[0] == forecast.partition(b"\n")[0]
+    return has_the_header and earlier.count(b"\n") == forecast.count(b"\n")

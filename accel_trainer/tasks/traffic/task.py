@@ -51,6 +51,7 @@ class TrafficTask(Task[TrafficConfig]):
     name = "traffic"
     weight_decay = 0.06
     scores_other_data = True
+    written_names = ("predictions",)
     highlights = Highlights(baselines={"val": "val_baselines", "test": "baselines"})
 
     def __init__(self, config: TrafficConfig) -> None:
@@ -253,6 +254,11 @@ class TrafficTask(Task[TrafficConfig]):
         }
 
     # Commands on a stored run
+
+    def infer(self, model: nn.Module, input: Any, **options: Any) -> Any:
+        """`input` is a DataFrame of the latest readings, or a file's path. The options are the --data flags."""
+        flags = [f"--data.{name}={value}" for name, value in options.items()]
+        return predict.forecast_frame(model, input, flags, self.data, self.network)
 
     def predict(self, model: nn.Module, argv: list[str]) -> None:
         predict.predict(model, argv, self.data, self.network)

@@ -1,5 +1,6 @@
 """A YOLO set's data.yaml: its classes, and where the images of each split are."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -164,7 +165,7 @@ def _sources(document: dict[str, Any], file: Path, findings: Findings) -> dict[S
 
 def _locate(written: str, bases: list[Path]) -> Path | None:
     if written.startswith(("/", "~")):
-        absolute = str(Path(written).expanduser())
+        absolute = os.path.expanduser(written)  # noqa: PTH111 (Path raises for an unknown user)
         if found := follow(Path("/"), path_steps(absolute)):
             return found
     for steps in _interpretations(path_steps(written)):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from accel_trainer import built_once, stamp
+from accel_trainer import built_once, content_key
 from accel_trainer.tasks.detection.data.images import UPRIGHT, Probe, probe
 from accel_trainer.tasks.detection.data.samples import Floats, Sample
 from accel_trainer.tasks.detection.readers.entries import Entry
@@ -41,8 +41,9 @@ def probe_all(entries: list[Entry]) -> list[Probe]:
             probes = list(threads.map(probe, sources))
         (folder / PROBES_FILE).write_text(json.dumps(probes))
 
-    stamps = [source.stamp() if isinstance(source, Row) else stamp(Path(str(source))) for source in sources]
-    folder = built_once("images", (PROBE_VERSION, stamps), build)
+    places = [source.stamp() if isinstance(source, Row) else str(Path(str(source)).absolute()) for source in sources]
+    content = content_key(Path(place) for place in places if isinstance(place, str))
+    folder = built_once("images", (PROBE_VERSION, places, content), build)
     return [Probe(*fields) for fields in json.loads((folder / PROBES_FILE).read_text())]
 
 

@@ -22,6 +22,7 @@ from accel_trainer.tasks.detection.readers.paths import fold, read_lines
 NAME_FILES = ("classes.txt", "labels.txt", "_classes.txt", "_darknet.labels")
 # Boxes do run past the border, but not by a whole image.
 MAX_FRACTION = 2.0
+MAX_UNUSED_IDS = 2000  # Below the highest, where there is no list of names.
 BOX_WORDS = 5  # The class and four numbers.
 _OTHER_TEXT = re.compile(r"readme|licen[sc]e|trainval")
 
@@ -56,7 +57,13 @@ def read_yolo(layout: Layout, manifest: Manifest | None, findings: Findings) -> 
 
     if classes is None:
         ids = {int(box.name.removeprefix("class ")) for entry in by_image.values() for box in entry.boxes}
-        classes = numbered_classes(max(ids, default=-1) + 1)
+        count = max(ids, default=-1) + 1
+        if count - len(ids) > MAX_UNUSED_IDS:
+            raise UsageError(
+                f"{layout.root} has a class {count - 1}, but only {len(ids)} different ones and no names. Mend that "
+                "label or, if there are so many classes, list them in data.yaml or classes.txt."
+            )
+        classes = numbered_classes(count)
         if ids:
             findings.note("no data.yaml or classes.txt, so classes are named by number", layout.root)
     return LabelFiles("YOLO text", classes, by_image)

@@ -10,7 +10,7 @@ from typing import IO
 from fsspec.compression import compr, register_compression
 from fsspec.utils import infer_compression
 
-from accel_trainer import UsageError, decode, missing_extra, reading
+from accel_trainer import RunError, UsageError, decode, may_pass, missing_extra, reading
 
 #: Told how many more bytes of the file have been read.
 Advance = Callable[[int], None]
@@ -55,9 +55,11 @@ def _decompressed(raw: IO[bytes], path: Path) -> Iterator[IO[bytes]]:
     try:
         with decompressor(raw, mode="r") as file:
             yield file
-    except (UsageError, MemoryError):
+    except (RunError, MemoryError):
         raise
     except Exception as error:  # fsspec takes whichever library is installed, and each has errors of its own.
+        if may_pass(error):
+            raise
         raise UsageError(f"{path} is cut short or damaged, and cannot be unpacked: {error}") from None
 
 

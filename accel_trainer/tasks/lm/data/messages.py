@@ -75,7 +75,11 @@ class MessageReader:
         if not isinstance(listed, list) or not all(isinstance(tool, Mapping) for tool in listed):
             raise UsageError(f"{self.where}: tools should be a list of objects that describe functions.")
         tools = as_json(listed, self.where, drop_nulls=self.has_padding and not isinstance(value, str))
-        return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+        wrapped = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+        for function in (tool["function"] for tool in wrapped):
+            if not isinstance(function, Mapping) or not isinstance(function.get("name", ""), str):
+                raise UsageError(f"{self.where}: a tool's function should be an object whose name is a text.")
+        return wrapped
 
     def _turn(self, written: Mapping[str, Any], name: str) -> Turn:
         cells = Cells(written, self.where)

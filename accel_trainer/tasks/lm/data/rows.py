@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from accel_trainer import UsageError
+from accel_trainer import UsageError, read_error
 
 #: Where it stands, for messages, and its content. A plain tuple: its repr is in cache keys, and there are millions.
 Row = tuple[str, Any]
@@ -87,4 +87,4 @@ def dataset_rows(load: Callable[[], Iterable[Any]], name: str) -> Iterator[Row]:
         for number, row in enumerate(load(), 1):
             yield f"{name}, row {number}", TableRow(row)
     except Exception as error:  # Each loader and the hub's client have errors of their own.
-        raise UsageError(f"{name} cannot be read after row {number}: {str(error).strip()[:300]}") from None
+        raise read_error(error, f"{name} cannot be read after row {number}: {str(error).strip()[:300]}") from None

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from accel_trainer import SPLITS, Split, UsageError, named_split, stamp
+from accel_trainer import SPLITS, Split, UsageError, content_key, named_split, read_error, retried
 from accel_trainer.tasks.lm.config import TextConfig
 from accel_trainer.tasks.lm.data.files import Advance
 from accel_trainer.tasks.lm.data.rows import Row, dataset_rows
@@ -22,7 +22,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 def open_set(name: str, flag: str, config: TextConfig, selection: Selection, local: bool) -> dict[Split, Source]:
     commit = None if local else _commit_of(name, selection.revision)
-    tables = _load_tables(name, flag, config, commit or selection.revision, local)
+    tables = retried(partial(_load_tables, name, flag, config, commit or selection.revision, local))
     chosen = _choose_splits(list(tables), f"{flag} {name}", selection)
     if unused := [part for part in tables if part not in chosen.values()]:
         log.warning("%s: these splits are not used: %s.", name, ", ".join(unused))
@@ -61,7 +61,7 @@ def _load_tables(name: str, flag: str, config: TextConfig, revision: str | None,
             loaded = datasets.load_dataset(name, config.subset, streaming=config.stream, **pinned)
     except Exception as error:  # Each loader and the hub's client have errors of their own.
         problem = "cannot be loaded" if local else "does not exist here, and cannot be loaded"
-        raise UsageError(f"{flag} {name} {problem} by `datasets`: {str(error).strip()[:300]}") from None
+        raise read_error(error, f"{flag} {name} {problem} by `datasets`: {str(error).strip()[:300]}") from None
     return loaded if isinstance(loaded, dict) else {"train": loaded}
 
 
@@ -104,7 +104,7 @@ def _from_table(table: Any, label: str, shard_count: int, outline: object) -> So
 
         return dataset_rows(load, f"{label}, shard {index}" if shard_count > 1 else label)
 
-    stamps = [stamp(Path(file["filename"])) for file in getattr(table, "cache_files", ())]
+    content = content_key(Path(file["filename"]) for file in getattr(table, "cache_files", ()))
     fingerprint = getattr(table, "_fingerprint", "")  # `datasets` has no public name for it.
     shards: list[Shard] = [partial(read, index) for index in range(shard_count)]
-    return Source(label, shards, is_text=False, key=(outline, fingerprint, stamps), outline=outline)
+    return Source(label, shards, is_text=False, key=(outline, fingerprint, content), outline=outline)

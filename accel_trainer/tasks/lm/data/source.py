@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
-from accel_trainer import Split
+from accel_trainer import Split, resumed
 from accel_trainer.tasks.lm.data.files import Advance, no_progress
 from accel_trainer.tasks.lm.data.rows import Row
 
@@ -23,7 +24,7 @@ class Source:
 
     def rows(self, advance: Advance = no_progress) -> Iterator[Row]:
         for shard in self.shards:
-            yield from shard(advance)
+            yield from resumed(partial(shard, advance))
 
     def first_rows(self, most_files: int) -> Iterator[Row]:
         """Of each file. The shards of a `datasets` set have the same columns, so the first speaks for all."""

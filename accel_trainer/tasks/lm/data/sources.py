@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from accel_trainer import BinaryFileError, Split, UsageError, named_split, read_text, stamp, walk
+from accel_trainer import BinaryFileError, Split, UsageError, content_key, named_split, read_text, reading, walk
 from accel_trainer.tasks.lm.config import TextConfig
 from accel_trainer.tasks.lm.data.csv_rows import csv_rows
 from accel_trainer.tasks.lm.data.fields import can_be_read
@@ -163,15 +163,33 @@ def _from_files(name: str, files: list[Path], config: TextConfig, selection: Sel
         if file.exists() and not file.is_file():
             raise UsageError(f"{file} is not a regular file, and a run must be able to read it again. Save it first.")
     sizes = [file.stat().st_size if file.exists() else 0 for file in files]
-    stamps = [stamp(file) for file in files]
+    versions = {file: _version(file) for file in files}
+
+    def read(file: Path, advance: Advance) -> Iterator[Row]:
+        _require_unchanged(file, versions[file])
+        yield from _file_rows(file, config, selection, advance, is_last=file == files[-1])
+        _require_unchanged(file, versions[file])
+
+    content = list(versions.items()) if config.stream else content_key(files)  # A stream is too large to read first.
     return Source(
         name,
-        shards=[partial(_file_rows, file, config, selection, is_last=file == files[-1]) for file in files],
+        shards=[partial(read, file) for file in files],
         is_text=_format(files[0], config) == "text",
-        key=(stamps, config.format, config.encoding, selection.as_in_version_1),
+        key=(content, config.format, config.encoding, selection.as_in_version_1),
         size=sum(sizes),
         outline=sizes,
     )
+
+
+def _version(file: Path) -> tuple[int, int]:
+    with reading(file):
+        status = file.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _require_unchanged(file: Path, version: tuple[int, int]) -> None:
+    if _version(file) != version:
+        raise UsageError(f"{file} has changed since the run began. Put it back as it was, or begin another run.")
 
 
 def _file_rows(

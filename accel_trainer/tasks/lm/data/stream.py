@@ -1,14 +1,14 @@
 """Training data that is read, tokenised and shuffled a block at a time."""
 
 import hashlib
-import itertools
 from collections.abc import Generator, Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from accel_trainer import Draw, Stream, UsageError
+from accel_trainer import Draw, Stream, UsageError, resumed
 from accel_trainer.tasks.lm.data.examples import Encoder
 from accel_trainer.tasks.lm.data.files import no_progress
 from accel_trainer.tasks.lm.data.packing import Example, Flags, Packer, TextBatch, Tokens
@@ -129,7 +129,7 @@ class TextStream(Stream):
             if order[shard] == 0:
                 skipped = max(skipped, self.held_out)
             read = self.source.shards[order[shard]]
-            rows = itertools.islice(read(no_progress), skipped, None)
+            rows = resumed(partial(read, no_progress), skipped)
             for row, encoded in enumerate(self.encoder.encode(rows), skipped + 1):
                 for example in encoded.examples:
                     yield example, shard, row

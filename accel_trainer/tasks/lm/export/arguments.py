@@ -9,16 +9,17 @@ from tyro.conf import FlagCreatePairsOff
 from accel_trainer import parse_arguments
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+HELP = """\
+Write the model for transformers' AutoModelForCausalLM.from_pretrained.
+
+  --adapter                    write LoRA as an adapter, and do not merge it
+  --dtype auto|fp32|bf16|fp16  of the weights; auto: that of the pretrained model, or fp32 if there was none"""
 
 
 @dataclass
 class ExportArguments:
-    """Write the model for AutoModelForCausalLM.from_pretrained."""
-
     adapter: FlagCreatePairsOff[bool] = False
-    """Write LoRA as an adapter, and do not merge it."""
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of the weights. auto: that of the pretrained model, or fp32 if there was none."""
 
     def chosen_dtype(self, of_the_base: str | None) -> str:
         """A key of DTYPES. `of_the_base` is torch's name for a type, such as bfloat16."""

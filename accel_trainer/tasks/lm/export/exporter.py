@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel_trainer import RunError, UsageError
+from accel_trainer import RunError
 from accel_trainer.tasks.lm.export import check
 from accel_trainer.tasks.lm.export.arguments import DTYPES
 from accel_trainer.tasks.lm.export.card import model_card
@@ -108,7 +108,7 @@ class Exporter:
         gc.collect()  # The reloaded model may be held by a cycle.
         try:
             base = self._base_model()
-        except UsageError:
+        except RunError:
             log.info("The base model is not to be had, so how much of the training 16 bits lose is not known.")
             return
         length = int((tokens < token_count(base)).cummin(1).values.sum())  # Up to any token that the base lacks.

@@ -1,5 +1,6 @@
 """NumPy's files, never unpickled; and opening any binary file that may hold several things."""
 
+import math
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from accel_trainer import UsageError
+from accel_trainer import UsageError, read_error
+from accel_trainer.tasks.traffic.series import MAX_READINGS
 
 MAX_UNPACKED_BYTES = 2**33
 MAX_REASON_LENGTH = 200
@@ -31,7 +33,7 @@ def opening(path: Path, kind: str) -> Iterator[None]:
         raise
     except Exception as error:
         first_sentence, _, _ = str(error).partition(". ")
-        raise UsageError(f"Cannot read {path} as {kind}: {first_sentence[:MAX_REASON_LENGTH]}.") from None
+        raise read_error(error, f"Cannot read {path} as {kind}: {first_sentence[:MAX_REASON_LENGTH]}.") from None
 
 
 def _unpacked_bytes(path: Path) -> int:
@@ -60,7 +62,24 @@ def read_array(path: Path, key: str | None) -> NDArray[Any]:
             with array as archive:
                 if {"x", "y"} <= set(archive.files):
                     raise UsageError(f"{path} holds ready-made windows. Give the series that they were cut from.")
-                array = archive[choose_key(path, archive.files, key, usual="data")]
+                name = choose_key(path, archive.files, key, usual="data")
+                check_size(path, _stated_size(archive, name))
+                array = archive[name]
+    check_size(path, array.size)
     if not is_numeric(array.dtype):
         raise UsageError(f"{path} holds {array.dtype}, not numbers.")
-    return np.array(array)
+    return np.array(array) if isinstance(array, np.memmap) else array
+
+
+def _stated_size(archive: Any, name: str) -> int:
+    """From the array's header, before any of it is unpacked."""
+    with archive.zip.open(f"{name}.npy") as file:
+        is_version_1 = np.lib.format.read_magic(file) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
+        shape, _, _ = read_header(file)
+    return math.prod(shape)
+
+
+def check_size(path: Path, cells: int) -> None:
+    if cells > MAX_READINGS:
+        raise UsageError(f"{path} has {cells:,} cells, and the limit is {MAX_READINGS:,}. Use a part of it.")

@@ -20,6 +20,9 @@ from accel_trainer.tasks.traffic.config import FileConfig
 from accel_trainer.tasks.traffic.readers.arrays import choose_key, opening
 
 MAX_TEXT_BYTES = 2**29
+MAX_LINE_CHARACTERS = 2**21
+MAX_SHEET_CELLS = 2**25
+MAX_NUMBER_LENGTH = 100
 MAX_QUOTED_LENGTH = 40
 #: How many rows the separator and the titles are judged by, and whether the last column is ever filled.
 SAMPLED_ROWS = 100
@@ -71,7 +74,7 @@ def is_missing(cell: str) -> bool:
 
 
 def looks_like_number(cell: str) -> bool:
-    return NUMBER.fullmatch(cell) is not None
+    return len(cell) <= MAX_NUMBER_LENGTH and NUMBER.fullmatch(cell) is not None
 
 
 def looks_like_time(cell: str) -> bool:
@@ -173,6 +176,9 @@ def _padded(cells: list[str], width: int) -> list[str]:
 
 def _read_text(path: Path, encoding: str | None) -> _Sheet:
     lines = read_text(path, encoding, encoding_flag="--data.encoding", limit=MAX_TEXT_BYTES).split("\n")
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_LINE_CHARACTERS:
+            raise UsageError(f"{path}, line {number} has over {MAX_LINE_CHARACTERS:,} characters, which is the limit.")
     declared = _DECLARED_SEPARATOR.fullmatch(lines[0].rstrip(" "))
     # What is no row is blanked and not removed, so that the others keep their line numbers.
     lines = ["" if _COMMENT.match(line) else line.rstrip(_DOS_END_OF_FILE) for line in lines]
@@ -226,7 +232,7 @@ def _read_excel(path: Path, key: str | None) -> _Sheet:
             another_is_asked_for = key in book.sheetnames and key != sheet.title
             if not another_is_asked_for:
                 sheet.reset_dimensions()  # Some writers state a wrong size.
-                sheets[sheet.title] = [[as_text(cell) for cell in row] for row in sheet.iter_rows(values_only=True)]
+                sheets[sheet.title] = _sheet_rows(sheet, path)
         book.close()
 
     # A sheet of notes is no rival to the sheet of readings.
@@ -235,3 +241,22 @@ def _read_excel(path: Path, key: str | None) -> _Sheet:
     rows = sheets[choose_key(path, rivals, key)]
     width = max(len(row) for row in rows)
     return _Sheet([_Row(line, _padded(row, width)) for line, row in enumerate(rows, 1)])
+
+
+def _sheet_rows(sheet: Any, path: Path) -> list[list[str]]:
+    """Up to the last cell that holds something. One stray cell can make a small file stand for a huge grid."""
+    rows: list[list[str]] = []
+    width = 0
+    for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        filled = [column for column, value in enumerate(values, 1) if value is not None]
+        if not filled:
+            continue
+        width = max(width, filled[-1])
+        if line * width > MAX_SHEET_CELLS:
+            raise UsageError(
+                f"{path}: the sheet {sheet.title} reaches to row {line:,} and column {width:,}, which makes over "
+                f"{MAX_SHEET_CELLS:,} cells. Delete any stray cell there, or save the table as CSV or Parquet."
+            )
+        rows += [[] for _ in range(len(rows) + 1, line)]
+        rows.append([as_text(value) for value in values[: filled[-1]]])
+    return rows

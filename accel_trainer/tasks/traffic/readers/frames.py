@@ -8,9 +8,8 @@ import pandas as pd
 
 from accel_trainer import UsageError
 from accel_trainer.tasks.traffic.config import FileConfig
-from accel_trainer.tasks.traffic.readers.arrays import choose_key, is_numeric, opening
+from accel_trainer.tasks.traffic.readers.arrays import check_size, choose_key, is_numeric, opening
 from accel_trainer.tasks.traffic.readers.cells import as_text
-from accel_trainer.tasks.traffic.series import MAX_READINGS
 
 # How pandas' attributes look when they are pickles, which are never loaded.
 _PICKLED_NONE = "N."
@@ -22,7 +21,7 @@ def read_parquet(path: Path) -> pd.DataFrame:
 
     with opening(path, "Parquet"):
         metadata = pyarrow.parquet.read_metadata(path)
-        _check_size(path, metadata.num_rows * metadata.num_columns)
+        check_size(path, metadata.num_rows * metadata.num_columns)
         frame = pd.read_parquet(path)
     # An index of integers without a name is only pandas' row numbers.
     only_row_numbers = frame.index.dtype.kind in "iu" and not any(frame.index.names)
@@ -38,7 +37,7 @@ def read_hdf(path: Path, config: FileConfig) -> pd.DataFrame:
 
     with opening(path, "HDF5"), h5py.File(path) as file:
         group = _hdf_group(file, path, config.key)
-        _check_size(path, group["axis0"].size * group["axis1"].size)
+        check_size(path, group["axis0"].size * group["axis1"].size)
         frame = _hdf_columns(group, path)
         index = group["axis1"][:]
         kind = as_text(group["axis1"].attrs.get("kind"))
@@ -97,8 +96,3 @@ def _in_stored_zone(times: pd.DatetimeIndex, zone: str, path: Path, config: File
     if not is_utc and not config.timezone:
         raise UsageError(f"{path} names its time zone in a pickle. Give the zone with --data.timezone.")
     return in_utc
-
-
-def _check_size(path: Path, cells: int) -> None:
-    if cells > MAX_READINGS:
-        raise UsageError(f"{path} has {cells:,} cells, and the limit is {MAX_READINGS:,}. Use a part of it.")

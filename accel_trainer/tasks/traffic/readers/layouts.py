@@ -105,6 +105,12 @@ def _place_on_grid(rows: _Rows, grid: Grid, table: Table) -> NDArray[Any]:
         )
 
     slot_of_row = grid.steps * rows_per_step + rows.sensor_of_row
+    if len(np.unique(slot_of_row)) == len(slot_of_row):  # Nothing can conflict, so no index of each reading is needed.
+        compact = np.full((steps * rows_per_step, width), np.nan, np.float32)
+        with np.errstate(over="ignore"):  # What becomes infinite is refused later, by its sensor and step.
+            compact[slot_of_row] = rows.readings
+        return compact.reshape(steps, len(rows.sensors), -1)
+
     values = np.full((steps * rows_per_step, width), np.nan)
     filled_rows, filled_columns = np.nonzero(~np.isnan(rows.readings))
     places = (slot_of_row[filled_rows], filled_columns)

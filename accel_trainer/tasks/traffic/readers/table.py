@@ -58,11 +58,12 @@ class Table:
         texts = [as_text(value) for value in self.frame[column].head(ROWS_FOR_A_COLUMN)]
         return [text for text in texts if not is_missing(text)]
 
-    def numbers(self, columns: list[int], decimal: str) -> NDArray[np.float64]:
+    def numbers(self, columns: list[int], decimal: str) -> NDArray[np.floating]:
         """(rows, columns), NaN where missing."""
         part = self.frame[columns]
         if all(is_numeric(dtype) for dtype in part.dtypes):
-            return part.to_numpy(np.float64, na_value=np.nan)
+            is_compact = all(dtype == np.float32 for dtype in part.dtypes)
+            return part.to_numpy(np.float32 if is_compact else np.float64, na_value=np.nan)
         is_text_already = self.source.grid.size > 0
         if not is_text_already:
             part = part.map(as_text)

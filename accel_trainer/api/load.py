@@ -1,0 +1,184 @@
+"""A stored run, opened for use. The commands evaluate, predict and export go through this too."""
+
+import copy
+import inspect
+import logging
+import sys
+import typing
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from accel_trainer.api.model_call import ModelCall
+from accel_trainer.api.model_task import ModelTask, Parts
+from accel_trainer.api.recipes import RECIPES, load_recipe
+from accel_trainer.api.scoring import load_weights, score_splits
+from accel_trainer.checkpoint.storage.folder import MANIFEST
+from accel_trainer.checkpoint.weights import StoredWeights, is_from_a_run
+from accel_trainer.config.flags import parse
+from accel_trainer.config.schema import Config
+from accel_trainer.errors import UsageError
+from accel_trainer.io.files import writing
+from accel_trainer.io.ownership import is_a_run
+from accel_trainer.runtime.fsdp import inference
+from accel_trainer.runtime.runtime import Runtime
+from accel_trainer.task import Task, change_mode
+
+log = logging.getLogger(__name__)
+
+# How the run was trained says nothing about this machine, or about how much of a split to score.
+NOT_FROM_THE_RUN = ("--device=auto", "--precision=auto", "--threads=None", "--workers=0", "--eval.max-examples=None")
+FOR_INFERENCE = {"compile": "off", "parallel": "ddp"}
+PROG = "accel-trainer COMMAND RUN"
+
+OwnTask = type[Task[Any]] | Task[Any] | nn.Module
+
+
+class LoadedRun:
+    """`config` is the run's settings, and `metrics` the validation scores of these weights."""
+
+    def __init__(self, task: Task[Any], weights: StoredWeights | None) -> None:
+        """Without `weights`, the model is a pretrained one that the task's settings name."""
+        self.config = task.config
+        self.weights = weights
+        self.metrics: dict[str, float] = {} if weights is None else weights.metrics()
+        self._unused_task = task
+
+    @cached_property
+    def task(self) -> Task[Any]:
+        return self._task_for(other_data=None)
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """In evaluation mode, on the device. It is built when it is first asked for."""
+        runtime = self.runtime
+        model = self.task.build_model()
+        load_weights(self.task, model, self.weights)
+        runtime.prepare(model)
+        return model.eval()
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        return Runtime(replace(self.config, **FOR_INFERENCE))
+
+    def predict(self, input: Any, **options: Any) -> Any:
+        """Text or messages to text, an image to boxes, a DataFrame to a DataFrame; or as the task's `infer` says."""
+        with inference(self.model):
+            return self.task.infer(self.model, input, **options)
+
+    def run_predict_command(self, argv: list[str]) -> None:
+        with inference(self.model):
+            self.task.predict(self.model, argv)
+
+    def evaluate(self, data: str | Path | None = None) -> dict[str, float]:
+        """The metrics on the validation and test splits, or on all of `data`. All processes call this together."""
+        runtime = self.runtime
+        return score_splits(self._task_for(None if data is None else str(data)), self.weights, runtime)
+
+    def export(self, folder: str | Path, flags: Sequence[str] = ()) -> None:
+        """`flags` are those of the command. A model of its own is built, since exporting may use it up."""
+        folder = Path(folder).expanduser()
+        if self.weights is None:
+            raise UsageError("A pretrained model needs no export. Give a run folder.")
+        if folder.is_file() or (folder / MANIFEST).exists() or is_a_run(folder):
+            raise UsageError(f"--to {folder} is a file, or holds a run's own files. Name another folder.")
+        task = copy.copy(self._unused_task)
+        task.config = replace(self.config, device="cpu", precision="fp32")
+        on_the_cpu = LoadedRun(task, self.weights)
+        model = on_the_cpu.model
+
+        created = [each for each in (folder, *folder.parents) if not each.exists()]
+        try:
+            with inference(model), writing(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                on_the_cpu.task.export(model, folder, list(flags))
+        finally:
+            with suppress(OSError):  # They are empty only if nothing was exported.
+                for each in created:
+                    each.rmdir()
+
+    def _task_for(self, other_data: str | None) -> Task[Any]:
+        """A task's mode is settled before it is asked for anything, so each use gets a task of its own."""
+        task = copy.copy(self._unused_task)
+        if self.weights is None:
+            change_mode(task, training=False)
+        else:
+            task.load_assets(self.weights.folder, training=False)
+        if other_data is not None:
+            task.score_on(other_data)
+        return task
+
+
+def load(
+    run: str | Path, task: OwnTask | None = None, *, config: type[Config] | None = None, flags: Sequence[str] = ()
+) -> LoadedRun:
+    """Open a run's best weights. `run` may also be its best/, last/ or a checkpoint, or name a pretrained model.
+
+    For a run of your own task, `task` is its class or an instance, and `config` the class of its settings if that
+    cannot be told. For a run of `fit`, it is a model to take the weights. `flags` override the stored settings, as in
+    ["--device", "cpu"].
+    """
+    path = Path(run).expanduser()
+    if task is None and not is_from_a_run(path) and (pretrained := _pretrained(str(run), flags)):
+        return LoadedRun(pretrained, weights=None)
+
+    weights = StoredWeights.open(path)
+    if isinstance(task, Task):
+        _require_trained_by(task.name, weights)
+        return LoadedRun(task, weights)
+    if isinstance(task, nn.Module):
+        settings = _stored_settings(config or Config, weights, flags)
+        return LoadedRun(ModelTask(settings, Parts(task, ModelCall(task), {})), weights)
+    if task is not None:
+        _require_trained_by(task.name, weights)
+        return LoadedRun(task(_stored_settings(config or config_class_of(task), weights, flags)), weights)
+
+    recipe = weights.task_name
+    if recipe not in RECIPES:
+        raise UsageError(
+            f"{run} was trained by the task '{recipe}', which is not built in. Give this command to your own script, "
+            "as in `python my_task.py evaluate RUN`, or your task or model to `load`."
+        )
+    settings = _stored_settings(load_recipe(recipe, "config"), weights, flags)
+    return LoadedRun(load_recipe(recipe, "task")(settings), weights)
+
+
+def _pretrained(name: str, flags: Sequence[str]) -> Task[Any] | None:
+    for recipe in RECIPES:
+        kind = load_recipe(recipe, "config")
+        if naming_flags := kind.for_pretrained(name):
+            settings = parse(kind, [*naming_flags, *flags], PROG)
+            return load_recipe(recipe, "task")(replace(settings, **FOR_INFERENCE))
+    return None
+
+
+def _stored_settings(kind: type[Config], weights: StoredWeights, flags: Sequence[str]) -> Any:
+    settings = parse(kind, [*NOT_FROM_THE_RUN, *flags], PROG, weights.folder / "config.json")
+    return replace(settings, **FOR_INFERENCE)  # type: ignore[arg-type]
+
+
+def _require_trained_by(name: str, weights: StoredWeights) -> None:
+    if weights.task_name != name:
+        raise UsageError(f"{weights.folder} was trained by the task '{weights.task_name}', and this one is '{name}'.")
+
+
+def config_class_of(task: type[Task[Any]]) -> type[Config]:
+    """The one in `class MyTask(Task[MyConfig])`, or else the only one that the task's module defines."""
+    for ancestor in task.__mro__:
+        for base in vars(ancestor).get("__orig_bases__", ()):
+            if named := [kind for kind in typing.get_args(base) if _is_a_config(kind)]:
+                return named[0]
+    members = vars(sys.modules[task.__module__]).values()
+    defined = {kind for kind in members if _is_a_config(kind) and kind.__module__ == task.__module__}
+    if len(defined) > 1:
+        raise UsageError(f"Which settings {task.__name__} has cannot be told. Give their class to `load` as `config`.")
+    return defined.pop() if defined else Config
+
+
+def _is_a_config(kind: object) -> bool:
+    return inspect.isclass(kind) and issubclass(kind, Config)

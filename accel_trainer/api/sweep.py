@@ -1,0 +1,182 @@
+"""`accel-trainer sweep`: a run for each combination of settings, and their ranking."""
+
+import dataclasses
+import hashlib
+import itertools
+import logging
+import math
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from accel_trainer.api.recipes import Recipe
+from accel_trainer.config.durations import parse_seconds
+from accel_trainer.config.flags import parse
+from accel_trainer.config.naming import run_path
+from accel_trainer.config.schema import Config
+from accel_trainer.config.tree import differences, flag, flatten, to_tree, without
+from accel_trainer.config.validation import updated
+from accel_trainer.errors import UsageError
+from accel_trainer.io.files import read_json, replace_file, to_json
+from accel_trainer.io.ownership import is_a_run, refuse_overwriting
+from accel_trainer.io.tables import text_table
+from accel_trainer.reporting.console import start_logging
+from accel_trainer.runtime import launcher
+
+log = logging.getLogger(__name__)
+
+MAX_TRIALS = 1000
+MAX_NAME_LENGTH = 100
+RANKING = "sweep.json"
+COMPARISON = "comparison.html"
+PROG = "accel-trainer sweep RECIPE --try NAME=VALUE,VALUE..."
+ENDINGS = ("finished", "early_stopped", "diverged")
+
+
+class Trial(NamedTuple):
+    values: dict[str, str]  # By the setting's dotted name, as they were written.
+    config: Config
+
+    @property
+    def title(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.values.items())
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(self.config.out))
+
+
+def sweep(recipe: Recipe, flags: list[str], tried: list[str]) -> dict[str, Any]:
+    """Each of `tried` is NAME=VALUE,VALUE... Returns the content of sweep.json, or nothing if it was stopped."""
+    began = time.monotonic()
+    grid = _grid(tried) if not {"-h", "--help"} & set(flags) else {}
+    trials = [_trial(recipe, flags, dict(zip(grid, each, strict=True))) for each in itertools.product(*grid.values())]
+    from accel_trainer.loop.trainer import train_or_diverge
+    from accel_trainer.reporting.html.page import is_a_page
+
+    common = trials[0].config
+    folder = run_path(f"sweep-{recipe.task.name}", _without_tried(common, grid))
+    if common.debug or is_a_run(folder):
+        raise UsageError("A sweep needs an --out that is not a run's own folder, and cannot go with --debug.")
+    refuse_overwriting(folder / RANKING, "--out", lambda start: b'"ranked_by"' in start)
+    refuse_overwriting(folder / COMPARISON, "--out", is_a_page)
+    trials = [_placed_in(folder, trial) for trial in trials]
+
+    summaries = [_summary_if_ended(trial) for trial in trials]
+    for number, trial in enumerate(trials):
+        if summaries[number]:
+            continue
+        start_logging(is_main=launcher.rank() == 0)
+        log.info("Trial %d of %d: %s", number + 1, len(trials), trial.title)
+        summaries[number] = train_or_diverge(recipe.task(_with_time_left(trial.config, began)))
+        if summaries[number]["status"] not in ENDINGS:
+            log.info("The sweep is stopped in trial %d of %d. The same command goes on.", number + 1, len(trials))
+            return {}
+    return _conclude(folder, trials, summaries)
+
+
+def _grid(tried: list[str]) -> dict[str, list[str]]:
+    if not tried:
+        raise UsageError("A sweep needs something to try, as in --try optim.lr=1e-4,3e-4.")
+    grid: dict[str, list[str]] = {}
+    for written in tried:
+        spelled, _, listed = written.partition("=")
+        name = spelled.lstrip("-").replace("-", "_")
+        values = [value.strip() for value in listed.split(",")]
+        if not all(values) or len(set(values)) < len(values):
+            raise UsageError(f"--try {written}: expected a name and different values, as in optim.lr=1e-4,3e-4.")
+        if name in grid or name in ("out", "checkpoint.mirror"):
+            raise UsageError(f"--try {written}: {name} is tried twice, or is the same for the whole sweep.")
+        grid[name] = values
+    if math.prod(map(len, grid.values())) > MAX_TRIALS:
+        raise UsageError(f"That makes more than {MAX_TRIALS:,} trials, which is the limit. Try fewer values.")
+    return grid
+
+
+def _trial(recipe: Recipe, flags: list[str], values: dict[str, str]) -> Trial:
+    """A setting that takes several words has them separated by spaces."""
+    defaults = flatten(dataclasses.asdict(recipe.config()))
+    words = []
+    for name, value in values.items():
+        takes_several = isinstance(defaults.get(name), tuple)
+        words += [flag(name), *value.split()] if takes_several else [f"{flag(name)}={value}"]
+    return Trial(values, parse(recipe.config, [*flags, *words], PROG))
+
+
+def _without_tried(config: Config, grid: dict[str, list[str]]) -> Config:
+    """For the default folder's name, which then stays the same when more values are tried."""
+    defaults = flatten(dataclasses.asdict(type(config)()))
+    return updated(config, {name: defaults[name] for name in grid if name in defaults})
+
+
+def _placed_in(folder: Path, trial: Trial) -> Trial:
+    name = ",".join(f"{key}={quote(value, safe='+')}" for key, value in sorted(trial.values.items()))
+    if len(name) > MAX_NAME_LENGTH:
+        name = f"{name[:MAX_NAME_LENGTH]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    checkpoint = trial.config.checkpoint
+    if checkpoint.mirror:
+        checkpoint = dataclasses.replace(checkpoint, mirror=f"{checkpoint.mirror.rstrip('/')}/{name}")
+    return trial._replace(config=dataclasses.replace(trial.config, out=str(folder / name), checkpoint=checkpoint))
+
+
+def _summary_if_ended(trial: Trial) -> dict[str, Any]:
+    """Empty for a trial that has more to do. One that ended under other settings would not compare with the rest."""
+    if not (trial.folder / "summary.json").exists():
+        return {}
+    summary = read_json(trial.folder / "summary.json")
+    if summary.get("status") not in ENDINGS:
+        return {}
+    now = without(to_tree(trial.config), trial.config.operational)
+    changed = differences(read_json(trial.folder / "config.json"), now)
+    if changed.keys() == {"duration"}:  # The run is extended, or says why it cannot be.
+        return {}
+    if changed:
+        listed = "; ".join(f"{flag(key)} {change}" for key, change in changed.items())
+        raise UsageError(f"{trial.folder} was trained with other settings: {listed}. Choose another --out.")
+    return summary
+
+
+def _with_time_left(config: Config, began: float) -> Config:
+    """--time-limit is for the whole sweep."""
+    if config.time_limit is None:
+        return config
+    left = parse_seconds(config.time_limit) - (time.monotonic() - began)
+    return dataclasses.replace(config, time_limit=f"{max(1, round(left))}s")
+
+
+def _conclude(folder: Path, trials: list[Trial], summaries: list[dict[str, Any]]) -> dict[str, Any]:
+    from accel_trainer.reporting.html.page import write_comparison
+
+    settings = trials[0].config.eval
+    metric = f"val/{settings.metric.removeprefix('val/')}"
+    rows = [_row(trial, summary, metric) for trial, summary in zip(trials, summaries, strict=True)]
+    sign = 1 if settings.mode == "min" else -1
+    rows.sort(key=lambda row: (row["status"] == "diverged", math.inf if row["score"] is None else sign * row["score"]))
+    ranking = {"ranked_by": metric, "trials": rows}
+
+    start_logging(is_main=launcher.rank() == 0)
+    if launcher.rank() == 0:
+        replace_file(folder / RANKING, to_json(ranking))
+        write_comparison([Path(row["folder"]) for row in rows], folder / COMPARISON)
+    header = ["rank", *trials[0].values, metric, "status"]
+    log.info("\n%s\n", text_table(header, [_cells(rank, row) for rank, row in enumerate(rows, 1)]))
+    if rows[0]["score"] is None:
+        log.warning("No trial has a %s, so the order means nothing. Give the sweep validation data.", metric)
+    else:
+        log.info("The best is %s.", rows[0]["folder"])
+    log.info("%s compares them.", folder / COMPARISON)
+    return ranking
+
+
+def _row(trial: Trial, summary: dict[str, Any], metric: str) -> dict[str, Any]:
+    status = summary["status"]
+    if status != "diverged" and "blew_up_at" in summary:
+        status = "blew up"
+    score = summary["metrics"].get(metric)
+    return {"folder": str(trial.folder), "settings": trial.values, "status": status, "score": score}
+
+
+def _cells(rank: int, row: dict[str, Any]) -> list[object]:
+    score = "-" if row["score"] is None else f"{row['score']:.4f}"
+    return [rank, *row["settings"].values(), score, row["status"].replace("_", " ")]
