@@ -1,96 +1,186 @@
-"""Kill a run with SIGKILL at random moments, many times, and compare its end with an uninterrupted run's."""
+"""Interrupt runs at random moments, many times, and compare the end of each with an uninterrupted run's."""
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import os
 import random
+import shutil
+import signal
 import socket
 import sys
 import tempfile
 import time
+from collections import Counter
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import NamedTuple
 
-FLAGS = (
-    "lm --model.width 32 --model.layers 2 --model.dropout 0.1 --ema.decay 0.99 --device cpu --precision fp32 "
-    "--threads 1 --micro-batch-size 6 --checkpoint.every 3 --eval.every 20 --eval.max-examples 24 --log.every 2 "
-    "--wandb.mode disabled"
+from common import ROOT
+
+SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGHUP)
+COMMON = (
+    "--device cpu --precision fp32 --threads 1 --ema.decay 0.99 --checkpoint.every 3 --eval.every 20 "
+    "--eval.max-examples 8 --log.every 1 --wandb.mode disabled"
 )
-# Forks of a process that has imported torch, so that the kills fall on the trainer's work and not on imports.
+DECODER = "lm --model.width 32 --model.layers 2 --model.dropout 0.1 --micro-batch-size 6 --sample.tokens 8"
+TUNING = "lm --model.name llama --batch-size 4 --sample.tokens 4"
+UPDATES_BETWEEN = 8  # Interruptions, at most.
+
+
+class Case(NamedTuple):
+    flags: str
+    interruptions: int
+    processes: int = 1
+    loses_its_disk: bool = False
+
+
+CASES = {
+    "lm": Case(DECODER, 50),
+    "lm-ddp": Case(DECODER, 20, processes=2),
+    "lm-fsdp": Case(f"{DECODER} --parallel fsdp", 20, processes=2),
+    "stream": Case(f"{DECODER} --data.path shards --data.stream --data.shuffle-tokens 3000", 40),
+    "lora": Case(f"{TUNING} --data.path pairs.jsonl --model.lora-rank 2 --model.lora-dropout 0.1", 30),
+    "dpo": Case(f"{TUNING} --data.path preferences.jsonl", 30),
+    "traffic": Case("traffic --data.path speeds.npy", 40),
+    "detection": Case("detection --data.path images --data.size 64 --model.name pico --batch-size 2", 30),
+    "mirror": Case(f"{DECODER} --checkpoint.mirror {{out}}-mirror", 40, loses_its_disk=True),
+}
+# Forks of a process that has imported torch, so that the signals fall on the trainer's work and not on imports.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["torch._dynamo", "accel_trainer.loop.trainer", "accel_trainer.tasks.lm.task", "tyro"])
+FORKS.set_forkserver_preload(
+    [
+        *("torch._dynamo", "torch.distributed.fsdp", "accel_trainer.loop.trainer", "tyro", "matplotlib.figure", "peft"),
+        *(f"accel_trainer.tasks.{recipe}.task" for recipe in ("lm", "traffic", "detection")),
+    ]
+)
 
 
-def work(argv: list[str], environment: dict[str, str]) -> None:
+def write_synthetic_data() -> None:
+    sys.path.insert(0, str(ROOT / "tests"))
+    import labelled
+    import numpy as np
+    import tiny_models
+
+    rows = [{"prompt": row["question"], "response": row["answer"]} for row in tiny_models.pairs(200)]
+    tiny_models.save("llama")
+    tiny_models.write_rows("pairs.jsonl", rows)
+    preferences = [{"prompt": row["prompt"], "chosen": row["response"], "rejected": "No."} for row in rows]
+    tiny_models.write_rows("preferences.jsonl", preferences)
+    Path("shards").mkdir()
+    for shard in range(4):
+        documents = [{"text": f"{row['prompt']} {row['response']} " * 5} for row in rows[shard::4]]
+        tiny_models.write_rows(f"shards/{shard}.jsonl", documents)
+    np.save("speeds.npy", np.random.default_rng(0).uniform(1, 9, (600, 5)))
+    labelled.coco_set("images")
+
+
+def work(argv: list[str], environment: dict[str, str], folder: Path) -> None:
     from accel_trainer.cli import main
 
     os.environ.update(environment)
+    os.chdir(folder)
     with Path(f"{argv[-1]}.log").open("a") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
     main(argv)
 
 
-def start(out: Path, updates: int, processes: int) -> list[BaseProcess]:
+def start(case: Case, out: Path, updates: int) -> list[BaseProcess]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": processes}
+        port = probe.getsockname()[1]
+    argv = [*case.flags.format(out=out).split(), *COMMON.split(), "--duration", str(updates), "--out", str(out)]
     job = []
-    for rank in range(processes):
-        environment = {k: str(v) for k, v in (group | {"RANK": rank, "LOCAL_RANK": rank}).items() if processes > 1}
-        argv = [*FLAGS.split(), "--duration", str(updates), "--out", str(out)]
-        job.append(FORKS.Process(target=work, args=(argv, environment)))
+    for rank in range(case.processes):
+        environment = {"ACCEL_TRAINER_CACHE": ".cache"}
+        if case.processes > 1:
+            group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "RANK": rank, "LOCAL_RANK": rank}
+            group |= {"WORLD_SIZE": case.processes, "LOCAL_WORLD_SIZE": case.processes}
+            environment |= {name: str(value) for name, value in group.items()}
+        job.append(FORKS.Process(target=work, args=(argv, environment, Path.cwd())))
         job[-1].start()
     return job
 
 
-def finish(out: Path, updates: int, processes: int) -> dict[str, object]:
-    for process in start(out, updates, processes):
+def fail(out: Path, what: str) -> None:
+    sys.exit(f"{out}: {what}\n{Path(f'{out}.log').read_text()[-3000:]}")
+
+
+def finish(case: Case, out: Path, updates: int) -> dict[str, object]:
+    for process in start(case, out, updates):
         process.join()
         if process.exitcode:
-            sys.exit(Path(f"{out}.log").read_text()[-3000:])
+            fail(out, f"exit status {process.exitcode}")
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     losses = [(row["step"], name, row[name]) for row in rows for name in ("train/loss", "val/loss") if name in row]
-    folders = out / "best", out / "last", out / f"checkpoints/step-{updates:08d}"
-    files = {str(path.relative_to(out)): path.read_bytes() for f in folders for path in f.glob("*.safetensors")}
-    return {"losses": losses, **files}
+    folders = [out / "best", out / "last", out / f"checkpoints/step-{updates:08d}"]
+    files = [file for folder in folders for file in folder.glob("*.safetensors")]
+    return {"losses": losses} | {str(file.relative_to(out)): file.read_bytes() for file in files}
+
+
+def newest_step(out: Path) -> int:
+    with contextlib.suppress(OSError):  # The run may be removing one.
+        return max((int(path.parent.name[5:13]) for path in out.glob("checkpoints/step-*/manifest.json")), default=0)
+    return 0
+
+
+def is_saving(out: Path) -> bool:
+    return any(out.glob("checkpoints/.step-*")) or any(out.glob(".[bl]*st.*"))
+
+
+def interrupt(case: Case, out: Path, updates: int, number: int, chance: random.Random) -> str:
+    """Start the job, and signal it. One in five is hit early, while it starts or resumes. Returns what was done."""
+    step = newest_step(Path(f"{out}-mirror") if case.loses_its_disk else out)
+    job = start(case, out, updates)
+    deadline = time.monotonic() + (chance.uniform(0, 1) if chance.random() < 0.2 else 120)
+    goal = step + chance.randrange(1, UPDATES_BETWEEN - 4)
+    while time.monotonic() < deadline and newest_step(out) < goal and all(process.is_alive() for process in job):
+        time.sleep(0.002)
+    time.sleep(chance.uniform(0, 0.01))
+    if not all(process.is_alive() for process in job):
+        fail(out, f"it ended by itself before interruption {number + 1}")
+
+    chosen = SIGNALS[number % len(SIGNALS)]
+    for process in chance.sample(job, len(job)):
+        os.kill(process.pid, chosen)
+    for process in job:
+        process.join()
+    # A process that has yet to set its handlers dies of the signal, and its peers then fail.
+    if len(job) == 1 and job[0].exitcode not in (0, -chosen):
+        fail(out, f"exit status {job[0].exitcode} after {chosen.name}")
+    return f"{chosen.name} in a save" if is_saving(out) else chosen.name
+
+
+def soak(name: str, case: Case) -> bool:
+    chance = random.Random(0)
+    updates = UPDATES_BETWEEN * case.interruptions + 40
+    expected = finish(case, Path(f"{name}-reference"), updates)
+    out = Path(name)
+    done: Counter[str] = Counter()
+    for number in range(case.interruptions):
+        done[interrupt(case, out, updates, number, chance)] += 1
+        step = newest_step(out)
+        if case.loses_its_disk:
+            shutil.rmtree(out, ignore_errors=True)
+    found = finish(case, out, updates)
+
+    different = [part for part in expected if found.get(part) != expected[part]]
+    verdict = f"DIFFERENT: {', '.join(different)}" if different else "identical"
+    print(f"{name}: {dict(sorted(done.items()))}, the last at update {step} of {updates}: {verdict}", flush=True)
+    return not different
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--processes", type=int, default=1)
-    parser.add_argument("--updates", type=int, default=2500)
-    options = parser.parse_args()
-    chance, during_saves, step = random.Random(0), 0, 0
-
-    with tempfile.TemporaryDirectory() as folder:
-        run = Path(folder, "killed")
-        began = time.perf_counter()
-        expected = finish(Path(folder, "reference"), options.updates, options.processes)
-        lifetime = 1.6 * (time.perf_counter() - began) / options.kills
-        for kill in range(options.kills):
-            job = start(run, options.updates, options.processes)
-            time.sleep(chance.uniform(0, lifetime + 0.4))  # Start-up and resuming are fair game too.
-            deadline = time.monotonic() + 3
-            while kill % 3 == 0 and time.monotonic() < deadline and not any(run.glob("**/.*.partial/*")):
-                time.sleep(0.001)
-            if any(process.exitcode is not None for process in job):
-                sys.exit(f"The job ended by itself before kill {kill + 1}:\n{Path(f'{run}.log').read_text()[-2000:]}")
-            for process in chance.sample(job, len(job)):
-                process.kill()
-                process.join()
-            during_saves += any(run.glob("**/.step-*")) or any(run.glob(".[bl]*st.*"))
-            step = max((int(path.name[5:]) for path in run.glob("checkpoints/step-*")), default=0)
-        found = finish(run, options.updates, options.processes)
-
-    print(
-        f"{options.kills} kills, {during_saves} of them during a save; the last at update {step} of {options.updates}"
-    )
-    if different := [name for name in expected if found.get(name) != expected[name]]:
-        sys.exit(f"DIFFERENT from the uninterrupted run: {', '.join(different)}")
-    print(f"identical to the uninterrupted run: {', '.join(expected)}")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    names = parser.parse_args().cases
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        write_synthetic_data()
+        identical = [soak(name, CASES[name]) for name in names]
+    print(f"{sum(CASES[name].interruptions for name in names)} interruptions in all")
+    sys.exit(0 if all(identical) else 1)
 
 
 if __name__ == "__main__":
