@@ -29,7 +29,7 @@ MAX_ID_DIGITS = 30
 class _Rows:
     """A table's readings, still in the file's order."""
 
-    readings: NDArray[np.float64]  # (rows, sensors) if wide, and (rows, channels) if long.
+    readings: NDArray[np.floating]  # (rows, sensors) if wide, and (rows, channels) if long.
     sensors: list[str]
     named: bool
     is_long: bool
