@@ -1,5 +1,6 @@
 """Real processes, started quickly: a server imports torch once, and each process is a fork of it."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -62,6 +63,7 @@ def wait_until(condition, timeout=TIMEOUT):
 
 
 def _child(program, argv, environment, folder, cwd, before):
+    gc.freeze()  # Or collecting would touch, and so copy, all the memory that the fork shares with the server.
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
