@@ -24,6 +24,7 @@ from accel_trainer.config.schema import Config
 from accel_trainer.config.validation import updated
 from accel_trainer.io.files import replace_file
 from accel_trainer.io.splits import Split
+from accel_trainer.io.statuses import CONCLUDED
 from accel_trainer.loop.trainer import train
 from accel_trainer.reporting.console import start_logging
 from accel_trainer.runtime import launcher
@@ -129,7 +130,7 @@ def _takes_over(folder: Path, digest: str) -> bool:
     if (folder / CALL_FILE).exists():
         return (folder / CALL_FILE).read_text() == digest
     run = RunFolder(folder)
-    if not run.steps() or run.summary().get("status") in ("finished", "early_stopped"):
+    if not run.steps() or run.summary().get("status") in CONCLUDED:
         return False
     replace_file(folder / CALL_FILE, digest.encode())
     return True

@@ -20,6 +20,7 @@ from accel_trainer.config.validation import updated
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json, replace_file, to_json
 from accel_trainer.io.ownership import is_a_run, refuse_overwriting
+from accel_trainer.io.statuses import ENDED
 from accel_trainer.io.tables import text_table
 from accel_trainer.reporting.console import start_logging
 from accel_trainer.runtime import launcher
@@ -31,7 +32,6 @@ MAX_NAME_LENGTH = 100
 RANKING = "sweep.json"
 COMPARISON = "comparison.html"
 PROG = "accel-trainer sweep RECIPE --try NAME=VALUE,VALUE..."
-ENDINGS = ("finished", "early_stopped", "diverged")
 
 
 class Trial(NamedTuple):
@@ -70,7 +70,7 @@ def sweep(recipe: Recipe, flags: list[str], tried: list[str]) -> dict[str, Any]:
         start_logging(is_main=launcher.rank() == 0)
         log.info("Trial %d of %d: %s", number + 1, len(trials), trial.title)
         summaries[number] = train_or_diverge(recipe.task(_with_time_left(trial.config, began)))
-        if summaries[number]["status"] not in ENDINGS:
+        if summaries[number]["status"] not in ENDED:
             log.info("The sweep is stopped in trial %d of %d. The same command goes on.", number + 1, len(trials))
             return {}
     return _conclude(folder, trials, summaries)
@@ -125,7 +125,7 @@ def _summary_if_ended(trial: Trial) -> dict[str, Any]:
     if not (trial.folder / "summary.json").exists():
         return {}
     summary = read_json(trial.folder / "summary.json")
-    if summary.get("status") not in ENDINGS:
+    if summary.get("status") not in ENDED:
         return {}
     now = without(to_tree(trial.config), trial.config.operational)
     changed = differences(read_json(trial.folder / "config.json"), now)

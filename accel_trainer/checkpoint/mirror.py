@@ -19,12 +19,12 @@ from accel_trainer.config.tree import differences
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import to_json
 from accel_trainer.io.ownership import WRITTEN
+from accel_trainer.io.statuses import ENDED
 
 log = logging.getLogger(__name__)
 
 MARKER = "mirror.json"  # Says which run the store holds.
 LOGS = ("config.json", "metrics.jsonl", "train.log", "report.html", "loss.png")
-ENDED = ("finished", "early_stopped", "diverged")
 FIRST_RETRY_SECONDS = 1.0
 LONGEST_RETRY_SECONDS = 30.0
 WARNING_SECONDS = 300.0  # Between warnings, while the store keeps failing.

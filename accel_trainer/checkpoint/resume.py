@@ -21,6 +21,7 @@ from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json, replace_file
 from accel_trainer.io.jsonl import rows_backwards
 from accel_trainer.io.ownership import refuse_others_files
+from accel_trainer.io.statuses import CONCLUDED
 from accel_trainer.runtime import launcher
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.task import Correction, Task
@@ -148,7 +149,7 @@ def changed_settings(checkpoint: Path, config: Config) -> list[str]:
 def completed(run: Path, step: int, total_steps: int, stopped_early: bool) -> dict[str, Any] | None:
     """The summary of a run that has nothing left to do."""
     summary = RunFolder(run).summary()
-    concluded = summary.get("status") in ("finished", "early_stopped") and summary.get("step") == step
+    concluded = summary.get("status") in CONCLUDED and summary.get("step") == step
     if concluded and (step >= total_steps or stopped_early):
         return summary
     if step > total_steps:

@@ -11,6 +11,7 @@ from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.storage.shards import Tensors, read_tensors, stored_as
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json
+from accel_trainer.io.statuses import CONCLUDED
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class StoredWeights:
         """With the test metrics, if these weights are the result of a run that has ended."""
         record = self.record
         summary = RunFolder(self.folder.parent).summary()
-        has_ended = summary.get("status") in ("finished", "early_stopped")
+        has_ended = summary.get("status") in CONCLUDED
         is_the_result = has_ended and record["step"] == summary.get("best_step", summary.get("step"))
         return dict(summary.get("metrics") or {}) if is_the_result else dict(record["metrics"])
 

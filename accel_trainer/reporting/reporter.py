@@ -17,6 +17,7 @@ from accel_trainer.counters import Measurement, Scores
 from accel_trainer.io.files import replace_file, to_json
 from accel_trainer.io.jsonl import MetricsFile, Row
 from accel_trainer.io.ownership import claim
+from accel_trainer.io.statuses import CONCLUDED
 from accel_trainer.plan import Plan
 from accel_trainer.reporting import messages
 from accel_trainer.reporting.console import ProgressDisplay, Transcript
@@ -210,7 +211,7 @@ class Reporter:
     def close(self, summary: dict[str, Any]) -> None:
         status = summary["status"]
         try:
-            if status not in ("finished", "early_stopped"):
+            if status not in CONCLUDED:
                 self.event(summary["step"], status, reason=summary["stop_reason"])
         finally:
             self._write_summary(summary)

@@ -13,6 +13,7 @@ from accel_trainer.config.schema import Config, WandbConfig
 from accel_trainer.config.tree import without
 from accel_trainer.errors import require_extra
 from accel_trainer.io.jsonl import Row, rows_backwards
+from accel_trainer.io.statuses import CONCLUDED
 from accel_trainer.reporting.wandb_settings import setting, wandb_mode
 
 log = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ class Trackers:
                 self._wandb.summary.update(without(summary, ["metrics"]) | summary["metrics"])
                 if summary["status"] == "preempted":  # A sweep starts it again only if it also ends with an error.
                     self._wandb.mark_preempting()
-                self._wandb.finish(exit_code=0 if summary["status"] in ("finished", "early_stopped") else 1)
+                self._wandb.finish(exit_code=0 if summary["status"] in CONCLUDED else 1)
                 self._flushed.write_text(str(self._step))
 
     @contextlib.contextmanager

@@ -17,6 +17,7 @@ import psutil
 from accel_trainer.checkpoint.storage.folder import current, recover, remove_folder
 from accel_trainer.errors import TransientError, UsageError
 from accel_trainer.io.files import read_json, writing
+from accel_trainer.io.statuses import CONCLUDED
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +111,7 @@ class RunFolder:
         summary = self.summary()
         if summary.get("best_step") is not None:
             result = self.best
-        elif summary.get("status") in ("finished", "early_stopped"):
+        elif summary.get("status") in CONCLUDED:
             result = self.last
         else:
             return None
