@@ -1,3 +1,5 @@
+from .api.adapters import hide_frozen_weights as hide_frozen_weights
+from .api.adapters import sampled_digest as sampled_digest
 from .api.fit import fit as fit
 from .api.load import LoadedRun as LoadedRun
 from .api.load import load as load
@@ -38,6 +40,7 @@ from .io.figures import new_figure as new_figure
 from .io.figures import to_png as to_png
 from .io.files import read_json as read_json
 from .io.files import replace_file as replace_file
+from .io.files import user_path as user_path
 from .io.files import walk as walk
 from .io.files import writing as writing
 from .io.marked import Piece as Piece
@@ -57,6 +60,8 @@ from .io.text import printable as printable
 from .io.text import read_text as read_text
 from .io.text import reading as reading
 from .loop.trainer import train as train
+from .runtime.compiling import never_compiled as never_compiled
+from .task import FINE_TUNING_LR as FINE_TUNING_LR
 from .task import Batch as Batch
 from .task import BatchDataset as BatchDataset
 from .task import Correction as Correction

@@ -26,6 +26,9 @@ Batch = Any
 Exhibits = Mapping[str, bytes | str]
 ConfigT = TypeVar("ConfigT", bound=Config)
 
+#: For all the weights of a pretrained model, by optimizer.
+FINE_TUNING_LR = {"adamw": 5e-5, "adam": 5e-5, "muon": 2e-4, "sgd": 1e-3}
+
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _THINNEST_HIDDEN_MATRIX = 8
 

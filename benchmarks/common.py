@@ -8,10 +8,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
+ACCELERATE_LAUNCH = (Path(sys.executable).with_name("accelerate"), "launch")
 
 
 def real_data(name: str) -> Path:
@@ -48,10 +50,16 @@ def timed(*arguments: object) -> tuple[str, float]:
     return measured(*arguments)[:2]
 
 
-def run_recipe(recipe: str, out: Path, *flags: object) -> dict[str, Any]:
+def run_recipe(recipe: str, out: Path, *flags: object, launcher: Sequence[object] = ()) -> dict[str, Any]:
     """The run's summary, with `wall_seconds` for the whole command."""
-    _, seconds = timed(ROOT / "recipes" / f"{recipe}.py", "--out", out, "--wandb.mode", "offline", *flags)
+    script = ROOT / "recipes" / f"{recipe}.py"
+    _, seconds = timed(*launcher, script, "--out", out, "--wandb.mode", "offline", *flags)
     return json.loads((out / "summary.json").read_text()) | {"wall_seconds": seconds}
+
+
+def check_out(commit: str, folder: str | Path) -> None:
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
 
 
 def spread(values: list[float], digits: int = 2) -> str:

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import ROOT, real_data, run_recipe, spread, timed
+from common import ACCELERATE_LAUNCH, ROOT, real_data, run_recipe, spread, timed
 
 CONTEXT, BATCH = 64, 12
 TEXT = "text/tinyshakespeare.txt"
@@ -61,7 +61,8 @@ def measure(name: str, seed: int) -> dict[str, float]:
         return json.loads(output.splitlines()[-1]) | {"wall_seconds": seconds}
     with tempfile.TemporaryDirectory() as folder:
         flags = "--config", ROOT / f"recipes/configs/{name}.toml", "--data.path", real_data(TEXT), "--seed", seed
-        summary = run_recipe("lm", Path(folder), *flags, "--device", "cpu", "--precision", "fp32")
+        on_the_cpu = "--device", "cpu", "--precision", "fp32"
+        summary = run_recipe("lm", Path(folder), *flags, *on_the_cpu, launcher=ACCELERATE_LAUNCH)
     return summary | {"loss": summary["metrics"]["val/loss"], "tokens": summary["tokens_seen"]}
 
 

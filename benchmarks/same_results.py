@@ -20,7 +20,7 @@ from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
-from common import ROOT
+from common import ROOT, check_out
 
 sys.path.insert(0, str(ROOT / "tests"))
 
@@ -104,8 +104,7 @@ def main() -> None:
     options = parser.parse_args()
     names = [name for name in CASES if name.startswith(tuple(options.only))]
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", options.commit], cwd=ROOT, capture_output=True, check=True)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        check_out(options.commit, folder)
         inputs = Path(shutil.copytree(pinned.VERSION_1 / "inputs", Path(folder, "inputs")))
         for kind in TRANSFORMERS:
             tiny_models.save(kind, inputs / kind)

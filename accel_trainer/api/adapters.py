@@ -1,11 +1,11 @@
-"""A peft model under `fit`: only what trains is stored, with a digest of the rest."""
+"""A model with adapters: only what trains is stored, with a digest of the rest."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 BASE_FILE = "base.txt"
 SAMPLED_WEIGHTS = 4096  # Of each tensor.
@@ -15,23 +15,27 @@ def has_adapters(model: nn.Module) -> bool:
     return any(getattr(module, "peft_config", None) for module in model.modules())
 
 
+def sampled_digest(weights: Iterable[Tensor]) -> str:
+    """Of a spread of each tensor's values: any training changes nearly all of them."""
+    digest = hashlib.sha256()
+    for weight in weights:
+        stride = weight.numel() // SAMPLED_WEIGHTS + 1
+        digest.update(weight.detach().flatten()[::stride].float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:12]
+
+
 def frozen_names(model: nn.Module) -> set[str]:
     return {name for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad}
 
 
 def base_digest(model: nn.Module) -> str:
     """Without the unused originals of the modules that peft has copied to train, which may have been drawn anew."""
-    digest = hashlib.sha256()
-    for name, weight in model.named_parameters():
-        if not weight.requires_grad and ".original_module." not in name:
-            stride = weight.numel() // SAMPLED_WEIGHTS + 1
-            digest.update(weight.detach().flatten()[::stride].float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:12]
+    frozen = {name: weight for name, weight in model.named_parameters() if not weight.requires_grad}
+    return sampled_digest(weight for name, weight in frozen.items() if ".original_module." not in name)
 
 
-@contextmanager
-def without_frozen_weights(model: nn.Module) -> Iterator[None]:
-    """In here they are not in the model's state dict, and are not missed when one is loaded."""
+def hide_frozen_weights(model: nn.Module) -> list[RemovableHandle]:
+    """Until the hooks are removed, they are not in the model's state dict, and are not missed when one is loaded."""
     frozen = frozen_names(model)
 
     def after_saving(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
@@ -41,5 +45,4 @@ def without_frozen_weights(model: nn.Module) -> Iterator[None]:
     def after_loading(module: nn.Module, incompatible: Any) -> None:
         incompatible.missing_keys[:] = [name for name in incompatible.missing_keys if name not in frozen]
 
-    with model.register_state_dict_post_hook(after_saving), model.register_load_state_dict_post_hook(after_loading):
-        yield
+    return [model.register_state_dict_post_hook(after_saving), model.register_load_state_dict_post_hook(after_loading)]

@@ -13,9 +13,10 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from accel_trainer.api.model_call import TARGET_KEYS
+from accel_trainer.data.loader import fetch_examples
 from accel_trainer.errors import UsageError
 from accel_trainer.io.splits import Split
-from accel_trainer.runtime.seeding import own_randomness, seed_globals
+from accel_trainer.runtime.seeding import own_randomness
 from accel_trainer.task import Batch, BatchDataset, Draw
 
 log = logging.getLogger(__name__)
@@ -80,11 +81,7 @@ class _Collated(BatchDataset):
         return len(self.examples)
 
     def batch(self, draw: Draw) -> Batch:
-        examples = []
-        for index, seed in zip(draw.indices.tolist(), draw.seeds.tolist(), strict=True):
-            seed_globals(seed)
-            examples.append(self.examples[index])
-        return self.collate(examples)
+        return self.collate(fetch_examples(self.examples, draw))
 
 
 def _chosen_indices(split: Split, loader: DataLoader[Any]) -> list[int] | None:

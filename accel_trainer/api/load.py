@@ -23,7 +23,7 @@ from accel_trainer.checkpoint.weights import StoredWeights, is_from_a_run
 from accel_trainer.config.flags import parse
 from accel_trainer.config.schema import Config
 from accel_trainer.errors import UsageError
-from accel_trainer.io.files import writing
+from accel_trainer.io.files import user_path, writing
 from accel_trainer.io.ownership import is_a_run
 from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.runtime import Runtime
@@ -82,7 +82,7 @@ class LoadedRun:
 
     def export(self, folder: str | Path, flags: Sequence[str] = ()) -> None:
         """`flags` are those of the command. A model of its own is built, since exporting may use it up."""
-        folder = Path(folder).expanduser()
+        folder = user_path(folder)
         if self.weights is None:
             raise UsageError("A pretrained model needs no export. Give a run folder.")
         if folder.is_file() or (folder / MANIFEST).exists() or is_a_run(folder):
@@ -123,7 +123,7 @@ def load(
     cannot be told. For a run of `fit`, it is a model to take the weights. `flags` override the stored settings, as in
     ["--device", "cpu"].
     """
-    path = Path(run).expanduser()
+    path = user_path(run)
     if task is None and not is_from_a_run(path) and (pretrained := _pretrained(str(run), flags)):
         return LoadedRun(pretrained, weights=None)
 

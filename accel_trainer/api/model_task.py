@@ -18,12 +18,11 @@ from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json
 from accel_trainer.io.splits import Split
 from accel_trainer.optim.replayed import ReplayedScheduler
-from accel_trainer.task import Batch, Correction, Dataset, Evaluator, Loss, Progress, Task
+from accel_trainer.task import FINE_TUNING_LR, Batch, Correction, Dataset, Evaluator, Loss, Progress, Task
 
 OwnOptimizer = torch.optim.Optimizer | Callable[[Any], torch.optim.Optimizer]
 OwnSchedule = LRScheduler | Callable[[int], float]
 
-FINE_TUNING_LR = {"adamw": 5e-5, "adam": 5e-5, "muon": 2e-4, "sgd": 1e-3}
 ADAPTER_LR_SCALE = 6
 
 
@@ -55,7 +54,8 @@ class ModelTask(Task[Config]):
         began_with_all_weights = self.run_mode.resuming and stored and not (stored / adapters.BASE_FILE).exists()
         if self.run_mode.training and adapters.has_adapters(model) and not began_with_all_weights:
             self._base_digest = adapters.base_digest(model)
-            self.changes_to_the_model.enter_context(adapters.without_frozen_weights(model))
+            for hook in adapters.hide_frozen_weights(model):
+                self.changes_to_the_model.enter_context(hook)
         return model
 
     def dataset(self, split: Split) -> Dataset | None:
@@ -133,7 +133,9 @@ class ModelTask(Task[Config]):
             raise UsageError(f"The adapters in {base_file.parent} were trained on other frozen weights than these.")
         frozen = adapters.frozen_names(model)
         model.load_state_dict({name: value for name, value in weights.items() if name in frozen}, strict=False)
-        with adapters.without_frozen_weights(model):
+        with ExitStack() as hooks:
+            for hook in adapters.hide_frozen_weights(model):
+                hooks.enter_context(hook)
             super().load_weights(model, {name: value for name, value in weights.items() if name not in frozen})
 
 

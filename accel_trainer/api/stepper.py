@@ -19,6 +19,7 @@ from accel_trainer.config.validation import updated
 from accel_trainer.data.loader import MicroBatch
 from accel_trainer.data.order import example_seeds
 from accel_trainer.errors import UsageError
+from accel_trainer.io.files import user_path
 from accel_trainer.loop.guard import Guard
 from accel_trainer.loop.step import Step
 from accel_trainer.optim.optimizer import Optimizer
@@ -139,7 +140,7 @@ class Stepper:
 
     def save(self, folder: str | Path, /, **values: Any) -> None:
         """Write the weights, optimizer, loss scaler and `values`, all or nothing. Every process must call this."""
-        folder = Path(folder).expanduser().absolute()
+        folder = user_path(folder).absolute()
         if folder.is_file() or holds_other_files(folder):
             raise UsageError(f"{folder} exists and is not a checkpoint, so it will not be replaced. Name a new folder.")
         self._task.values = values
@@ -152,7 +153,7 @@ class Stepper:
 
     def load(self, folder: str | Path) -> dict[str, Any]:
         """Take back what `save` wrote, and return its values."""
-        folder = current(Path(folder).expanduser().absolute())
+        folder = current(user_path(folder).absolute())
         if damage := damage_in(folder):
             raise UsageError(f"{folder} is not a whole checkpoint: {damage}.")
         self._state.load(folder)

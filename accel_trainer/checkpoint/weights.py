@@ -10,7 +10,7 @@ from accel_trainer.checkpoint.storage.folder import MANIFEST, current, damage_in
 from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.storage.shards import Tensors, read_tensors, stored_as
 from accel_trainer.errors import UsageError
-from accel_trainer.io.files import read_json
+from accel_trainer.io.files import read_json, user_path
 from accel_trainer.io.statuses import CONCLUDED
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class StoredWeights:
     @classmethod
     def open(cls, path: str | Path) -> Self:
         """`path` is such a folder, a file in one, or a run: then its best weights, or its last if it has no best."""
-        path = Path(path).expanduser()
+        path = user_path(path)
         if not path.exists():
             raise UsageError(f"{path} does not exist. Give a run folder, or its best/ or last/.")
         folder = _weights_folder(path)

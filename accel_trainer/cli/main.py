@@ -1,9 +1,12 @@
 """The command line. Heavy libraries load only after the flags have been read."""
 
+import atexit
+import functools
+import gc
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -104,8 +107,22 @@ def _asks_for_general_help(command: str, rest: list[str]) -> bool:
 
 def _train(recipe: Recipe, argv: list[str], prog: str | None = None) -> dict[str, Any]:
     from accel_trainer.config.flags import parse
+    from accel_trainer.config.paths import require_paths
 
     config = parse(recipe.config, argv, prog)
-    from accel_trainer.loop.trainer import train
-
+    require_paths(config)
+    train = _import_the_loop()
     return train(recipe.task(config))
+
+
+@functools.cache
+def _import_the_loop() -> Callable[[Any], dict[str, Any]]:
+    """Libraries live as long as the process. Searching them for garbage would take seconds, at the start and end."""
+    gc.disable()
+    try:
+        from accel_trainer.loop.trainer import train
+    finally:
+        gc.freeze()
+        gc.enable()
+    atexit.register(gc.freeze)
+    return train

@@ -13,7 +13,7 @@ from accel_trainer.api.recipes import RECIPES, Recipe
 from accel_trainer.config.arguments import parse_known
 from accel_trainer.config.flags import parse
 from accel_trainer.errors import UsageError
-from accel_trainer.io.files import finite
+from accel_trainer.io.files import finite, user_path
 from accel_trainer.io.tables import text_table
 from accel_trainer.io.text import printable
 from accel_trainer.reporting.console import start_logging
@@ -121,14 +121,14 @@ class Report:
     def execute(self, more_runs: list[str], own: Recipe | None) -> None:
         from accel_trainer.reporting.html.page import rebuild_report, write_comparison
 
-        runs = [Path(run).expanduser() for run in (*self.runs, *more_runs)]
+        runs = [user_path(run) for run in (*self.runs, *more_runs)]
         if not runs or (self.to is not None and self.to.suffix not in (".html", ".htm")):
             raise UsageError("`accel-trainer report` takes run folders, and perhaps --to FILE.html.")
         if self.to is None and len(runs) == 1:
             rebuild_report(runs[0])
             print(runs[0] / "report.html")
         else:
-            page = (self.to or Path("comparison.html")).expanduser()
+            page = user_path(self.to or "comparison.html")
             write_comparison(runs, page)
             print(page)
 
@@ -142,7 +142,7 @@ class Verify:
 
         if others:
             raise UsageError("`accel-trainer verify` takes one run folder first. See `accel-trainer --help`.")
-        verify_run(self.run.expanduser())
+        verify_run(user_path(self.run))
 
 
 @dataclass
@@ -157,7 +157,7 @@ class Inspect:
         first, *flags = words or [""]
         names_a_recipe = own is None and first in RECIPES
         if first and not first.startswith("-") and not names_a_recipe:
-            self._inspect_run(Path(first).expanduser(), flags, own)
+            self._inspect_run(user_path(first), flags, own)
             return
         recipe, flags = _recipe_and_flags("inspect", words, own)
         config = parse(recipe.config, flags, "accel-trainer inspect RECIPE")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from accel_trainer.config.tree import Tree, without
 from accel_trainer.errors import UsageError
-from accel_trainer.io.files import read_json
+from accel_trainer.io.files import read_json, user_path
 from accel_trainer.io.text import read_text
 
 MAX_CONFIG_BYTES = 2**20
@@ -22,7 +22,7 @@ _STRING_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|#.*""")
 
 def find_preset(name: str) -> Path:
     """A file, or the name of a preset that comes with the package."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     # The checkout's path for a preset also works where there is no checkout.
     may_be_a_preset = path.parent in (Path(), PRESETS_IN_CHECKOUT) and path.suffix in ("", ".toml")
     if path.is_file() or not may_be_a_preset:

@@ -15,6 +15,7 @@ from accel_trainer.config.schema import Config
 from accel_trainer.config.tree import flag, flatten
 from accel_trainer.config.validation import ConfigT, check, suggestion, updated
 from accel_trainer.errors import UsageError
+from accel_trainer.io.files import user_path
 from accel_trainer.io.text import printable
 
 DESCRIPTION = "--config takes a preset's name, a TOML file or a run's config.json. Flags override it."
@@ -98,10 +99,10 @@ def _inherit(defaults: ConfigT, asked: ConfigT) -> ConfigT:
 def _record_to_inherit_from(asked: Config) -> Path | None:
     """The stage's own record comes first: the run that it began from may have been moved or deleted since."""
     if asked.out:
-        own = Path(asked.out).expanduser()
+        own = user_path(asked.out)
         if any(own.glob("checkpoints/step-*")) and (own / "config.json").is_file():
             return own / "config.json"
-    earlier = Path(str(asked.init_from)).expanduser() / "config.json"
+    earlier = user_path(str(asked.init_from)) / "config.json"
     return earlier if earlier.is_file() else None
 
 

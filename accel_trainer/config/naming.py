@@ -8,7 +8,7 @@ from pathlib import Path
 
 from accel_trainer.config.schema import Config
 from accel_trainer.config.tree import differences, flatten, to_tree, without
-from accel_trainer.io.files import read_json
+from accel_trainer.io.files import read_json, user_path
 
 #: Version 0.1 took settings of these names as operational in any task, and users' tasks have runs named that way.
 OPERATIONAL_IN_0_1 = ("activation_checkpointing", "sample")
@@ -16,7 +16,7 @@ OPERATIONAL_IN_0_1 = ("activation_checkpointing", "sample")
 
 def run_path(task_name: str, config: Config) -> Path:
     if config.out:
-        return _of_this_trial(Path(config.out).expanduser(), config)
+        return _of_this_trial(user_path(config.out), config)
     path = _hashed(task_name, config, config.operational)
     older_path = _hashed(task_name, config, (*config.operational, *OPERATIONAL_IN_0_1))
     if older_path != path and _was_begun_with(older_path, config):

@@ -1,7 +1,7 @@
 """The settings that every task shares. Each field is a flag, and its docstring is the flag's help."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, Literal
 
@@ -166,6 +166,8 @@ class Config:
     inherited: ClassVar[tuple[str, ...]] = ("model",)
     #: Settings that name files. A run stores them as absolute paths, so that it can be opened from anywhere.
     paths: ClassVar[tuple[str, ...]] = ("init_from",)
+    #: Those that must exist if they are given, each with the advice for when it does not.
+    required_paths: ClassVar[Mapping[str, str]] = {}
     #: Settings that may name code as `module:factory`, which then needs the word of the command line.
     factories: ClassVar[tuple[str, ...]] = ("model.name",)
     #: Settings and sections that say where and how a run executes, and not what it computes.

@@ -5,10 +5,10 @@ import json
 import os
 import re
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 from accel_trainer.config.schema import Config
+from accel_trainer.io.files import user_path
 
 Tree = dict[str, Any]
 
@@ -28,7 +28,7 @@ def _as_json(tree: Mapping[str, Any]) -> Tree:
 
 def _absolute(written: str) -> str:
     """What is neither a file nor a pattern stays as it is, since it may be a name on a hub."""
-    path = Path(written).expanduser()
+    path = user_path(written)
     is_local = os.path.lexists(path) or re.search(r"[*?[]", written)
     return str(path.absolute()) if is_local else written
 

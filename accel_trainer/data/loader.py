@@ -104,6 +104,15 @@ def with_stand_ins(micro_batches: Iterator[MicroBatch], on_error: Callable[[Exce
         yield latest._replace(stands_in=True)
 
 
+def fetch_examples(dataset: Any, draw: Draw) -> list[Any]:
+    """Each under its own seed."""
+    examples = []
+    for index, seed in zip(draw.indices.tolist(), draw.seeds.tolist(), strict=True):
+        seed_globals(seed)
+        examples.append(dataset[index])
+    return examples
+
+
 class _Fetcher(torch.utils.data.Dataset[MicroBatch]):
     def __init__(self, task: Task[Any], dataset: Any) -> None:
         self.task = task
@@ -112,11 +121,7 @@ class _Fetcher(torch.utils.data.Dataset[MicroBatch]):
     def __getitem__(self, draw: Draw) -> MicroBatch:
         if isinstance(self.dataset, BatchDataset):
             return MicroBatch(draw, self.dataset.batch(draw))
-        examples = []
-        for index, seed in zip(draw.indices.tolist(), draw.seeds.tolist(), strict=True):
-            seed_globals(seed)
-            examples.append(self.dataset[index])
-        return MicroBatch(draw, self.task.collate(examples))
+        return MicroBatch(draw, self.task.collate(fetch_examples(self.dataset, draw)))
 
 
 def _unchanged(item: Any) -> Any:

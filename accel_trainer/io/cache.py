@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from accel_trainer.errors import RunError, UsageError
-from accel_trainer.io.files import read_json, sync
+from accel_trainer.io.files import read_json, sync, user_path
 from accel_trainer.io.retry import may_pass
 from accel_trainer.io.text import reading
 
@@ -30,7 +30,7 @@ _in_use: dict[Path, IO[str]] = {}
 
 def cache_folder() -> Path:
     common = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("ACCEL_TRAINER_CACHE") or common / "accel_trainer").expanduser()
+    return user_path(os.environ.get("ACCEL_TRAINER_CACHE") or common / "accel_trainer")
 
 
 # Keys

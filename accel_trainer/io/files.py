@@ -21,6 +21,11 @@ CLUTTER = ("desktop.ini", "thumbs.db")
 OWN_NAMES_FILE = ".run-files"
 
 
+def user_path(written: str | Path) -> Path:
+    """With `~` expanded. As in a shell, the name of a user who does not exist stays as it is."""
+    return Path(os.path.expanduser(written))  # noqa: PTH111 (Path.expanduser would raise)
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a full or unwritable disk into a message."""

@@ -10,14 +10,11 @@ from accel_trainer.checkpoint.train_state import TrainState
 from accel_trainer.config.schema import GuardConfig
 from accel_trainer.counters import Health, Measurement
 from accel_trainer.errors import DivergedError
+from accel_trainer.loop import blow_up
 
 SPIKE_WINDOW = 100
 SPIKE_MIN_HISTORY = 10
 SPIKE_MIN_DEVIATION = 0.01  # As a share of the mean, so that after a flat history a small rise is no spike.
-BLOW_UP_WINDOW = 10
-# A loss has blown up when it has risen by this many times its lowest value, and has also undone this share of its fall.
-BLOW_UP_RISE = 2.0
-BLOW_UP_UNDONE = 0.5
 
 
 class Fault(StrEnum):
@@ -59,7 +56,7 @@ class Guard:
             return fault
         health.bad_in_a_row = 0
         if measurement.sums.count:
-            self._follow(measurement.loss)
+            blow_up.follow(health, measurement.loss, self.state.counters.step + 1)
         if self.config.spike is not None and measurement.sums.count:
             health.recent_losses = [*health.recent_losses, measurement.loss][-SPIKE_WINDOW:]
             health.recent_norms = [*health.recent_norms, measurement.grad_norm][-SPIKE_WINDOW:]
@@ -71,47 +68,12 @@ class Guard:
 
     def is_healthy(self, loss: float) -> bool:
         """Whether the present weights, which gave this loss, are worth going back to."""
-        return self.is_sane(loss) and loss <= self._blow_up_level() and self.health.blew_up_at is None
-
-    def _follow(self, loss: float) -> None:
-        health = self.health
-        if not health.latest_losses:
-            health.first_loss = loss
-        if health.blew_up_at is not None and loss <= self._blow_up_level():
-            health.first_loss_was_luck = True  # Losses scatter that far, so it says nothing by itself.
-        health.latest_losses = [*health.latest_losses, loss][-BLOW_UP_WINDOW:]
-        if len(health.latest_losses) < BLOW_UP_WINDOW:
-            return
-        median = statistics.median(health.latest_losses)
-        health.lowest_median = median if health.lowest_median is None else min(health.lowest_median, median)
-        if median <= self._blow_up_level():
-            health.blew_up_at = None
-        elif health.blew_up_at is None:
-            health.blew_up_at = self.state.counters.step + 1
-
-    def _lowest_loss(self) -> float | None:
-        """The first loss counts, since a run may blow up before there is a median."""
-        health = self.health
-        first = None if health.first_loss_was_luck else health.first_loss
-        return min((loss for loss in (first, health.lowest_median) if loss is not None), default=None)
-
-    def _blow_up_level(self) -> float:
-        first = self.health.first_loss
-        lowest = self._lowest_loss()
-        if first is None or lowest is None:
-            return math.inf
-        return lowest + max(BLOW_UP_RISE * abs(lowest), BLOW_UP_UNDONE * (first - lowest))
+        return self.is_sane(loss) and loss <= blow_up.level(self.health) and self.health.blew_up_at is None
 
     def blow_up_message(self, checkpointer: Checkpointer) -> str | None:
-        health = self.health
-        if health.blew_up_at is None:
+        if self.health.blew_up_at is None:
             return None
-        return (
-            f"The loss blew up at about update {health.blew_up_at}, and has not come back: it is "
-            f"{statistics.median(health.latest_losses):.4g}, and was {self._lowest_loss():.4g}. The last healthy "
-            f"checkpoint is kept: {checkpointer.run_folder.checkpoint(health.good_step)}. "
-            "Train again with a lower --optim.lr, or go on from there with --init-from and another --out."
-        )
+        return blow_up.message(self.health, checkpointer.run_folder.checkpoint(self.health.good_step))
 
     def _find_fault(self, measurement: Measurement) -> Fault | None:
         if not math.isfinite(measurement.loss):

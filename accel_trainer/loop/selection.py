@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
+from accel_trainer.checkpoint.checkpointer import Checkpointer
 from accel_trainer.checkpoint.train_state import TrainState
+from accel_trainer.checkpoint.weights import StoredWeights
 from accel_trainer.config.schema import EvalConfig
 from accel_trainer.counters import Best, Scores
 from accel_trainer.errors import UsageError
@@ -75,7 +77,7 @@ class Selection:
         """Whether to go on. All processes call this together."""
         progress = self.plan.progress(self.state.counters.step)
         ask = partial(self.evaluation.task.ends_run_early, progress, validation.metrics)
-        self.state.counters.stopped_by_task = self.evaluation.runtime.on_main(lambda: ask() is True)
+        self.state.counters.stopped_by_task = self.evaluation.runtime.on_main(lambda: bool(ask()))
 
     def due(self) -> bool:
         step = self.state.counters.step
@@ -139,7 +141,27 @@ class Selection:
     def _is_worse_than_on_disk(self, split: Split, value: float) -> bool:
         return split in self._on_disk and self._improves_on(Best(value=value), self._on_disk[split])
 
-    def note_on_disk(self, split: Split, record: Mapping[str, Any]) -> None:
+    def recover_best(self, checkpointer: Checkpointer) -> StoredWeights | None:
+        """Check best/. If it is damaged or gone, the search for the best weights begins again."""
+        if self.state.counters.best.step is None or self.evaluation.runtime.config.debug:
+            return None
+        checkpointer.set_aside_damaged_best()
+        best = checkpointer.best()
+        if best is None:
+            log.warning("The best weights so far are lost; the best from here on will take their place.")
+            self.forget_best()
+        return best
+
+    def note_best_on_disk(self, checkpointer: Checkpointer) -> None:
+        """On a resume, after `recover_best`."""
+        if self.state.counters.best.step is None:  # Otherwise it has just been checked.
+            checkpointer.set_aside_damaged_best()
+        if best := checkpointer.best():
+            self._note_on_disk("val", best.record)
+        if best := checkpointer.best_on_test():
+            self._note_on_disk("test", best.record)
+
+    def _note_on_disk(self, split: Split, record: Mapping[str, Any]) -> None:
         """`record` is that of the weights which an earlier start left as the split's best."""
         counters = self.state.counters
         was_forgotten = counters.best.step is None and record["step"] <= counters.step

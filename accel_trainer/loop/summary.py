@@ -1,16 +1,20 @@
 """The content of summary.json. The loop keeps it, and the reporter is handed copies."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 from accel_trainer.checkpoint.resume import stage_name
 from accel_trainer.checkpoint.train_state import TrainState
+from accel_trainer.config.validation import suggestion
 from accel_trainer.io.files import finite
 from accel_trainer.plan import Plan
 from accel_trainer.runtime.dtensor import local
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.task import Highlights
+
+log = logging.getLogger(__name__)
 
 
 class Summary:
@@ -50,6 +54,17 @@ class Summary:
 
     def add(self, fields: Mapping[str, Any]) -> None:
         self._fields.update(fields)
+
+    def add_conclusion(self, results: Mapping[str, Any]) -> None:
+        """What the task's `conclude` gave."""
+        self.add(results)
+        highlights = self._state.task.highlights
+        if not isinstance(highlights, Highlights):
+            return
+        shown = {*highlights.baselines.values(), *highlights.texts}
+        for key in sorted(shown - results.keys()):
+            if hint := suggestion(key, list(results.keys() - shown)):
+                log.warning("The task's highlights name %s, which `conclude` did not give.%s", key, hint)
 
     def add_exhibits(self, names: list[str]) -> None:
         for name in names:

@@ -14,7 +14,6 @@ from typing import Any
 from accel_trainer.checkpoint import resume
 from accel_trainer.checkpoint.checkpointer import Checkpointer
 from accel_trainer.checkpoint.storage.run_folder import RunFolder
-from accel_trainer.checkpoint.weights import StoredWeights
 from accel_trainer.config.naming import run_path
 from accel_trainer.config.schema import Config
 from accel_trainer.config.validation import check
@@ -192,10 +191,10 @@ class Trainer:
         self.reporter.open(self.summary.content(), self.state.run_id, transcript)
         if resumed:
             self.reporter.event(step, "resume", world_size=self.runtime.world_size)
-        if best := self._recover_best():
+        if best := self.selection.recover_best(self.checkpointer):
             self.summary.set_metrics(best.record["metrics"])
         if resumed and self.setup.correction is None:
-            self._note_best_on_disk()
+            self.selection.note_best_on_disk(self.checkpointer)
         if not self.setup.held_out.val:
             log.warning("There is no validation data, so there are no best weights; the last ones are the result.")
         self._exhibit("start")
@@ -355,25 +354,6 @@ class Trainer:
 
     # Ending
 
-    def _recover_best(self) -> StoredWeights | None:
-        """Check best/. If it is damaged or gone, the search for the best weights begins again."""
-        if self.state.counters.best.step is None or self.config.debug:
-            return None
-        self.checkpointer.set_aside_damaged_best()
-        best = self.checkpointer.best()
-        if best is None:
-            log.warning("The best weights so far are lost; the best from here on will take their place.")
-            self.selection.forget_best()
-        return best
-
-    def _note_best_on_disk(self) -> None:
-        if self.state.counters.best.step is None:  # Otherwise it has just been checked.
-            self.checkpointer.set_aside_damaged_best()
-        if best := self.checkpointer.best():
-            self.selection.note_on_disk("val", best.record)
-        if best := self.checkpointer.best_on_test():
-            self.selection.note_on_disk("test", best.record)
-
     def _warn_if_no_further(self) -> None:
         if not self.stop.has_advanced:
             log.warning(
@@ -384,7 +364,7 @@ class Trainer:
     def _load_result(self) -> None:
         """Give the model its best weights or, if there are none, those that would have been validated."""
         self.checkpointer.wait()
-        if best := self._recover_best():
+        if best := self.selection.recover_best(self.checkpointer):
             self.state.load_weights(best.tensors(self.state.rows))
             self.summary.set_metrics(best.record["metrics"])
             self.summary.add({"best_step": best.record["step"]})
@@ -409,7 +389,8 @@ class Trainer:
         folder = None if self.config.debug else self.run_folder.path
         seed_globals(derive_seed(self.config.seed, "conclude"), self.runtime.device)
         with inference(model):
-            self.summary.add(self.runtime.on_main(lambda: self.task.conclude(model, self.summary.metrics, folder)))
+            results = self.runtime.on_main(lambda: self.task.conclude(model, self.summary.metrics, folder))
+        self.summary.add_conclusion(results)
         self._exhibit("end")
         return Next.GO_ON
 

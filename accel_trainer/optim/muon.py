@@ -50,7 +50,7 @@ def orthogonalise_together(matrices: Tensor, steps: int, processes: int) -> Tens
     return result[:count]
 
 
-class Muon(torch.optim.Optimizer):
+class Muon(compat.EagerOptimizer):
     """A parameter with more than two axes is taken as the matrix (first axis, the rest)."""
 
     def __init__(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from accel_trainer.config.schema import OptimConfig
 from accel_trainer.errors import UsageError
 from accel_trainer.optim.muon import Muon
+from accel_trainer.runtime import compat
 from accel_trainer.runtime.dtensor import is_sharded, local
 from accel_trainer.task import ParameterGroup, Task
 
@@ -144,7 +145,7 @@ def _sgd_or_adam(groups: list[TorchGroup], config: OptimConfig) -> torch.optim.O
         nesterov = config.nesterov and config.momentum > 0
         fused = not is_sharded(groups[0]["params"][0])  # torch has no fused SGD for sharded tensors.
         return torch.optim.SGD(groups, momentum=config.momentum, nesterov=nesterov, fused=fused)
-    adam = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW
+    adam = compat.Adam if config.name == "adam" else compat.AdamW
     return adam(groups, betas=config.betas, eps=config.eps, fused=True)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import urlparse
 
 from accel_trainer.config.schema import WandbConfig
+from accel_trainer.io.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +18,9 @@ def setting(name: str) -> str | None:
     """As in wandb: a variable comes before the working folder's file, and that before the user's."""
     if value := os.environ.get(f"WANDB_{name.upper()}"):
         return value
-    root = Path(os.environ.get("WANDB_DIR") or ".").expanduser()
+    root = user_path(os.environ.get("WANDB_DIR") or ".")
     workspace = root / ".wandb" if (root / ".wandb").exists() else root / "wandb"
-    home = Path(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb").expanduser()
+    home = user_path(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb")
     files = configparser.ConfigParser(interpolation=None)
     for folder in (home, workspace):
         with suppress(configparser.Error, UnicodeError):  # wandb says what is wrong with it.

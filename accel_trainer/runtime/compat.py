@@ -1,5 +1,6 @@
 """Every use of something private in torch or Accelerate. Each says when it can go, and has a test in test_compat.py."""
 
+import inspect
 from typing import Any, cast
 
 import torch
@@ -17,6 +18,23 @@ foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
+
+
+class EagerOptimizer(torch.optim.Optimizer):
+    """torch's optimizers import the compiler, which takes two seconds, only to tell it to leave them alone.
+
+    This and the two below can go when torch does that without the import.
+    """
+
+    add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
+
+
+class Adam(EagerOptimizer, torch.optim.Adam):
+    step = torch.no_grad()(inspect.unwrap(torch.optim.Adam.step))
+
+
+class AdamW(EagerOptimizer, torch.optim.AdamW):
+    step = torch.no_grad()(inspect.unwrap(torch.optim.AdamW.step))
 
 
 def reset_accelerate() -> None:

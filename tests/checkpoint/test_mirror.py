@@ -283,3 +283,9 @@ def test_an_objects_name_never_leads_out_of_the_run_folder(monkeypatch):
     listed = [{"name": f"/mirror/{name}", "type": "file"} for name in ("../a", "/b", "c/../../d", "e/", "train.log")]
     monkeypatch.setattr(store._files, "ls", lambda path, detail: listed)
     assert store.names() == {"train.log"}
+
+
+@pytest.mark.parametrize("url", [f"s3://key:{SECRET}@bucket/run", f"az://box/run?sig={SECRET}"])
+def test_a_url_with_credentials_is_refused_and_not_repeated(run, url):
+    refusal = toy(run, "--checkpoint.mirror", url, ok=False).refused("password or a query")
+    assert SECRET not in refusal.output and not run.exists()

@@ -7,15 +7,19 @@ import os
 import pty
 import shutil
 import signal
+import subprocess
 import sys
+import threading
 import time
 from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import toy as toy_module
 from harness import (
+    Job,
     assert_same_run,
     checkpoint,
     cli,
@@ -27,6 +31,7 @@ from harness import (
     toy,
     wait_until,
 )
+from labelled import coco_set
 
 from accel_trainer import GuardConfig
 from accel_trainer.checkpoint.storage import run_folder
@@ -224,3 +229,61 @@ def test_a_blow_up_in_the_first_updates_is_told_from_a_lucky_first_batch(losses,
     for loss in losses:
         guard.judge(Measurement(Sums(loss, 1), grad_norm=1, loss_scale=None))
     assert (guard.health.blew_up_at is not None) == blown
+
+
+def _has_trained(run):
+    return (run / "metrics.jsonl").exists() and "train/loss" in (run / "metrics.jsonl").read_text()
+
+
+def test_an_image_that_changes_in_mid_run_is_named_and_the_updates_are_kept(run):
+    coco_set("set", [("train", 4), ("val", 2)])
+    flags = "detection --data.path set --model.name pico --data.size 64 --data.cache-mib 0 --batch-size 2"
+    job = Job("cli", [*flags.split(), "--duration", 10**5, "--log.every", 1, "--out", run])
+    wait_until(lambda: _has_trained(run))
+    first, second, *_ = sorted(
+        path for path in Path("set").rglob("*") if path.suffix in (".jpg", ".png") and "train" in str(path)
+    )
+    shutil.copy(second, "other")
+    Path("other").replace(first)
+    job.wait().refused(first.name, "has changed since the run began")
+    assert steps_saved(run)[-1] == summary(run)["step"] > 0
+
+
+def test_a_shard_that_changes_in_mid_run_is_named_and_the_updates_are_kept(run):
+    Path("shards").mkdir()
+    for name in "ab":
+        Path(f"shards/{name}.jsonl").write_text("".join(f'{{"text": "{name} line {n}"}}\n' for n in range(200)))
+    flags = f"{LM} --data.path shards --data.stream --data.tokenizer byte --eval.every 0"
+    job = Job("cli", [*flags.split(), "--duration", 10**6, "--log.every", 1, "--out", run])
+    wait_until(lambda: _has_trained(run))
+    with Path("shards/b.jsonl").open("a") as shard:
+        shard.write('{"text": "one more"}\n')
+    job.wait().refused("b.jsonl has changed since the run began")
+    assert steps_saved(run)[-1] == summary(run)["step"] > 0
+
+
+class _Unavailable(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_error(503)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.mark.parametrize("flag", ["--data.path", "--model.name"])
+def test_a_hub_that_is_down_is_not_the_users_mistake(run, tmp_path, flag):
+    without_waiting = "import time; time.sleep = lambda seconds: None; from accel_trainer.cli import main; main()"
+    command = [sys.executable, "-c", without_waiting, "lm", flag, "some/name", "--out", run]
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Unavailable) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        variables = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        variables |= {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
+        }
+        ended = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+        hub.shutdown()
+    assert ended.returncode == 1 and "This may pass" in ended.stderr and "Traceback" not in ended.stderr, ended.stderr

@@ -142,6 +142,17 @@ def test_any_finite_values_can_be_drawn(tmp_path_factory, values):
     assert "stroke: #3b6fb6" in Page(run / "report.html").charts["loss"]
 
 
+def test_a_mistyped_highlight_is_named(run):
+    class Mistyped(Toy):
+        highlights = Highlights(texts={"verdikt": "What the model says"})
+
+        def conclude(self, model, metrics, folder):
+            return {"verdict": "all is well"}
+
+    train(Mistyped(ToyConfig(out=str(run))))
+    assert "highlights name verdikt" in (run / "train.log").read_text()
+
+
 def test_a_task_says_which_of_its_conclusions_the_report_shows(run):
     class Concluding(Toy):
         highlights = Highlights(baselines={"test": "rivals"}, texts={"verdict": "What the model says"})

@@ -139,3 +139,17 @@ def test_a_stuck_loader_worker_is_ended(monkeypatch):
     compat.end_workers(batches)
     worker.join(30)
     assert worker.exitcode == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+def test_the_eager_optimizers_step_as_torchs_do(name):
+    def trained(kind):
+        weight = nn.Parameter(torch.arange(4.0))
+        optimizer = kind([weight], lr=0.1, weight_decay=0.1, fused=True)
+        for _ in range(3):
+            weight.square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return weight
+
+    assert torch.equal(trained(getattr(compat, name)), trained(getattr(torch.optim, name)))

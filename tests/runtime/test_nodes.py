@@ -214,3 +214,9 @@ def test_auto_takes_the_largest_micro_batch_that_fits_every_process_and_changes_
 def test_running_out_of_memory_names_the_flag(run):
     result = toy(run, "--micro-batch-size auto", faults={"allocate_at": 2}, ok=False)
     assert "smaller --micro-batch-size than 12" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_node_waits_for_the_others_no_longer_than_join_seconds(run, tmp_path):
+    variables = {"NODES": "2", "MASTER_PORT": str(free_port()), "PROCESSES_PER_NODE": "1", "PYTHON": sys.executable}
+    code, output = finish([ROOT / "launch/node.sh", TOY, "--out", run], tmp_path / "log", JOIN_SECONDS="1", **variables)
+    assert code == 1 and "1/2 clients joined" in output and not run.exists(), output

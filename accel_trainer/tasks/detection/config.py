@@ -28,6 +28,8 @@ MAX_SIZE = 4096
 DEFAULT_SIZE = 320
 SYNTHETIC_SIZE = 128
 
+WHAT_DATA_MAY_BE = "Give a folder of images and labels, or a data.yaml."
+
 
 @dataclass
 class ImagesConfig:
@@ -134,6 +136,7 @@ class NmsConfig:
 class DetectionConfig(Config):
     inherited = ("model", "data.size")
     paths = (*Config.paths, "data.path", "data.val_path", "data.test_path")
+    required_paths = dict.fromkeys(("data.path", "data.val_path", "data.test_path"), WHAT_DATA_MAY_BE)
 
     duration: Span = 1250
     """Updates (500) or epochs (3ep). The synthetic shapes take 500."""

@@ -12,7 +12,7 @@ import tyro
 from PIL import Image, ImageOps
 from torch import nn
 
-from accel_trainer import UsageError, parse_arguments, refuse_overwriting, replace_file, walk
+from accel_trainer import UsageError, parse_arguments, refuse_overwriting, replace_file, user_path, walk
 from accel_trainer.tasks.detection import pictures
 from accel_trainer.tasks.detection.config import NmsConfig
 from accel_trainer.tasks.detection.data.batches import LetterboxedImages
@@ -55,8 +55,8 @@ def predict(
     arguments = parse_arguments(PredictArguments, argv, "accel-trainer predict RUN")
     if not 0 <= arguments.min_score < 1:
         raise UsageError(f"--min-score {arguments.min_score}: expected a number from 0 to below 1.")
-    folder = arguments.to.expanduser()
-    files = _find_images(arguments.input.expanduser(), folder)
+    folder = user_path(arguments.to)
+    files = _find_images(user_path(arguments.input), folder)
     _refuse_overwriting(files, folder)
 
     samples, problems = _probe_all(files, info)
@@ -77,7 +77,7 @@ def objects_in(
     min_score: float = pictures.MIN_SCORE,
 ) -> list[dict[str, Any]]:
     """Best first, each with the `category`, `bbox` and `score` that predictions.json would give it."""
-    source = Path(image).expanduser() if isinstance(image, str | Path) else _InMemory(image)
+    source = user_path(image) if isinstance(image, str | Path) else _InMemory(image)
     found = probe(source)
     if found.problem:
         raise UsageError(f"{source} {found.problem}.")

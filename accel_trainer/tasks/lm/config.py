@@ -19,6 +19,7 @@ from accel_trainer import (
     ScheduleConfig,
     Span,
     UsageError,
+    user_path,
 )
 
 ModelKind = Literal["decoder", "own", "transformers"]
@@ -29,6 +30,7 @@ HIGHER_IS_BETTER = ("reward_accuracy", "reward_margin", *OF_VALIDATION_ALONE)
 DEFAULT_SEPARATOR = "\n"
 BPE_BASE_TOKENS = 257  # The bytes and the end marker.
 
+WHAT_DATA_MAY_BE = "Give a file, a folder, a quoted glob, or owner/name."
 _HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -172,16 +174,16 @@ class DecoderConfig:
 
 def _anchored(name: str) -> str:
     """A local folder by its absolute path, so that a stored run finds it from anywhere; a hub name as it is."""
-    path = os.path.expanduser(name)  # noqa: PTH111 (Path raises for an unknown user)
+    path = user_path(name)
     if name and os.path.lexists(path):
-        return str(Path(path).absolute())
+        return str(path.absolute())
     return name
 
 
 def _anchored_share(share: str) -> str:
     """PATH=WEIGHT, whose path may be a glob."""
     if glob.escape(share) != share:
-        return os.path.abspath(os.path.expanduser(share))  # noqa: PTH100, PTH111 (as in _anchored)
+        return os.path.abspath(user_path(share))  # noqa: PTH100 (resolving would follow links)
     path, equals, weight = share.rpartition("=")
     return _anchored(path) + equals + weight
 
@@ -224,6 +226,7 @@ class SampleConfig:
 class LanguageModelConfig(Config):
     inherited = ("model", "data.tokenizer", "data.context")
     paths = (*Config.paths, "data.path", "data.val_path", "data.test_path", "score.choices")
+    required_paths = dict.fromkeys(("data.path", "data.val_path", "data.test_path"), WHAT_DATA_MAY_BE)
     operational = (*Config.operational, "activation_checkpointing", "sample")
 
     duration: Span = 900
@@ -262,7 +265,7 @@ class LanguageModelConfig(Config):
 
     @classmethod
     def for_pretrained(cls, name: str) -> list[str] | None:
-        path = Path(name).expanduser()
+        path = user_path(name)
         in_a_local_folder = len(path.parts) > 1 and path.parent.exists()
         may_be_on_the_hub = _HUB_MODEL.fullmatch(name) and not path.exists() and not in_a_local_folder
         is_a_model = (path / "config.json").is_file() or (path / "adapter_config.json").is_file()

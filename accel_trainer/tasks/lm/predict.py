@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 from tyro.conf import FlagCreatePairsOff, Positional
 
-from accel_trainer import UsageError, parse_arguments, printable, read_text
+from accel_trainer import UsageError, parse_arguments, printable, read_text, user_path
 from accel_trainer.tasks.lm.chat.chat import Message
 from accel_trainer.tasks.lm.data.fields import WHOLE_ROWS
 from accel_trainer.tasks.lm.data.messages import read_messages
@@ -103,7 +103,7 @@ def _chat(model: nn.Module, prompter: Prompter, arguments: PredictArguments, pro
 
 
 def _opening_messages(arguments: PredictArguments, prompter: Prompter) -> list[Message]:
-    history = [] if arguments.history is None else _read_history(Path(arguments.history).expanduser())
+    history = [] if arguments.history is None else _read_history(user_path(arguments.history))
     if arguments.system is None:
         return history
     if any(message["role"] in INSTRUCTING_ROLES for message in history):

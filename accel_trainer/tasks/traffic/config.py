@@ -138,6 +138,7 @@ class TrafficConfig(Config):
         "data.zero_is_missing",
     )
     paths = (*Config.paths, "data.path", "data.graph")
+    required_paths = {"data.path": "Give a file of readings."}  # noqa: RUF012 (a class variable in Config)
 
     duration: Span = 2000
     """Updates (500) or epochs (3ep)."""

@@ -1,12 +1,11 @@
 """From --data.path to a series that has been checked against the flags, and in which NaN alone means missing."""
 
 import logging
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from accel_trainer import UsageError
+from accel_trainer import UsageError, user_path
 from accel_trainer.tasks.traffic.config import SeriesConfig
 from accel_trainer.tasks.traffic.network import Network
 from accel_trainer.tasks.traffic.readers import read_series
@@ -25,9 +24,9 @@ def load_series(path: str | None, config: SeriesConfig, known: Network | None = 
     if path is None:
         series = ring_road_series()
     elif known is None:
-        series = read_series(Path(path).expanduser(), config)
+        series = read_series(user_path(path), config)
     else:
-        series = read_series(Path(path).expanduser(), config, known.sensors, known.interval)
+        series = read_series(user_path(path), config, known.sensors, known.interval)
 
     values = series.values
     steps, sensors, channels = values.shape

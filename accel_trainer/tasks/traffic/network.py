@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from accel_trainer import UsageError, read_json
+from accel_trainer import UsageError, read_json, user_path
 from accel_trainer.tasks.traffic.config import SeriesConfig
 from accel_trainer.tasks.traffic.readers import read_graph
 from accel_trainer.tasks.traffic.series import (
@@ -148,7 +148,7 @@ def _require_same_sensors(series: Series, earlier: Network, path: str | None) ->
 
 def _road_graph(series: Series, config: SeriesConfig, earlier: Network | None) -> Floats | None:
     if config.graph is not None:
-        return read_graph(Path(config.graph).expanduser(), series.sensors, series.named)
+        return read_graph(user_path(config.graph), series.sensors, series.named)
     if config.path is None:
         return ring_road_graph()
     return None if earlier is None else earlier.graph

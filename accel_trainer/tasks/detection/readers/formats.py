@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from accel_trainer import UsageError
-from accel_trainer.tasks.detection.config import ImagesConfig
+from accel_trainer import UsageError, user_path
+from accel_trainer.tasks.detection.config import WHAT_DATA_MAY_BE, ImagesConfig
 from accel_trainer.tasks.detection.readers import coco, tables, voc, yolo
 from accel_trainer.tasks.detection.readers.entries import Reading
 from accel_trainer.tasks.detection.readers.findings import Findings
@@ -18,11 +18,11 @@ _HUB_NAME = re.compile(r"[\w-]+/[\w-][\w.-]*")
 
 
 def read_path(written: str, config: ImagesConfig, findings: Findings) -> Reading:
-    path = Path(os.path.abspath(Path(written).expanduser()))  # noqa: PTH100 (resolving would leave a linked folder)
+    path = Path(os.path.abspath(user_path(written)))  # noqa: PTH100 (resolving would leave a linked folder)
     if not path.exists():
         if _HUB_NAME.fullmatch(written) and not path.parent.exists():
             return tables.read_table(written, None, config.box_format, findings)
-        raise UsageError(f"{written} does not exist. Give a folder of images and labels, or a data.yaml.")
+        raise UsageError(f"{written} does not exist. {WHAT_DATA_MAY_BE}")
     reading = _read_folder(path, config, findings) if path.is_dir() else _read_file(path, config, findings)
     _refuse_fractions_for_pixels(reading)
     return reading

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from accel_trainer import SPLITS, Split, UsageError, content_key, named_split, read_error, retried
+from accel_trainer import SPLITS, Split, UsageError, content_key, named_split, read_error, retried, user_path
 from accel_trainer.tasks.lm.config import TextConfig
 from accel_trainer.tasks.lm.data.files import Advance
 from accel_trainer.tasks.lm.data.rows import Row, dataset_rows
@@ -55,7 +55,7 @@ def _load_tables(name: str, flag: str, config: TextConfig, revision: str | None,
         import datasets
 
         if local:
-            loaded = datasets.load_from_disk(str(Path(name).expanduser()))
+            loaded = datasets.load_from_disk(str(user_path(name)))
         else:
             pinned = {} if revision is None else {"revision": revision}
             loaded = datasets.load_dataset(name, config.subset, streaming=config.stream, **pinned)

@@ -8,8 +8,18 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from accel_trainer import BinaryFileError, Split, UsageError, content_key, named_split, read_text, reading, walk
-from accel_trainer.tasks.lm.config import TextConfig
+from accel_trainer import (
+    BinaryFileError,
+    Split,
+    UsageError,
+    content_key,
+    named_split,
+    read_text,
+    reading,
+    user_path,
+    walk,
+)
+from accel_trainer.tasks.lm.config import WHAT_DATA_MAY_BE, TextConfig
 from accel_trainer.tasks.lm.data.csv_rows import csv_rows
 from accel_trainer.tasks.lm.data.fields import can_be_read
 from accel_trainer.tasks.lm.data.files import COMPRESSED_SUFFIXES, FORMATS, Advance, format_of, read_blocks
@@ -37,8 +47,8 @@ def open_sources(
     if written is None:
         return {"train": _python_manual()}
     if not written:  # As from a shell variable that is not set. Path would take it for the working folder.
-        raise UsageError(f"{flag} is empty. Give a file, a folder, a quoted glob, or owner/name.")
-    path = Path(written).expanduser()
+        raise UsageError(f"{flag} is empty. {WHAT_DATA_MAY_BE}")
+    path = user_path(written)
     if _is_saved_set(path):
         return open_set(written, flag, config, selection, local=True)
 
@@ -51,7 +61,7 @@ def open_sources(
     elif _can_be_hub_name(written, path):
         return open_set(written, flag, config, selection, local=False)
     else:
-        raise UsageError(f"{flag} {written} does not exist. Give a file, a folder, a quoted glob, or owner/name.")
+        raise UsageError(f"{flag} {written} does not exist. {WHAT_DATA_MAY_BE}")
     if not files:
         raise UsageError(f"{flag} {written} is empty: it holds no text.")
     by_split = _chosen_splits(files, path, selection) or _by_split(files, path)

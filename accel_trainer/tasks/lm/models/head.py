@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from accel_trainer import never_compiled
 from accel_trainer.tasks.lm.data.packing import IGNORED
 from accel_trainer.tasks.lm.models.head_tiles import Gradients, Layer, add_weighted_gradients, chunk_losses
 from accel_trainer.tasks.lm.models.head_tiles import LogitSoftcap as LogitSoftcap
@@ -67,7 +68,7 @@ def log_probs_of_logits(logits: Tensor, targets: Tensor, scored: Tensor | None) 
     return log_probs if scored is None else log_probs[scored]
 
 
-@torch.compiler.disable  # It would unroll the loops, and keep every chunk.
+@never_compiled  # It would unroll the loops, and keep every chunk.
 def _in_chunks(
     function: type[torch.autograd.Function], hidden: Tensor, head: nn.Linear, targets: Tensor, softcap: LogitSoftcap
 ) -> Tensor:

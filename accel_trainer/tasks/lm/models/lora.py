@@ -1,6 +1,5 @@
 """LoRA through peft, with a state dict that holds only what trains."""
 
-import hashlib
 import logging
 import warnings
 from collections.abc import Iterable, Sequence
@@ -8,15 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from accel_trainer import UsageError, require_extra
+from accel_trainer import UsageError, hide_frozen_weights, require_extra
 from accel_trainer.tasks.lm.config import DecoderConfig
 from accel_trainer.tasks.lm.models.token_rows import TokenRows
 
 log = logging.getLogger(__name__)
 
-SAMPLED_WEIGHTS = 4096  # Of each tensor, for the digest.
 ADAPTER = "default"  # peft's name for a model's only adapter.
 
 
@@ -48,7 +45,7 @@ class Lora:
         for name in self._trained_modules:
             model.get_submodule(name).requires_grad_(True)
         self.token_rows = TokenRows(model, self._embedding, self._head, learnt_tokens)
-        self._hooks = _hide_frozen_weights(model)
+        self._hooks = hide_frozen_weights(model)
 
     def unmatched_targets_message(self) -> str | None:
         """peft is content if any one target matches."""
@@ -154,15 +151,6 @@ def is_named(module_name: str, names: Iterable[str]) -> bool:
     return any(f".{module_name}".endswith(f".{name}") for name in names)
 
 
-def digest(model: nn.Module) -> str:
-    """Of a spread of each tensor's values: any training changes nearly all of them."""
-    hashed = hashlib.sha256()
-    for weight in model.parameters():
-        stride = weight.numel() // SAMPLED_WEIGHTS + 1
-        hashed.update(weight.detach().flatten()[::stride].numpy().tobytes())
-    return hashed.hexdigest()[:12]
-
-
 def _layer_names(model: nn.Module) -> str:
     names = {name.split(".")[-1] for name, layer in model.named_modules() if hasattr(layer, "weight")}
     return ", ".join(sorted(names))
@@ -186,17 +174,3 @@ def _is_within(name: str, modules: Iterable[str]) -> bool:
 def _outermost(modules: list[str]) -> list[str]:
     """Each once, without those that lie in another."""
     return [name for name in dict.fromkeys(modules) if not _is_within(name, set(modules) - {name})]
-
-
-def _hide_frozen_weights(model: nn.Module) -> list[RemovableHandle]:
-    """Leave them out of the model's state dict, and do not miss them when one is loaded."""
-    frozen = {name for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad}
-
-    def after_saving(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-        for name in frozen:
-            state.pop(prefix + name, None)
-
-    def after_loading(module: nn.Module, incompatible: Any) -> None:
-        incompatible.missing_keys[:] = [name for name in incompatible.missing_keys if name not in frozen]
-
-    return [model.register_state_dict_post_hook(after_saving), model.register_load_state_dict_post_hook(after_loading)]

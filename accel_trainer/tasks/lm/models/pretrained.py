@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel_trainer import UsageError
+from accel_trainer import FINE_TUNING_LR, UsageError, sampled_digest
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import TextBatch
 from accel_trainer.tasks.lm.export.arguments import parse_export_arguments
@@ -32,14 +32,13 @@ from accel_trainer.tasks.lm.models.adapter import (
 from accel_trainer.tasks.lm.models.decoding import Decoding, TransformersDecoding
 from accel_trainer.tasks.lm.models.flops import Flops
 from accel_trainer.tasks.lm.models.fused_forward import accept_targets
-from accel_trainer.tasks.lm.models.lora import Lora, digest
+from accel_trainer.tasks.lm.models.lora import Lora
 from accel_trainer.tasks.lm.models.pretrained_config import TransformersConfig
 from accel_trainer.tasks.lm.models.pretrained_vocabulary import Vocabulary
 from accel_trainer.tasks.lm.models.record import Record
 
 log = logging.getLogger(__name__)
 
-FINE_TUNING_LR = {"adamw": 5e-5, "adam": 5e-5, "muon": 2e-4, "sgd": 1e-3}
 LORA_LR_SCALE = 6
 CAUSAL_REMEDY = 'Name a causal model. An encoder such as BERT becomes one with "is_decoder": true in its config.json.'
 
@@ -237,7 +236,7 @@ class TransformersAdapter(ModelAdapter):
             return loader.from_config(model_config, **options)
 
     def _checked_digest(self, model: nn.Module) -> str:
-        found = digest(model)
+        found = sampled_digest(model.parameters())
         if self._stored.base not in (None, found):
             raise UsageError(
                 f"{self.name} no longer has the weights that these adapters were trained on. Restore them."

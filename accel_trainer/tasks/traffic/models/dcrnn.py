@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from accel_trainer import never_compiled
 from accel_trainer.tasks.traffic.models.forecaster import Forecaster
 from accel_trainer.tasks.traffic.models.shape import Shape
 
@@ -112,7 +113,7 @@ class Dcrnn(nn.Module):
                 x = torch.where(truth.isnan(), x, truth)
         return torch.stack(outputs).permute(2, 0, 1, 3)
 
-    @torch.compiler.disable
+    @never_compiled
     def _toss_coins(self, step: int | None) -> list[bool]:
         """For each step ahead, whether the decoder is fed the truth.
 

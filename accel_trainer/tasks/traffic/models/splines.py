@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from accel_trainer import missing_extra
+from accel_trainer import missing_extra, never_compiled
 
 
 class Spline(NamedTuple):
@@ -38,7 +38,7 @@ def _matrix(pattern: bytes) -> NDArray[np.float64]:
     return np.concatenate([basis[:1], slopes])
 
 
-@torch.compiler.disable
+@never_compiled
 def fit_splines(inputs: Tensor, observed: Tensor) -> Spline:
     """One through the observed readings of each row of `inputs`. Both arguments are (..., steps)."""
     steps = inputs.shape[-1]
