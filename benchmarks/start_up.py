@@ -12,13 +12,14 @@ from pathlib import Path
 from common import ACCELERATE_LAUNCH, ROOT, check_out, real_data, spread, timed
 
 
-def added_seconds(checkout: Path, scratch: Path, launcher_seconds: float) -> float:
+def added_seconds(checkout: Path, scratch: Path) -> float:
+    """The life of the process that the launcher would start, less its training."""
     os.environ["PYTHONPATH"] = str(checkout)
     out = Path(tempfile.mkdtemp(dir=scratch))
     flags = "--config", "lm_shakespeare_fast", "--data.path", real_data("text/tinyshakespeare.txt"), "--out", out
-    _, seconds = timed(*ACCELERATE_LAUNCH, checkout / "recipes/lm.py", *flags, "--wandb.mode", "offline")
+    _, seconds = timed(checkout / "recipes/lm.py", *flags, "--wandb.mode", "offline")
     training = json.loads((out / "summary.json").read_text())["train_seconds"]
-    return seconds - training - launcher_seconds
+    return seconds - training
 
 
 def refusal_seconds(*flags: str) -> float:
@@ -32,8 +33,8 @@ def refusal_seconds(*flags: str) -> float:
 
 def one_round(earlier: Path, scratch: Path) -> dict[str, float]:
     _, launcher = timed(*ACCELERATE_LAUNCH, scratch / "empty.py")
-    before = added_seconds(earlier, scratch, launcher)
-    now = added_seconds(ROOT, scratch, launcher)
+    before = added_seconds(earlier, scratch)
+    now = added_seconds(ROOT, scratch)
     return {
         "the launcher alone, s": launcher,
         "added before, s": before,
