@@ -16,6 +16,7 @@ from accel_trainer.api.given_data import GivenSplit
 from accel_trainer.api.keywords import refuse_foreign_keywords
 from accel_trainer.api.model_call import ModelCall
 from accel_trainer.api.model_task import ModelTask, OwnOptimizer, OwnSchedule, Parts
+from accel_trainer.api.user_metrics import check_metrics
 from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.train_state import copy_weights, sharded_rows
 from accel_trainer.checkpoint.weights import StoredWeights
@@ -60,6 +61,8 @@ def fit(
     if config is None or type(config) is Config:  # A config of the user's may have settings of those names.
         refuse_foreign_keywords(settings)
     metrics = settings.pop("metrics") if callable(settings.get("metrics")) else None
+    if metrics is not None:
+        check_metrics(metrics, settings.get("eval"))
     on_evaluation = settings.pop("on_evaluation", None)
     if isinstance(schedule, Mapping):
         settings["schedule"] = schedule

@@ -23,7 +23,7 @@ OURS = {
     ("compute_metrics",): "`metrics`, a function of the predictions and the targets",
     ("compute_loss_func", "criterion", "loss_fn"): "`loss`",
     ("callbacks",): '`on_evaluation`, or eval={"patience": ...} for early stopping',
-    ("metric_for_best_model", "monitor"): 'eval={"metric": ...}',
+    ("metric_for_best_model", "monitor"): 'eval={"metric": ..., "mode": "max" or "min"}',
     ("greater_is_better",): 'eval={"mode": "max"}',
     ("eval_steps", "eval_strategy", "val_check_interval", "check_val_every_n_epoch"): 'eval={"every": ...}',
     ("eval_on_start", "num_sanity_val_steps"): 'eval={"at_start": True}',

@@ -25,9 +25,10 @@ from accel_trainer.config.schema import Config
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import user_path, writing
 from accel_trainer.io.ownership import is_a_run
+from accel_trainer.io.text import printable
 from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.runtime import Runtime
-from accel_trainer.task import Task, change_mode
+from accel_trainer.task import RunMode, Task, change_mode
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class LoadedRun:
         self.weights = weights
         self.metrics: dict[str, float] = {} if weights is None else weights.metrics()
         self._unused_task = task
+        self._step = None if weights is None else weights.record["step"]
 
     @cached_property
     def task(self) -> Task[Any]:
@@ -73,7 +75,9 @@ class LoadedRun:
 
     def run_predict_command(self, argv: list[str]) -> None:
         with inference(self.model):
-            self.task.predict(self.model, argv)
+            result: object = self.task.predict(self.model, argv)  # type: ignore[func-returns-value]
+        if result is not None:
+            print(printable(str(result)))
 
     def evaluate(self, data: str | Path | None = None) -> dict[str, float]:
         """The metrics on the validation and test splits, or on all of `data`. All processes call this together."""
@@ -84,7 +88,7 @@ class LoadedRun:
         """`flags` are those of the command. A model of its own is built, since exporting may use it up."""
         folder = user_path(folder)
         if self.weights is None:
-            raise UsageError("A pretrained model needs no export. Give a run folder.")
+            raise UsageError("That is no run folder, and a pretrained model needs no export. Give a run folder.")
         if folder.is_file() or (folder / MANIFEST).exists() or is_a_run(folder):
             raise UsageError(f"--to {folder} is a file, or holds a run's own files. Name another folder.")
         task = copy.copy(self._unused_task)
@@ -104,7 +108,9 @@ class LoadedRun:
 
     def _task_for(self, other_data: str | None) -> Task[Any]:
         """A task's mode is settled before it is asked for anything, so each use gets a task of its own."""
-        task = copy.copy(self._unused_task)
+        if self.weights is not None and self.weights.record["step"] != self._step:
+            raise UsageError(f"{self.weights.folder} has changed since it was loaded. Load it again.")
+        task = _as_if_unused(self._unused_task)
         if self.weights is None:
             change_mode(task, training=False)
         else:
@@ -112,6 +118,16 @@ class LoadedRun:
         if other_data is not None:
             task.score_on(other_data)
         return task
+
+
+def _as_if_unused(task: Task[Any]) -> Task[Any]:
+    """A copy without what it has worked out, since the user may have trained with it."""
+    fresh = copy.copy(task)
+    for name in list(vars(fresh)):
+        is_the_mode = name == "run_mode" and isinstance(fresh.run_mode, RunMode)
+        if is_the_mode or isinstance(getattr(type(fresh), name, None), cached_property):
+            delattr(fresh, name)
+    return fresh
 
 
 def load(
@@ -123,12 +139,16 @@ def load(
     cannot be told. For a run of `fit`, it is a model to take the weights. `flags` override the stored settings, as in
     ["--device", "cpu"].
     """
+    if "://" in str(run):
+        raise UsageError(f"{run} is not a local folder. Copy the run here, or fetch it by its own training command.")
     path = user_path(run)
     if task is None and not is_from_a_run(path) and (pretrained := _pretrained(str(run), flags)):
         return LoadedRun(pretrained, weights=None)
 
     weights = StoredWeights.open(path)
     if isinstance(task, Task):
+        if flags:
+            raise UsageError("A task's instance keeps its own settings. To use `flags`, give `load` its class.")
         _require_trained_by(task.name, weights)
         return LoadedRun(task, weights)
     if isinstance(task, nn.Module):

@@ -14,10 +14,11 @@ from accel_trainer.api.recipes import Recipe
 from accel_trainer.config.durations import parse_seconds
 from accel_trainer.config.flags import parse
 from accel_trainer.config.naming import run_path
+from accel_trainer.config.paths import require_paths
 from accel_trainer.config.schema import Config
 from accel_trainer.config.tree import differences, flag, flatten, to_tree, without
 from accel_trainer.config.validation import updated
-from accel_trainer.errors import UsageError
+from accel_trainer.errors import DivergedError, UsageError
 from accel_trainer.io.files import read_json, replace_file, to_json
 from accel_trainer.io.ownership import is_a_run, refuse_overwriting
 from accel_trainer.io.statuses import ENDED
@@ -52,8 +53,9 @@ def sweep(recipe: Recipe, flags: list[str], tried: list[str]) -> dict[str, Any]:
     began = time.monotonic()
     grid = _grid(tried) if not {"-h", "--help"} & set(flags) else {}
     trials = [_trial(recipe, flags, dict(zip(grid, each, strict=True))) for each in itertools.product(*grid.values())]
-    from accel_trainer.loop.trainer import train_or_diverge
+    from accel_trainer.loop.trainer import train_trial
     from accel_trainer.reporting.html.page import is_a_page
+    from accel_trainer.runtime.stopping import tell_the_launcher
 
     common = trials[0].config
     folder = run_path(f"sweep-{recipe.task.name}", _without_tried(common, grid))
@@ -65,14 +67,16 @@ def sweep(recipe: Recipe, flags: list[str], tried: list[str]) -> dict[str, Any]:
 
     summaries = [_summary_if_ended(trial) for trial in trials]
     for number, trial in enumerate(trials):
-        if summaries[number]:
+        if summaries[number].get("status") == "diverged":  # Any other goes on, or shows that its data is the same.
             continue
         start_logging(is_main=launcher.rank() == 0)
         log.info("Trial %d of %d: %s", number + 1, len(trials), trial.title)
-        summaries[number] = train_or_diverge(recipe.task(_with_time_left(trial.config, began)))
-        if summaries[number]["status"] not in ENDED:
+        summaries[number], stop_reason = train_trial(recipe.task(_with_time_left(trial.config, began)))
+        if stop_reason is not None and any(summary.get("status") not in ENDED for summary in summaries):
             log.info("The sweep is stopped in trial %d of %d. The same command goes on.", number + 1, len(trials))
+            tell_the_launcher(stop_reason)
             return {}
+    tell_the_launcher(None)
     return _conclude(folder, trials, summaries)
 
 
@@ -101,7 +105,9 @@ def _trial(recipe: Recipe, flags: list[str], values: dict[str, str]) -> Trial:
     for name, value in values.items():
         takes_several = isinstance(defaults.get(name), tuple)
         words += [flag(name), *value.split()] if takes_several else [f"{flag(name)}={value}"]
-    return Trial(values, parse(recipe.config, [*flags, *words], PROG))
+    config = parse(recipe.config, [*flags, *words], PROG)
+    require_paths(config)
+    return Trial(values, config)
 
 
 def _without_tried(config: Config, grid: dict[str, list[str]]) -> Config:
@@ -129,8 +135,6 @@ def _summary_if_ended(trial: Trial) -> dict[str, Any]:
         return {}
     now = without(to_tree(trial.config), trial.config.operational)
     changed = differences(read_json(trial.folder / "config.json"), now)
-    if changed.keys() == {"duration"}:  # The run is extended, or says why it cannot be.
-        return {}
     if changed:
         listed = "; ".join(f"{flag(key)} {change}" for key, change in changed.items())
         raise UsageError(f"{trial.folder} was trained with other settings: {listed}. Choose another --out.")
@@ -161,6 +165,8 @@ def _conclude(folder: Path, trials: list[Trial], summaries: list[dict[str, Any]]
         write_comparison([Path(row["folder"]) for row in rows], folder / COMPARISON)
     header = ["rank", *trials[0].values, metric, "status"]
     log.info("\n%s\n", text_table(header, [_cells(rank, row) for rank, row in enumerate(rows, 1)]))
+    if rows[0]["status"] == "diverged":
+        raise DivergedError(f"Every trial diverged. Try a lower --optim.lr. {folder / COMPARISON} has their curves.")
     if rows[0]["score"] is None:
         log.warning("No trial has a %s, so the order means nothing. Give the sweep validation data.", metric)
     else:

@@ -1,5 +1,6 @@
 """`fit(metrics=...)`: a function of all of a split's predictions and targets."""
 
+import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,18 @@ from accel_trainer.task import Batch, Evaluator
 Metrics = Callable[[Tensor, Tensor], Mapping[str, float]]
 
 PADDING = -100  # As in transformers.
+
+
+def check_metrics(metrics: Metrics, eval_settings: object) -> None:
+    """For two habits from Trainer, which passes one argument, and guesses from its name which way a metric improves."""
+    try:
+        inspect.signature(metrics).bind("predictions", "targets")
+    except TypeError:
+        raise UsageError("`metrics` must take two tensors, the predictions and the targets.") from None
+    if isinstance(eval_settings, Mapping) and "mode" not in eval_settings:
+        name = str(eval_settings.get("metric", "loss"))
+        if not name.endswith("loss"):
+            raise UsageError(f'Say which way {name} improves: eval={{"metric": "{name}", "mode": "max"}}, or "min".')
 
 
 class _Scored(NamedTuple):

@@ -124,8 +124,12 @@ def stage_name(config: Config) -> str:
 
 def require_same_run(checkpoint: Path, now: dict[str, Any], task: Task[Any]) -> Correction | None:
     """Only the task's correction of a misreading, which is returned, may make the identity differ."""
-    stored = read_state(checkpoint)["identity"]
-    changed = differences(stored, now)
+    state = read_state(checkpoint)
+    stored = state["identity"]
+    nothing_is_chosen = (
+        state["counters"]["best"]["value"] is None and not RunFolder(checkpoint.parent.parent).best.exists()
+    )
+    changed = differences(stored, without(now, ["eval"]) if nothing_is_chosen else now)
     correction = task.corrected_reading(stored) if changed else None
     if correction is not None:
         changed = {key: change for key, change in changed.items() if key not in correction.keys}

@@ -58,7 +58,10 @@ def run(task: type[Any], config: type[Any] | None = None, argv: Sequence[str] | 
             from accel_trainer.cli import subcommands
 
             return subcommands.dispatch(words, recipe)
-        return _train(recipe, words)
+        settings = _settings(recipe, words)
+        from accel_trainer.loop.trainer import train
+
+        return train(recipe.task(settings))
 
 
 @contextmanager
@@ -80,7 +83,7 @@ def _as_a_command() -> Iterator[None]:
 def _dispatch(argv: list[str]) -> None:
     command, *rest = argv or ["--help"]
     if command in RECIPES:
-        _train(Recipe.built_in(command), rest, f"accel-trainer {command}")
+        _train_recipe(command, rest)
     elif _asks_for_general_help(command, rest):
         print(HELP)
     elif command not in COMMANDS:
@@ -105,14 +108,23 @@ def _asks_for_general_help(command: str, rest: list[str]) -> bool:
     return any(word in HELP_FLAGS for word in words)
 
 
-def _train(recipe: Recipe, argv: list[str], prog: str | None = None) -> dict[str, Any]:
+def _settings(recipe: Recipe, argv: list[str], prog: str | None = None) -> Any:
     from accel_trainer.config.flags import parse
     from accel_trainer.config.paths import require_paths
 
     config = parse(recipe.config, argv, prog)
     require_paths(config)
+    return config
+
+
+def _train_recipe(name: str, argv: list[str]) -> None:
+    recipe = Recipe.built_in(name)
+    config = _settings(recipe, argv, f"accel-trainer {name}")
     train = _import_the_loop()
-    return train(recipe.task(config))
+    runs_users_code = ":" in config.model.name
+    if not runs_users_code:  # A file that it had left open would never be flushed.
+        atexit.register(gc.freeze)
+    train(recipe.task(config))
 
 
 @functools.cache
@@ -124,5 +136,4 @@ def _import_the_loop() -> Callable[[Any], dict[str, Any]]:
     finally:
         gc.freeze()
         gc.enable()
-    atexit.register(gc.freeze)
     return train

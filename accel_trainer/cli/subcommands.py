@@ -12,6 +12,7 @@ from tyro.conf import Positional, UseAppendAction, arg
 from accel_trainer.api.recipes import RECIPES, Recipe
 from accel_trainer.config.arguments import parse_known
 from accel_trainer.config.flags import parse
+from accel_trainer.config.paths import require_paths
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import finite, user_path
 from accel_trainer.io.tables import text_table
@@ -161,6 +162,7 @@ class Inspect:
             return
         recipe, flags = _recipe_and_flags("inspect", words, own)
         config = parse(recipe.config, flags, "accel-trainer inspect RECIPE")
+        require_paths(config)
         from accel_trainer.cli.inspection import inspect_task
 
         inspect_task(recipe.task(config), None, self.examples, self.json)

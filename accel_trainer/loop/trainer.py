@@ -2,14 +2,13 @@
 
 import logging
 import math
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from accel_trainer.checkpoint import resume
 from accel_trainer.checkpoint.checkpointer import Checkpointer
@@ -35,7 +34,7 @@ from accel_trainer.runtime.failures import Failure, FailureWatch
 from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import derive_seed, seed_globals
-from accel_trainer.runtime.stopping import BY_THE_USER, RESTART_STATUS, StopRequests
+from accel_trainer.runtime.stopping import StopRequests, tell_the_launcher
 from accel_trainer.task import Moment, Task
 
 log = logging.getLogger(__name__)
@@ -51,18 +50,23 @@ class Next(Enum):
     STOP = auto()  # Someone asked for it, and the state is saved.
 
 
+class Outcome(NamedTuple):
+    summary: dict[str, Any]
+    stop_reason: str | None  # If a stop was asked for, even too late to cut the run short.
+
+
 def train(task: Task[Any]) -> dict[str, Any]:
     """Train, or resume, the run that `task.config` describes. Returns the content of summary.json."""
-    return _run(task, may_diverge=False)
+    return _run(task, is_a_trial=False).summary
 
 
-def train_or_diverge(task: Task[Any]) -> dict[str, Any]:
-    """The same, but a run that diverges returns its summary too, and all its processes live on."""
-    return _run(task, may_diverge=True)
+def train_trial(task: Task[Any]) -> Outcome:
+    """The same for one of several runs: if it diverges it returns too, and all its processes live on."""
+    return _run(task, is_a_trial=True)
 
 
 @forgiving_console()
-def _run(task: Task[Any], may_diverge: bool) -> dict[str, Any]:
+def _run(task: Task[Any], is_a_trial: bool) -> Outcome:
     transcript = start_logging(is_main=launcher.rank() == 0)
     check(task.config)
     require_libraries(task.config)
@@ -75,20 +79,21 @@ def _run(task: Task[Any], may_diverge: bool) -> dict[str, Any]:
             try:
                 summary = trainer.run(transcript)
             except DivergedError as error:  # All processes raise it together.
-                if not may_diverge:
+                if not is_a_trial:
                     raise
                 log.warning("%s", error)
                 summary = trainer.end("diverged", str(error))
             runtime.wait_for_all()
+            stop_reason = summary["stop_reason"] if summary["status"] == "preempted" else None
+            if is_a_trial and stop_reason is None and stop.requested():
+                stop_reason = stop.accept()
     finally:
         transcript.write_to(None)
         run_folder.unlock()
 
-    wants_restart = summary["status"] == "preempted" and summary["stop_reason"] not in BY_THE_USER
-    launcher.leave_status(RESTART_STATUS if wants_restart else 0)
-    if wants_restart and launcher.status_file():
-        sys.exit(RESTART_STATUS)  # After a 0, torchrun would wait for a node that may be gone.
-    return summary
+    if not is_a_trial:
+        tell_the_launcher(stop_reason)
+    return Outcome(summary, stop_reason)
 
 
 def _shortened(config: Config) -> Config:
@@ -123,7 +128,7 @@ class Trainer:
             self._begin()
         else:
             self.state.load(checkpoint)
-            if summary := self._summary_if_completed():
+            if summary := self._summary_if_completed(checkpoint):
                 self.checkpointer.start_mirror()  # It may have been left behind.
                 self.checkpointer.wait_for_mirror()
                 return summary
@@ -158,13 +163,18 @@ class Trainer:
         if self.setup.starting_pass is None:  # Otherwise the checkpoint waits for its values.
             self.checkpointer.save_initial()
 
-    def _summary_if_completed(self) -> dict[str, Any] | None:
+    def _summary_if_completed(self, checkpoint: Path) -> dict[str, Any] | None:
         folder = self.run_folder.path
         step = self.state.counters.step
         stopped_early = self.selection.early_stop_reason() is not None
         summary = self.runtime.on_main(lambda: resume.completed(folder, step, self.plan.total_steps, stopped_early))
         if summary:
             log.info("%s is already %s; there is nothing to do.", folder, summary["status"].replace("_", " "))
+            if changes := resume.changed_settings(checkpoint, self.config):
+                log.warning(
+                    "Its results are not of these changes: %s. To train with them, choose another --out.",
+                    "; ".join(changes),
+                )
         return summary
 
     def _resume(self, checkpoint: Path) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -85,6 +86,14 @@ class StopRequests:
         if self.runtime.is_main and not self.runtime.config.debug:
             self._file.unlink(missing_ok=True)
         return next(reason for reason in self.runtime.gather(self._reason) if reason)
+
+
+def tell_the_launcher(stop_reason: str | None) -> None:
+    """Whether the job should be started again. The reason is None if it was not stopped."""
+    wants_restart = stop_reason is not None and stop_reason not in BY_THE_USER
+    launcher.leave_status(RESTART_STATUS if wants_restart else 0)
+    if wants_restart and launcher.status_file():
+        sys.exit(RESTART_STATUS)  # After a 0, torchrun would wait for a node that may be gone.
 
 
 def follow_trainer(worker_id: int) -> None:

@@ -234,3 +234,22 @@ def test_metrics_see_each_example_once_in_order_and_a_finished_sharded_run_gives
     assert result.returncode == 0, result.stderr
     (run,) = Path("runs").iterdir()
     assert (summary(run)["metrics"]["val/count"], summary(run)["metrics"]["val/sorted"]) == (11, 1)
+
+
+def test_habits_from_trainer_are_refused_early_or_can_be_mended(capsys):
+    def score(predictions, targets):
+        return {"score": -(predictions - targets).abs().mean()}
+
+    with pytest.raises(UsageError, match="which way score improves"):
+        regress(metrics=score, eval={"metric": "score"})
+    with pytest.raises(UsageError, match="two tensors"):
+        regress(metrics=lambda both: {})
+
+    settings = {"metrics": score, "out": "run", "log": {"every": 1}, "checkpoint": {"every": 1}}
+    with pytest.raises(UsageError, match="not one of the task's"):
+        regress(eval={"metric": "eval_score", "mode": "max", "every": 3}, **settings)
+    mended = {"metric": "score", "mode": "max", "every": 3}
+    assert regress(eval=mended, **settings)["resumed_from"] == 2
+
+    regress(eval=mended, optim={"lr": 0.5}, **settings)
+    assert "not of these changes: --optim.lr" in "".join(capsys.readouterr())

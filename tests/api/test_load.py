@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +13,7 @@ import pandas as pd
 import pytest
 import tiny_models
 import torch
-from harness import Word, cli, snapshot, summary, weights
+from harness import ROOT, Word, cli, snapshot, summary, weights
 from labelled import coco_set
 from PIL import Image
 from torch import nn
@@ -19,6 +21,8 @@ from torch.utils.data import TensorDataset
 
 import accel_trainer
 from accel_trainer import Config, Loss, Task, UsageError, load
+from accel_trainer.tasks.lm.config import LanguageModelConfig
+from accel_trainer.tasks.lm.task import LanguageModelTask
 
 SHORT = "--duration 2 --batch-size 2 --precision fp32 --out run"
 FP32 = ["--precision", "fp32"]
@@ -43,7 +47,7 @@ class Line(Task[LineConfig]):
         return Loss((model(batch[0]) - batch[1]).square().sum(), len(batch[0]))
 
     def predict(self, model, argv):
-        print(model(torch.tensor([float(argv[0])])).item())
+        return model(torch.tensor([float(argv[0])])).item()
 
     def export(self, model, folder, argv):
         """Write the weight as text."""
@@ -101,6 +105,10 @@ def test_text_and_messages_give_what_the_command_prints(run):
     printed = cli("predict run The --max-tokens 9 --seed 3 --precision fp32").stdout
     assert accel_trainer.printable(load(run, flags=FP32).predict("The", max_tokens=9, seed=3)) + "\n" == printed
 
+    for options, words in (({"temperature": -1}, "zero or more"), ({"max_new_tokens": 3}, "takes max_tokens")):
+        with pytest.raises(UsageError, match=words):
+            load(run).predict("The", **options)
+
     base = load(tiny_models.save("llama"), flags=FP32)
     printed = cli("predict llama", Word("What is 3?"), "--reply-only --max-tokens 5 --precision fp32").stdout
     for prompt in ("What is 3?", [{"role": "user", "content": "What is 3?"}]):
@@ -118,6 +126,10 @@ def test_an_image_gives_the_boxes_that_the_command_writes_and_others_results_are
     loaded = load(run, flags=FP32)
     for given in (image, Image.open(image), np.asarray(Image.open(image))):
         assert expected and loaded.predict(given, min_score=0.001) == expected
+    with pytest.raises(UsageError, match="from 0 to below 1"):
+        loaded.predict(image, min_score=50)
+    with pytest.raises(UsageError, match="height, width, 3"):
+        loaded.predict(np.zeros((3, 8, 8), np.float32))
 
     for name, command in {"predictions.json": ["predict run", image], "model.onnx": ["export run"]}.items():
         Path("theirs").mkdir(exist_ok=True)
@@ -142,3 +154,36 @@ def test_a_frame_gives_the_forecast_that_the_command_prints_whatever_the_sensors
     from_its_own_output = cli("predict run next.csv").stdout
     assert "\x1b" not in from_its_own_output and pd.read_csv(io.StringIO(from_its_own_output)).shape == (12, 4)
     cli("predict run next.csv --to speeds.csv", ok=False).refused("speeds.csv exists")
+
+
+def test_a_task_that_has_trained_is_scored_on_the_other_data_and_not_on_what_it_remembers(run):
+    Path("a.txt").write_text("one and two\n" * 99)
+    Path("b.txt").write_text("wend not\n" * 99)
+    flags = f"--data.path a.txt --model.width 16 --sample.tokens 0 {SHORT}"
+    task = LanguageModelTask(accel_trainer.parse(LanguageModelConfig, flags.split()))
+    accel_trainer.train(task)
+    assert load(run, task).evaluate("b.txt") == load(run, flags=FP32).evaluate("b.txt")
+    with pytest.raises(UsageError, match="its class"):
+        load(run, task, flags=FP32)
+
+
+def test_weights_that_were_replaced_after_loading_and_runs_that_are_not_here_are_refused(run):
+    script(SHORT)
+    loaded = load(run / "last", Line)
+    script(f"{SHORT} --duration 4")
+    with pytest.raises(UsageError, match="Load it again"):
+        loaded.predict("1")
+    for name, words in (("runs/book", "does not exist"), ("s3://bucket/book", "not a local folder")):
+        with pytest.raises(UsageError, match=words):
+            load(name)
+
+
+def test_a_file_that_a_users_script_leaves_open_is_flushed():
+    Path("mine.py").write_text(
+        "from accel_trainer import run\nfrom toy import Toy, ToyConfig\n"
+        "rows = open('rows.csv', 'w')\nrows.write('kept')\ndef refers_to_the_globals(): pass\n"
+        "run(Toy, ToyConfig, ['--debug'])\n"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+    subprocess.run([sys.executable, "mine.py"], env=environment, check=True, capture_output=True)
+    assert Path("rows.csv").read_text() == "kept"

@@ -1,6 +1,7 @@
 """`accel-trainer sweep`, and a trial under `wandb agent`."""
 
 import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,24 @@ def test_a_sweep_resumes_passes_a_diverged_trial_and_ranks(reference, processes)
     cli(LM, "--optim.lr 0.1 --seed 1 --out", reference, processes=processes)
     assert_same_run(stopped, reference)
     cli(line, "--optim.clip 2", ok=False).refused("other settings", "--optim.clip")
+    Path("book.txt").write_text("Once upon a time, and so on.\n" * 41)
+    cli(line, ok=False).refused("other data")
+
+
+def signal_in_the_conclusion():
+    from accel_trainer.tasks.lm.task import LanguageModelTask
+
+    LanguageModelTask.conclude = lambda *arguments: signal.raise_signal(signal.SIGUSR1) or {}
+
+
+def test_a_signal_that_comes_as_a_trial_ends_stops_the_sweep():
+    output = cli("sweep", LM, "--try seed=1,2 --out grid", before=signal_in_the_conclusion).output
+    assert "stopped in trial 1 of 2" in output and not Path("grid/seed=2").exists()
+
+
+def test_a_sweep_in_which_all_diverge_says_so():
+    result = cli("sweep", LM, "--try optim.lr=1e4 --out grid", ok=False)
+    assert result.codes == [3] and "Every trial diverged" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -44,6 +63,7 @@ def test_a_sweep_resumes_passes_a_diverged_trial_and_ranks(reference, processes)
         ("--try optim.lr", "expected a name"),
         ("--try optim.rl=1,2", "Did you mean --optim.lr"),
         ("--try optim.lr=1,fast", "fast"),
+        ("--try data.path=book.txt,boko.txt", "boko.txt does not exist"),
         ("--try seed=1 --try seed=2", "twice"),
     ],
 )

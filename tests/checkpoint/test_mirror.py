@@ -289,3 +289,7 @@ def test_an_objects_name_never_leads_out_of_the_run_folder(monkeypatch):
 def test_a_url_with_credentials_is_refused_and_not_repeated(run, url):
     refusal = toy(run, "--checkpoint.mirror", url, ok=False).refused("password or a query")
     assert SECRET not in refusal.output and not run.exists()
+
+
+def test_a_bucket_that_does_not_exist_is_refused(run, bucket):
+    toy(run, "--checkpoint.mirror s3://no-such-bucket/run", ok=False).refused("bucket does not exist")

@@ -59,7 +59,9 @@ class Store:
         try:
             # Not `exists` or `find`, which take a store that cannot be reached for an empty one.
             top = self._files.ls(self._root, detail=True)
-        except FileNotFoundError:
+        except FileNotFoundError as error:
+            if "bucket does not exist" in str(error):
+                raise PermissionError("its bucket does not exist") from None
             return set()
         paths = [entry["name"] for entry in top if entry["type"] != "directory"]
         for entry in top:

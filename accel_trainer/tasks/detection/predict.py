@@ -53,8 +53,7 @@ def predict(
     model: nn.Module, architecture: Architecture[Any], info: ModelInfo, limits: NmsConfig, argv: list[str]
 ) -> None:
     arguments = parse_arguments(PredictArguments, argv, "accel-trainer predict RUN")
-    if not 0 <= arguments.min_score < 1:
-        raise UsageError(f"--min-score {arguments.min_score}: expected a number from 0 to below 1.")
+    _check_min_score(arguments.min_score)
     folder = user_path(arguments.to)
     files = _find_images(user_path(arguments.input), folder)
     _refuse_overwriting(files, folder)
@@ -68,6 +67,11 @@ def predict(
         raise UsageError(f"{len(problems)} of {len(files)} image(s) could not be read:{listed(problems)}")
 
 
+def _check_min_score(min_score: float) -> None:
+    if not 0 <= min_score < 1:
+        raise UsageError(f"--min-score {min_score}: expected a number from 0 to below 1.")
+
+
 def objects_in(
     image: Any,
     model: nn.Module,
@@ -77,6 +81,7 @@ def objects_in(
     min_score: float = pictures.MIN_SCORE,
 ) -> list[dict[str, Any]]:
     """Best first, each with the `category`, `bbox` and `score` that predictions.json would give it."""
+    _check_min_score(min_score)
     source = user_path(image) if isinstance(image, str | Path) else _InMemory(image)
     found = probe(source)
     if found.problem:
@@ -93,7 +98,10 @@ class _InMemory:
     """A PIL image or an array as a file's bytes, so that it is decoded as files are."""
 
     def __init__(self, image: Any) -> None:
-        picture = image if isinstance(image, Image.Image) else Image.fromarray(np.asarray(image))
+        try:
+            picture = image if isinstance(image, Image.Image) else Image.fromarray(np.asarray(image))
+        except TypeError:
+            raise UsageError("An image as an array must be (height, width, 3), in bytes from 0 to 255.") from None
         self._file = io.BytesIO()
         ImageOps.exif_transpose(picture).save(self._file, "TIFF")
 

@@ -266,7 +266,7 @@ class LanguageModelConfig(Config):
     @classmethod
     def for_pretrained(cls, name: str) -> list[str] | None:
         path = user_path(name)
-        in_a_local_folder = len(path.parts) > 1 and path.parent.exists()
+        in_a_local_folder = len(path.parts) > 1 and (path.parent.exists() or path.parts[0] == "runs")
         may_be_on_the_hub = _HUB_MODEL.fullmatch(name) and not path.exists() and not in_a_local_folder
         is_a_model = (path / "config.json").is_file() or (path / "adapter_config.json").is_file()
         return ["--model.name", name] if is_a_model or may_be_on_the_hub else None

@@ -45,8 +45,13 @@ class PredictArguments(Sampling):
         return self.prompt is None or self.system is not None or self.history is not None
 
 
-def answer(model: nn.Module, prompter: Prompter, prompt: Any, sampling: Sampling) -> str:
+def answer(model: nn.Module, prompter: Prompter, prompt: Any, options: dict[str, Any]) -> str:
     """The reply to a text or to messages. A model of running text gives the prompt with its continuation."""
+    known = [field.name for field in fields(Sampling)]
+    if unknown := options.keys() - known:
+        raise UsageError(f"`predict` has no option {min(unknown)}. It takes {', '.join(known)}.")
+    sampling = Sampling(**options)
+    _check_ranges(sampling)
     messages = [prompter.message("user", prompt)] if isinstance(prompt, str) else read_messages(prompt, "The input")
     tokens = prompter.form.prompt_tokens(messages)
     if prompter.form.takes_chats or prompter.form.kind in WHOLE_ROWS:
@@ -66,12 +71,16 @@ def print_continuation(model: nn.Module, prompter: Prompter, argv: list[str]) ->
         raise UsageError("There is no prompt. Give one after RUN, pipe some in, or chat on a terminal.")
 
 
-def _check(arguments: PredictArguments, prompter: Prompter) -> None:
+def _check_ranges(sampling: Sampling) -> None:
     for field in fields(Sampling):
-        value = getattr(arguments, field.name)
+        value = getattr(sampling, field.name)
         if not 0 <= value < SEED_LIMIT:
             flag = "--" + field.name.replace("_", "-")
             raise UsageError(f"{flag} {value}: expected a finite number, zero or more.")
+
+
+def _check(arguments: PredictArguments, prompter: Prompter) -> None:
+    _check_ranges(arguments)
     for flag, text in (("--system", arguments.system), ("--history", arguments.history)):
         if text is not None and not prompter.form.takes_chats:
             raise UsageError(f"{flag} is for a model that was trained on chats, and this one was not. Leave it out.")

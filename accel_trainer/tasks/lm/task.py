@@ -35,7 +35,6 @@ from accel_trainer.tasks.lm.data.splits import Splits
 from accel_trainer.tasks.lm.data.stored_format import FORMAT_FILE
 from accel_trainer.tasks.lm.data.stream import TextStream
 from accel_trainer.tasks.lm.export.arguments import HELP as EXPORT_HELP
-from accel_trainer.tasks.lm.generate import Sampling
 from accel_trainer.tasks.lm.inputs import Inputs
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter
 from accel_trainer.tasks.lm.models.builtin import DecoderAdapter
@@ -255,7 +254,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
 
     def infer(self, model: nn.Module, input: Any, **options: Any) -> str:
         """`input` is a text or a list of messages. The options are max_tokens, temperature, top_k and seed."""
-        return answer(model, self._prompter, input, Sampling(**options))
+        return answer(model, self._prompter, input, options)
 
     def predict(self, model: nn.Module, argv: list[str]) -> None:
         print_continuation(model, self._prompter, argv)
