@@ -19,6 +19,7 @@ from accel_trainer.errors import UsageError
 from accel_trainer.io.marked import Piece
 from accel_trainer.io.splits import SPLITS, Split
 from accel_trainer.io.tables import text_table
+from accel_trainer.machine import Machine
 
 Moment = Literal["start", "evaluation", "end"]
 Batch = Any
@@ -109,6 +110,7 @@ class RunMode:
     stored: Path | None = None  # The folder with the weights and assets that it starts from, if any.
     other_data: str | None = None  # All that is at this path is scored, in place of the run's own splits.
     resuming: bool = False  # Whether `stored` is a checkpoint of this very run, and not an earlier stage's weights.
+    machine: Machine = field(default_factory=Machine)
 
 
 @dataclass(frozen=True)
@@ -268,6 +270,16 @@ class Task(ABC, Generic[ConfigT]):
 
     def eval_batch_size(self, micro_batch_size: int) -> int:
         return micro_batch_size
+
+    # Speed and memory
+
+    def compiles_by_block(self) -> bool:
+        """Whether to compile each member of the model's outermost ModuleLists, and not the whole. FSDP always does."""
+        return False
+
+    def largest_batch(self, split: Split, size: int) -> Batch | None:
+        """For `accel-trainer plan`: one of `size` examples that needs the most memory. None takes the first ones."""
+        return None
 
     # Optimisation
 

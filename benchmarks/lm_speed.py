@@ -2,7 +2,8 @@
 
 python lm_speed.py 16m          a Llama of 16M parameters with 50,257 tokens, on synthetic text
 python lm_speed.py gsm8k        fine-tuning distilgpt2, each loop with its own defaults
-python lm_speed.py gpt2-small   for a GPU: about five minutes, and no network
+python lm_speed.py gpt2-small   for a GPU: it needs no network
+python lm_speed.py 1b           the same for a Llama of 1.1B parameters
 python lm_speed.py tiny         the same at a size for a test
 """
 
@@ -30,10 +31,13 @@ class Case(NamedTuple):
 
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "n_positions": 1025}
 LLAMA = {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4}
+LLAMA_1B = {"num_hidden_layers": 22, "hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32}
+LLAMA_1B |= {"num_key_value_heads": 8, "vocab_size": 32000, "max_position_embeddings": 2049}
 TINY = {"n_layer": 1, "n_embd": 16, "n_head": 2, "vocab_size": 3000}
 CASES = {
     "16m": Case("llama", LLAMA | {"tie_word_embeddings": True}, 256, 8, 7, 2, 3, ("Trainer", "Lightning", "bare")),
     "gpt2-small": Case("gpt2", NO_DROPOUT, 1024, 16, 60, 10, 2, ("Trainer", "compiled")),
+    "1b": Case("llama", LLAMA_1B, 2048, 4, 16, 6, 2, ("Trainer", "compiled")),
     "tiny": Case("gpt2", NO_DROPOUT | TINY, 16, 2, 4, 1, 1, ("Trainer", "bare")),
     "gsm8k": Case("", {}, 512, 8, 7, 1, 2, ("Trainer",)),
 }

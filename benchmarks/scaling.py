@@ -10,6 +10,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from common import ROOT, high_water, spread
@@ -24,8 +25,13 @@ WARM_UP, ROUNDS = 3, 3
 LARGE = "--model.layers 16 --model.local-layers 0 --model.width 1024 --model.mlp-ratio 2.75 --optim.name adamw"
 
 
-def launch(processes: int, flags: str) -> tuple[dict, list[dict], list[float]]:
-    """The summary, the logged updates, and each process's peak MiB."""
+class Launched(NamedTuple):
+    summary: dict  # Empty under --debug, as are the updates.
+    updates: list[dict]
+    peaks: list[float]  # Each process's, in MiB.
+
+
+def launch(processes: int, flags: str) -> Launched:
     with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w+") as output:
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
         command += ["--nproc-per-node", str(processes), ROOT / "recipes/lm.py", "--out", out]
@@ -34,20 +40,23 @@ def launch(processes: int, flags: str) -> tuple[dict, list[dict], list[float]]:
         while launcher.poll() is None:
             peaks |= {child.pid: peak for child in launcher.children() if (peak := high_water(child.pid))}
             try:
-                launcher.wait(0.5)
+                launcher.wait(0.2)
             except psutil.TimeoutExpired:
                 continue
         if launcher.returncode:
             output.seek(0)
             sys.exit(output.read())
+        own_peaks = [peaks[pid] for pid in sorted(peaks)][-processes:]
+        if "--debug" in flags:
+            return Launched({}, [], own_peaks)
         rows = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
         summary = json.loads(Path(out, "summary.json").read_text())
-        return summary, [row for row in rows if "train/loss" in row], [peaks[pid] for pid in sorted(peaks)][-processes:]
+        return Launched(summary, [row for row in rows if "train/loss" in row], own_peaks)
 
 
 def speed(processes: int, flags: str) -> float:
     """Examples a second, after the warm-up."""
-    updates = launch(processes, flags)[1][WARM_UP:]
+    updates = launch(processes, flags).updates[WARM_UP:]
     return len(updates) / sum(1 / update["train/examples_per_second"] for update in updates)
 
 

@@ -106,7 +106,7 @@ class Job:
         shared = {**os.environ, "TOY_FAULTS": json.dumps(faults or {}), **(env or {})}
         if processes > 1:
             shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-            shared |= {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes)}
+            shared |= {"WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": (env or {}).get("LOCAL_WORLD_SIZE", processes)}
         self.processes = []
         for rank in range(processes):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if processes > 1 else {}

@@ -63,7 +63,8 @@ def test_a_tasks_methods_are_called_in_the_documented_order(run):
     documented = list(dict.fromkeys(re.findall(r"`(\w+)", "".join(steps))))
     assert list(called) == [name for name in documented if name != "load_weights"]  # That is for --init-from.
     assert all(f"`{name}" in PAGE for name in METHODS)
-    assert task.run_mode == RunMode(training=True, stored=run / "checkpoints/step-00000002", resuming=True)
+    stored = run / "checkpoints/step-00000002"
+    assert task.run_mode == RunMode(training=True, stored=stored, resuming=True, machine=task.run_mode.machine)
 
 
 def test_a_task_that_has_its_own_use_for_the_newer_names_still_resumes(run):

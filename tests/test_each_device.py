@@ -70,8 +70,6 @@ def test_an_update_waits_for_the_device_once(tmp_path, recipe):
     short, long = (
         [line for line in output.splitlines() if "Warning: called a synchronizing" in line] for output in outputs
     )
-    # transformers' own look at the positions, for packed examples, is one more in each forward pass.
-    short, long = ([line for line in lines if "masking_utils.py" not in line] for lines in (short, long))
     assert len(long) - len(short) == 4, sorted(long)
 
 

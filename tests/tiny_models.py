@@ -62,9 +62,9 @@ def tokenizer(template=CHATML):
     return found
 
 
-def save(kind, folder=None, seed=0):
+def save(kind, folder=None, seed=0, **sizes):
     settings = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": 0, "initializer_range": 0.2}
-    config = transformers.AutoConfig.for_model(kind, **settings | SETTINGS[kind])
+    config = transformers.AutoConfig.for_model(kind, **settings | SETTINGS[kind] | sizes)
     torch.manual_seed(seed)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder or kind)
     tokenizer().inner.save_pretrained(folder or kind)

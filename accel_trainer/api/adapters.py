@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from accel_trainer.runtime.deferred import computed
+
 BASE_FILE = "base.txt"
 SAMPLED_WEIGHTS = 4096  # Of each tensor.
 
@@ -19,9 +21,13 @@ def sampled_digest(weights: Iterable[Tensor]) -> str:
     """Of a spread of each tensor's values: any training changes nearly all of them."""
     digest = hashlib.sha256()
     for weight in weights:
-        stride = weight.numel() // SAMPLED_WEIGHTS + 1
-        digest.update(weight.detach().flatten()[::stride].float().cpu().numpy().tobytes())
+        digest.update(computed(weight, _spread).float().cpu().numpy().tobytes())
     return digest.hexdigest()[:12]
+
+
+def _spread(weight: Tensor) -> Tensor:
+    stride = weight.numel() // SAMPLED_WEIGHTS + 1
+    return weight.flatten()[::stride]
 
 
 def frozen_names(model: nn.Module) -> set[str]:

@@ -86,7 +86,7 @@ def fit(
         summary = train(task)
         # If the run had finished earlier, the trainer has left best/ alone, since its reader sets a damaged one aside.
         if not task.model_was_called:
-            copy_weights(model, StoredWeights.open(folder).tensors(sharded_rows(model)))
+            copy_weights(model, StoredWeights.open(folder).in_pieces(sharded_rows(model)))
     return summary | {"folder": folder}
 
 

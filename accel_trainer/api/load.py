@@ -26,6 +26,7 @@ from accel_trainer.errors import UsageError
 from accel_trainer.io.files import user_path, writing
 from accel_trainer.io.ownership import is_a_run
 from accel_trainer.io.text import printable
+from accel_trainer.machine import Machine
 from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.task import RunMode, Task, change_mode
@@ -34,7 +35,6 @@ log = logging.getLogger(__name__)
 
 # How the run was trained says nothing about this machine, or about how much of a split to score.
 NOT_FROM_THE_RUN = ("--device=auto", "--precision=auto", "--threads=None", "--workers=0", "--eval.max-examples=None")
-FOR_INFERENCE = {"compile": "off", "parallel": "ddp"}
 PROG = "accel-trainer COMMAND RUN"
 
 OwnTask = type[Task[Any]] | Task[Any] | nn.Module
@@ -53,7 +53,7 @@ class LoadedRun:
 
     @cached_property
     def task(self) -> Task[Any]:
-        return self._task_for(other_data=None)
+        return self._task_for(self.runtime.machine())
 
     @cached_property
     def model(self) -> nn.Module:
@@ -66,7 +66,7 @@ class LoadedRun:
 
     @cached_property
     def runtime(self) -> Runtime:
-        return Runtime(replace(self.config, **FOR_INFERENCE))
+        return Runtime(replace(self.config, compile="off", parallel="ddp"))
 
     def predict(self, input: Any, **options: Any) -> Any:
         """Text or messages to text, an image to boxes, a DataFrame to a DataFrame; or as the task's `infer` says."""
@@ -81,8 +81,10 @@ class LoadedRun:
 
     def evaluate(self, data: str | Path | None = None) -> dict[str, float]:
         """The metrics on the validation and test splits, or on all of `data`. All processes call this together."""
-        runtime = self.runtime
-        return score_splits(self._task_for(None if data is None else str(data)), self.weights, runtime)
+        is_the_users_module = isinstance(self._unused_task, ModelTask)  # Which must not be left sharded.
+        runtime = self.runtime if is_the_users_module else Runtime(replace(self.config, compile="off"))
+        task = self._task_for(runtime.machine(), None if data is None else str(data))
+        return score_splits(task, self.weights, runtime)
 
     def export(self, folder: str | Path, flags: Sequence[str] = ()) -> None:
         """`flags` are those of the command. A model of its own is built, since exporting may use it up."""
@@ -91,26 +93,26 @@ class LoadedRun:
             raise UsageError("That is no run folder, and a pretrained model needs no export. Give a run folder.")
         if folder.is_file() or (folder / MANIFEST).exists() or is_a_run(folder):
             raise UsageError(f"--to {folder} is a file, or holds a run's own files. Name another folder.")
-        task = copy.copy(self._unused_task)
-        task.config = replace(self.config, device="cpu", precision="fp32")
-        on_the_cpu = LoadedRun(task, self.weights)
-        model = on_the_cpu.model
+        task = self._task_for(Machine())
+        model = task.build_model()  # It stays on the CPU, and deferred if it is: an export goes a weight at a time.
+        load_weights(task, model, self.weights)
 
         created = [each for each in (folder, *folder.parents) if not each.exists()]
         try:
             with inference(model), writing(folder):
                 folder.mkdir(parents=True, exist_ok=True)
-                on_the_cpu.task.export(model, folder, list(flags))
+                task.export(model, folder, list(flags))
         finally:
             with suppress(OSError):  # They are empty only if nothing was exported.
                 for each in created:
                     each.rmdir()
 
-    def _task_for(self, other_data: str | None) -> Task[Any]:
+    def _task_for(self, machine: Machine, other_data: str | None = None) -> Task[Any]:
         """A task's mode is settled before it is asked for anything, so each use gets a task of its own."""
         if self.weights is not None and self.weights.record["step"] != self._step:
             raise UsageError(f"{self.weights.folder} has changed since it was loaded. Load it again.")
         task = _as_if_unused(self._unused_task)
+        change_mode(task, machine=machine)
         if self.weights is None:
             change_mode(task, training=False)
         else:
@@ -173,13 +175,12 @@ def _pretrained(name: str, flags: Sequence[str]) -> Task[Any] | None:
         kind = load_recipe(recipe, "config")
         if naming_flags := kind.for_pretrained(name):
             settings = parse(kind, [*naming_flags, *flags], PROG)
-            return load_recipe(recipe, "task")(replace(settings, **FOR_INFERENCE))
+            return load_recipe(recipe, "task")(settings)
     return None
 
 
 def _stored_settings(kind: type[Config], weights: StoredWeights, flags: Sequence[str]) -> Any:
-    settings = parse(kind, [*NOT_FROM_THE_RUN, *flags], PROG, weights.folder / "config.json")
-    return replace(settings, **FOR_INFERENCE)  # type: ignore[arg-type]
+    return parse(kind, [*NOT_FROM_THE_RUN, *flags], PROG, weights.folder / "config.json")
 
 
 def _require_trained_by(name: str, weights: StoredWeights) -> None:

@@ -1,5 +1,6 @@
 """Scoring stored weights, outside any run."""
 
+import gc
 import logging
 from typing import Any
 
@@ -39,7 +40,7 @@ def score_splits(task: Task[Any], weights: StoredWeights | None, runtime: Runtim
 def load_weights(task: Task[Any], model: nn.Module, weights: StoredWeights | None) -> None:
     if weights is None:
         return
-    task.load_weights(model, weights.tensors())
+    task.load_weights(model, weights.tensors_for(model))
     log.info("Using the weights of update %d, from %s.", weights.record["step"], weights.folder)
     if weights.record.get("chosen_on") == "test":
         log.warning("These weights were chosen on test data, so their test scores are not a fair result.")
@@ -49,20 +50,21 @@ def _prepare_evaluation(task: Task[Any], weights: StoredWeights | None, runtime:
     _note_another_precision(weights, runtime)
     batch_size = _eval_batch_size(task, weights)
     starting_pass = pending_pass(task)
-    if starting_pass is None:
-        model = task.build_model()
-        load_weights(task, model, weights)
-        runtime.prepare(model)
-        return Evaluation(task, model, runtime, batch_size)
+    if starting_pass is not None:
+        _run_starting_pass(task, starting_pass, runtime, batch_size)
+        gc.collect()  # Its model is held by cycles, and two may not fit.
+    model = task.build_model()
+    load_weights(task, model, weights)
+    runtime.prepare(model)
+    return Evaluation(task, model, runtime, batch_size)
 
-    # The one model has the starting weights for the pass, and the run's own after it.
+
+def _run_starting_pass(task: Task[Any], starting_pass: StartingPass, runtime: Runtime, batch_size: int) -> None:
     model = _starting_model(task, starting_pass)
     digest = weights_digest(model, runtime)
     runtime.prepare(model)
     evaluation = Evaluation(task, model, runtime, batch_size)
     PassRunner(starting_pass, evaluation, digest).run(interrupted=lambda: False)
-    load_weights(task, model, weights)
-    return evaluation
 
 
 def _note_another_precision(weights: StoredWeights | None, runtime: Runtime) -> None:
@@ -83,7 +85,7 @@ def _starting_model(task: Task[Any], starting_pass: StartingPass) -> nn.Module:
             ) from None
     seed_globals(derive_seed(task.config.seed, "model"))  # As in training, for any weights that were drawn.
     model = task.build_model()
-    starting_pass.restore_weights(model, None if earlier_stage is None else earlier_stage.tensors())
+    starting_pass.restore_weights(model, None if earlier_stage is None else earlier_stage.tensors_for(model))
     return model
 
 

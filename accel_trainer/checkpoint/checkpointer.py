@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer.checkpoint import sharded
-from accel_trainer.checkpoint.layout import Save, folders_for
+from accel_trainer.checkpoint.layout import Save, folders_for, without_copies
 from accel_trainer.checkpoint.mirror import Mirror
 from accel_trainer.checkpoint.restore import marker_of
-from accel_trainer.checkpoint.storage.folder import damage_in
+from accel_trainer.checkpoint.storage.folder import Files, damage_in
 from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.storage.writer import BackgroundWriter
 from accel_trainer.checkpoint.train_state import TrainState
@@ -18,6 +18,7 @@ from accel_trainer.checkpoint.weights import StoredWeights
 from accel_trainer.errors import RunError, UsageError
 from accel_trainer.io.files import to_json
 from accel_trainer.io.splits import Split
+from accel_trainer.machine import are_large
 from accel_trainer.runtime.runtime import Runtime
 
 
@@ -64,22 +65,26 @@ class Checkpointer:
         self._writer.release()  # The next save may be a long way off.
 
     def _write(self, save: Save) -> None:
-        runtime = self.runtime
-        if not self._enabled or not (runtime.is_main or runtime.sharded):
+        if not self._enabled:
             return
-        evaluated = self.state.ema.weights()
-        exported = evaluated
-        if runtime.sharded and save.has_weights_folders:
-            self._writer.wait()  # So that there is only one gathered copy at a time.
-            exported = sharded.gather_on_main(evaluated, runtime)
-
-        folders = folders_for(save, self.state, self.run_folder, self._config_json, evaluated, exported)
-        if runtime.sharded:
-            checkpoint = self.run_folder.checkpoint(self.state.counters.step)
-            sharded.write_in_parts(folders, checkpoint, self._writer, runtime)
-        else:
-            self._writer.write(folders)
+        # The write before may outlast --timeout, and so may the copying. So all wait for both, without a limit.
+        self.wait()
+        if self.runtime.sharded:
+            sharded.write_in_parts(self._folders_for(save), self._writer, self.runtime)
+        elif self.runtime.is_main:
+            self._writer.write(self._folders_for(save))
         self.remove_old()
+        self.runtime.wait_for_all()
+
+    def _folders_for(self, save: Save) -> dict[Path, Files]:
+        evaluated = self.state.ema.weights()
+        stores_much = are_large(evaluated.values())
+        was_never_whole = stores_much and self.runtime.model_was_deferred
+        exported = evaluated
+        if self.runtime.sharded and save.has_weights_folders and not was_never_whole:
+            exported = sharded.gather_on_main(evaluated, self.runtime)
+        folders = folders_for(save, self.state, self.run_folder, self._config_json, evaluated, exported)
+        return without_copies(folders) if stores_much else folders
 
     def remove_old(self) -> None:
         """Once what was begun is written, keep only the newest checkpoints and the last good one."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from accel_trainer.checkpoint.storage.folder import Files
+from accel_trainer.checkpoint.storage.folder import Files, SameAs
 from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.storage.shards import Tensors
 from accel_trainer.checkpoint.train_state import TrainState
@@ -32,8 +32,8 @@ def folders_for(
 ) -> dict[Path, Files]:
     """In the order of writing. best/ goes first, so that no checkpoint ever names best weights that are not on disk.
 
-    `evaluated` is the state dict with any moving averages in it, and `exported` the same, unsharded. Where two files
-    are given the same dict, the writer copies it once.
+    `evaluated` is the state dict with any moving averages in it, and `exported` the same as best/ and last/ hold
+    it. Where two files are given the same dict, the writer copies it once.
     """
     step = state.counters.step
     assets = state.task.assets()
@@ -54,3 +54,18 @@ def folders_for(
     if save.last:
         folders[run_folder.last] = {"model.safetensors": exported, **descriptions()}
     return folders
+
+
+def without_copies(folders: dict[Path, Files]) -> dict[Path, Files]:
+    """Tensors that several folders hold are written once."""
+    first_places: dict[int, Path] = {}  # By the id of a dict of tensors.
+    linked: dict[Path, Files] = {}
+    for folder, files in folders.items():
+        contents = dict(files)
+        for name, content in files.items():
+            if id(content) in first_places:
+                contents[name] = SameAs(first_places[id(content)])
+            elif isinstance(content, dict):
+                first_places[id(content)] = folder / name
+        linked[folder] = contents
+    return linked

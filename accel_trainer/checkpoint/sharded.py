@@ -1,7 +1,8 @@
-"""Saving under FSDP: each process writes its own rows of a checkpoint, and process 0 also all the rest."""
+"""Saving under FSDP: each process writes its own rows, and process 0 also all the rest."""
 
 import secrets
 from pathlib import Path
+from typing import Any
 
 from accel_trainer.checkpoint.storage.folder import Files, write_folder, write_part
 from accel_trainer.checkpoint.storage.shards import Handover, Tensors, part_name
@@ -11,7 +12,7 @@ from accel_trainer.runtime.runtime import Runtime
 
 
 def gather_on_main(weights: Tensors, runtime: Runtime) -> Snapshot:
-    """best/ and last/ hold unsharded weights, so that they load anywhere. One tensor is on the device at a time."""
+    """So that best/ and last/ hold one file, which any tool reads. One tensor is on the device at a time."""
     snapshot = Snapshot()
     for name, shard in weights.items():
         tensor = gathered(shard)
@@ -20,33 +21,36 @@ def gather_on_main(weights: Tensors, runtime: Runtime) -> Snapshot:
     return snapshot
 
 
-def write_in_parts(folders: dict[Path, Files], checkpoint: Path, writer: BackgroundWriter, runtime: Runtime) -> None:
-    """Begin writing this process's share of `folders`, among which `checkpoint` may be."""
+def write_in_parts(folders: dict[Path, Files], writer: BackgroundWriter, runtime: Runtime) -> None:
+    """Begin writing this process's share of `folders`. Of several copies of the model, the first is written."""
     token = runtime.on_main(lambda: secrets.token_hex(4))
-    meeting_place = checkpoint.with_name(f".{checkpoint.name}.parts-{token}")
-    handover = Handover(meeting_place, runtime.world_size, abandoned=writer.closed)
-
-    own_folders = dict(folders) if runtime.is_main else {}
-    if checkpoint in folders:
-        own_folders[checkpoint] = _own_files(folders[checkpoint], runtime)
+    if runtime.rank >= runtime.shards:
+        return
+    handovers = {
+        folder: Handover(folder.with_name(f".{folder.name}.parts-{token}"), runtime.shards, abandoned=writer.closed)
+        for folder, files in folders.items()
+        if any(_is_in_parts(name, content) for name, content in files.items())
+    }
 
     def write(folder: Path, files: Files) -> None:
-        if not runtime.is_main:
-            write_part(handover, runtime.rank, files)
-        elif folder == checkpoint:
-            write_folder(folder, files, handover)
-        else:
-            write_folder(folder, files)
+        if runtime.is_main:
+            write_folder(folder, files, handovers.get(folder))
+        elif folder in handovers:
+            write_part(handovers[folder], runtime.rank, files)
 
-    writer.write(own_folders, write)
+    writer.write({folder: _own_files(files, runtime) for folder, files in folders.items()}, write)
+
+
+def _is_in_parts(name: str, content: object) -> bool:
+    return isinstance(content, dict) and not isinstance(content, Snapshot) and name != "extras.safetensors"
 
 
 def _own_files(files: Files, runtime: Runtime) -> Files:
-    own: dict[str, Tensors | bytes] = {}
+    own: dict[str, Any] = {}
     for name, content in files.items():
-        if isinstance(content, dict) and name != "extras.safetensors":
+        if isinstance(content, dict) and _is_in_parts(name, content):
             rows = {key: local(tensor) for key, tensor in content.items() if is_sharded(tensor) or runtime.is_main}
-            own[part_name(name, runtime.rank, runtime.world_size)] = rows
+            own[part_name(name, runtime.rank, runtime.shards)] = rows
         elif runtime.is_main:
             own[name] = content
     return own

@@ -1,6 +1,7 @@
 """Everything that changes during a run, and its form in a checkpoint."""
 
 import secrets
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from accel_trainer.checkpoint.storage.folder import Files
-from accel_trainer.checkpoint.storage.shards import Tensors, read_tensors, stored_as
+from accel_trainer.checkpoint.storage.shards import StoredTensors, Tensors, read_tensors, stored_as
 from accel_trainer.checkpoint.storage.values import pack, unpack
 from accel_trainer.counters import Counters
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json, to_json
+from accel_trainer.machine import are_large
 from accel_trainer.optim.ema import Ema
 from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.runtime.dtensor import is_sharded, local, own_rows
@@ -71,10 +73,11 @@ class TrainState:
 
     def load(self, folder: Path) -> None:
         document = read_state(folder)
-        self.load_weights(read_tensors(folder / "model.safetensors", self.rows))
-        optimizer_tensors = read_tensors(folder / "optimizer.safetensors", self.rows)
+        self.load_weights(StoredTensors(folder / "model.safetensors", self.rows))
+        optimizer_tensors = StoredTensors(folder / "optimizer.safetensors", self.rows)
         self.optimizer.load_state_dict(optimizer_tensors, document.get("optimizer"))
-        self.ema.load(_optional_tensors(folder / "ema.safetensors", self.rows), document["ema_updates"])
+        averages = folder / "ema.safetensors"
+        self.ema.load(StoredTensors(averages, self.rows) if stored_as(averages) else {}, document["ema_updates"])
         if document["scaler"] and self.scaler.is_enabled():
             self.scaler.load_state_dict(document["scaler"])
         self.counters = pydantic.TypeAdapter(Counters).validate_python(document["counters"])
@@ -83,7 +86,7 @@ class TrainState:
         self.initial_metrics = document.get("initial_metrics") or self.initial_metrics
         self.task.load_state_dict(document["task"])
 
-    def load_weights(self, weights: Tensors) -> None:
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         copy_weights(self.model, weights)
 
 
@@ -92,18 +95,15 @@ def sharded_rows(model: nn.Module) -> dict[str, slice]:
     return {name: own_rows(value) for name, value in model.state_dict().items() if is_sharded(value)}
 
 
-def copy_weights(model: nn.Module, weights: Tensors) -> None:
-    """Under FSDP they hold this process's rows."""
-    if not sharded_rows(model):
-        model.load_state_dict(weights)
+def copy_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Under FSDP they hold this process's rows. A large model's are asked for one at a time."""
+    if not sharded_rows(model) and not are_large(model.state_dict().values()):
+        model.load_state_dict(dict(weights))
         return
     for name, value in model.state_dict().items():
         local(value).copy_(local(weights[name]))
 
 
 def read_state(folder: Path) -> dict[str, Any]:
-    return unpack(read_json(folder / "state.json"), _optional_tensors(folder / "extras.safetensors"))
-
-
-def _optional_tensors(path: Path, rows: dict[str, slice] | None = None) -> Tensors:
-    return read_tensors(path, rows) if stored_as(path) else {}
+    extras = folder / "extras.safetensors"
+    return unpack(read_json(folder / "state.json"), read_tensors(extras) if extras.exists() else {})

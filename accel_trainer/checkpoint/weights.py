@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from torch import nn
+
 from accel_trainer.checkpoint.storage.folder import MANIFEST, current, damage_in
 from accel_trainer.checkpoint.storage.run_folder import RunFolder
-from accel_trainer.checkpoint.storage.shards import Tensors, read_tensors, stored_as
+from accel_trainer.checkpoint.storage.shards import StoredTensors, Tensors, stored_as
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json, user_path
 from accel_trainer.io.statuses import CONCLUDED
+from accel_trainer.runtime.deferred import is_deferred
 
 log = logging.getLogger(__name__)
 
@@ -54,10 +57,17 @@ class StoredWeights:
         is_the_result = has_ended and record["step"] == summary.get("best_step", summary.get("step"))
         return dict(summary.get("metrics") or {}) if is_the_result else dict(record["metrics"])
 
-    def tensors(self, rows: Mapping[str, slice] | None = None) -> Tensors:
+    def tensors(self) -> Tensors:
+        return self.in_pieces().read_all()
+
+    def tensors_for(self, model: nn.Module) -> Tensors:
+        """Deferred, if the model's own are."""
+        return self.in_pieces().deferred() if is_deferred(model) else self.tensors()
+
+    def in_pieces(self, rows: Mapping[str, slice] | None = None) -> StoredTensors:
         """The weights that were evaluated: in a checkpoint with a moving average, the average."""
         averaged = self.folder / "ema.safetensors"
-        return read_tensors(averaged if stored_as(averaged) else self.folder / "model.safetensors", rows)
+        return StoredTensors(averaged if stored_as(averaged) else self.folder / "model.safetensors", rows)
 
 
 def is_from_a_run(path: Path) -> bool:

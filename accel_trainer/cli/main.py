@@ -16,7 +16,8 @@ from accel_trainer.io.text import printable
 from accel_trainer.runtime import launcher
 
 RUN_COMMANDS = ("evaluate", "predict", "export", "report", "verify")
-SUBCOMMANDS = ("inspect", "sweep", *RUN_COMMANDS)
+RECIPE_COMMANDS = ("inspect", "plan", "sweep")
+SUBCOMMANDS = (*RECIPE_COMMANDS, *RUN_COMMANDS)
 COMMANDS = (*RECIPES, *SUBCOMMANDS)
 HELP_FLAGS = ("-h", "--help")
 
@@ -27,6 +28,7 @@ usage: accel-trainer COMMAND ...
   detection [FLAGS]          train an object detector, likewise
   traffic [FLAGS]            train a traffic forecaster, likewise
   inspect RECIPE [FLAGS]     show what a run would read, with --examples N of it; --json for programs
+  plan RECIPE [FLAGS]        tell whether a run fits --gpus N of --gpu h100 (or GiB), without one; --json for programs
   sweep RECIPE [FLAGS]       one run for each combination of --try optim.lr=1e-4,3e-4 ..., and their ranking
   evaluate RUN [FLAGS]       score a run's best weights; with --data.path, on other data
   predict RUN INPUT [FLAGS]  continue a prompt or chat, find objects in images, or forecast from recent readings
@@ -92,7 +94,7 @@ def _dispatch(argv: list[str]) -> None:
         hint = suggestion(command, list(COMMANDS))
         raise UsageError(f"Unknown command '{command}'.{hint or ' `accel-trainer --help` lists them.'}")
     elif not rest:
-        first = "a recipe" if command in ("inspect", "sweep") else "one run folder"
+        first = "a recipe" if command in RECIPE_COMMANDS else "one run folder"
         raise UsageError(f"`accel-trainer {command}` takes {first} first. See `accel-trainer --help`.")
     else:
         from accel_trainer.cli import subcommands
@@ -103,7 +105,7 @@ def _dispatch(argv: list[str]) -> None:
 def _asks_for_general_help(command: str, rest: list[str]) -> bool:
     """After a run or a recipe, these commands list the flags of its task instead."""
     words = [command, *rest]
-    if command in ("evaluate", "predict", "export", "inspect", "sweep"):
+    if command in ("evaluate", "predict", "export", *RECIPE_COMMANDS):
         words = words[:2]
     return any(word in HELP_FLAGS for word in words)
 

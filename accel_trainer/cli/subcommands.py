@@ -36,7 +36,7 @@ Result = dict[str, Any] | None
 
 def dispatch(argv: list[str], own: Recipe | None = None) -> dict[str, Any]:
     """`own` is the user's task, if it is their script that was given the command."""
-    kinds = Evaluate | Predict | Export | Report | Verify | Inspect | Sweep
+    kinds = Evaluate | Predict | Export | Report | Verify | Inspect | Plan | Sweep
     command, rest = parse_known(kinds, argv, "accel-trainer")
     return command.execute(rest, own) or {}
 
@@ -62,11 +62,12 @@ class Evaluate(_OnWeights):
         if unused := [word.partition("=")[0] for word in flags if word.startswith(TRAINING_FLAGS)]:
             log.warning("These flags are for training, and are not used: %s.", ", ".join(unused))
         metrics = run.evaluate(self.other_data)
-        if run.runtime.is_main and sys.stdout.isatty():
+        is_main = launcher.rank() == 0
+        if is_main and sys.stdout.isatty():
             print(
                 printable(text_table(["metric", "value"], [(name, f"{value:.4f}") for name, value in metrics.items()]))
             )
-        elif run.runtime.is_main:
+        elif is_main:
             print(json.dumps(finite(metrics), indent=2))
         return metrics
 
@@ -174,6 +175,30 @@ class Inspect:
 
         run = _OnWeights(path).load(flags, own)
         inspect_task(type(run.task)(run.config), run.weights, self.examples, self.json)
+
+
+@dataclass
+class Plan:
+    gpus: int = 1
+    gpu: str = "h100"
+    json: bool = False
+
+    def execute(self, words: list[str], own: Recipe | None) -> Result:
+        recipe, flags = _recipe_and_flags("plan", words, own)
+
+        def task_with(further_flags: list[str]) -> Any:
+            config = parse(recipe.config, [*flags, *" ".join(further_flags).split()], "accel-trainer plan RECIPE")
+            require_paths(config)
+            return recipe.task(config)
+
+        task_with([])  # So that a mistake is reported before torch loads.
+        from accel_trainer.planning.estimate import Estimate
+        from accel_trainer.planning.gpus import Gpus
+
+        start_logging(is_main=True, to_stderr=True)
+        estimate = Estimate.of(task_with, Gpus.from_flags(self.gpus, self.gpu))
+        print(json.dumps(estimate.facts()) if self.json else estimate.text())
+        return estimate.facts()
 
 
 @dataclass

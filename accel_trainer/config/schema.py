@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from annotated_types import Ge, Gt, Le, Lt
 
@@ -158,6 +158,11 @@ class WandbConfig:
     """Tags for the run."""
 
 
+class MemorySavers(NamedTuple):
+    with_the_same_result: list[str]
+    with_another_result: list[str]
+
+
 @dataclass
 class Config:
     """A task's own settings subclass this, usually adding `data` and `model` sections."""
@@ -174,7 +179,7 @@ class Config:
     operational: ClassVar[tuple[str, ...]] = (
         *("out", "micro_batch_size", "compile", "parallel", "device", "threads", "workers", "deterministic"),
         *("time_limit", "timeout", "trust_code", "debug", "profile", "checkpoint", "log", "wandb"),
-        "eval.at_start",
+        *("tf32", "eval.at_start"),
     )
 
     out: str | None = None
@@ -190,9 +195,11 @@ class Config:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """auto: bf16 where the hardware has it, fp16 with loss scaling on other GPUs, fp32 on other CPUs."""
     compile: Literal["auto", "on", "off"] = "auto"
-    """torch.compile. auto: on a GPU, for runs of at least 5,000 updates."""
-    parallel: Literal["ddp", "fsdp"] = "ddp"
-    """ddp: each process holds the whole model. fsdp: weights, gradients and optimizer state are split among them."""
+    """torch.compile. auto: on a GPU, for runs of at least 5,000 updates, or 200 of a large model."""
+    parallel: Literal["ddp", "fsdp", "hsdp"] = "ddp"
+    """ddp: each process holds the whole model. fsdp: it is split among them all. hsdp: among those of each machine."""
+    tf32: bool = True
+    """On a GPU, let fp32 matrix products round their inputs to 10 bits, which is several times as fast."""
     timeout: str = "10m"
     """End the job when another process has not answered for this long."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -233,6 +240,10 @@ class Config:
     def for_pretrained(cls, name: str) -> list[str] | None:
         """The flags by which `evaluate` and `predict` take a model that is no run, or None if it is not this task's."""
         return None
+
+    def memory_savers(self) -> MemorySavers:
+        """The task's own flags that `accel-trainer plan` may name when a job does not fit."""
+        return MemorySavers([], [])
 
     def check(self) -> None:
         """Raise UsageError for what the field types cannot express. Subclasses add their own rules."""

@@ -1,5 +1,6 @@
 """Fetching batches: in this process or in workers, and ahead of time on a GPU."""
 
+import pickle
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from accel_trainer.data.order import ExampleOrder, example_seeds
 from accel_trainer.errors import UsageError
@@ -18,6 +19,8 @@ from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import derive_seed, seed_globals
 from accel_trainer.runtime.stopping import follow_trainer
 from accel_trainer.task import Batch, BatchDataset, Dataset, Draw, Stream, Task
+
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"  # A fork shares the data, and starts at once.
 
 
 class MicroBatch(NamedTuple):
@@ -73,6 +76,8 @@ def load(
             yield from fetched
         return
 
+    if START_METHOD != "fork":
+        _require_picklable(fetcher)
     loader = DataLoader(
         fetcher,
         batch_size=None,
@@ -80,7 +85,7 @@ def load(
         collate_fn=_unchanged,
         num_workers=task.config.workers,
         worker_init_fn=follow_trainer,
-        multiprocessing_context="fork" if sys.platform == "linux" else None,  # Shares the data, and starts at once.
+        multiprocessing_context=START_METHOD,
         pin_memory=cuda,
         generator=torch.Generator(),  # Or it would draw a seed from the global one.
     )
@@ -89,6 +94,29 @@ def load(
         yield from _prefetch(from_workers, runtime.device) if cuda else from_workers
     finally:
         compat.end_workers(from_workers)
+
+
+class FetchingAhead(Iterator[MicroBatch]):
+    """Lets the next micro-batch be made while a GPU works. An error in that is raised when its turn comes."""
+
+    def __init__(self, micro_batches: Iterator[MicroBatch], device: torch.device) -> None:
+        self._micro_batches = micro_batches
+        self._is_worth_it = device.type != "cpu"
+        self._fetched: MicroBatch | Exception | None = None
+
+    def fetch(self) -> None:
+        if self._is_worth_it and self._fetched is None:
+            try:
+                self._fetched = next(self._micro_batches)
+            except Exception as error:  # The end of the data is one.
+                self._fetched = error
+
+    def __next__(self) -> MicroBatch:
+        fetched = self._fetched
+        self._fetched = None
+        if isinstance(fetched, Exception):
+            raise fetched
+        return next(self._micro_batches) if fetched is None else fetched
 
 
 def with_stand_ins(micro_batches: Iterator[MicroBatch], on_error: Callable[[Exception], None]) -> Iterator[MicroBatch]:
@@ -115,13 +143,25 @@ def fetch_examples(dataset: Any, draw: Draw) -> list[Any]:
 
 class _Fetcher(torch.utils.data.Dataset[MicroBatch]):
     def __init__(self, task: Task[Any], dataset: Any) -> None:
-        self.task = task
+        """Where workers are spawned it is pickled, so it holds no more of the task than it needs."""
+        needs_the_task = not isinstance(dataset, BatchDataset) and type(task).collate is not Task.collate
+        self.collate = task.collate if needs_the_task or "collate" in vars(task) else default_collate
         self.dataset = dataset
 
     def __getitem__(self, draw: Draw) -> MicroBatch:
         if isinstance(self.dataset, BatchDataset):
             return MicroBatch(draw, self.dataset.batch(draw))
-        return MicroBatch(draw, self.task.collate(fetch_examples(self.dataset, draw)))
+        return MicroBatch(draw, self.collate(fetch_examples(self.dataset, draw)))
+
+
+def _require_picklable(fetcher: _Fetcher) -> None:
+    try:
+        pickle.dumps(fetcher)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise UsageError(
+            f"On this system workers are sent the data set and its collate function, which cannot be pickled: {error}. "
+            "Define them at the top level of a module, or use --workers 0."
+        ) from None
 
 
 def _unchanged(item: Any) -> Any:

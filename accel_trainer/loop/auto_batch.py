@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from accel_trainer.counters import Measurement
 from accel_trainer.data.loader import load
 from accel_trainer.data.order import example_seeds
 from accel_trainer.loop.step import Step
+from accel_trainer.machine import GIB
 from accel_trainer.plan import Plan
 from accel_trainer.runtime.dtensor import local
 from accel_trainer.task import Dataset, Draw
@@ -19,7 +21,6 @@ log = logging.getLogger(__name__)
 
 USABLE = 0.85  # The rest is for fragmentation, and for batches that need more than the ones that were tried.
 STATES = 3  # Copies of the trained weights that come later: two for the optimizer, and one for an average.
-GIB = 2**30
 
 
 class GpuMemory:
@@ -32,7 +33,7 @@ class GpuMemory:
         free, _ = torch.cuda.mem_get_info(self.device)
         return free + torch.cuda.memory_reserved(self.device)
 
-    def peak(self, work: Callable[[], None]) -> float:
+    def peak(self, work: Callable[[], object]) -> float:
         torch.cuda.reset_peak_memory_stats(self.device)
         work()
         return torch.cuda.max_memory_allocated(self.device)
@@ -56,10 +57,10 @@ def fitting_micro_batch(step: Step, data: Dataset, plan: Plan) -> int:
     weight_bytes = sum(local(parameter).nbytes for parameter in step.optimizer.parameters)
     room = USABLE * capacity - STATES * weight_bytes
     sizes = _possible_sizes(step, plan.share)
-    scaler_state = runtime.scaler.state_dict()
 
     def trial(size: int) -> _Trial:
-        return _Trial(size, memory.peak(lambda: _dry_run(step, data, plan, size)))
+        """Of two passes, because the second also holds the gradients of the first."""
+        return _Trial(size, memory.peak(lambda: dry_run(step, data, plan, size, accumulation=2)))
 
     with torch.compiler.set_stance("force_eager"):
         # With no examples there would still be the gradients.
@@ -77,7 +78,6 @@ def fitting_micro_batch(step: Step, data: Dataset, plan: Plan) -> int:
                 break
             previous, largest = largest, tried
 
-    runtime.scaler.load_state_dict(scaler_state)
     log.info("Micro-batches of %d fit, in %.1f of %.1f GiB.", largest.size, largest.peak / GIB, capacity / GIB)
     return largest.size
 
@@ -99,15 +99,19 @@ def _expected_peak(previous: _Trial, latest: _Trial, size: int) -> float:
     return latest.peak + per_example * (size - latest.size)
 
 
-def _dry_run(step: Step, data: Dataset, plan: Plan, size: int) -> None:
-    """Two passes, because the second also holds the gradients of the first. Nothing is learnt."""
+def dry_run(step: Step, data: Dataset, plan: Plan, size: int, accumulation: int) -> Measurement:
+    """An update on the first `size` examples, from which nothing is learnt."""
     task_state = copy.deepcopy(step.task.state_dict())
     places = np.arange(size)
     seeds = example_seeds(0, "train", places)
     draw = Draw(places % len(data), np.zeros_like(places), seeds, plan.progress(0), positions=places)
-    micro_batches = load(step.task, data, [draw, draw], step.runtime)
-    step.discard(step.forward_backward(micro_batches, accumulation=2))
-    step.task.load_state_dict(task_state)
+    micro_batches = load(step.task, data, [draw] * accumulation, step.runtime)
+    try:
+        measurement = step.forward_backward(micro_batches, accumulation)
+    finally:
+        step.task.load_state_dict(task_state)
+    step.abandon(measurement)
+    return measurement
 
 
 def remedy_for(plan: Plan) -> str:

@@ -85,7 +85,7 @@ class Evaluation:
 
         failed = False
         with (
-            self._out_of_memory(),
+            self._out_of_memory(),  # In gathering the weights.
             inference(self.model),
             closing(load(self.task, dataset, draws, runtime)) as micro_batches,
         ):

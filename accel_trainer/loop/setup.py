@@ -14,6 +14,7 @@ from accel_trainer.checkpoint.train_state import TrainState
 from accel_trainer.checkpoint.weights import StoredWeights
 from accel_trainer.data.loader import get_dataset
 from accel_trainer.errors import UsageError
+from accel_trainer.loop import cuda_graphs
 from accel_trainer.loop.auto_batch import fitting_micro_batch
 from accel_trainer.loop.evaluation import Evaluation
 from accel_trainer.loop.selection import HeldOut
@@ -69,6 +70,7 @@ def _set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: Stop
     config = runtime.config
 
     # What it starts from
+    change_mode(task, machine=runtime.machine())
     checkpoint = None if config.debug else resume.find_checkpoint(run_folder, runtime)
     earlier_stage = None
     if checkpoint:
@@ -92,7 +94,7 @@ def _set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: Stop
     seed_globals(derive_seed(config.seed, "model"), runtime.device)
     model = training_mode(task.build_model())
     if earlier_stage:
-        task.load_weights(model, earlier_stage.tensors())
+        task.load_weights(model, earlier_stage.tensors_for(model))
         log.info("Stage '%s' begins from the weights in %s.", resume.stage_name(config), earlier_stage.folder)
     identity = resume.identity(task, model, len(train_data))
     correction = resume.require_same_run(checkpoint, identity, task) if checkpoint else None
@@ -102,7 +104,7 @@ def _set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: Stop
             "Choose another --out."
         )
     digest = weights_digest(model, runtime) if starting_pass else ""  # Before the weights are sharded.
-    wrapped = runtime.prepare(model, plan.total_steps)
+    wrapped = runtime.prepare(model, plan.total_steps, task.compiles_by_block())
 
     # What trains and scores it
     optimizer = Optimizer.for_task(task, model, runtime.has_fast_bf16, runtime.world_size)
@@ -110,6 +112,8 @@ def _set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: Stop
     step = Step(task, model, wrapped, optimizer, runtime)
     if config.micro_batch_size == "auto":
         plan.micro_batch_size = fitting_micro_batch(step, train_data, plan)
+    if cuda_graphs.would_pay(step, plan):
+        cuda_graphs.try_out(step, train_data, plan)
     state = TrainState(task, model, optimizer, runtime.scaler, identity)
     eval_batch_size = config.eval.batch_size or task.eval_batch_size(plan.micro_batch_size)
     evaluation = Evaluation(task, model, runtime, eval_batch_size, stop.requested, stop.because_of)

@@ -23,6 +23,7 @@ from accel_trainer.io.files import replace_file
 from accel_trainer.io.splits import Split
 from accel_trainer.loop.evaluation import Evaluation
 from accel_trainer.plan import Plan
+from accel_trainer.runtime.deferred import computed
 from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import seed_globals
@@ -51,7 +52,7 @@ def weights_digest(model: nn.Module, runtime: Runtime) -> str:
         buffers = [buffer for name, buffer in model.named_buffers() if name in stored]
         digest = hashlib.sha256()
         for tensor in (*model.parameters(), *buffers):
-            digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+            digest.update(computed(tensor).cpu().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:24]
 
     return runtime.on_main(compute)

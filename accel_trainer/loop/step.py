@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ class Step:
     ) -> None:
         """`wrapped` is `model` as `Runtime.prepare` returned it."""
         self.task = task
+        self.model = model
         self.wrapped = wrapped
         self.optimizer = optimizer
         self.runtime = runtime
@@ -38,11 +39,15 @@ class Step:
         self._one = torch.ones((), device=runtime.device)
         model.zero_grad()
 
-    def forward_backward(self, micro_batches: Iterator[MicroBatch], accumulation: int) -> Measurement:
+    def forward_backward(
+        self, micro_batches: Iterator[MicroBatch], accumulation: int, meanwhile: Callable[[], None] = lambda: None
+    ) -> Measurement:
         """Leave the gradient of (sum of totals / sum of counts), over all micro-batches and processes, in `.grad`.
 
         The sum of counts is not known until the last forward pass. So each backward pass divides by an estimate of
         it from the counts so far, which also keeps fp16 in range, and the gradient so far moves to each new estimate.
+
+        `meanwhile` is called when the device has been given all its work, before the wait for it.
         """
         runtime = self.runtime
         self._remember_buffers()
@@ -75,8 +80,13 @@ class Step:
 
         self._unscale_gradients()
         norm_and_scale = torch.stack([self._gradient_norm(), self.scaler.scale(self._one)])
+        results = torch.cat([sums, norm_and_scale])
+        asked_at = time.perf_counter()
+        meanwhile()
+        if results.is_cuda and torch.cuda.current_stream().query():  # The GPU has been left idle.
+            data_seconds += time.perf_counter() - asked_at
         # The update's one wait for the device, which the guard needs.
-        count, total, *parts, grad_norm, loss_scale = torch.cat([sums, norm_and_scale]).tolist()
+        count, total, *parts, grad_norm, loss_scale = results.tolist()
         return Measurement(
             sums=Sums(total, count, dict(zip(sorted(loss.parts), parts, strict=True))),
             grad_norm=grad_norm,
@@ -129,7 +139,8 @@ class Step:
     def _gradient_norm(self) -> Tensor:
         norm = torch.nn.utils.get_total_norm(self._gradients(), foreach=True)
         if self.runtime.sharded:  # That was of this process's rows alone.
-            norm = self.runtime.all_reduce(norm.double().square()).sqrt()
+            replicas = self.runtime.world_size // self.runtime.shards
+            norm = (self.runtime.all_reduce(norm.double().square()) / replicas).sqrt()
         return norm.float()
 
     def _as_vector(self, loss: Loss) -> Tensor:

@@ -11,6 +11,7 @@ from accel_trainer.config.validation import suggestion
 from accel_trainer.io.files import finite
 from accel_trainer.plan import Plan
 from accel_trainer.runtime.dtensor import local
+from accel_trainer.runtime.placement import count_parameters
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.task import Highlights
 
@@ -33,7 +34,7 @@ class Summary:
             "init_from": runtime.config.init_from,
             "resumed_from": resumed_from,
             "world_size": runtime.world_size,
-            "parameters": sum(parameter.numel() for parameter in parameters),
+            "parameters": count_parameters(state.model),
             "local_parameters": sum(local(parameter).numel() for parameter in parameters),
             "metrics": {},
         }

@@ -17,7 +17,7 @@ from accel_trainer.config.naming import run_path
 from accel_trainer.config.schema import Config
 from accel_trainer.config.validation import check
 from accel_trainer.counters import Measurement
-from accel_trainer.data.loader import MicroBatch, load, training_draws, with_stand_ins
+from accel_trainer.data.loader import FetchingAhead, MicroBatch, load, training_draws, with_stand_ins
 from accel_trainer.errors import DivergedError, RunError, UsageError, out_of_memory
 from accel_trainer.io import ownership
 from accel_trainer.loop.auto_batch import remedy_for
@@ -111,6 +111,8 @@ class Trainer:
         self.runtime = runtime
         self.run_folder = run_folder
         self.stop = stop
+        # A GPU is still taking its step when an update returns. So time runs on into the next, unless other work does.
+        self._update_ended: float | None = None
 
         self.setup = set_up(task, runtime, run_folder, stop)
         self.plan = self.setup.plan
@@ -227,9 +229,10 @@ class Trainer:
             counters = self.state.counters
             draws = training_draws(self.plan, self.config.seed, self.runtime.rank, counters.step, counters.position)
             with closing(load(self.task, self.setup.train_data, draws, self.runtime)) as loaded:
-                micro_batches = with_stand_ins(loaded, self.stop.because_of)
+                ahead = FetchingAhead(loaded, self.runtime.device)
+                micro_batches = with_stand_ins(ahead, self.stop.because_of)
                 while not self._done():
-                    fault = self._update(micro_batches)
+                    fault = self._update(micro_batches, meanwhile=ahead.fetch)
                     if reason := self.guard.rollback_reason(fault):
                         self._roll_back(reason)
                         break  # The loader has fetched ahead for the updates that were abandoned.
@@ -240,13 +243,13 @@ class Trainer:
     def _done(self) -> bool:
         return self.state.counters.step >= self.plan.total_steps or self.selection.early_stop_reason() is not None
 
-    def _update(self, micro_batches: Iterator[MicroBatch]) -> Fault | None:
+    def _update(self, micro_batches: Iterator[MicroBatch], meanwhile: Callable[[], None]) -> Fault | None:
         """Take one update, or skip it. One whose data cannot be read is abandoned, and the run then stops."""
-        began = time.perf_counter()
+        began = self._update_ended or time.perf_counter()
         counters = self.state.counters
         lr_factor = self.setup.schedule(counters.step)
 
-        measurement = self.setup.step.forward_backward(micro_batches, self.plan.accumulation)
+        measurement = self.setup.step.forward_backward(micro_batches, self.plan.accumulation, meanwhile)
         if math.isnan(measurement.loss) and self.stop.has_error():
             self.setup.step.abandon(measurement)
             return None
@@ -260,7 +263,8 @@ class Trainer:
         else:
             self.setup.step.discard(measurement)
 
-        seconds = time.perf_counter() - began
+        self._update_ended = time.perf_counter()
+        seconds = self._update_ended - began
         self.stop.has_advanced = True
         counters.advance(self.plan.batch_size, measurement.sums, seconds)
         self.reporter.update(counters.step, measurement, seconds, fault)
@@ -295,6 +299,8 @@ class Trainer:
             self.guard.mark_good(self.checkpointer)
         if stopping:
             return Next.STOP
+        if checkpoint_due or validation.scores:
+            self._update_ended = None
         if checkpoint_due or validation.improved:
             self.reporter.refresh(self.summary.content(self.reporter.usage_so_far()))
         return Next.GO_ON
@@ -349,6 +355,7 @@ class Trainer:
     def _roll_back(self, reason: str) -> None:
         if self.config.debug:
             raise DivergedError(f"The run diverged at update {self.state.counters.step}: {reason}.")
+        self._update_ended = None
         rollback = self.guard.roll_back(self.checkpointer, reason)
         self.reporter.rollback(rollback.from_step, rollback.to_step, reason, rollback.examples_passed_over)
         self.checkpointer.save()  # So that a resume passes over the same data.
@@ -375,7 +382,7 @@ class Trainer:
         """Give the model its best weights or, if there are none, those that would have been validated."""
         self.checkpointer.wait()
         if best := self.selection.recover_best(self.checkpointer):
-            self.state.load_weights(best.tensors(self.state.rows))
+            self.state.load_weights(best.in_pieces(self.state.rows))
             self.summary.set_metrics(best.record["metrics"])
             self.summary.add({"best_step": best.record["step"]})
             return

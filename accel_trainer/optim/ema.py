@@ -1,6 +1,6 @@
 """An exponential moving average of a model's weights and buffers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -32,7 +32,7 @@ class Ema:
         return self._trained | buffers
 
     @torch.no_grad()
-    def load(self, averages: dict[str, Tensor], updates: int) -> None:
+    def load(self, averages: Mapping[str, Tensor], updates: int) -> None:
         """Take stored averages. Where there are none, start from the model's present values."""
         self.updates = updates
         self.averages = {name: torch.empty_like(value) for name, value in self._live().items()}

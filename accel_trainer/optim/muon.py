@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accel_trainer.runtime import compat
-from accel_trainer.runtime.dtensor import gathered, is_sharded, local, own_rows
+from accel_trainer.runtime.dtensor import is_sharded, local, rows_each, shard_group
 
 # The momentum of a unit that gets no gradient fades away, and products of such values are subnormal numbers, on which
 # Intel CPUs are dozens of times slower. Entries under this share of their matrix's norm count as zero.
@@ -50,6 +50,24 @@ def orthogonalise_together(matrices: Tensor, steps: int, processes: int) -> Tens
     return result[:count]
 
 
+def orthogonalise_sharded(own_parts: Tensor, steps: int, like: Tensor) -> Tensor:
+    """The same for this process's rows of up to one matrix for each process, all of which are sharded `like` this one.
+
+    Process i is sent all rows of matrix i, and sends each process its rows of the result.
+    """
+    group = shard_group(like)
+    count, own_rows, columns = own_parts.shape
+    parts = own_parts.new_zeros(group.size(), rows_each(like), columns)
+    parts[:count, :own_rows] = own_parts
+    received = torch.empty_like(parts)
+    dist.all_to_all_single(received, parts, group=group)
+    if group.rank() < count:
+        whole = received.view(1, -1, columns)[:, : len(like)]
+        whole.copy_(orthogonalise(whole, steps))
+    dist.all_to_all_single(parts, received, group=group)
+    return parts[:count, :own_rows]
+
+
 class Muon(compat.EagerOptimizer):
     """A parameter with more than two axes is taken as the matrix (first axis, the rest)."""
 
@@ -84,24 +102,31 @@ class Muon(compat.EagerOptimizer):
         return gradients
 
     def _descend(self, parameters: list[Tensor], directions: list[Tensor], lr: float, weight_decay: float) -> None:
-        stacked = torch.stack([gathered(direction) for direction in directions])
+        first = parameters[0]
+        stacked = torch.stack([local(direction) for direction in directions])
         matrices = stacked.flatten(2).to(torch.bfloat16 if self.bf16 else stacked.dtype)
-        updates = orthogonalise_together(matrices, self.steps, self.processes)
+        if is_sharded(first):
+            updates = orthogonalise_sharded(matrices, self.steps, like=first)
+        else:
+            updates = orthogonalise_together(matrices, self.steps, self.processes)
         updates = updates.to(stacked.dtype).reshape(stacked.shape).contiguous()
 
-        own_updates = updates[:, own_rows(parameters[0])].unbind()
         own_weights = [local(parameter) for parameter in parameters]
         if weight_decay:
             compat.foreach_mul_(own_weights, 1 - lr * weight_decay)
-        rows, columns = matrices.shape[1:]
-        compat.foreach_add_(own_weights, own_updates, alpha=-lr * max(1, rows / columns) ** 0.5)
+        rows = len(first)
+        columns = matrices.shape[2]
+        compat.foreach_add_(own_weights, updates.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
 
 
 def _stackable(parameters: list[Tensor]) -> list[list[Tensor]]:
-    """Those with gradients, by shape. A sharded matrix has to be gathered, so it goes alone."""
-    stacks = defaultdict(list)
+    """Those with gradients, by shape. Of sharded ones, one for each process at a time."""
+    by_shape = defaultdict(list)
     for parameter in parameters:
         if parameter.grad is not None:
-            key = id(parameter) if is_sharded(parameter) else parameter.shape
-            stacks[key].append(parameter)
-    return list(stacks.values())
+            by_shape[parameter.shape].append(parameter)
+    stacks = []
+    for alike in by_shape.values():
+        size = shard_group(alike[0]).size() if is_sharded(alike[0]) else len(alike)
+        stacks += [alike[start : start + size] for start in range(0, len(alike), size)]
+    return stacks

@@ -1,6 +1,8 @@
 """The optimizer that the settings ask for, with its state keyed by parameter name."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -70,6 +72,7 @@ class Optimizer:
         if isinstance(own, torch.optim.LBFGS):
             raise UsageError("LBFGS evaluates the loss by itself, which the loop does not allow. Use another.")
         if own is not None:
+            _move_state_to_the_weights(own)
             return cls(model, [own])
         config = task.config.optim
         if config.weight_decay is None and config.name in ("adamw", "muon"):
@@ -111,7 +114,7 @@ class Optimizer:
                     named[f"{self._names[parameter]}/{key}"] = value
         return named
 
-    def load_state_dict(self, tensors: dict[str, Tensor], values: dict[str, Any] | None = None) -> None:
+    def load_state_dict(self, tensors: Mapping[str, Tensor], values: dict[str, Any] | None = None) -> None:
         """Take back what `state_dict` and `values` gave."""
         values = values or {"state": {}, "groups": []}
         owners = {}
@@ -121,7 +124,7 @@ class Optimizer:
                 for parameter in group["params"]:
                     owners[self._names[parameter]] = part, group, parameter
 
-        for full_name, value in (tensors | values["state"]).items():
+        for full_name, value in chain(tensors.items(), values["state"].items()):
             name, _, key = full_name.rpartition("/")
             part, group, parameter = owners[name]
             part.state[parameter][key] = _placed(key, value, parameter, group)
@@ -149,6 +152,16 @@ def _sgd_or_adam(groups: list[TorchGroup], config: OptimConfig) -> torch.optim.O
     return adam(groups, betas=config.betas, eps=config.eps, fused=True)
 
 
+def _move_state_to_the_weights(optimizer: torch.optim.Optimizer) -> None:
+    """A user's optimizer may have made its state while the model was still on the CPU."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            for key, value in state.items():
+                if isinstance(value, Tensor) and value.device != parameter.device:
+                    state[key] = _placed(key, value, parameter, group)
+
+
 def _placed(key: str, stored: Any, parameter: Tensor, group: TorchGroup) -> Any:
     """A stored piece of a parameter's state, on the device and in the layout that its optimizer expects."""
     if not isinstance(stored, Tensor):
@@ -159,7 +172,6 @@ def _placed(key: str, stored: Any, parameter: Tensor, group: TorchGroup) -> Any:
     if stored.shape != local(parameter).shape:
         return stored.to(parameter.device, copy=True)
     # Fused kernels need the state laid out as its parameter is, which may be channels-last.
-    dtype = stored.dtype if stored.numel() else parameter.dtype  # A process with no rows has read no type.
-    state = torch.empty_like(parameter, dtype=dtype)
+    state = torch.empty_like(parameter, dtype=stored.dtype)
     local(state).copy_(stored)
     return state

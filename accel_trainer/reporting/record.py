@@ -13,6 +13,7 @@ from torch import nn
 
 from accel_trainer.config.tree import flatten, to_tree, without
 from accel_trainer.plan import Plan
+from accel_trainer.runtime.placement import count_parameters
 from accel_trainer.runtime.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ def introduce(record: dict[str, Any], model: nn.Module) -> None:
     if len(lines) > MAX_MODEL_LINES:
         lines = [*lines[:MAX_MODEL_LINES], "  ..."]
     log.info("Model: %s", "\n".join(lines))
-    parameters = sum(parameter.numel() for parameter in model.parameters())
+    parameters = count_parameters(model)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     log.info(f"{parameters:,} parameters, {trained:,} trained.")
 

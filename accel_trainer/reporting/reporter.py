@@ -88,7 +88,7 @@ class Reporter:
     # Training
 
     def update(self, step: int, measurement: Measurement, seconds: float, skipped_for: str | None) -> None:
-        self._times.add_update(measurement, seconds, self.runtime.all_reduce_seconds)
+        self._times.add_update(measurement, seconds, self.runtime.waiting.seconds)
         self._progress.advance_to(step)
         if self._profiler is not None:
             self._profiler.after_update(last=step == self.plan.total_steps)

@@ -1,7 +1,10 @@
 """Every use of something private in torch or Accelerate. Each says when it can go, and has a test in test_compat.py."""
 
 import inspect
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -9,9 +12,12 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin
 from torch import Tensor, nn
+from torch.utils import _python_dispatch, _pytree
 from torch.utils.data._utils.pin_memory import pin_memory as _pin_memory
 
 BROADCAST_BUCKET_BYTES = 2**26
+
+TensorKind = TypeVar("TensorKind", bound=Tensor)
 
 # One kernel for a whole list of tensors. These can go when torch names them without the underscore.
 foreach_add_ = torch._foreach_add_
@@ -57,6 +63,11 @@ def compiles(accelerator: Accelerator) -> bool:
     return bool(accelerator.state.dynamo_plugin.backend != DynamoBackend.NO)
 
 
+def compile_backend(accelerator: Accelerator) -> str:
+    """By torch's name for it."""
+    return str(accelerator.state.dynamo_plugin.backend.value).lower()
+
+
 def set_compile_backend(accelerator: Accelerator, backend: str) -> None:
     """Whether compiling pays is known only once the data is. It can go when `prepare_model` takes a backend."""
     accelerator.state.dynamo_plugin = TorchDynamoPlugin(backend=backend)
@@ -70,6 +81,11 @@ def cpu_has_amx() -> bool:
 def default_store() -> dist.Store:
     """The process group's key-value store. It can go when every supported torch gives it from the group."""
     return dist.distributed_c10d._get_default_store()
+
+
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    """It can go when a mesh takes a timeout for its groups."""
+    dist.distributed_c10d._set_pg_timeout(timeout, group)
 
 
 def broadcast_coalesced(tensors: list[Tensor], source: int) -> None:
@@ -98,3 +114,60 @@ def end_workers(loader_iterator: Any) -> None:
     loader_iterator._shutdown_workers()
     for worker in loader_iterator._workers:
         worker.kill()  # One that is stuck in an example ignores the SIGTERM that it was just sent.
+
+
+# What deferred and fake tensors are made with. Each can go when torch gives it a public name.
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+to_copy = torch.ops.aten._to_copy
+read_scalar = torch.ops.aten._local_scalar_dense.default
+
+
+def without_values(kind: type[TensorKind], like: Tensor) -> TensorKind:
+    """A tensor of that subclass, on the CPU, whose operations all go to its `__torch_dispatch__`."""
+    wrap: Any = Tensor._make_wrapper_subclass
+    return wrap(kind, like.shape, strides=like.stride(), dtype=like.dtype, device="cpu")
+
+
+def set_data(tensor: Tensor, other: Tensor) -> None:
+    """`tensor.data = other`, past a subclass's own property."""
+    cast(Any, torch._C.TensorBase).data.__set__(tensor, other)
+
+
+def is_in_place(operation: Any) -> bool:
+    return bool(operation._schema.is_mutable)
+
+
+def map_nested(kind: type, convert: Callable[[Any], Any], nested: Any) -> Any:
+    """With `convert` applied to each value of that kind, in tuples, lists and dicts at any depth."""
+    return _pytree.tree_map_only(kind, convert, nested)
+
+
+def fake_tensor_mode() -> Any:
+    """Within it, new tensors have a shape, a type and a device, and no memory."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+@contextmanager
+def fake_group(world_size: int) -> Iterator[None]:
+    """Within it, this is process 0 of a group whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def compile_blocks_whole() -> None:
+    """Under DDP the compiler would cut each graph at the gradients' buckets, and it would give up on a checkpointed
+    block that sets anything, as transformers' do. It can go when both are options of `torch.compile`.
+    """
+    import torch._dynamo
+
+    torch._dynamo.config.optimize_ddp = False
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from accel_trainer.runtime import compat
 
+SHARD_AXIS = "shard"  # Of the mesh of processes. Any other axis holds replicas.
+
 
 def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
@@ -17,13 +19,21 @@ def local(tensor: Any) -> Tensor:
     return compat.local_shard(tensor) if is_sharded(tensor) else tensor
 
 
+def shard_group(tensor: Any) -> Any:
+    """The processes that between them hold each row of a sharded tensor once."""
+    return tensor.device_mesh.get_group(SHARD_AXIS)
+
+
+def rows_each(tensor: Any) -> int:
+    """Of a sharded tensor. The last processes may have fewer, or none."""
+    return math.ceil(len(tensor) / shard_group(tensor).size())
+
+
 def own_rows(tensor: Any) -> slice:
     if not is_sharded(tensor):
         return slice(None)
-    mesh = tensor.device_mesh
-    rows_each = math.ceil(len(tensor) / mesh.size())
-    first = rows_each * mesh.get_local_rank()
-    return slice(first, first + rows_each)
+    first = rows_each(tensor) * shard_group(tensor).rank()
+    return slice(first, first + rows_each(tensor))
 
 
 def gathered(tensor: Any) -> Tensor:

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass
 from types import TracebackType
 from typing import NoReturn, Self
 
+import torch
 import torch.distributed as dist
 
 from accel_trainer.errors import INTERRUPTED_STATUS, DivergedError, RunError
@@ -25,7 +26,7 @@ PATIENCE_SECONDS = 3.0
 # How long a process whose launcher has died may take to reach the end of an update and save.
 ORPHAN_GRACE_SECONDS = 60.0
 
-_BROKEN_CONNECTION = re.compile(r"gloo/transport|Gloo connectFullMesh|NCCL (communicator was aborted|error)")
+_BROKEN_CONNECTION = re.compile(r"gloo/transport|Gloo connectFullMesh|NCCL communicator was aborted")
 # Keys in the process group's store.
 _FIRST_FAILURE = "accel_trainer/failure"
 _SEEN_BY = "accel_trainer/failure/seen"
@@ -49,6 +50,8 @@ class Failure:
             return cls("preempted", "SIGINT", "Interrupted; any earlier checkpoint stands.", INTERRUPTED_STATUS)
         details = "".join(traceback.format_exception(error))
         if rank is not None:
+            if "NCCL error" in str(error):  # Its cause, such as a full /dev/shm, is on the later lines.
+                return cls("failed", f"Process {rank}: {error}", f"error: Process {rank}: {error}")
             if isinstance(error, dist.DistError) or _BROKEN_CONNECTION.search(str(error)):
                 return cls.lost_contact(rank, "another process", _first_sentence(error))
             details = f"Process {rank} failed:\n{details}"
@@ -68,6 +71,23 @@ def _first_sentence(error: BaseException) -> str:
     return sentence.rpartition("] ")[2]
 
 
+class DeviceProgress:
+    """Whether a GPU still gets through its work. The process that feeds a hung one is alive and well."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.default_stream(device) if device.type == "cuda" else None
+        self._marker: torch.cuda.Event | None = None
+
+    def has_advanced(self) -> bool:
+        """Whether it has finished all that it had been given when this last said yes."""
+        if self._stream is None:
+            return True
+        if self._marker is not None and not self._marker.query():
+            return False
+        self._marker = self._stream.record_event()
+        return True
+
+
 class FailureWatch:
     """Around a run. On one process an exception is recorded and passes through.
 
@@ -76,7 +96,7 @@ class FailureWatch:
     by os._exit, because tearing down a broken process group can hang.
 
     Each also keeps a heartbeat in the store and listens to the next process's, so that a machine which goes silent is
-    noticed even in a wait without a timeout.
+    noticed even in a wait without a timeout. A process whose GPU hangs goes silent too.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -133,9 +153,11 @@ class FailureWatch:
         store = self._store
         if store is None:
             return
+        progress = DeviceProgress(self.runtime.device)
         with contextlib.suppress(RuntimeError):
             while not self._done.wait(POLL_SECONDS):
-                store.add(_HEARTBEAT.format(rank=self.runtime.rank), 1)
+                if progress.has_advanced():
+                    store.add(_HEARTBEAT.format(rank=self.runtime.rank), 1)
                 self._neighbours_beats = store.add(_HEARTBEAT.format(rank=self._neighbour), 0)
                 if store.check([_FIRST_FAILURE]):
                     self._acknowledge(store, store.get(_FIRST_FAILURE).decode())

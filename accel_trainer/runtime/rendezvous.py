@@ -5,12 +5,16 @@ import secrets
 import time
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from accel_trainer.errors import RunError
+from accel_trainer.runtime import launcher
 
 #: Machines start at different times, and import torch from slow disks.
 LEAST_JOIN_SECONDS = 600.0
+#: NCCL's own timeout ends a process from C++, with no word in the run folder. The heartbeat's comes this much sooner.
+NCCL_MARGIN_SECONDS = 60.0
 
 
 def join(backend: str, timeout: float) -> None:
@@ -21,7 +25,13 @@ def join(backend: str, timeout: float) -> None:
     deadline = time.monotonic() + patience
     name = _offer_name(store, world_size, deadline) if rank == 0 else _ask_for_name(store, rank)
     own = dist.PrefixStore(name, store)
-    dist.init_process_group(backend, store=own, rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout))
+    gpu = None
+    if backend == "nccl":
+        gpu = torch.device("cuda", launcher.local_rank())
+        torch.cuda.set_device(gpu)
+        timeout += NCCL_MARGIN_SECONDS
+    limit = timedelta(seconds=timeout)
+    dist.init_process_group(backend, store=own, rank=rank, world_size=world_size, timeout=limit, device_id=gpu)
     atexit.register(_leave)
 
 

@@ -3,7 +3,6 @@
 import logging
 import os
 import platform
-import time
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -12,18 +11,24 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator, AutocastKwargs, DistributedDataParallelKwargs
 from torch import Tensor, nn
 
 from accel_trainer.config.durations import parse_seconds
 from accel_trainer.config.schema import Config
 from accel_trainer.errors import UsageError, out_of_memory
-from accel_trainer.runtime import compat, fsdp, hardware, launcher, rendezvous
+from accel_trainer.machine import Machine, are_large
+from accel_trainer.runtime import compat, fsdp, hardware, launcher, malloc, placement, rendezvous
+from accel_trainer.runtime.compiling import compile_block
+from accel_trainer.runtime.deferred import is_deferred
+from accel_trainer.runtime.gatherer import Gatherer
+from accel_trainer.runtime.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 COMPILE_FROM_STEPS = 5000
+COMPILE_LARGE_FROM_STEPS = 200
 #: For waits that may rightly take hours, as while one process prepares data. A dead one is noticed by its heartbeat.
 PATIENT_TIMEOUT = timedelta(days=7)
 
@@ -39,11 +44,11 @@ class Runtime:
         self.threads = config.threads or launcher.threads()
         self.timeout = parse_seconds(config.timeout)
         hardware.configure_kernels(config, cuda)
-        wants_fsdp = launcher.wants_fsdp() or config.parallel == "fsdp"
+        self.parallel = "fsdp" if launcher.wants_fsdp() and config.parallel == "ddp" else config.parallel
 
         # Besides allowing unused parameters, this keeps DDP from regrouping gradients after its first update.
         # Regrouping changes the order of sums, so a resumed run on three processes would not be bit-identical.
-        self._ddp = DistributedDataParallelKwargs(find_unused_parameters=True)
+        self._ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
         self.accelerator = self._start_accelerator(cuda)
         torch.set_num_threads(self.threads)  # Only now, because Accelerate may have set its own number.
 
@@ -52,11 +57,35 @@ class Runtime:
         self.rank: int = self.accelerator.process_index
         self.world_size: int = self.accelerator.num_processes
         self.is_main = self.rank == 0
-        self.sharded = wants_fsdp and self.world_size > 1
         self.compiled = False
-        self.all_reduce_seconds = 0.0
+        self.waiting = Stopwatch()
+        self._gatherer: Gatherer | None = None
         self._check_processes()
-        self._patient_group: Any = dist.new_group(timeout=PATIENT_TIMEOUT) if self.world_size > 1 else None
+        # Decisions go by gloo on any device. They then wait for no GPU, and take none of its memory.
+        self._patient_group = self._control_group(PATIENT_TIMEOUT)
+        self._voting_group = self._control_group(timedelta(seconds=self.timeout)) if cuda else None
+        self.shards = self._count_shards()
+        self.sharded = self.shards > 1
+        self.model_was_deferred = False
+
+    def _count_shards(self) -> int:
+        if self.parallel == "hsdp":
+            if len(set(self.gather(launcher.local_world_size()))) > 1:
+                raise UsageError("--parallel hsdp needs the same number of processes on each machine.")
+            return launcher.local_world_size()
+        return self.world_size if self.parallel == "fsdp" else 1
+
+    def _control_group(self, timeout: timedelta) -> Any:
+        return dist.new_group(backend="gloo", timeout=timeout) if self.world_size > 1 else None
+
+    def machine(self) -> Machine:
+        return Machine(
+            precision=self.precision,
+            has_fast_bf16=self.has_fast_bf16,
+            shards=self.shards,
+            memory_bytes=hardware.memory_bytes(self.device),
+            wants_fixed_shapes=self.device.type == "cuda" or self.config.compile == "on",
+        )
 
     def _start_accelerator(self, cuda: bool) -> Accelerator:
         compat.reset_accelerate()
@@ -100,28 +129,65 @@ class Runtime:
 
     # The model
 
-    def prepare(self, model: nn.Module, total_steps: int = 0) -> nn.Module:
+    def prepare(self, model: nn.Module, total_steps: int = 0, by_block: bool = False) -> nn.Module:
         """Move `model` to the device and make it autocast; return it wrapped or sharded, and compiled, as asked."""
-        self._choose_compile_backend(total_steps)
+        is_large = are_large(model.parameters())
+        self.model_was_deferred = is_deferred(model)
+        self._choose_compile_backend(total_steps, COMPILE_LARGE_FROM_STEPS if is_large else COMPILE_FROM_STEPS)
         self.compiled = compat.compiles(self.accelerator)
-        self.wait_for_all()
+        if self.compiled and (by_block or self.sharded):
+            self._compile_blocks(model)
+        if self.sharded or is_large:  # The cache would come to hold a 16-bit copy of the whole model.
+            self.accelerator.autocast_handler = AutocastKwargs(cache_enabled=False)
         stored = set(model.state_dict())
         self._ddp.broadcast_buffers = any(name in stored for name, _ in model.named_buffers())
+
+        if self.sharded and is_large:
+            malloc.keep_no_large_blocks()
+        self.wait_for_all()
         with out_of_memory("placing the model", "Use more GPUs with --parallel fsdp"):
-            if self.sharded:
-                fsdp.shard(model, self.device, self.world_size)
-            else:
-                model.to(self.device)
+            self._place(model)
+            self.wait_for_all()  # Reading weights may take one process much longer.
+            if self.sharded and is_large:
+                self._gatherer = fsdp.gather_on_demand(model, self._least_of_all)
             # Accelerate's "evaluation mode" only means that it does not wrap for DDP.
             return self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=self.sharded)
 
-    def _choose_compile_backend(self, total_steps: int) -> None:
+    def _place(self, model: nn.Module) -> None:
+        if self.sharded:
+            if are_large(model.parameters()) and not is_deferred(model):
+                log.info("Each process has built the whole model. Within `deferred_weights()` it would build its part.")
+            fsdp.shard(model, self.device, self._mesh(), self._gathers_in_bf16(model))
+        else:
+            placement.compute_weights(model, self.device)
+            model.to(self.device)
+
+    def _mesh(self) -> Any:
+        mesh = fsdp.make_mesh(self.device, self.world_size, self.shards)
+        if mesh.ndim > 1 and dist.get_backend() != "fake":  # Its groups are new, with torch's default timeout.
+            for group in mesh.get_all_groups():
+                compat.set_timeout(group, timedelta(seconds=self.timeout + rendezvous.NCCL_MARGIN_SECONDS))
+        return mesh
+
+    def _gathers_in_bf16(self, model: nn.Module) -> bool:
+        """Other models may have layers, such as BatchNorm, that need their weights in fp32."""
+        return self.precision == "bf16" and is_deferred(model)
+
+    def _choose_compile_backend(self, total_steps: int, pays_from: int) -> None:
         """A backend that the launcher names stays, unless compiling is turned off."""
-        pays = self.device.type == "cuda" and total_steps >= COMPILE_FROM_STEPS
+        pays = self.device.type == "cuda" and total_steps >= pays_from
         if self.config.compile == "off":
             compat.set_compile_backend(self.accelerator, "no")
         elif (self.config.compile == "on" or pays) and not compat.compiles(self.accelerator):
             compat.set_compile_backend(self.accelerator, "inductor")
+
+    def _compile_blocks(self, model: nn.Module) -> None:
+        """In place of the whole model, if it has any."""
+        if blocks := list(fsdp.blocks_of(model)):
+            compat.compile_blocks_whole()
+            for block in blocks:
+                compile_block(block, compat.compile_backend(self.accelerator))
+            compat.set_compile_backend(self.accelerator, "no")
 
     def reducing_gradients(self, model: nn.Module, enabled: bool) -> AbstractContextManager[None]:
         """FSDP always reduces, since it could otherwise only keep unsharded gradients."""
@@ -131,20 +197,30 @@ class Runtime:
 
     # Collectives: all processes must call each together.
 
-    def all_reduce(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor, group: Any = None) -> Tensor:
         """Add `values` over all processes, in place."""
         if self.world_size > 1:
-            began = time.perf_counter()
-            dist.all_reduce(values)
-            self.all_reduce_seconds += time.perf_counter() - began
+            self._serve_others()
+            with self.waiting.running(on_the_gpu=values.is_cuda):
+                dist.all_reduce(values, group=group)
         return values
+
+    def _serve_others(self) -> None:
+        """They may still be calling a sharded model, which they cannot do without this process."""
+        if self._gatherer is not None:
+            self._gatherer.serve()
+
+    def _least_of_all(self, number: int) -> int:
+        least = torch.tensor(number)
+        dist.all_reduce(least, dist.ReduceOp.MIN, self._patient_group)
+        return int(least)
 
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether any process has it set."""
         if self.world_size == 1:
             return list(flags)
-        votes = torch.tensor(flags, dtype=torch.int32, device=self.device)
-        return self.all_reduce(votes).bool().tolist()
+        votes = torch.tensor(flags, dtype=torch.int32)
+        return self.all_reduce(votes, self._voting_group).bool().tolist()
 
     def wait_for_all(self) -> None:
         self.gather(None)
@@ -153,6 +229,7 @@ class Runtime:
         """Every process's `value`, in rank order."""
         values = [value] * self.world_size
         if self.world_size > 1:
+            self._serve_others()
             dist.all_gather_object(values, value, self._patient_group)
         return values
 
@@ -160,6 +237,7 @@ class Runtime:
         """Call `function` on process 0 and give its result to all, so that all take the same decision."""
         result: list[Any] = [function() if self.is_main else None]
         if self.world_size > 1:
+            self._serve_others()
             dist.broadcast_object_list(result, 0, self._patient_group)
         return result[0]
 

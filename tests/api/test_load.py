@@ -95,7 +95,7 @@ def test_a_users_script_takes_every_command(run, capsys, monkeypatch):
 @pytest.mark.parametrize("task", [Line, Line(LineConfig(slope=3, precision="fp32"))])
 def test_load_gives_a_users_model_settings_and_metrics(run, task):
     script(f"{SHORT} --slope 3")
-    loaded = load(run, task, flags=FP32)
+    loaded = load(run, task, flags=FP32 if task is Line else ())
     assert loaded.config.slope == 3 and loaded.metrics == summary(run)["metrics"] == loaded.evaluate()
     assert not loaded.model.training and torch.equal(loaded.predict(torch.zeros(1)), weights(run, "best")["bias"])
 

@@ -7,18 +7,26 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import safetensors.torch
 from safetensors import SafetensorError
 
-from accel_trainer.checkpoint.storage.shards import Handover, Tensors, writer_of
+from accel_trainer.checkpoint.storage.shards import Handover, Tensors, stored_as, writer_of
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json, replace_file, sync, to_json, writing
 
 VERSION = 1
 MANIFEST = "manifest.json"
 
-Files = Mapping[str, Tensors | bytes]
+
+class SameAs(NamedTuple):
+    """Tensors that are in a folder which has just been written, whole or in parts. They are linked to."""
+
+    path: Path
+
+
+Files = Mapping[str, Tensors | bytes | SameAs]
 
 # A folder on its way in or out, under the name that `_sibling` or a Handover gives it.
 _LEFTOVER = re.compile(r"\.(?P<name>best|best_test|last|step-\d+)\.(?P<state>partial|replaced|removed|parts-\w+)")
@@ -31,7 +39,7 @@ def write_folder(folder: Path, files: Files, others: Handover | None = None) -> 
         try:
             shutil.rmtree(aside, ignore_errors=True)
             aside.mkdir(parents=True)
-            entries = {name: _write_file(aside / name, content) for name, content in files.items()}
+            entries = _write_files(aside, files)
             if others is not None:
                 others.folder.mkdir(exist_ok=True)
                 entries |= others.collect(aside)
@@ -62,7 +70,7 @@ def move_in(folder: Path) -> None:
 def write_part(handover: Handover, rank: int, files: Files) -> None:
     with writing(handover.folder):
         handover.folder.mkdir(parents=True, exist_ok=True)
-        entries = {name: _write_file(handover.folder / name, content) for name, content in files.items()}
+        entries = _write_files(handover.folder, files)
     replace_file(handover.receipt(rank), to_json(entries))
 
 
@@ -154,6 +162,31 @@ def _damage_in_file(folder: Path, name: str, entry: object) -> str | None:
 
 def _sibling(folder: Path, state: str) -> Path:
     return folder.with_name(f".{folder.name}.{state}")
+
+
+def _write_files(folder: Path, files: Files) -> dict[str, Any]:
+    """Returns their entries for the manifest."""
+    entries: dict[str, Any] = {}
+    for name, content in files.items():
+        if isinstance(content, SameAs):
+            entries |= _link(content.path, folder / name)
+        else:
+            entries[name] = _write_file(folder / name, content)
+    return entries
+
+
+def _link(source: Path, target: Path) -> dict[str, Any]:
+    known = read_json(source.parent / MANIFEST)["files"]
+    entries = {}
+    for part in stored_as(source):
+        link = target.with_name(target.stem + part.name.removeprefix(source.stem))
+        try:
+            link.hardlink_to(part)
+        except OSError:  # Not every file system has links.
+            shutil.copyfile(part, link)
+            sync(link)
+        entries[link.name] = known[part.name]
+    return entries
 
 
 def _write_file(path: Path, content: Tensors | bytes) -> dict[str, int | str]:

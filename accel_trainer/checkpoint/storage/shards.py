@@ -5,8 +5,8 @@ import re
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from accel_trainer.errors import RunError, UsageError
 from accel_trainer.io.files import read_json
+from accel_trainer.runtime.deferred import Pick, Rows, deferred
 
 Tensors = dict[str, Tensor]
 
@@ -41,22 +42,82 @@ def stored_as(path: Path) -> list[Path]:
 
 
 def read_tensors(path: Path, rows: Mapping[str, slice] | None = None) -> Tensors:
-    """`rows` limits what is read of a parameter, and of its optimizer state. A tensor in several parts is joined."""
-    rows = rows or {}
-    holders: dict[str, list[Any]] = defaultdict(list)  # The open files that have each name.
-    try:
-        with ExitStack() as stack:
-            for part in stored_as(path) or [path]:
-                file = stack.enter_context(safe_open(part, "pt"))
+    return StoredTensors(path, rows).read_all()
+
+
+class StoredTensors(Mapping[str, Tensor]):
+    """Each is read when it is asked for. One that is in several parts is joined."""
+
+    def __init__(self, path: Path, rows: Mapping[str, slice] | None = None) -> None:
+        """`rows` limits what is read of a parameter, and of its optimizer state."""
+        self._path = path
+        self._rows = rows or {}
+        self._holders: dict[str, list[Path]] = defaultdict(list)  # The parts that have each name.
+        self._versions: dict[Path, tuple[int, int]] = {}  # Of each part, when it was first opened.
+        for part in stored_as(path) or [path]:
+            with self._opened([part]) as (file,):
                 for name in file.keys():  # noqa: SIM118 (it is not a dict)
-                    holders[name].append(file)
-            tensors = {}
-            for name, files in holders.items():
-                parameter_name = name.partition("/")[0]
-                tensors[name] = _read_rows(files, name, rows.get(parameter_name))
-            return tensors
-    except (SafetensorError, OSError) as error:
-        raise UsageError(f"Cannot read {path} as safetensors: {error}.") from None
+                    self._holders[name].append(part)
+        self._holders = dict(self._holders)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._holders)
+
+    def __len__(self) -> int:
+        return len(self._holders)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._read(name, self._rows_of(name))
+
+    def _rows_of(self, name: str) -> slice | None:
+        parameter_name = name.partition("/")[0]
+        return self._rows.get(parameter_name)
+
+    def read_all(self) -> Tensors:
+        """With each part opened once."""
+        parts = stored_as(self._path)
+        with self._opened(parts) as files:
+            file_of = dict(zip(parts, files, strict=True))
+            return {
+                name: _read_rows([file_of[part] for part in holders], name, self._rows_of(name))
+                for name, holders in self._holders.items()
+            }
+
+    def deferred(self) -> Tensors:
+        """Whole tensors, of which nothing is read yet."""
+        return {name: self._deferred(name) for name in self}
+
+    def _deferred(self, name: str) -> Tensor:
+        def read(pick: Pick) -> Tensor:
+            if isinstance(pick, Rows):
+                return self._read(name, pick.rows).clone()
+            return pick(self._read(name, None)).clone()
+
+        with self._opened(self._holders[name]) as files:
+            mapped = [file.get_tensor(name).to("meta") for file in files]
+        return deferred(torch.cat(mapped) if mapped[0].ndim else mapped[0], read)
+
+    def _read(self, name: str, rows: slice | None) -> Tensor:
+        with self._opened(self._holders[name]) as files:
+            return _read_rows(files, name, rows)
+
+    @contextmanager
+    def _opened(self, parts: list[Path]) -> Iterator[list[Any]]:
+        try:
+            with ExitStack() as stack:
+                files = [stack.enter_context(safe_open(part, "pt")) for part in parts]
+                for part in parts:
+                    self._require_unchanged(part)
+                yield files
+        except (SafetensorError, OSError) as error:
+            raise UsageError(f"Cannot read {self._path} as safetensors: {error}.") from None
+
+    def _require_unchanged(self, part: Path) -> None:
+        """A run that is still training may replace its best/ between the reading of two tensors."""
+        status = part.stat()
+        version = (status.st_ino, status.st_mtime_ns)
+        if self._versions.setdefault(part, version) != version:
+            raise UsageError(f"{part} was replaced while it was being read. Try again, or name a copy of its folder.")
 
 
 def _read_rows(files: list[Any], name: str, rows: slice | None) -> Tensor:
@@ -75,7 +136,7 @@ def _read_rows(files: list[Any], name: str, rows: slice | None) -> Tensor:
         if start < stop:
             pieces.append(file.get_slice(name)[start:stop])
         offset += height
-    return torch.cat(pieces) if pieces else torch.empty(0, *shapes[0][1:])
+    return torch.cat(pieces) if pieces else files[0].get_tensor(name)[:0].clone()
 
 
 @dataclass(frozen=True)

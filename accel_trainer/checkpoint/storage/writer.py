@@ -38,10 +38,8 @@ class BackgroundWriter:
         copies: dict[int, Tensors] = {}  # By the id of the original.
         for files in folders.values():
             for content in files.values():
-                if not isinstance(content, bytes | Snapshot) and id(content) not in copies:
+                if isinstance(content, dict) and not isinstance(content, Snapshot) and id(content) not in copies:
                     copies[id(content)] = {name: self._copy(tensor) for name, tensor in content.items()}
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
         self._drop_unused_shapes()
 
         for folder, files in folders.items():
@@ -59,11 +57,14 @@ class BackgroundWriter:
         self._spare = {kind: tensors for kind, tensors in self._spare.items() if kind in used}
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        """Contiguous and unshared, as safetensors needs; so tied and channels-last weights are fine."""
+        """Contiguous and unshared, as safetensors needs; so tied and channels-last weights are fine.
+
+        It is not pinned: torch rounds pinned memory up to powers of two, and never gives it back.
+        """
         spare = self._spare.get((tensor.shape, tensor.dtype))
-        copy = spare.pop() if spare else torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+        copy = spare.pop() if spare else torch.empty(tensor.shape, dtype=tensor.dtype)
         self._in_use.append(copy)
-        return copy.copy_(tensor.detach(), non_blocking=True)
+        return copy.copy_(tensor.detach())
 
     def release(self) -> None:
         """Give up the copy's memory, once nothing is being written."""

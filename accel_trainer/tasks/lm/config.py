@@ -12,6 +12,7 @@ from accel_trainer import (
     BelowOne,
     Config,
     Count,
+    MemorySavers,
     Natural,
     NonNegative,
     OptimConfig,
@@ -135,6 +136,8 @@ class DecoderConfig:
     """Dropout on the adapters' input."""
     trained_modules: tuple[str, ...] = ()
     """Under LoRA, the names of modules that are trained in full, such as embed_tokens or norm."""
+    dtype: Literal["auto", "fp32", "bf16", "nf4"] = "auto"
+    """Under LoRA, how the frozen weights are held. auto: bf16 where that is fast. A run keeps what it began with."""
     layers: Count = 3
     """Blocks of attention and MLP."""
     local_layers: Natural = 1
@@ -164,12 +167,13 @@ class DecoderConfig:
 
     @property
     def has_weights(self) -> bool:
-        """Whether training starts from pretrained weights. A folder may hold a config alone."""
-        if self.kind != "transformers" or not self.pretrained:
-            return False
+        """Whether training starts from pretrained weights. LoRA always does, though a plan for it needs none."""
+        return self.kind == "transformers" and self.pretrained and bool(self.lora_rank or not self.is_a_config_alone)
+
+    @property
+    def is_a_config_alone(self) -> bool:
         folder = Path(self.name)
-        is_on_the_hub = not folder.exists()
-        return is_on_the_hub or any(folder.glob("*.safetensors*")) or any(folder.glob("*.bin*"))
+        return folder.exists() and not any(folder.glob("*.safetensors*")) and not any(folder.glob("*.bin*"))
 
 
 def _anchored(name: str) -> str:
@@ -271,6 +275,16 @@ class LanguageModelConfig(Config):
         is_a_model = (path / "config.json").is_file() or (path / "adapter_config.json").is_file()
         return ["--model.name", name] if is_a_model or may_be_on_the_hub else None
 
+    def memory_savers(self) -> MemorySavers:
+        model = self.model
+        may_checkpoint = model.kind != "own" and not self.activation_checkpointing
+        with_another_result = []
+        if model.kind == "transformers" and model.pretrained and not model.lora_rank:
+            with_another_result.append("--model.lora-rank 16")
+        if model.lora_rank and model.dtype != "nf4":
+            with_another_result.append("--model.dtype nf4")
+        return MemorySavers(["--activation-checkpointing"] if may_checkpoint else [], with_another_result)
+
     def check(self) -> None:
         super().check()
         self._check_model()
@@ -303,6 +317,11 @@ class LanguageModelConfig(Config):
             raise UsageError("--model.lora-rank adapts a pretrained transformers model. Name one with --model.name.")
         if (model.lora_dropout or model.trained_modules) and not model.lora_rank:
             raise UsageError("--model.lora-dropout and --model.trained-modules are for LoRA. Add --model.lora-rank.")
+        if model.dtype in ("bf16", "nf4") and not model.lora_rank:
+            raise UsageError(
+                f"--model.dtype {model.dtype} is for frozen weights, and without LoRA there are none. "
+                "Add --model.lora-rank, or use --precision to compute in 16 bits."
+            )
         if model.kind == "own" and self.activation_checkpointing:
             raise UsageError("--activation-checkpointing cannot reach into your own model. Use torch's, inside it.")
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
-from accel_trainer import RunError, UsageError, read_error, require_extra
+from accel_trainer import RunError, UsageError, deferred_file, read_error, require_extra
 
 
 def import_transformers(needed_for: str) -> Any:
@@ -43,3 +44,25 @@ def resolve_commit(flag: str, name: str, revision: str | None) -> str | None:
         # On failure this gives `revision` back, and loading the model then says what is wrong.
         resolved = transformers.utils.hub.resolve_revision(name, revision)
     return getattr(resolved, "resolved", None)
+
+
+@contextmanager
+def reading_later() -> Iterator[None]:
+    """In here `from_pretrained` finds, renames, joins and ties weights as ever, but leaves them deferred.
+
+    It can go when transformers takes a reader for its files.
+    """
+    with patch("transformers.modeling_utils.safe_open", _DeferredFile):
+        yield
+
+
+class _DeferredFile:
+    """As much of `safe_open` as `from_pretrained` uses."""
+
+    def __init__(self, path: str, *unused: object, **options: object) -> None:
+        tensors = deferred_file(Path(path))
+        self.keys = tensors.keys
+        self.get_slice = tensors.__getitem__
+
+    def __exit__(self, *error: object) -> None:
+        pass

@@ -236,7 +236,8 @@ class Inputs:
 
     @cached_property
     def _packer(self) -> Packer:
-        return Packer(self.adapter.row_length(), self.adapter.may_pack, self.tokenizer.filler)
+        fixed_shapes = self.mode.machine.wants_fixed_shapes
+        return Packer(self.adapter.row_length(), self.adapter.may_pack, self.tokenizer.filler, fixed_shapes)
 
     def _splits_of(self, reading: _Reading) -> Splits:
         return make_splits(self._used(reading.parts), reading.new_encoder, self._packer, self.config)

@@ -28,6 +28,7 @@ from accel_trainer import (
     read_json,
 )
 from accel_trainer.tasks.lm.config import LanguageModelConfig, ModelKind
+from accel_trainer.tasks.lm.data.datasets import Examples
 from accel_trainer.tasks.lm.data.fields import Kind
 from accel_trainer.tasks.lm.data.mixture import ByCorpus, ByCorpusEvaluator, Mixture
 from accel_trainer.tasks.lm.data.packing import TextBatch
@@ -171,6 +172,15 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     def eval_batch_size(self, micro_batch_size: int) -> int:
         return 2 * micro_batch_size
 
+    # Speed and memory
+
+    def compiles_by_block(self) -> bool:
+        return self.adapter.compiles_by_block()
+
+    def largest_batch(self, split: Split, size: int) -> TextBatch | None:
+        dataset = self.dataset(split)
+        return dataset.largest_batch(size) if isinstance(dataset, Examples) else None
+
     # Optimisation
 
     def default_lr(self) -> float:
@@ -184,7 +194,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
 
     def identity(self) -> dict[str, Any]:
         data = {**self._splits.digests, "context": self.inputs.context, "tokenizer": self.config.data.tokenizer}
-        return {"data": data, "model": asdict(self.config.model)}
+        return {"data": data, "model": asdict(self.config.model) | self.adapter.settled_flags()}
 
     def corrected_reading(self, stored_identity: dict[str, Any]) -> Correction | None:
         return self.inputs.correction(stored_identity["data"])

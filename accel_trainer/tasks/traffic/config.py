@@ -159,7 +159,7 @@ class TrafficConfig(Config):
         name = self.model.name
         if name not in FORECASTERS and not is_users_own(name):
             raise UsageError(f"--model.name {name}: expected {', '.join(FORECASTERS)}, or your own as module:factory.")
-        if self.loss.weight_penalty and self.parallel == "fsdp":
+        if self.loss.weight_penalty and self.parallel != "ddp":
             raise UsageError(
                 "--loss.weight-penalty needs whole weights, so it cannot go with --parallel fsdp. Use ddp."
             )

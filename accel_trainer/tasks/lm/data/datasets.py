@@ -100,6 +100,15 @@ class Examples(TextDataset):
     def examples(self, index: int, epoch: int = 0) -> list[Example]:
         return self.content.examples_of(index)
 
+    def largest_batch(self, size: int) -> TextBatch:
+        """As if each example filled a row."""
+        length = self.packer.length + 1
+        full = Example(np.full(length, self.packer.filler), np.ones(length, bool))
+        if not self.in_pairs:
+            return self.packer.examples([full] * size)
+        batch: PairBatch = {**self.packer.sequences([full] * 2 * size), "pairs": torch.zeros(size, dtype=torch.long)}
+        return batch
+
     def example(self, index: int) -> Example:
         """Of a preference, the chosen side."""
         return self.examples(index)[0]

@@ -16,6 +16,7 @@ UNKNOWN = -1  # A character outside the vocabulary, and any other place that hol
 ROW_MULTIPLE = 8
 ATTENTION_LENGTH = 4096  # The length of row at which attention costs about as much as the rest of a block.
 ARRANGEMENTS_TRIED = 4
+FIXED_WIDTHS = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)  # As shares of the longest row.
 
 Tokens = NDArray[np.integer]
 Flags = NDArray[np.bool_]
@@ -52,6 +53,8 @@ class Packer:
     #: model is, and only the model can show whether it keeps examples apart.
     may_pack: Callable[[], bool]
     filler: int = 0  # The input that stands for padding, and for UNKNOWN.
+    #: Whether to pad to a few widths, and give every batch the same keys, since each new shape costs a compilation.
+    fixed_shapes: bool = False
 
     def windows(self, tokens: Tokens, trained: Flags | None) -> TextBatch:
         """Rows of running text, (rows, length + 1). `trained` is None if there are no documents in it."""
@@ -86,7 +89,7 @@ class Packer:
     def _laid_out(self, examples: Sequence[Example], rows: list[list[int]]) -> TextBatch:
         sizes = [len(example.tokens) - 1 for example in examples]
         longest = max(sum(sizes[index] for index in row) for row in rows)
-        width = min(self.length, math.ceil(longest / ROW_MULTIPLE) * ROW_MULTIPLE)
+        width = min(self.length, math.ceil(self._fixed_width(longest) / ROW_MULTIPLE) * ROW_MULTIPLE)
 
         inputs = np.full((len(rows), width), UNKNOWN)
         targets = np.full((len(rows), width), UNKNOWN)
@@ -101,6 +104,12 @@ class Packer:
                 positions[row, start:] = np.arange(width - start)  # Padding continues the last example.
                 start = stop
         return self._batch(inputs, targets, positions)
+
+    def _fixed_width(self, longest: int) -> int:
+        if not self.fixed_shapes:
+            return longest
+        widths = (math.ceil(share * self.length) for share in FIXED_WIDTHS)
+        return next(width for width in widths if width >= longest)
 
     def _one_document_to_a_row(self, tokens: Tokens, trained: Flags) -> TextBatch:
         documents = []
@@ -123,6 +132,7 @@ class Packer:
             loaded_rows = _spread(longest_first, sizes, count)
             width = max(load for load, _ in loaded_rows)
             if width <= self.length:
+                width = self._fixed_width(width)
                 cost = count * width * (1 + width / ATTENTION_LENGTH)
                 options.append(_Arrangement(cost, [members for _, members in loaded_rows]))
             if len(options) == ARRANGEMENTS_TRIED:
@@ -135,9 +145,12 @@ class Packer:
             input_ids=torch.from_numpy(np.where(inputs == UNKNOWN, self.filler, inputs)).long(),
             targets=torch.from_numpy(np.where(counted, targets, IGNORED)).long(),
         )
-        if positions is not None and (positions[:, 1:] == 0).any():  # An example begins inside a row.
-            batch["position_ids"] = torch.from_numpy(positions)
-        if not counted.all():  # Found here, because selecting by a mask on a GPU would wait for it.
+        has_all_keys = self.fixed_shapes and positions is not None
+        if positions is not None:
+            one_begins_inside_a_row = (positions[:, 1:] == 0).any()
+            if one_begins_inside_a_row or (has_all_keys and self.may_pack()):
+                batch["position_ids"] = torch.from_numpy(positions)
+        if has_all_keys or not counted.all():  # Found here, because selecting by a mask on a GPU would wait for it.
             batch["scored"] = torch.from_numpy(np.flatnonzero(counted))
         return batch
 

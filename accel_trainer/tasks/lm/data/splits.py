@@ -160,7 +160,7 @@ def _stream(corpus: Corpus, new_encoder: NewEncoder, packer: Packer, config: Lan
         block_tokens=config.data.shuffle_tokens,
         held_out=len(corpus.stream_head),
         seed=config.seed,
-        ahead=config.batch_size,
+        ahead=2 * config.batch_size,  # One micro-batch is on its way to a GPU while the next is made.
     )
 
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from accel_trainer.tasks.lm.config import DecoderConfig
 from accel_trainer.tasks.lm.export.form import ExportForm
+from accel_trainer.tasks.lm.export.pieces import save_pretrained
 from accel_trainer.tasks.lm.hub import import_transformers
 from accel_trainer.tasks.lm.models import decoder
 
@@ -52,7 +53,7 @@ class DecoderForm(ExportForm):
     def save(self, converted: Any, folder: Path) -> None:
         ends = self._end_tokens or None
         converted.generation_config = self._transformers.GenerationConfig(eos_token_id=ends, use_cache=False)
-        converted.save_pretrained(folder)
+        save_pretrained(converted, folder)
         # The architecture's one source is copied, so that an export cannot fall behind it.
         source = "\n\n".join(_without_our_imports(module) for module in (decoder, self._modeling))
         (folder / f"{MODULE}.py").write_text(HEADER + source, "utf-8")

@@ -4,6 +4,7 @@ import gc
 import importlib
 import logging
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel_trainer import RunError
+from accel_trainer import RunError, is_deferred
 from accel_trainer.tasks.lm.export import check
 from accel_trainer.tasks.lm.export.arguments import DTYPES
 from accel_trainer.tasks.lm.export.card import model_card
 from accel_trainer.tasks.lm.export.check import TOLERANCES, Difference
 from accel_trainer.tasks.lm.export.folder import CARD, ExportFolder
 from accel_trainer.tasks.lm.export.form import ExportForm
-from accel_trainer.tasks.lm.hub import import_transformers, loading
+from accel_trainer.tasks.lm.hub import import_transformers, loading, reading_later
 from accel_trainer.tasks.lm.models.adapter import ModelInputs
 from accel_trainer.tasks.lm.models.new_tokens import token_count
 
@@ -44,10 +45,12 @@ class Exporter:
         destination = ExportFolder(folder, form.name, form.base_name)
         tokens = check.trial_tokens(inputs.tokenizer, self.markers, self.token_limit, inputs.context)
         of_the_run = check.logits_of(model, tokens)
+        in_pieces = reading_later if is_deferred(model) else nullcontext
 
         with destination.written_aside() as aside:
             expected = self._write(model, aside, tokens, of_the_run)
-            reloaded = self._reloaded_logits(aside, tokens)
+            with in_pieces():
+                reloaded = self._reloaded_logits(aside, tokens)
             # Against the rounded weights the tolerance is that of fp32, so that 16 bits can hide no other fault.
             Difference.between(reloaded, expected).require_within(TOLERANCES["fp32"], "the reloaded model", OTHER_FORM)
             difference = Difference.between(reloaded, of_the_run)
@@ -62,7 +65,8 @@ class Exporter:
             difference.mean,
         )
         if self.dtype != "fp32":
-            self._warn_of_lost_training(tokens, of_the_run, reloaded)
+            with in_pieces():
+                self._warn_of_lost_training(tokens, of_the_run, reloaded)
 
     def _write(self, model: nn.Module, folder: Path, tokens: Tensor, of_the_run: Tensor) -> Tensor:
         """Returns the logits that the written weights should give."""

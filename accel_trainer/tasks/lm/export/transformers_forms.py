@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from accel_trainer import computed, replace_parameters
 from accel_trainer.tasks.lm.export.form import ExportForm
+from accel_trainer.tasks.lm.export.pieces import save_pretrained
 from accel_trainer.tasks.lm.hub import resolve_commit
+from accel_trainer.tasks.lm.models.frozen import unpack_frozen
 from accel_trainer.tasks.lm.models.lora import ADAPTER, Lora
 from accel_trainer.tasks.lm.models.record import Record
 
@@ -42,11 +45,12 @@ class WholeModel(_TransformersForm):
         self._lora = lora
 
     def convert(self, model: nn.Module) -> Any:
+        unpack_frozen(model)
         return model if self._lora is None else self._lora.merged()
 
     def save(self, converted: Any, folder: Path) -> None:
         converted.generation_config = type(converted.generation_config)()
-        converted.save_pretrained(folder)
+        save_pretrained(converted, folder)
         self._save_generation_config(folder)
 
 
@@ -72,6 +76,7 @@ class AdapterAlone(_TransformersForm):
         return [weight for weight in converted.parameters() if weight.requires_grad]
 
     def save(self, converted: Any, folder: Path) -> None:
+        replace_parameters(converted, lambda weight: computed(weight) if weight.requires_grad else weight)
         converted.save_pretrained(folder, save_embedding_layers=False)  # What trained in them is in the adapter.
         self._save_generation_config(folder)
 

@@ -133,6 +133,13 @@ class ModelAdapter(ABC):
         """Whether a row may hold several examples. The model must then keep them apart, by `position_ids`."""
         return False
 
+    def compiles_by_block(self) -> bool:
+        return False
+
+    def settled_flags(self) -> dict[str, Any]:
+        """What those --model flags came to that were left to the adapter."""
+        return {}
+
     def router_weight(self) -> float:
         """How much `ModelLosses.router` counts in what is trained on."""
         return 0.0

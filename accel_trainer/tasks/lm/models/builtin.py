@@ -1,20 +1,24 @@
 """The adapter of the built-in decoder."""
 
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor, nn
 
-from accel_trainer import ParameterGroup, UsageError
-from accel_trainer.tasks.lm.config import LanguageModelConfig
+from accel_trainer import ParameterGroup, UsageError, deferred_weights
+from accel_trainer.tasks.lm.config import DecoderConfig, LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import TextBatch
 from accel_trainer.tasks.lm.export.arguments import parse_export_arguments
 from accel_trainer.tasks.lm.export.decoder_form import DecoderForm
 from accel_trainer.tasks.lm.export.exporter import Exporter
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelInputs, ModelLosses, once_built, packing_arguments
+from accel_trainer.tasks.lm.models.attention import SHORTEST_FOR_BLOCKS, block_attention
 from accel_trainer.tasks.lm.models.decoder import Attention, Decoder, ShortConvolution
 from accel_trainer.tasks.lm.models.decoding import DecoderDecoding, Decoding
 from accel_trainer.tasks.lm.models.flops import Flops
+from accel_trainer.tasks.lm.models.room import require_room
 
 ADAM_LR = 0.004
 CONVOLUTION_LR_SCALE = 3.0
@@ -30,7 +34,15 @@ class DecoderAdapter(ModelAdapter):
 
     def build(self) -> nn.Module:
         vocab_size = self.inputs.tokenizer.size
-        model = Decoder(self.config.model, vocab_size, self.inputs.context, self.config.activation_checkpointing)
+        sizes = self.config.model
+        mode = self.inputs.mode
+        parameters = _about_how_many_parameters(sizes, vocab_size)
+        require_room(self.config, mode, parameters)
+        is_drawn = not mode.resuming and not mode.machine.is_planned
+        with deferred_weights(is_drawn) if mode.machine.defers(parameters) else nullcontext():
+            model = Decoder(sizes, vocab_size, self.inputs.context, self.config.activation_checkpointing)
+        if self.inputs.context >= SHORTEST_FOR_BLOCKS:
+            model.packed_attention = partial(block_attention, head_width=sizes.width // sizes.heads)
         attention_width = sum(module.out.in_features for module in model.modules() if isinstance(module, Attention))
         self._flops = Flops.of(model, model.head, attention_width)
         return model
@@ -44,6 +56,9 @@ class DecoderAdapter(ModelAdapter):
 
     def decoding(self, model: nn.Module, prompt: list[int]) -> Decoding:
         return DecoderDecoding(model, prompt, self.inputs.context)
+
+    def compiles_by_block(self) -> bool:
+        return self.config.activation_checkpointing
 
     def may_pack(self) -> bool:
         return self.config.data.pack
@@ -63,6 +78,12 @@ class DecoderAdapter(ModelAdapter):
         form = DecoderForm(self.config.model, tokenizer.size, self.inputs.context, tokenizer.stop)
         dtype = arguments.chosen_dtype(of_the_base=None)
         Exporter(form, dtype, self.inputs, self.stored, tokenizer.size, markers=tokenizer.stop).export(model, folder)
+
+
+def _about_how_many_parameters(sizes: DecoderConfig, vocab_size: int) -> int:
+    attending = sizes.layers - min(sizes.local_layers, sizes.layers - 1)
+    square_matrices = 4 * attending + 3 * sizes.mlp_ratio * sizes.layers
+    return round(square_matrices * sizes.width**2) + (2 * vocab_size + sizes.bigrams) * sizes.width
 
 
 def with_taps_apart(model: nn.Module, groups: list[ParameterGroup]) -> list[ParameterGroup]:

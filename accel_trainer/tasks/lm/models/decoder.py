@@ -1,5 +1,6 @@
 """The built-in decoder: pre-norm blocks with rotary attention, QK-norm, gated MLPs and short causal convolutions."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from accel_trainer.tasks.lm.models.head import mean_cross_entropy, target_log_pr
 
 #: What each module remembers of the tokens before, while generating.
 Cache = dict[nn.Module, Any]
+#: From queries, keys and values to the values' mixture.
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 TAPS = 3
 EARLIER_TAP_STD = 0.3
@@ -32,6 +35,7 @@ class Positions(NamedTuple):
     sin: Tensor  # Likewise, and negated in its first half.
     ids: Tensor | None = None  # (batch, time), if rows hold several examples.
     mask: Tensor | None = None  # (batch, 1, time, time), likewise: which tokens each may attend to.
+    attend: Attend | None = None  # In the mask's place, if there is a quicker way.
 
 
 def norm(x: Tensor) -> Tensor:
@@ -113,7 +117,10 @@ class Attention(nn.Module):
             mask = torch.ones(time, past + time, dtype=torch.bool, device=x.device).tril(past)
         if cache is not None:
             cache[self] = (k, v)
-        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None)
+        if positions.attend is None:
+            mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None)
+        else:
+            mixed = positions.attend(q, k, v)
         return self.out(mixed.transpose(1, 2).reshape(batch, time, width))
 
 
@@ -153,6 +160,8 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         self.activation_checkpointing = activation_checkpointing
+        #: Given the positions in packed rows, it may offer a quicker attention than by a mask.
+        self.packed_attention: Callable[[Tensor], Attend | None] | None = None
         self.embedding = nn.Embedding(vocab_size, config.width)
         nn.init.normal_(self.embedding.weight, std=EMBEDDING_STD)
         self.bigrams = nn.Embedding(config.bigrams, config.width) if config.bigrams else None
@@ -219,6 +228,9 @@ class Decoder(nn.Module):
         """Of the tokens from `start` to `stop` in a row."""
         if position_ids is None:
             return Positions(self.cos[start:stop], self.sin[start:stop])
+        attend = None if self.packed_attention is None else self.packed_attention(position_ids)
+        if attend is not None:
+            return Positions(self.cos[position_ids], self.sin[position_ids], position_ids, attend=attend)
         # A token may look back as far as its position, which is to the start of its example.
         columns = torch.arange(stop, device=position_ids.device)
         distance = columns[:, None] - columns

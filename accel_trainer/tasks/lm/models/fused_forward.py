@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from accel_trainer.tasks.lm.data.packing import IGNORED
 from accel_trainer.tasks.lm.models.head import LogitSoftcap, log_probs_of_logits, mean_cross_entropy, target_log_probs
 from accel_trainer.tasks.lm.models.lora import Lora
+from accel_trainer.tasks.lm.models.masks import ReadyMasks
 
 
 class _HeadBypass:
@@ -26,7 +27,13 @@ class _HeadBypass:
         return hidden[:, :0].detach()
 
 
-def accept_targets(model: Any, softcap: LogitSoftcap | None, has_router: bool, lora: Lora | None = None) -> None:
+def accept_targets(
+    model: Any,
+    softcap: LogitSoftcap | None,
+    has_router: bool,
+    lora: Lora | None = None,
+    masks: ReadyMasks | None = None,
+) -> None:
     """Let the model also be called with a batch's `targets`, for its mean `loss` and any `router_loss`.
 
     With `per_target`, the `log_probs` of the targets that count take the place of both.
@@ -50,6 +57,8 @@ def accept_targets(model: Any, softcap: LogitSoftcap | None, has_router: bool, l
             return plain_forward(*inputs, **options)
         if has_router:
             options["output_router_logits"] = model.training
+        if masks is not None:
+            options["attention_mask"] = masks.of(options.get("position_ids"), targets.device)
         bypass.on = True
         try:
             # With a cache, transformers would not look for packed examples, and they would attend to each other.

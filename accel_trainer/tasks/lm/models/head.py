@@ -19,7 +19,8 @@ from torch import Tensor, nn
 
 from accel_trainer import never_compiled
 from accel_trainer.tasks.lm.data.packing import IGNORED
-from accel_trainer.tasks.lm.models.head_tiles import Gradients, Layer, add_weighted_gradients, chunk_losses
+from accel_trainer.tasks.lm.models.head_compiled import quickest_losses
+from accel_trainer.tasks.lm.models.head_tiles import Gradients, Layer, add_weighted_gradients
 from accel_trainer.tasks.lm.models.head_tiles import LogitSoftcap as LogitSoftcap
 
 PLAIN_VOCABULARY = 2048  # Up to this, the logits are no larger than the other activations.
@@ -40,7 +41,7 @@ def mean_cross_entropy(
         hidden = hidden[scored]
         targets = targets[scored]
     if len(head.weight) <= PLAIN_VOCABULARY:
-        logits = softcap(F.linear(hidden, head.weight, head.bias).float())
+        logits = softcap(F.linear(hidden, head.weight.to(hidden.dtype), head.bias).float())
         total = F.cross_entropy(logits, targets, reduction="sum")
     else:
         total = _in_chunks(_SummedLoss, hidden, head, targets, softcap)
@@ -57,7 +58,7 @@ def target_log_probs(
         hidden = hidden[scored]
         targets = targets[scored]
     if len(head.weight) <= PLAIN_VOCABULARY:
-        logits = softcap(F.linear(hidden, head.weight, head.bias).float())
+        logits = softcap(F.linear(hidden, head.weight.to(hidden.dtype), head.bias).float())
         return -F.cross_entropy(logits, targets, reduction="none")
     return -_in_chunks(_EachLoss, hidden, head, targets, softcap)
 
@@ -74,7 +75,7 @@ def _in_chunks(
 ) -> Tensor:
     """`hidden` is (positions, width), and `targets` is (positions,)."""
     device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     inputs = (hidden, head.weight, head.bias)
     # Asked here, because inside an autograd function the gradient mode is always off.
     needed = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
@@ -98,8 +99,9 @@ class _SummedLoss(torch.autograd.Function):
         context.gradients = gradients
         layer = Layer.cast(weight, bias, softcap, dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
+        losses_of = quickest_losses(layer, hidden, gradients)
         for rows in layer.chunks(len(hidden)):
-            total += chunk_losses(hidden[rows], targets[rows], layer, gradients.of_rows(rows)).losses.sum()
+            total += losses_of(hidden[rows], targets[rows], gradients.of_rows(rows)).losses.sum()
         return total
 
     @staticmethod
@@ -129,8 +131,9 @@ class _EachLoss(torch.autograd.Function):
         layer = Layer.cast(weight, bias, softcap, dtype)
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         log_sum_exp = torch.empty_like(losses)
+        losses_of = quickest_losses(layer, hidden, gradients)
         for rows in layer.chunks(len(hidden)):
-            losses[rows], log_sum_exp[rows] = chunk_losses(hidden[rows], targets[rows], layer, gradients.of_rows(rows))
+            losses[rows], log_sum_exp[rows] = losses_of(hidden[rows], targets[rows], gradients.of_rows(rows))
 
         context.layer_is_frozen = layer_is_frozen
         if layer_is_frozen:

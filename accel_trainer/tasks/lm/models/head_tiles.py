@@ -29,6 +29,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from accel_trainer import on_gpu
 from accel_trainer.tasks.lm.data.packing import IGNORED
 from accel_trainer.tasks.lm.models.products import add_product, linear
 
@@ -60,26 +61,32 @@ class LogitSoftcap(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """The output layer, in the type of the matrix products."""
+    """The output layer, and the type of the matrix products."""
 
     weight: Tensor  # (vocabulary, width)
     bias: Tensor | None  # (vocabulary,)
     softcap: LogitSoftcap
+    dtype: torch.dtype
 
     @classmethod
     def cast(cls, weight: Tensor, bias: Tensor | None, softcap: LogitSoftcap, dtype: torch.dtype) -> Self:
-        return cls(weight.to(dtype), None if bias is None else bias.to(dtype), softcap)
+        """A weight that would grow by it is cast a tile at a time."""
+        would_grow = weight.element_size() < dtype.itemsize
+        return cls(weight if would_grow else weight.to(dtype), None if bias is None else bias.to(dtype), softcap, dtype)
+
+    def weight_of(self, columns: slice) -> Tensor:
+        return self.weight[columns].to(self.dtype)
 
     @property
     def tile_size(self) -> int:
-        return len(self.weight) if self.weight.is_cuda else CPU_TILE
+        return len(self.weight) if on_gpu(self.weight) else CPU_TILE
 
     @property
     def tiles(self) -> list[slice]:
         return _slices(len(self.weight), self.tile_size)
 
     def chunks(self, positions: int) -> list[slice]:
-        fitting = (GPU_LOGITS if self.weight.is_cuda else CPU_LOGITS) // len(self.weight)
+        fitting = (GPU_LOGITS if on_gpu(self.weight) else CPU_LOGITS) // len(self.weight)
         return _slices(positions, max(FEWEST_ROWS, fitting // ROW_MULTIPLE * ROW_MULTIPLE))
 
 
@@ -139,7 +146,7 @@ class _Tile(NamedTuple):
 
 def chunk_losses(hidden: Tensor, target_ids: Tensor, layer: Layer, gradients: Gradients) -> ChunkLosses:
     """Of `hidden`, (rows, width), and `target_ids`, (rows,). The gradients of their sum are added to `gradients`."""
-    x = hidden.to(layer.weight.dtype)
+    x = hidden.to(layer.dtype)
     targets = _locate(target_ids, layer)
     tiles = [
         _summarise(_tile_logits(x, layer, columns), target_column, layer.softcap, keep=gradients.wanted)
@@ -163,7 +170,7 @@ def add_weighted_gradients(
 
     The logits are computed again. As their `log_sum_exp` is known, only one tile's are held.
     """
-    x = hidden.to(layer.weight.dtype)
+    x = hidden.to(layer.dtype)
     targets = _locate(target_ids, layer)
 
     def softmax_on(columns: slice) -> _Exponentials:
@@ -190,7 +197,7 @@ def _locate(target_ids: Tensor, layer: Layer) -> _Targets:
 def _tile_logits(x: Tensor, layer: Layer, columns: slice) -> Tensor:
     """z, (rows, columns), in fp32."""
     bias = None if layer.bias is None else layer.bias[columns]
-    return layer.softcap(linear(x, layer.weight[columns], bias).float())
+    return layer.softcap(linear(x, layer.weight_of(columns), bias).float())
 
 
 def _summarise(logits: Tensor, target_column: Tensor, softcap: LogitSoftcap, keep: bool) -> _Tile:
@@ -233,7 +240,7 @@ def _add_gradients(
             gradients.bias[columns] += g.sum(0)
         g = g.to(x.dtype)
         if gradients.hidden is not None:
-            add_product(gradients.hidden, g, layer.weight[columns], factor=1)
+            add_product(gradients.hidden, g, layer.weight_of(columns), factor=1)
         if gradients.weight is not None:
             add_product(gradients.weight[columns], g.T, shrunk_x, factor=headroom)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accel_trainer import computed
 from accel_trainer.tasks.lm.models.causality import fixed_randomness
 
 # Of a row's distance from zero or from another row, as a share of the usual length of a row. In SmolLM2-135M the
@@ -47,8 +48,9 @@ def untrained_among(model: Any, tokens: Collection[int]) -> list[int]:
     """Those whose row is nearly zero, or nearly another token's. While it is frozen, they cannot be told apart."""
     asked = torch.tensor(sorted(token for token in tokens if token < token_count(model)), dtype=torch.long)
     untrained: set[int] = set()
-    for table in _tables(model):
-        if table.ndim == 2:
+    for weight in _tables(model):
+        if weight.ndim == 2 and len(asked):
+            table = computed(weight)
             lengths = torch.linalg.vector_norm(table, dim=1)
             # The nearest row is the token's own.
             to_another = torch.cdist(table[asked], table).topk(2, largest=False).values[:, 1]

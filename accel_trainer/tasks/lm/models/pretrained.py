@@ -1,6 +1,5 @@
 """The adapter of a transformers model: loading it, and keeping and exporting it."""
 
-import copy
 import json
 import logging
 from collections.abc import Collection
@@ -9,18 +8,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from accel_trainer import FINE_TUNING_LR, UsageError, sampled_digest
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import TextBatch
+from accel_trainer.tasks.lm.export import check
 from accel_trainer.tasks.lm.export.arguments import parse_export_arguments
 from accel_trainer.tasks.lm.export.exporter import Exporter
 from accel_trainer.tasks.lm.export.form import ExportForm
 from accel_trainer.tasks.lm.export.transformers_forms import AdapterAlone, Origin, WholeModel
-from accel_trainer.tasks.lm.hub import loading, resolve_commit
-from accel_trainer.tasks.lm.models import causality, new_tokens, probes
+from accel_trainer.tasks.lm.hub import resolve_commit
+from accel_trainer.tasks.lm.models import causality, new_tokens
 from accel_trainer.tasks.lm.models.adapter import (
     LONG_CONTEXT,
     ModelAdapter,
@@ -31,10 +30,14 @@ from accel_trainer.tasks.lm.models.adapter import (
 )
 from accel_trainer.tasks.lm.models.decoding import Decoding, TransformersDecoding
 from accel_trainer.tasks.lm.models.flops import Flops
+from accel_trainer.tasks.lm.models.frozen import Held, hold_frozen
 from accel_trainer.tasks.lm.models.fused_forward import accept_targets
 from accel_trainer.tasks.lm.models.lora import Lora
+from accel_trainer.tasks.lm.models.masks import ReadyMasks
+from accel_trainer.tasks.lm.models.pretrained_builder import Builder
 from accel_trainer.tasks.lm.models.pretrained_config import TransformersConfig
-from accel_trainer.tasks.lm.models.pretrained_vocabulary import Vocabulary
+from accel_trainer.tasks.lm.models.pretrained_vocabulary import Vocabulary, lacks_a_tokenizer
+from accel_trainer.tasks.lm.models.probes import Behaviour
 from accel_trainer.tasks.lm.models.record import Record
 
 log = logging.getLogger(__name__)
@@ -64,7 +67,7 @@ class TransformersAdapter(ModelAdapter):
         self._findings: _Findings | None = None
 
     def tokenizer_name(self) -> str | None:
-        return self.name
+        return "byte" if lacks_a_tokenizer(self.config, self.inputs.mode) else self.name
 
     def max_positions(self) -> int | None:
         return self._model_config.max_positions
@@ -81,28 +84,35 @@ class TransformersAdapter(ModelAdapter):
         return lr * LORA_LR_SCALE if self.config.model.lora_rank else lr
 
     def build(self) -> nn.Module:
+        return self._build(held=None)
+
+    def _build(self, held: Held | None) -> nn.Module:
+        """`held` overrules the run's own way of holding frozen weights."""
         config = self.config
         model_config = self._model_config
-        model = self._load().eval()  # The probes must see no dropout.
-        base_digest = self._checked_digest(model) if config.model.lora_rank else None
-        first_new_token = self._vocabulary.add_new_tokens(model)
+        mode = self.inputs.mode
+        # Stored weights take the place of the pretrained ones, unless they are adapters alone.
+        all_weights_are_stored = self.stored is not None and not config.model.lora_rank
+        pretrained = config.model.has_weights and not all_weights_are_stored
+        self._vocabulary.match(pretrained)
+        held = held or self._held
+
+        # Only a new stage's further characters would keep values that were drawn.
+        is_overwritten = all_weights_are_stored and (mode.resuming or self.inputs.tokenizer.kind == "subword")
+        builder = Builder(config, mode, model_config.outer, self._revision, is_overwritten)
+        model = builder.build(pretrained, held)
+        behaviour = builder.behaviour_of(model)
+        self._check_behaviour(behaviour)
+
+        base_digest = self._checked_digest(model) if config.model.lora_rank and not mode.machine.is_planned else None
+        with builder.adding_to(model):
+            first_new_token = self._vocabulary.add_new_tokens(model)
+            lora = self._add_lora(model, first_new_token) if config.model.lora_rank else None
         if not config.model.lora_rank:  # The stored weights are then all there is, and the config must fit them.
             model_config.text.vocab_size = model.config.get_text_config().vocab_size
-
-        with causality.without_zero_weights(model):
-            verdict = probes.causality(model)
-            causality.require_causal(verdict, self.name, CAUSAL_REMEDY, self.inputs.mode)
-            keeps_examples_apart = probes.keeps_examples_apart(model)
-        softcap = probes.find_softcap(model)
-        if softcap is None:
-            log.warning("%s has an output layer that the fused loss cannot serve, so all logits are held.", self.name)
-        if config.data.pack and not keeps_examples_apart and self.inputs.data_kind != "text":
-            log.info("%s cannot keep the examples in a row apart, so they are padded.", self.name)
-
-        lora = self._add_lora(model, first_new_token) if config.model.lora_rank else None
         if config.activation_checkpointing:
             self._enable_activation_checkpointing(model)
-        accept_targets(model, softcap, model_config.has_router, lora)
+        accept_targets(model, behaviour.softcap, model_config.has_router, lora, self._ready_masks(behaviour))
 
         record = Record(
             config=model_config.to_dict(),
@@ -116,10 +126,12 @@ class TransformersAdapter(ModelAdapter):
             token_limit=new_tokens.token_count(model) if self._was_pretrained else None,
             first_new_token=first_new_token,
             learnt_tokens=[] if lora is None else lora.token_rows.tokens,
+            held=held,
         )
         head = model.get_output_embeddings()
         flops = Flops.of(model, head, model_config.attention_width, model_config.active_experts)
-        self._findings = _Findings(keeps_examples_apart, flops, lora, record)
+        hold_frozen(model, held, mode.machine.precision)
+        self._findings = _Findings(behaviour.keeps_examples_apart, flops, lora, record)
         return model
 
     def losses(self, model: nn.Module, batch: TextBatch) -> ModelLosses:
@@ -144,6 +156,12 @@ class TransformersAdapter(ModelAdapter):
     def may_pack(self) -> bool:
         return self.config.data.pack and once_built(self._findings).keeps_examples_apart
 
+    def compiles_by_block(self) -> bool:
+        return True
+
+    def settled_flags(self) -> dict[str, Any]:
+        return {"dtype": self._held}
+
     def router_weight(self) -> float:
         return self._model_config.router_weight
 
@@ -159,6 +177,8 @@ class TransformersAdapter(ModelAdapter):
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
         arguments = parse_export_arguments(argv)
         assert self.stored is not None
+        if arguments.adapter and self._held != "fp32":
+            model = self._on_the_unrounded_base(model)
         findings = once_built(self._findings)
         record = findings.record
         tokenizer = self.inputs.tokenizer
@@ -174,6 +194,21 @@ class TransformersAdapter(ModelAdapter):
         dtype = arguments.chosen_dtype(record.dtype)
         markers = {*tokenizer.stop, *record.learnt_tokens}
         Exporter(form, dtype, self.inputs, self.stored, token_count, markers).export(model, folder)
+
+    def _on_the_unrounded_base(self, model: nn.Module) -> nn.Module:
+        """Which is what whoever loads the adapter gets."""
+        unrounded = self._build(held="fp32")
+        unrounded.load_state_dict(model.state_dict())
+        tokens = check.trial_tokens(self.inputs.tokenizer, (), new_tokens.token_count(model), self.inputs.context)
+        difference = check.Difference.between(check.logits_of(unrounded, tokens), check.logits_of(model, tokens))
+        if difference.share > check.TOLERANCES["fp32"]:
+            log.warning(
+                "The adapter was trained on a base model in %s. On the base as it is published, its logits differ by "
+                "%.2g on average. Without --adapter, the export is the model that was trained.",
+                self._held,
+                difference.mean,
+            )
+        return unrounded
 
     @cached_property
     def _stored(self) -> Record:
@@ -217,23 +252,34 @@ class TransformersAdapter(ModelAdapter):
         stored = self._stored.pretrained
         return self.config.model.has_weights if stored is None else stored
 
-    def _load(self) -> Any:
-        config = self.config
-        # Stored weights take the place of the pretrained ones, unless they are adapters alone.
-        all_weights_are_stored = self.stored is not None and not config.model.lora_rank
-        pretrained = config.model.has_weights and not all_weights_are_stored
-        self._vocabulary.match(pretrained)
+    @cached_property
+    def _held(self) -> Held:
+        model = self.config.model
+        if not model.lora_rank:
+            return "fp32"
+        if model.dtype != "auto":
+            return model.dtype
+        if self.stored is not None:
+            return self._stored.held
+        machine = self.inputs.mode.machine
+        loses_nothing = self._model_config.dtype == "bfloat16" and not self.inputs.tokenizer.new_ids
+        return "bf16" if machine.has_fast_bf16 or (machine.shards > 1 and loses_nothing) else "fp32"
 
-        model_config = copy.deepcopy(self._model_config.outer)  # Loading and growing the model change its own.
-        # Always fp32: updates to 16-bit weights would be rounded away.
-        options = {"dtype": torch.float32, "trust_remote_code": config.trust_code}
-        with loading("--model.name", self.name) as transformers:
-            loader = transformers.AutoModelForCausalLM
-            if pretrained:
-                return loader.from_pretrained(self.name, config=model_config, revision=self._revision, **options)
-            if config.model.pretrained and self.stored is None:
-                log.warning("%s holds no weights, so the model starts from its config.", self.name)
-            return loader.from_config(model_config, **options)
+    def _check_behaviour(self, behaviour: Behaviour) -> None:
+        causality.require_causal(behaviour.causality, self.name, CAUSAL_REMEDY, self.inputs.mode)
+        if behaviour.softcap is None:
+            log.warning("%s has an output layer that the fused loss cannot serve, so all logits are held.", self.name)
+        if self.config.data.pack and not behaviour.keeps_examples_apart and self.inputs.data_kind != "text":
+            log.info("%s cannot keep the examples in a row apart, so they are padded.", self.name)
+
+    def _ready_masks(self, behaviour: Behaviour) -> ReadyMasks | None:
+        """The probe's rows are too short to show a sliding window. A router's loss takes the mask for padding."""
+        settings = self._model_config
+        if not behaviour.takes_ready_masks or settings.has_router:
+            return None
+        if not settings.attends_to_all_before(self.inputs.context):
+            return None
+        return ReadyMasks(None if settings.has_attention_dropout else settings.head_width)
 
     def _checked_digest(self, model: nn.Module) -> str:
         found = sampled_digest(model.parameters())

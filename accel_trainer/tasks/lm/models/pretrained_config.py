@@ -73,6 +73,21 @@ class TransformersConfig:
         return getattr(self.text, "num_hidden_layers", 0) * getattr(self.text, "hidden_size", 0)
 
     @property
+    def head_width(self) -> int:
+        return getattr(self.text, "head_dim", None) or self.text.hidden_size // self.text.num_attention_heads
+
+    def attends_to_all_before(self, context: int) -> bool:
+        """Whether every layer has plain causal attention, in rows of up to `context`."""
+        window = getattr(self.text, "sliding_window", None) or context
+        layer_types = set(getattr(self.text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+        return window >= context and not layer_types and hasattr(self.text, "num_attention_heads")
+
+    @property
+    def has_attention_dropout(self) -> bool:
+        settings = self.text.to_dict().items()
+        return any(value for key, value in settings if key.startswith("att") and key.endswith(("dropout", "pdrop")))
+
+    @property
     def has_router(self) -> bool:
         return hasattr(self.text, "output_router_logits")
 

@@ -2,11 +2,12 @@
 
 import logging
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from accel_trainer import UsageError
+from accel_trainer import RunMode, UsageError
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.hub import loading
 from accel_trainer.tasks.lm.models import new_tokens
@@ -20,6 +21,13 @@ log = logging.getLogger(__name__)
 
 FEW_TOKENS = 16  # So many ordinary tokens of its own tokenizer may lie past a model's rows.
 TOKENS_SHOWN = 8
+
+
+def lacks_a_tokenizer(config: LanguageModelConfig, mode: RunMode) -> bool:
+    """Whether this is a plan from a folder without one. Bytes then stand in for its tokens."""
+    folder = Path(config.model.name)
+    has_one = not folder.exists() or any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
+    return mode.machine.is_planned and config.data.tokenizer == "auto" and not has_one
 
 
 class Vocabulary:
@@ -48,6 +56,8 @@ class Vocabulary:
         if self._folder is not None:
             if too_large and self._tokenizer.kind != "subword":  # A new stage has added characters.
                 self._model_config.adopt_vocabulary(self._tokenizer)
+        elif lacks_a_tokenizer(self._config, self._inputs.mode):
+            return
         elif pretrained:
             self._refuse_a_foreign_tokenizer()
         elif too_large or self._has_other_tokenizer:
@@ -74,7 +84,8 @@ class Vocabulary:
         learnt.update(self._tokenizer.new_ids)  # The tokenizer may have had some of them already.
         if first_new_token is not None:
             learnt.update(range(first_new_token, self._tokenizer.size))
-        if self._inputs.mode.training and not self._head_learns(model):
+        mode = self._inputs.mode
+        if mode.training and not mode.machine.is_planned and not self._head_learns(model):
             untrained = new_tokens.untrained_among(model, set(self._inputs.trained_markers) - learnt)
             if untrained:
                 log.info(

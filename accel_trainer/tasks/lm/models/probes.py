@@ -1,12 +1,13 @@
 """Finding out by experiment what a transformers model does, since there are hundreds of them and no list stays true."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from accel_trainer.tasks.lm.models.causality import Verdict, probe_logits
+from accel_trainer.tasks.lm.models.causality import Verdict, probe_logits, without_zero_weights
 from accel_trainer.tasks.lm.models.head import LogitSoftcap
+from accel_trainer.tasks.lm.models.masks import ReadyMasks
 
 # Outputs of the head that show the scale, where a cap is still a straight line, and the cap, where it is flat.
 SMALL = 2.0**-10
@@ -15,6 +16,22 @@ SPREAD = 60  # The other outputs lie within this of zero, which is past any usua
 PROBE_LENGTH = 3
 TOKEN_STRIDE = 7
 PACKING_TOLERANCE = 3e-4  # Of the log-probabilities, as a share of their standard deviation.
+
+
+class Behaviour(NamedTuple):
+    causality: Verdict
+    keeps_examples_apart: bool
+    takes_ready_masks: bool
+    softcap: LogitSoftcap | None
+
+
+def probe(model: Any) -> Behaviour:
+    """`model` must be in evaluation mode."""
+    with without_zero_weights(model):
+        verdict = causality(model)
+        packs = keeps_examples_apart(model)
+        takes_masks = packs and takes_ready_masks(model)
+    return Behaviour(verdict, packs, takes_masks, find_softcap(model))
 
 
 @torch.no_grad()
@@ -67,6 +84,23 @@ def keeps_examples_apart(model: Any) -> bool:
         return False
     packed = logits[:, first.shape[1] :].log_softmax(-1)
     return bool((packed - alone).abs().max() <= PACKING_TOLERANCE * alone.std(-1).mean())
+
+
+@torch.no_grad()
+def takes_ready_masks(model: Any) -> bool:
+    """Whether they give the logits that its own masks do, in a packed row and in a plain one."""
+    tokens = _some_tokens(model, count=8)
+    masks = ReadyMasks(head_width=None)
+    for positions in (None, torch.arange(8)[None] % 5):
+        own = model(tokens, position_ids=positions, use_cache=False).logits
+        try:
+            mask = masks.of(positions, tokens.device)
+            logits = model(tokens, position_ids=positions, attention_mask=mask, use_cache=False).logits
+        except Exception:  # It does something of its own with the mask.
+            return False
+        if not (logits - own).abs().max() <= PACKING_TOLERANCE * own.std(-1).mean():
+            return False
+    return True
 
 
 def causality(model: Any) -> Verdict:

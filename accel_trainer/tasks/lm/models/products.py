@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from accel_trainer import on_gpu
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """F.linear of a matrix, without a gradient."""
@@ -31,7 +33,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float) -> No
 
 def _suits_onednn(left: Tensor) -> bool:
     """It would first copy a transposed matrix, which costs as much as it saves."""
-    return left.is_cpu and left.dtype == torch.float32 and left.is_contiguous() and _prefers_onednn()
+    return not on_gpu(left) and left.dtype == torch.float32 and left.is_contiguous() and _prefers_onednn()
 
 
 @functools.cache

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from accel_trainer import read_json
+from accel_trainer.tasks.lm.models.frozen import Held
 
 RECORD_FILE = "transformers.json"
 
@@ -34,6 +35,8 @@ class Record:
     first_new_token: int | None = None
     #: Under LoRA, the tokens whose rows train.
     learnt_tokens: list[int] = field(default_factory=list)
+    #: Under LoRA, how the frozen weights are held.
+    held: Held = "fp32"
 
     @classmethod
     def read(cls, folder: Path) -> Self:

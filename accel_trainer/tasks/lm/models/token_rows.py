@@ -18,14 +18,14 @@ class RowChanges(nn.Embedding):
 
     def __init__(self, tokens: Sequence[int], table: Tensor) -> None:
         vocabulary, width = table.shape
-        super().__init__(len(tokens), width, _weight=torch.zeros(len(tokens), width))
+        super().__init__(len(tokens), width, _weight=torch.full((len(tokens), width), 0.0))
         places = torch.full((vocabulary,), len(tokens))
         places[list(tokens)] = torch.arange(len(tokens))
         self.register_buffer("tokens", torch.tensor(tokens), persistent=False)
         self.register_buffer("places", places, persistent=False)
 
     def added_to(self, table: Tensor) -> Tensor:
-        return table.index_add(0, self.tokens, self.weight)
+        return table.to(self.weight.dtype).index_add(0, self.tokens, self.weight)
 
     def after_embedding(self, embedding: nn.Module, inputs: tuple[Tensor, ...], vectors: Tensor) -> Tensor:
         with_a_zero_row = F.pad(self.weight, (0, 0, 0, 1))
@@ -33,7 +33,7 @@ class RowChanges(nn.Embedding):
         return vectors + scale * F.embedding(self.places[inputs[0]], with_a_zero_row)
 
     def after_head(self, head: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
-        return outputs.index_add(-1, self.tokens, F.linear(inputs[0], self.weight))
+        return outputs.index_add(-1, self.tokens, F.linear(inputs[0], self.weight).to(outputs.dtype))
 
 
 class TokenRows:

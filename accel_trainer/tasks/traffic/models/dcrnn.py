@@ -95,6 +95,7 @@ class Dcrnn(nn.Module):
         self, inputs: Tensor, time_of_day: Tensor, targets: Tensor | None = None, step: int | None = None
     ) -> Tensor:
         """In training, `targets` are the scaled truths, NaN where missing, and `step` is the update."""
+        feeds_truth = None if targets is None or step is None else self._toss_coins(step, inputs.device)
         by_step = torch.cat([inputs, time_of_day[..., None]], 3).permute(1, 2, 0, 3).contiguous()
         _, sensors, batch, _ = by_step.shape
         zero_state = by_step.new_zeros(sensors, batch, self.settings.width)
@@ -102,27 +103,24 @@ class Dcrnn(nn.Module):
         for x in by_step:
             self._advance(self.encoder, x, states)
 
-        feeds_truth = self._toss_coins(None if targets is None else step)
         x = by_step.new_zeros(sensors, batch, self.shape.output_channels)
         outputs = []
         for ahead in range(self.shape.horizon):
             x = self.head(self._advance(self.decoder, x, states))
             outputs.append(x)
-            if targets is not None and feeds_truth[ahead]:
+            if targets is not None and feeds_truth is not None:
                 truth = targets[:, ahead].transpose(0, 1)
-                x = torch.where(truth.isnan(), x, truth)
+                x = torch.where(feeds_truth[ahead] & ~truth.isnan(), truth, x)
         return torch.stack(outputs).permute(2, 0, 1, 3)
 
     @never_compiled
-    def _toss_coins(self, step: int | None) -> list[bool]:
-        """For each step ahead, whether the decoder is fed the truth.
+    def _toss_coins(self, step: int, device: torch.device) -> Tensor:
+        """For each step ahead, whether the decoder is fed the truth. As Python's booleans they would recompile it.
 
         Tossed from the update alone, so that the whole batch shares them however it is split.
         """
-        if step is None:
-            return [False] * self.shape.horizon
         tosses = torch.rand(self.shape.horizon, generator=torch.Generator().manual_seed(step))
-        return (tosses < truth_probability(step, self.settings.sampling_decay)).tolist()
+        return (tosses < truth_probability(step, self.settings.sampling_decay)).to(device, non_blocking=True)
 
     def _advance(self, cells: nn.ModuleList, x: Tensor, states: list[Tensor]) -> Tensor:
         """Move each layer's state on by one step, in place, and return the top one."""

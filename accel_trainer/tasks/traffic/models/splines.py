@@ -10,6 +10,8 @@ from torch import Tensor
 
 from accel_trainer import missing_extra, never_compiled
 
+MOST_STEPS_IN_A_TABLE = 12
+
 
 class Spline(NamedTuple):
     start: Tensor  # (...): its first value.
@@ -38,16 +40,33 @@ def _matrix(pattern: bytes) -> NDArray[np.float64]:
     return np.concatenate([basis[:1], slopes])
 
 
+def matrices_as_needed(masks: Tensor, dtype: torch.dtype) -> Tensor:
+    """One for each row of `masks`, (rows, steps). Finding their patterns waits for a GPU."""
+    masks_as_bytes = np.ascontiguousarray(masks.cpu().numpy()).view(f"V{masks.shape[1]}")[:, 0]
+    patterns, pattern_of_row = np.unique(masks_as_bytes, return_inverse=True)
+    by_pattern = torch.from_numpy(np.stack([_matrix(pattern.tobytes()) for pattern in patterns]))
+    return by_pattern.to(masks.device, dtype)[torch.from_numpy(pattern_of_row).to(masks.device)]
+
+
+def matrices_from_a_table(masks: Tensor) -> Tensor:
+    """The same without a wait, from those of every pattern."""
+    steps = masks.shape[1]
+    pattern_numbers = (masks.long() << torch.arange(steps, device=masks.device)).sum(1)
+    return _table(steps, masks.device)[pattern_numbers]
+
+
+@functools.cache
+def _table(steps: int, device: torch.device) -> Tensor:
+    patterns = (np.arange(2**steps)[:, None] >> np.arange(steps) & 1).astype(bool)
+    return torch.from_numpy(np.stack([_matrix(pattern.tobytes()) for pattern in patterns])).to(device, torch.float32)
+
+
 @never_compiled
 def fit_splines(inputs: Tensor, observed: Tensor) -> Spline:
     """One through the observed readings of each row of `inputs`. Both arguments are (..., steps)."""
-    steps = inputs.shape[-1]
-    masks = np.ascontiguousarray(observed.flatten(0, -2).cpu().numpy())
-    masks_as_bytes = masks.view(f"V{steps}")[:, 0]
-    patterns, pattern_of_row = np.unique(masks_as_bytes, return_inverse=True)
-    by_pattern = torch.from_numpy(np.stack([_matrix(pattern.tobytes()) for pattern in patterns])).to(inputs)
-    matrices = by_pattern[torch.from_numpy(pattern_of_row).to(inputs.device)]
-
+    masks = observed.flatten(0, -2)
+    use_table = inputs.is_cuda and inputs.shape[-1] <= MOST_STEPS_IN_A_TABLE
+    matrices = matrices_from_a_table(masks).to(inputs.dtype) if use_table else matrices_as_needed(masks, inputs.dtype)
     readings = torch.where(observed, inputs, 0.0).flatten(0, -2)
     with torch.autocast(inputs.device.type, enabled=False):
         values = matrices @ readings[..., None]
