@@ -97,9 +97,9 @@ def lora(scratch: Path) -> None:
     folder = scratch / "model"
     parameters = write_model("1b", folder, "bfloat16")
     print(f"{parameters:,} parameters, which are {4 * parameters / GIB:.2f} GiB in fp32")
-    flags = f"--model.name {folder} {LORA} --data.context 32 --batch-size 2 --duration 3 --log.every 1"
-    flags += " --data.val-fraction 0.01 --eval.max-examples 3 --eval.every 0 --eval.no-at-start --sample.tokens 2"
-    for processes, more in ((2, "--parallel fsdp"), (2, "--parallel fsdp --model.dtype fp32"), (1, "--threads 2")):
+    flags = f"--model.name {folder} {LORA} --data.context 32 --batch-size 2 --duration 2 --log.every 1"
+    flags += " --data.val-fraction 0.01 --eval.max-examples 1 --eval.every 0 --eval.no-at-start --sample.tokens 1"
+    for processes, more in ((2, "--parallel fsdp"), (1, "--parallel ddp")):
         run = launch(processes, f"{flags} {more}")
         losses = [*(update["train/loss"] for update in run.updates), run.summary["metrics"]["val/loss"]]
         peaks = " and ".join(f"{peak / 1024:.2f}" for peak in run.peaks)

@@ -150,8 +150,9 @@ class Runtime:
             self.wait_for_all()  # Reading weights may take one process much longer.
             if self.sharded and is_large:
                 self._gatherer = fsdp.gather_on_demand(model, self._least_of_all)
+            needs_ddp = self.world_size > 1 and not self.sharded
             # Accelerate's "evaluation mode" only means that it does not wrap for DDP.
-            return self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=self.sharded)
+            return self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=not needs_ddp)
 
     def _place(self, model: nn.Module) -> None:
         if self.sharded:
