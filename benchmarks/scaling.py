@@ -18,7 +18,7 @@ from common import ROOT, high_water, spread
 QUIET = "--threads 1 --device cpu --precision fp32 --data.val-fraction 0 --sample.tokens 0 --wandb.mode disabled"
 PRESET = f"--config {ROOT}/recipes/configs/lm_shakespeare.toml --log.every 1"
 SPEED = {
-    "lm_shakespeare.toml": f"{PRESET} --duration 43",
+    "lm_shakespeare.toml": f"{PRESET} --duration 63",
     "the same, batch 96": f"{PRESET} --duration 15 --batch-size 96",
 }
 WARM_UP, ROUNDS = 3, 3

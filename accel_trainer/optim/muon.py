@@ -5,7 +5,7 @@ torch.optim.Muon always iterates in bf16, which on most CPUs costs more than the
 
 import math
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,24 @@ NEGLIGIBLE = 1e-9
 A, B, C = 3.4445, -4.7750, 2.0315
 
 
+class Arriving(NamedTuple):
+    """Matrices, of which other processes may still be sending their shares."""
+
+    matrices: Tensor
+    transfer: dist.Work | None = None
+
+    def wait(self) -> Tensor:
+        if self.transfer is not None:
+            self.transfer.wait()
+        return self.matrices
+
+
+class _Update(NamedTuple):
+    parameters: list[Tensor]  # Of one shape.
+    directions: Arriving
+    group: dict[str, Any]
+
+
 def orthogonalise(matrices: Tensor, steps: int) -> Tensor:
     """Move the singular values of each of (n, rows, columns) near 1, by a quintic Newton-Schulz iteration."""
     tall = matrices.shape[1] > matrices.shape[2]
@@ -35,19 +53,19 @@ def orthogonalise(matrices: Tensor, steps: int) -> Tensor:
     return x.mT if tall else x
 
 
-def orthogonalise_together(matrices: Tensor, steps: int, processes: int) -> Tensor:
+def orthogonalise_together(matrices: Tensor, steps: int, processes: int) -> Arriving:
     """The same, when every process holds these matrices: each works on its share, and all get the whole result."""
     count, *shape = matrices.shape
     if processes == 1 or count == 1:
-        return orthogonalise(matrices, steps)
+        return Arriving(orthogonalise(matrices, steps))
     share = math.ceil(count / processes)
     first = share * dist.get_rank()
     mine = matrices[first : first + share]
     padded = matrices.new_zeros(share, *shape)  # The last processes may have fewer, or none.
     padded[: len(mine)] = orthogonalise(mine, steps)
     result = matrices.new_zeros(share * processes, *shape)
-    dist.all_gather(list(result.split(share)), padded)
-    return result[:count]
+    transfer = dist.all_gather(list(result.split(share)), padded, async_op=True)
+    return Arriving(result[:count], transfer)
 
 
 def orthogonalise_sharded(own_parts: Tensor, steps: int, like: Tensor) -> Tensor:
@@ -83,10 +101,18 @@ class Muon(compat.EagerOptimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        travelling = None  # One stack is sent while the next is computed.
         for group in self.param_groups:
             for parameters in _stackable(group["params"]):
-                directions = self._advance_momentum(parameters)
-                self._descend(parameters, directions, group["lr"], group["weight_decay"])
+                update = _Update(parameters, self._orthogonalised(self._advance_momentum(parameters)), group)
+                if update.directions.transfer is None:
+                    _descend(update)
+                    continue
+                if travelling is not None:
+                    _descend(travelling)
+                travelling = update
+        if travelling is not None:
+            _descend(travelling)
 
     def _advance_momentum(self, parameters: list[Any]) -> list[Tensor]:
         """Returns each parameter's direction. It may overwrite the gradients."""
@@ -101,22 +127,25 @@ class Muon(compat.EagerOptimizer):
         compat.foreach_lerp_(gradients, buffers, self.momentum)  # torch 2.11 has only this form for sharded tensors.
         return gradients
 
-    def _descend(self, parameters: list[Tensor], directions: list[Tensor], lr: float, weight_decay: float) -> None:
-        first = parameters[0]
+    def _orthogonalised(self, directions: list[Tensor]) -> Arriving:
         stacked = torch.stack([local(direction) for direction in directions])
         matrices = stacked.flatten(2).to(torch.bfloat16 if self.bf16 else stacked.dtype)
-        if is_sharded(first):
-            updates = orthogonalise_sharded(matrices, self.steps, like=first)
-        else:
-            updates = orthogonalise_together(matrices, self.steps, self.processes)
-        updates = updates.to(stacked.dtype).reshape(stacked.shape).contiguous()
+        if is_sharded(directions[0]):
+            return Arriving(orthogonalise_sharded(matrices, self.steps, like=directions[0]))
+        return orthogonalise_together(matrices, self.steps, self.processes)
 
-        own_weights = [local(parameter) for parameter in parameters]
-        if weight_decay:
-            compat.foreach_mul_(own_weights, 1 - lr * weight_decay)
-        rows = len(first)
-        columns = matrices.shape[2]
-        compat.foreach_add_(own_weights, updates.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
+
+def _descend(update: _Update) -> None:
+    own_weights = [local(parameter) for parameter in update.parameters]
+    matrices = update.directions.wait()
+    directions = matrices.to(own_weights[0].dtype).reshape(len(own_weights), *own_weights[0].shape).contiguous()
+
+    lr = update.group["lr"]
+    if weight_decay := update.group["weight_decay"]:
+        compat.foreach_mul_(own_weights, 1 - lr * weight_decay)
+    rows = len(update.parameters[0])
+    columns = matrices.shape[2]
+    compat.foreach_add_(own_weights, directions.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
 
 
 def _stackable(parameters: list[Tensor]) -> list[list[Tensor]]:

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -62,6 +63,7 @@ def test_the_compile_backend_can_be_chosen_late():
         compat.set_compile_backend(accelerator, backend)
         model = nn.Linear(2, 2)
         assert compat.compiles(accelerator) == compiled == (accelerator.prepare_model(model) is not model)
+        assert compat.compile_backend(accelerator) == backend
 
 
 def test_amx_is_claimed_only_by_a_cpu_that_lists_it():
@@ -101,11 +103,17 @@ def use_the_distributed_parts(rank, port):
     can_differ = hasattr(model, "set_reduce_scatter_unused_params")
     model([rank] if can_differ else [0, 1]).backward()
     assert compat.local_shard(model.weights[1].grad).tolist() == [0.5 if can_differ else 1.0] * 2
+
+    impatient = dist.new_group(backend="gloo")
+    compat.set_timeout(impatient, timedelta(seconds=0.2))
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="Timed out"):
+            dist.all_reduce(torch.ones(1), group=impatient)
     dist.barrier()
     os._exit(0)
 
 
-def test_the_store_the_broadcast_and_shards_work_between_two_processes():
+def test_the_store_the_broadcast_shards_and_timeouts_work_between_two_processes():
     port = free_port()
     processes = [FORKS.Process(target=use_the_distributed_parts, args=(rank, port)) for rank in range(2)]
     for process in processes:
@@ -153,3 +161,69 @@ def test_the_eager_optimizers_step_as_torchs_do(name):
         return weight
 
     assert torch.equal(trained(getattr(compat, name)), trained(getattr(torch.optim, name)))
+
+
+class Hollow(torch.Tensor):
+    __torch_function__ = compat.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        raise LookupError(operation)
+
+
+def operation_behind(call):
+    with pytest.raises(LookupError) as caught:
+        call()
+    return caught.value.args[0]
+
+
+def test_a_tensor_without_values_has_a_shape_and_hands_over_each_operation():
+    hollow = compat.without_values(Hollow, torch.empty(2**20, 2**20, dtype=torch.bfloat16, device="meta"))
+    assert (hollow.shape, hollow.dtype, hollow.device.type) == ((2**20, 2**20), torch.bfloat16, "cpu")
+    assert operation_behind(hollow.float).overloadpacket is compat.to_copy
+    assert compat.is_in_place(operation_behind(hollow.zero_))
+    assert not compat.is_in_place(operation_behind(hollow.neg))
+
+
+def test_setting_data_passes_a_subclass_by():
+    class Guarded(torch.Tensor):
+        data = property(lambda tensor: None)
+
+    tensor = torch.zeros(2).as_subclass(Guarded)
+    compat.set_data(tensor, torch.ones(3))
+    assert tensor.tolist() == [1, 1, 1]
+
+
+def test_a_dispatch_mode_sees_the_reading_of_a_scalar():
+    seen = []
+
+    class Watching(compat.DispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            seen.append(operation)
+            return operation(*args, **kwargs or {})
+
+    one = torch.ones(())
+    with Watching():
+        one.item()
+    assert seen == [compat.read_scalar]
+
+
+def test_mapping_reaches_values_of_one_kind_at_any_depth():
+    assert compat.map_nested(int, str, {"a": [1, (2, 0.5)]}) == {"a": ["1", ("2", 0.5)]}
+
+
+def test_fake_tensors_take_no_memory_and_a_fake_group_needs_no_other_process():
+    with compat.fake_group(8), compat.fake_tensor_mode():
+        petabytes = torch.ones(2**25, 2**25)
+        dist.all_reduce(petabytes)
+        assert (dist.get_rank(), dist.get_world_size(), (petabytes + 1).numel()) == (0, 8, 2**50)
+    assert not dist.is_initialized()
+
+
+def test_the_compilers_options_exist():
+    import torch._dynamo
+
+    options = {"optimize_ddp": True, "skip_fwd_side_effects_in_bwd_under_checkpoint": False}
+    with torch._dynamo.config.patch(options):
+        compat.compile_blocks_whole()
+        assert [getattr(torch._dynamo.config, name) for name in options] == [False, True]
