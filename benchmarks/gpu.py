@@ -25,6 +25,7 @@ Row = tuple[str, str]
 
 FORECASTERS = ("mixer", "stid", "agcrn", "stgncde", "dcrnn")
 BRIEFLY = "--log.every 1 --eval.every 0 --eval.max-examples 16"
+TINY_PAPER = "--duration 1 --batch-size 2 --model.width 4 --eval.every 0 --data.split 500 1 1"
 #: Test MAE, RMSE and MAPE on PEMS08. The first two are as STIDGCN quotes their papers, and DCRNN's is BasicTS's.
 PUBLISHED = {"agcrn": "15.95 / 25.22 / 10.09", "stgncde": "15.45 / 24.81 / 9.92", "dcrnn": "15.23 / 24.17 / 10.21"}
 
@@ -89,27 +90,12 @@ def check(tiny: bool) -> None:
 
 def papers(out: Path, tiny: bool) -> None:
     data = ["--data.path", real_data("traffic/pems08/PEMS08.npz")]
-    small = (
-        [
-            "--duration",
-            "1",
-            "--batch-size",
-            "2",
-            "--model.width",
-            "4",
-            "--eval.every",
-            "0",
-            "--data.split",
-            "500",
-            "1",
-            "1",
-        ]
-        if tiny
-        else []
-    )
+    small = TINY_PAPER.split() if tiny else []
     rows = []
     for name, published in PUBLISHED.items():
-        own = ["--data.graph", real_data("traffic/pems08/PEMS08.csv"), "--data.split", 6, 2, 2] * (name == "dcrnn")
+        own = []
+        if name == "dcrnn":  # Its preset has METR-LA's split.
+            own = ["--data.graph", real_data("traffic/pems08/PEMS08.csv"), "--data.split", "6", "2", "2"]
         summary = run_recipe("traffic", out / name, "--config", f"traffic_{name}", *data, *own, *small)
         if summary["status"] == "preempted":
             sys.exit(f"{name} was stopped at update {summary['step']}. The same command goes on.")

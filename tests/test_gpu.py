@@ -78,6 +78,7 @@ def test_a_run_moves_between_cpu_and_gpu(run, reference):
 
 
 def test_ddp_over_nccl_matches_one_plain_process(run, reference):
+    """With one GPU nothing is wrapped, and this shows only that a launcher's variables do no harm."""
     processes = min(2, torch.cuda.device_count())
     alone = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     toy(run, "--precision fp32 --micro-batch-size 3", processes=processes, env=alone if processes == 1 else None)
