@@ -71,7 +71,7 @@ class Estimate:
         needs = self.needs
         plan = needs.plan
         return (
-            f"{needs.parameters:,} parameters, {needs.trained_parameters:,} trained, in {needs.precision}.\n"
+            f"{needs.parameters:,} parameters, {needs.trained_parameters:,} trained, computing in {needs.precision}.\n"
             f"{plan.total_steps:,} updates of {plan.batch_size} examples = {self.gpus.count} x {self.gpus.name} x "
             f"{plan.accumulation} x {plan.micro_batch_size}{', sharded' if needs.shards > 1 else ''}."
         )

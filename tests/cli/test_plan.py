@@ -59,6 +59,13 @@ def test_a_config_alone_gives_a_verdict_and_flags_that_do_make_it_fit():
     assert not Path("runs").exists()
 
 
+def test_a_config_alone_keeps_its_vocabulary_on_chats_and_says_when_a_tokenizer_changes_it():
+    turns = [{"role": "user", "content": "What is 3?"}, {"role": "assistant", "content": "It is 3."}]
+    Path("chats.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 20)
+    assert plan(LARGE.replace("book.txt", "chats.jsonl"))["parameters"] == plan(LARGE)["parameters"]
+    assert "not for the 32,000 of its config" in cli("plan", LARGE, "--data.tokenizer byte").stderr
+
+
 def test_nf4_saves_what_it_should_and_the_text_says_what_is_left_out():
     lora = f"{LARGE} --model.lora-rank 2 --micro-batch-size 1 --activation-checkpointing"
     in_bf16 = plan(lora)

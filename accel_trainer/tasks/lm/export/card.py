@@ -9,6 +9,7 @@ from typing import Any
 from accel_trainer import UsageError, printable, read_json
 from accel_trainer.tasks.lm.export.check import Difference
 from accel_trainer.tasks.lm.export.form import ExportForm
+from accel_trainer.tasks.lm.models.record import Record
 from accel_trainer.tasks.lm.objectives.reference import REFERENCE_FILE
 
 DATA_SETTINGS = (
@@ -28,6 +29,10 @@ NOT_PATHS = ("data.new_tokens",)
 
 MAX_STAGES = 20  # A run may have been moved to where the one that it began from was.
 LAST_STAGE = " Those updates, the data and the scores are its last stage's, and the earlier stages follow below."
+IN_NF4 = (
+    "The base model was rounded to 4 bits (NF4) for training. The scores below, those before training too, are with "
+    "the rounded weights, and so is a merged model."
+)
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -50,6 +55,7 @@ def model_card(stored: Path, form: ExportForm, dtype: str, difference: Differenc
     sections = [
         _front_matter(form, config),
         _introduction(form, record["step"], has_lora) + (LAST_STAGE if config["init_from"] else ""),
+        *([IN_NF4] if has_lora and Record.read(stored).held == "nf4" else []),
         "## Use\n\n" + _usage(form),
         "## Data\n\n" + (_settings_table(config, DATA_SETTINGS) or "The language reference that comes with Python."),
         "## Training\n\n" + _settings_table(config, settings),

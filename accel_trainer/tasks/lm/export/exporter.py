@@ -44,6 +44,8 @@ class Exporter:
         inputs = self.inputs
         destination = ExportFolder(folder, form.name, form.base_name)
         tokens = check.trial_tokens(inputs.tokenizer, self.markers, self.token_limit, inputs.context)
+        if is_deferred(model):
+            log.info("Exporting a weight at a time, and checking the result. On a CPU that takes minutes.")
         of_the_run = check.logits_of(model, tokens)
         in_pieces = reading_later if is_deferred(model) else nullcontext
 

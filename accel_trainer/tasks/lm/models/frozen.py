@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from accel_trainer import replace_parameters, require_extra, transformed
 
 log = logging.getLogger(__name__)
+# peft imports bitsandbytes, which on some CPUs asks the user to trust a kernel from the hub. We never use that.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 Held = Literal["fp32", "bf16", "nf4"]
 

@@ -67,7 +67,7 @@ class TransformersAdapter(ModelAdapter):
         self._findings: _Findings | None = None
 
     def tokenizer_name(self) -> str | None:
-        return "byte" if lacks_a_tokenizer(self.config, self.inputs.mode) else self.name
+        return "bpe" if lacks_a_tokenizer(self.config, self.inputs.mode) else self.name
 
     def max_positions(self) -> int | None:
         return self._model_config.max_positions

@@ -24,7 +24,7 @@ TOKENS_SHOWN = 8
 
 
 def lacks_a_tokenizer(config: LanguageModelConfig, mode: RunMode) -> bool:
-    """Whether this is a plan from a folder without one. Bytes then stand in for its tokens."""
+    """Whether this is a plan from a folder without one. A BPE of the data then stands in for it."""
     folder = Path(config.model.name)
     has_one = not folder.exists() or any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
     return mode.machine.is_planned and config.data.tokenizer == "auto" and not has_one
@@ -61,6 +61,11 @@ class Vocabulary:
         elif pretrained:
             self._refuse_a_foreign_tokenizer()
         elif too_large or self._has_other_tokenizer:
+            if self._tokenizer.size != self._model_config.vocab_size:
+                log.warning(
+                    f"{self._config.model.name} starts from scratch, so it is built for the tokenizer's "
+                    f"{self._tokenizer.size:,} tokens, and not for the {self._model_config.vocab_size:,} of its config."
+                )
             self._model_config.adopt_vocabulary(self._tokenizer)
 
     def add_new_tokens(self, model: Any) -> int | None:
