@@ -46,6 +46,10 @@ from .io.files import walk as walk
 from .io.files import writing as writing
 from .io.marked import Piece as Piece
 from .io.marked import bracketed as bracketed
+from .io.onnx_files import onnx_session as onnx_session
+from .io.onnx_files import refuse_others_onnx as refuse_others_onnx
+from .io.onnx_files import to_onnx as to_onnx
+from .io.onnx_files import write_onnx as write_onnx
 from .io.ownership import refuse_overwriting as refuse_overwriting
 from .io.retry import may_pass as may_pass
 from .io.retry import read_error as read_error

@@ -29,6 +29,8 @@ import harness
 import pinned
 from pinned import DECODER, DETECTION, HERE, PROMPT, TRAFFIC, Case
 
+from accel_trainer.tasks.traffic.config import SeriesConfig
+
 TRANSFORMERS = ("gpt2", "gemma2", "cohere", "phi", "mixtral", "mamba")
 CHATS = f"--data.path {HERE}/chats.jsonl --batch-size 4 --sample.tokens 4"
 SUMS = f"--data.path {HERE}/sums.txt"
@@ -63,9 +65,17 @@ def results_of(case: Case) -> dict[str, Any]:
         "summary": steady(harness.summary(run)),
         "state": steady(state) | {"counters": steady(state["counters"])},
         "tensors": {str(path): hashlib.sha256(path.read_bytes()).hexdigest() for path in tensors},
-        "scores": harness.cli("evaluate", run, OWN, "--device cpu --precision fp32").stdout,
+        "scores": json.loads(harness.cli("evaluate", run, OWN, "--device cpu --precision fp32").stdout),
         "prediction": pinned.prediction(run, case),
     }
+
+
+def as_released(case: Case) -> Case:
+    """A forecaster is trained as the release did only if it is asked to. The release has no such flag."""
+    if not case.flags.startswith("traffic"):
+        return case
+    protocol = "--data.protocol published" if hasattr(SeriesConfig, "protocol") else ""
+    return case._replace(flags=f"{case.flags} {protocol} --out runs/traffic")
 
 
 def record(inputs: Path, names: list[str], output: Path) -> None:
@@ -73,7 +83,7 @@ def record(inputs: Path, names: list[str], output: Path) -> None:
     for name in names:
         with tempfile.TemporaryDirectory() as folder, chdir(shutil.copytree(inputs, Path(folder, "work"))):
             os.environ["ACCEL_TRAINER_CACHE"] = str(Path(folder, "cache"))
-            results[name] = results_of(CASES[name])
+            results[name] = results_of(as_released(CASES[name]))
     output.write_text(json.dumps(results))
 
 
@@ -87,9 +97,11 @@ def results_in(checkout: Path, inputs: Path, names: list[str]) -> dict[str, Any]
 
 
 def differences(before: Any, now: Any, place: str) -> list[str]:
-    """A key that only the present code has is no difference."""
+    """A key or a file that only the present code has is no difference."""
     if isinstance(before, dict) and isinstance(now, dict):
         return [line for key in before for line in differences(before[key], now.get(key), f"{place}/{key}")]
+    if place.endswith("/files"):
+        return [f"{place}: {file} is gone" for file in before if file not in now]
     if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
         return differences(dict(enumerate(before)), dict(enumerate(now)), place)
     return [] if before == now else [f"{place}: {before!r} -> {now!r}"]

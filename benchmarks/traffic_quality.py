@@ -1,4 +1,4 @@
-"""The traffic recipe end to end: the PEMS08 presets, every model on Los-loop, and growth with the data's size."""
+"""The traffic recipe end to end: PEMS08, the Metro counter, gaps, every model on Los-loop, and growth with size."""
 
 import argparse
 import tempfile
@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import ROOT, real_data, run_recipe
+from common import real_data, run_recipe, spread
 
+METRO = "--data.value-column traffic_volume --data.holidays US --data.timezone America/Chicago --data.horizon 24"
 # Reduced sizes, so that each takes under a minute.
 LOS_LOOP = {
     "stid": "--duration 300",
@@ -18,28 +19,91 @@ LOS_LOOP = {
 }
 
 
-def run(label: str, *flags: object) -> dict[str, Any]:
+def run(label: str, *flags: object, with_gaps: bool = False) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         summary = run_recipe("traffic", Path(folder), *flags)
-    scores = " / ".join(f"{summary['metrics'][f'test/{name}']:.2f}" for name in ("mae", "rmse", "mape"))
+        under_gaps = errors_under_gaps(Path(folder)) if with_gaps else {}
+    metrics = summary["metrics"]
+    scores = " / ".join(f"{metrics[f'test/{name}']:.2f}" for name in ("mae", "rmse", "mape"))
     print(
-        f"{label}: test {scores}, val MAE {summary['metrics']['val/mae']:.2f}, "
+        f"{label}: test {scores}, val MAE {metrics['val/mae']:.2f}, "
         f"last_value RMSE {summary['baselines']['last_value']['rmse']:.2f}; {summary['epochs']:.2f} epochs, "
         f"{summary['train_seconds']:.1f} s training, {summary['wall_seconds']:.1f} s in all, "
-        f"{summary['usage']['peak_memory_mib']:.0f} MiB",
-        flush=True,
+        f"{summary['usage']['peak_memory_mib']:.0f} MiB"
     )
+    print(
+        "  baselines' MAE:", {name: round(found["mae"], 2) for name, found in summary["baselines"].items()}, flush=True
+    )
+    for name, error in under_gaps.items():
+        print(f"  {name}: MAE {error:.2f}, {error / metrics['test/mae'] - 1:+.1%}", flush=True)
+    if "test/coverage" in metrics:
+        print(f"  coverage {metrics['test/coverage']:.3f}", flush=True)
     return summary
 
 
-def pems08(preset: str) -> None:
-    run(
-        preset,
-        "--config",
-        ROOT / f"recipes/configs/{preset}.toml",
-        "--data.path",
-        real_data("traffic/pems08/PEMS08.npz"),
-    )
+def errors_under_gaps(folder: Path) -> dict[str, float]:
+    """Test MAE when every window loses its last row, or when no sensor has any earlier reading."""
+    import torch
+
+    from accel_trainer import load
+
+    trained: Any = load(folder)
+    test = trained.task.dataset("test")
+    sums = {"the last row missing": np.zeros(2), "no readings": np.zeros(2)}
+    for windows in np.array_split(np.arange(len(test)), len(test) // 24):
+        batch = test.at(windows)
+        for name, total in sums.items():
+            batch["readings"][:, -1] = torch.nan
+            if name == "no readings":
+                for key in {"readings", "earlier"} & set(batch):
+                    batch[key][:] = torch.nan
+            with torch.no_grad():
+                errors = (trained.task.caller(trained.model, batch).point - batch["truth"])[batch["scored"]]
+            total += errors.abs().sum().item(), len(errors)
+    return {name: total / count for name, (total, count) in sums.items()}
+
+
+def over_seeds(label: str, seeds: int, *flags: object) -> None:
+    found = [run(f"{label}, seed {seed}", *flags, "--seed", seed, with_gaps=seed == 0) for seed in range(seeds)]
+    print(f"{label}: test MAE {spread([summary['metrics']['test/mae'] for summary in found])}", flush=True)
+
+
+def pems08(preset: str, seeds: int) -> None:
+    over_seeds(preset, seeds, "--config", preset, "--data.path", real_data("traffic/pems08/PEMS08.npz"))
+
+
+def metro_flags() -> list[str]:
+    return ["--data.path", str(real_data("traffic/metro/Metro_Interstate_Traffic_Volume.csv")), *METRO.split()]
+
+
+def metro_by_lightgbm() -> None:
+    """A row for each window and step ahead, with all that our model is given."""
+    import lightgbm
+    import torch
+
+    from accel_trainer import parse
+    from accel_trainer.tasks.traffic.config import TrafficConfig
+    from accel_trainer.tasks.traffic.task import TrafficTask
+
+    task: Any = TrafficTask(parse(TrafficConfig, metro_flags()))
+
+    def table(split: str) -> tuple[Any, Any]:
+        windows = task.dataset(split)
+        batch = windows.at(np.arange(len(windows.starts)))
+        context = task.caller.preparation(batch, training=split == "train").context
+        horizon = task.data.horizon
+        of_window = torch.cat([batch["readings"], context.of_window], 1).flatten(1)[:, None].expand(-1, horizon, -1)
+        ahead = torch.arange(horizon)[:, None].expand(len(of_window), -1, -1)
+        hour = batch["time"][:, -horizon:] // 3_600_000 % 24
+        rows = torch.cat([of_window, context.references.flatten(2).mT, context.of_step[:, :, 0], ahead, hour], 2)
+        scored = batch["scored"][:, :, 0, 0]
+        return rows[scored].numpy(), batch["truth"][:, :, 0, 0][scored].numpy()
+
+    train, val = (lightgbm.Dataset(*table(split)) for split in ("train", "val"))
+    settings = {"objective": "l1", "verbose": -1}
+    model = lightgbm.train(settings, train, 1000, [val], callbacks=[lightgbm.early_stopping(50, verbose=False)])
+    rows, truth = table("test")
+    print(f"LightGBM, {model.best_iteration} trees: test MAE {np.abs(model.predict(rows) - truth).mean():.1f}")
 
 
 def los_loop() -> None:
@@ -49,6 +113,8 @@ def los_loop() -> None:
         run(
             name,
             *files,
+            "--data.protocol",
+            "published",
             "--model.name",
             name,
             *flags.split(),
@@ -66,19 +132,41 @@ def growth() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for steps, sensors in ((2000, 100), (2000, 1000), (20_000, 100)):
             np.save(path := Path(folder, "noise.npy"), np.random.default_rng(0).uniform(50, 150, (steps, sensors)))
-            run(f"{steps} steps x {sensors} sensors", "--data.path", path, "--duration", "1ep", "--eval.every", 0)
+            flags = "--duration 1ep --eval.every 0 --data.protocol published"
+            run(f"{steps} steps x {sensors} sensors", "--data.path", path, *flags.split())
+
+
+def largest() -> None:
+    """A year of 8,600 synthetic sensors at 15 minutes, which is LargeST's size."""
+    with tempfile.TemporaryDirectory() as folder:
+        values = np.lib.format.open_memmap(path := Path(folder, "year.npy"), "w+", np.float32, (365 * 96, 8600))
+        random = np.random.default_rng(0)
+        usual = (1.2 - np.cos(np.arange(96) / 96 * 2 * np.pi))[:, None] * random.uniform(50, 300, 8600)
+        for day in np.split(values, 365):
+            day[:] = usual * random.uniform(0.9, 1.1, usual.shape)
+        del values, day
+        flags = "--data.interval 15m --data.start 2019-01-01 --duration 20 --eval.every 0 --eval.max-examples 50"
+        run("LargeST's size", "--data.path", path, *flags.split(), "--data.split", 95, 4, 1)
 
 
 def main() -> None:
     parts = {
-        "pems08": lambda: pems08("traffic_pems08"),
-        "pems08-best": lambda: pems08("traffic_pems08_best"),
+        "pems08": lambda: pems08("traffic_pems08", options.seeds),
+        "pems08-seasonal": lambda: pems08("traffic_pems08_seasonal", options.seeds),
+        "metro": lambda: over_seeds("Metro", options.seeds, *metro_flags(), "--model.quantiles", 0.1, 0.9),
+        "metro-lightgbm": metro_by_lightgbm,
+        "los-loop-default": lambda: over_seeds(
+            "Los-loop", options.seeds, "--data.path", real_data("traffic/los_loop/los_speed.h5")
+        ),
+        "largest": largest,
         "los-loop": los_loop,
         "growth": growth,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
-    for name in parser.parse_args().parts:
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    for name in options.parts:
         parts[name]()
 
 

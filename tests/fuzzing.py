@@ -15,6 +15,7 @@ from pathlib import Path
 import labelled
 import numpy as np
 import pandas as pd
+import scipy.io
 import tiny_models
 from toy import Toy, ToyConfig
 
@@ -184,7 +185,18 @@ def tables():
     wide.to_excel("wide.xlsx")
     np.savez("wide.npz", data=wide.to_numpy())
     np.save("wide.npy", wide.to_numpy())
-    return {path: lambda path=path: load_series(str(path), SeriesConfig()) for path in sorted(Path().glob("[!.]*.*"))}
+    scipy.io.savemat("wide.mat", {"flow": wide.to_numpy()})
+    wide.assign(date=times.date, hour=times.hour).to_csv("hours.csv", index=False)
+    Path("by_day.csv").write_text("site,date,H0,H1,H2,H3\na,2024-01-01,1,2,3,4\nb,2024-01-01,5,6,7,8\n")
+    files = sorted(Path().glob("[!.]*.*"))
+    readers = {path: lambda path=path: load_series(str(path), SeriesConfig()) for path in files}
+    wide.assign(sky=["rain", "sun"] * 4).to_csv("weather.csv")
+    with_covariates = SeriesConfig(past_columns=("b",), future_columns=("sky",))
+    readers[Path("weather.csv")] = lambda: load_series("weather.csv", with_covariates)
+    Path("days").mkdir()
+    wide[:4].to_csv("days/1.csv")
+    wide[4:].to_csv("days/2.csv")
+    return readers | {Path("days/2.csv"): lambda: load_series("days", SeriesConfig())}
 
 
 def labels():

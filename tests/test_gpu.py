@@ -102,7 +102,7 @@ def test_an_update_waits_for_the_device_once(tmp_path, precision):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("name", ["stid", "mixer", "agcrn", "stgncde", "dcrnn"])
+@pytest.mark.parametrize("name", ["stid", "mixer", "agcrn", "stgncde", "dcrnn", "staeformer", "gwnet"])
 def test_each_forecaster_learns(run, name, precision):
     flags = "--duration 40 --model.width 16 --log.every 10 --eval.every 0 --eval.batch-size 512 --loss.units scaled"
     cli(f"traffic --model.name {name} --precision {precision} {flags} --out", run)

@@ -32,15 +32,23 @@ def stopped_run(name):
     return run
 
 
+def as_released(metrics):
+    return {name: value for name, value in metrics.items() if "/wape" not in name}
+
+
 def assert_golden(run, name):
     for curve, values in pinned.losses(run).items():
         assert values == close_to(GOLDEN[name]["losses"][curve]), curve
-    assert summary(run)["metrics"] == close_to(GOLDEN[name]["metrics"])
+    assert as_released(summary(run)["metrics"]) == close_to(GOLDEN[name]["metrics"])
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_fresh_run_follows_the_golden_curve(name):
-    assert_golden(pinned.train(CASES[name]), name)
+    """A forecaster is now trained for gaps, unless it is asked for the protocol that the release had."""
+    case = CASES[name]
+    if case.flags.startswith("traffic"):
+        case = case._replace(flags=f"{case.flags} --data.protocol published")
+    assert_golden(pinned.train(case), name)
 
 
 @pytest.mark.parametrize("name", STOPPED)
@@ -77,7 +85,7 @@ def test_a_stopped_run_is_verified_scored_reported_and_predicts(name):
     run = stopped_run(name)
     expected = json.loads((VERSION_1 / name / "expected.json").read_text())
     assert cli("verify", run).stdout.count("ok ") == len(list(run.rglob("manifest.json")))
-    assert pinned.scores(run) == close_to(expected["scores"])
+    assert as_released(pinned.scores(run)) == close_to(expected["scores"])
     assert_same_prediction(pinned.prediction(run, STOPPED[name]), expected["prediction"])
     cli("report", run)
     assert "preempted" in (run / "report.html").read_text()

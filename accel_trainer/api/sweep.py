@@ -6,6 +6,7 @@ import itertools
 import logging
 import math
 import time
+import typing
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -30,9 +31,7 @@ log = logging.getLogger(__name__)
 
 MAX_TRIALS = 1000
 MAX_NAME_LENGTH = 100
-RANKING = "sweep.json"
 COMPARISON = "comparison.html"
-PROG = "accel-trainer sweep RECIPE --try NAME=VALUE,VALUE..."
 
 
 class Trial(NamedTuple):
@@ -48,20 +47,45 @@ class Trial(NamedTuple):
         return Path(str(self.config.out))
 
 
+class Ended(NamedTuple):
+    folder: Path
+    trials: list[Trial]
+    summaries: list[dict[str, Any]]
+
+
+class Outline(NamedTuple):
+    """What sets apart the commands that run several trials."""
+
+    name: str
+    prog: str
+    result: str  # The file that it writes.
+    key: str  # One that this file always has.
+
+
+SWEEP = Outline("sweep", "accel-trainer sweep RECIPE --try NAME=VALUE,VALUE...", "sweep.json", "ranked_by")
+
+
 def sweep(recipe: Recipe, flags: list[str], tried: list[str]) -> dict[str, Any]:
     """Each of `tried` is NAME=VALUE,VALUE... Returns the content of sweep.json, or nothing if it was stopped."""
+    ended = run_trials(recipe, flags, tried, SWEEP)
+    return {} if ended is None else _conclude(*ended)
+
+
+def run_trials(recipe: Recipe, flags: list[str], tried: list[str], outline: Outline) -> Ended | None:
+    """None if it was stopped."""
     began = time.monotonic()
     grid = _grid(tried) if not {"-h", "--help"} & set(flags) else {}
-    trials = [_trial(recipe, flags, dict(zip(grid, each, strict=True))) for each in itertools.product(*grid.values())]
+    combinations = [dict(zip(grid, each, strict=True)) for each in itertools.product(*grid.values())]
+    trials = [_trial(recipe, flags, values, outline.prog) for values in combinations]
     from accel_trainer.loop.trainer import train_trial
     from accel_trainer.reporting.html.page import is_a_page
     from accel_trainer.runtime.stopping import tell_the_launcher
 
     common = trials[0].config
-    folder = run_path(f"sweep-{recipe.task.name}", _without_tried(common, grid))
+    folder = run_path(f"{outline.name}-{recipe.task.name}", _without_tried(common, grid))
     if common.debug or is_a_run(folder):
-        raise UsageError("A sweep needs an --out that is not a run's own folder, and cannot go with --debug.")
-    refuse_overwriting(folder / RANKING, "--out", lambda start: b'"ranked_by"' in start)
+        raise UsageError(f"A {outline.name} needs an --out that is not a run's own folder, and cannot go with --debug.")
+    refuse_overwriting(folder / outline.result, "--out", lambda start: f'"{outline.key}"'.encode() in start)
     refuse_overwriting(folder / COMPARISON, "--out", is_a_page)
     trials = [_placed_in(folder, trial) for trial in trials]
 
@@ -73,11 +97,13 @@ def sweep(recipe: Recipe, flags: list[str], tried: list[str]) -> dict[str, Any]:
         log.info("Trial %d of %d: %s", number + 1, len(trials), trial.title)
         summaries[number], stop_reason = train_trial(recipe.task(_with_time_left(trial.config, began)))
         if stop_reason is not None and any(summary.get("status") not in ENDED for summary in summaries):
-            log.info("The sweep is stopped in trial %d of %d. The same command goes on.", number + 1, len(trials))
+            log.info(
+                "The %s is stopped in trial %d of %d. The same command goes on.", outline.name, number + 1, len(trials)
+            )
             tell_the_launcher(stop_reason)
-            return {}
+            return None
     tell_the_launcher(None)
-    return _conclude(folder, trials, summaries)
+    return Ended(folder, trials, summaries)
 
 
 def _grid(tried: list[str]) -> dict[str, list[str]]:
@@ -98,16 +124,23 @@ def _grid(tried: list[str]) -> dict[str, list[str]]:
     return grid
 
 
-def _trial(recipe: Recipe, flags: list[str], values: dict[str, str]) -> Trial:
+def _trial(recipe: Recipe, flags: list[str], values: dict[str, str], prog: str) -> Trial:
     """A setting that takes several words has them separated by spaces."""
     defaults = flatten(dataclasses.asdict(recipe.config()))
     words = []
     for name, value in values.items():
-        takes_several = isinstance(defaults.get(name), tuple)
+        takes_several = isinstance(defaults.get(name), tuple) or _may_be_a_tuple(recipe.config, name)
         words += [flag(name), *value.split()] if takes_several else [f"{flag(name)}={value}"]
-    config = parse(recipe.config, [*flags, *words], PROG)
+    config = parse(recipe.config, [*flags, *words], prog)
     require_paths(config)
     return Trial(values, config)
+
+
+def _may_be_a_tuple(kind: Any, name: str) -> bool:
+    """For a setting whose default is None."""
+    for part in name.split("."):
+        kind = typing.get_type_hints(kind).get(part) if dataclasses.is_dataclass(kind) else None
+    return any(typing.get_origin(option) is tuple for option in typing.get_args(kind))
 
 
 def _without_tried(config: Config, grid: dict[str, list[str]]) -> Config:
@@ -161,7 +194,7 @@ def _conclude(folder: Path, trials: list[Trial], summaries: list[dict[str, Any]]
 
     start_logging(is_main=launcher.rank() == 0)
     if launcher.rank() == 0:
-        replace_file(folder / RANKING, to_json(ranking))
+        replace_file(folder / SWEEP.result, to_json(ranking))
         write_comparison([Path(row["folder"]) for row in rows], folder / COMPARISON)
     header = ["rank", *trials[0].values, metric, "status"]
     log.info("\n%s\n", text_table(header, [_cells(rank, row) for rank, row in enumerate(rows, 1)]))

@@ -18,7 +18,7 @@ from accel_trainer.runtime import launcher
 RUN_COMMANDS = ("evaluate", "predict", "export", "report", "verify")
 RECIPE_COMMANDS = ("inspect", "plan", "sweep")
 SUBCOMMANDS = (*RECIPE_COMMANDS, *RUN_COMMANDS)
-COMMANDS = (*RECIPES, *SUBCOMMANDS)
+COMMANDS = (*RECIPES, *SUBCOMMANDS, "backtest")
 HELP_FLAGS = ("-h", "--help")
 
 HELP = """\
@@ -30,9 +30,10 @@ usage: accel-trainer COMMAND ...
   inspect RECIPE [FLAGS]     show what a run would read, with --examples N of it; --json for programs
   plan RECIPE [FLAGS]        tell whether a run fits --gpus N of --gpu h100 (or GiB), without one; --json for programs
   sweep RECIPE [FLAGS]       one run for each combination of --try optim.lr=1e-4,3e-4 ..., and their ranking
+  backtest [FLAGS]           refit the traffic recipe at --folds N rolling origins, and score what follows each
   evaluate RUN [FLAGS]       score a run's best weights; with --data.path, on other data
   predict RUN INPUT [FLAGS]  continue a prompt or chat, find objects in images, or forecast from recent readings
-  export RUN --to DIR        write a detector as ONNX, or a language model (--adapter: only its LoRA)
+  export RUN --to DIR        write a detector or a forecaster as ONNX, or a language model (--adapter: only its LoRA)
   report RUN...              rebuild a run's report.html, or compare several runs in one page (--to FILE)
   verify RUN                 check every checkpoint against its checksums
 
@@ -93,7 +94,7 @@ def _dispatch(argv: list[str]) -> None:
 
         hint = suggestion(command, list(COMMANDS))
         raise UsageError(f"Unknown command '{command}'.{hint or ' `accel-trainer --help` lists them.'}")
-    elif not rest:
+    elif not rest and command != "backtest":
         first = "a recipe" if command in RECIPE_COMMANDS else "one run folder"
         raise UsageError(f"`accel-trainer {command}` takes {first} first. See `accel-trainer --help`.")
     else:
@@ -107,6 +108,8 @@ def _asks_for_general_help(command: str, rest: list[str]) -> bool:
     words = [command, *rest]
     if command in ("evaluate", "predict", "export", *RECIPE_COMMANDS):
         words = words[:2]
+    if command == "backtest":
+        return False
     return any(word in HELP_FLAGS for word in words)
 
 

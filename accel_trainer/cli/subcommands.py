@@ -36,7 +36,7 @@ Result = dict[str, Any] | None
 
 def dispatch(argv: list[str], own: Recipe | None = None) -> dict[str, Any]:
     """`own` is the user's task, if it is their script that was given the command."""
-    kinds = Evaluate | Predict | Export | Report | Verify | Inspect | Plan | Sweep
+    kinds = Evaluate | Predict | Export | Report | Verify | Inspect | Plan | Sweep | Backtest
     command, rest = parse_known(kinds, argv, "accel-trainer")
     return command.execute(rest, own) or {}
 
@@ -210,6 +210,16 @@ class Sweep:
 
         recipe, flags = _recipe_and_flags("sweep", words, own)
         return sweep(recipe, flags, self.tried)
+
+
+@dataclass
+class Backtest:
+    folds: int = 4
+
+    def execute(self, flags: list[str], own: Recipe | None) -> Result:
+        from accel_trainer.cli.backtest import backtest
+
+        return backtest(flags[1:] if flags[:1] == ["traffic"] else flags, self.folds)
 
 
 def _recipe_and_flags(command: str, words: list[str], own: Recipe | None) -> tuple[Recipe, list[str]]:

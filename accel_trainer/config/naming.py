@@ -18,8 +18,9 @@ def run_path(task_name: str, config: Config) -> Path:
     if config.out:
         return _of_this_trial(user_path(config.out), config)
     path = _hashed(task_name, config, config.operational)
-    older_path = _hashed(task_name, config, (*config.operational, *OPERATIONAL_IN_0_1))
-    if older_path != path and _was_begun_with(older_path, config):
+    unhashed = (*OPERATIONAL_IN_0_1, *config.added_to_presets)
+    older_path = _hashed(task_name, config, (*config.operational, *unhashed))
+    if older_path != path and _was_begun_with(older_path, config, unhashed):
         return older_path
     return path
 
@@ -49,8 +50,8 @@ def _hashed(task_name: str, config: Config, left_out: Collection[str]) -> Path:
     return Path("runs") / f"{task_name}-{digest[:8]}"
 
 
-def _was_begun_with(run: Path, config: Config) -> bool:
+def _was_begun_with(run: Path, config: Config, names: Collection[str]) -> bool:
     if not (run / "config.json").exists():
         return False
-    unhashed = {key: value for key, value in to_tree(config).items() if key in OPERATIONAL_IN_0_1}
-    return not differences(read_json(run / "config.json"), unhashed)
+    changed = differences(read_json(run / "config.json"), to_tree(config))
+    return not any(key in names or key.partition(".")[0] in names for key in changed)

@@ -175,6 +175,8 @@ class Config:
     required_paths: ClassVar[Mapping[str, str]] = {}
     #: Settings that may name code as `module:factory`, which then needs the word of the command line.
     factories: ClassVar[tuple[str, ...]] = ("model.name",)
+    #: Settings that a preset has gained since it was released. The runs of then are named without them.
+    added_to_presets: ClassVar[tuple[str, ...]] = ()
     #: Settings and sections that say where and how a run executes, and not what it computes.
     operational: ClassVar[tuple[str, ...]] = (
         *("out", "micro_batch_size", "compile", "parallel", "device", "threads", "workers", "deterministic"),

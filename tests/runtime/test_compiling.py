@@ -84,7 +84,10 @@ def test_every_blocks_products_are_compiled(parallel, checkpointing, lora):
     [
         f"{PAIRS} --model.width 16 --model.layers 2 --data.context 64",
         f"{PAIRS} --model.name llama",
-        *(f"traffic --model.name {name}" for name in ("mixer", "stid", "agcrn", "stgncde", "dcrnn")),
+        *(
+            f"traffic --model.name {name}"
+            for name in ("mixer", "stid", "agcrn", "stgncde", "dcrnn", "staeformer", "gwnet")
+        ),
         "detection --data.path set --model.name pico --data.size 64",
     ],
 )

@@ -1,11 +1,8 @@
 """`accel-trainer export RUN --to DIR`: the detector as ONNX."""
 
-import contextlib
 import dataclasses
-import io
 import json
 import logging
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from accel_trainer import RunError, refuse_overwriting, replace_file, require_extra
+from accel_trainer import RunError, onnx_session, refuse_others_onnx, to_onnx, write_onnx
 from accel_trainer.tasks.detection.config import SIZE_MULTIPLE, NmsConfig
 from accel_trainer.tasks.detection.data.images import GREY
 from accel_trainer.tasks.detection.model_info import ModelInfo
@@ -46,8 +43,7 @@ class _Difference(NamedTuple):
 
 
 def export(model: nn.Module, architecture: Architecture[Any], info: ModelInfo, limits: NmsConfig, folder: Path) -> None:
-    require_extra("Export to ONNX", "onnx", "onnx", "onnxscript", "onnxruntime")
-    _refuse_others_files(folder)
+    refuse_others_onnx(folder, "before non-maximum suppression")
     network = Decoding(model, architecture).eval()
     content = _to_onnx(network, info.image_size)
 
@@ -57,48 +53,21 @@ def export(model: nn.Module, architecture: Architecture[Any], info: ModelInfo, l
     if not agrees:
         raise RunError(f"In onnxruntime, {agreement}, which is too much. Nothing was written.")
 
-    description = json.dumps(_description(info, limits), indent=2) + "\n"
-    # An earlier network goes first and the new one comes last, so that none is ever beside another's description.
-    aside = folder / ".model.onnx.new"
-    try:
-        replace_file(aside, content)
-        (folder / "model.onnx").unlink(missing_ok=True)
-        replace_file(folder / "model.json", description.encode())
-        aside.rename(folder / "model.onnx")
-    finally:
-        aside.unlink(missing_ok=True)
+    write_onnx(folder, content, json.dumps(_description(info, limits), indent=2) + "\n")
     log.info("Wrote %s and model.json. In onnxruntime, %s.", folder / "model.onnx", agreement)
-
-
-def _refuse_others_files(folder: Path) -> None:
-    description = folder / "model.json"
-    refuse_overwriting(description, "--to", lambda start: b"before non-maximum suppression" in start)
-    refuse_overwriting(folder / "model.onnx", "--to", lambda start: description.exists())
 
 
 def _to_onnx(network: Decoding, size: int) -> bytes:
     """For any batch size, height and width."""
     example = torch.rand(2, 3, size, size + SIZE_MULTIPLE)
     dynamic = torch.export.Dim.DYNAMIC
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-        program = torch.onnx.export(
-            network,
-            (example,),
-            input_names=["images"],
-            output_names=["boxes", "scores"],
-            dynamic_shapes=[{0: dynamic, 2: dynamic, 3: dynamic}],
-            dynamo=True,
-        )
-    assert program is not None
-    return program.model_proto.SerializeToString()
+    shapes = [{0: dynamic, 2: dynamic, 3: dynamic}]
+    return to_onnx(network, {"images": example}, ["boxes", "scores"], dynamic_shapes=shapes)
 
 
 def _compare(content: bytes, network: Decoding, size: int) -> _Difference:
     """On other shapes than the one that was traced."""
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    session = onnx_session(content)
     box_differences = []
     score_differences = []
     for shape in ((1, 3, size, size), (3, 3, size - SIZE_MULTIPLE, size)):

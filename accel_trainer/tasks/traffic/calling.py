@@ -1,17 +1,28 @@
 """Calling a forecaster on a batch: it is given the inputs that it names, and its output is put in raw units."""
 
 import inspect
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from accel_trainer import UsageError
-from accel_trainer.tasks.traffic.windows import Scaler
+from accel_trainer.tasks.traffic import intervals
+from accel_trainer.tasks.traffic.config import TrafficConfig
+from accel_trainer.tasks.traffic.models.shape import Shape
+from accel_trainer.tasks.traffic.network import Network
+from accel_trainer.tasks.traffic.preparation import Preparation
 
 #: What a model's forward may name, besides its first argument.
 EXTRAS = ("observed", "time_of_day", "weekday", "targets", "step")
 _EXTRAS_ATTRIBUTE = "_forecaster_extras"
+
+
+class Forecast(NamedTuple):
+    """In raw units."""
+
+    point: Tensor  # (batch, horizon, sensors, channels)
+    quantiles: Tensor | None = None  # The same, with a last axis of quantiles.
 
 
 def note_extras(model: nn.Module) -> None:
@@ -27,36 +38,62 @@ def _extras_of(model: nn.Module) -> list[str]:
     raise TypeError("A forecaster must come from the task's build_model, or be passed to note_extras.")
 
 
-class OutputScale:
-    """The mean and the deviation of the channels that are forecast, each (channels,)."""
+class Caller(nn.Module):
+    least: Tensor  # (output channels,)
+    most: Tensor
 
-    def __init__(self, scaler: Scaler, channels: tuple[int, ...]) -> None:
-        self.mean = torch.tensor(scaler.mean)[list(channels)]
-        self.std = torch.tensor(scaler.std)[list(channels)]
+    def __init__(self, network: Network, config: TrafficConfig, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.levels = config.model.quantiles
+        self.preparation = Preparation(network, config.data, shape)
+        limits = [_limits(network, config, channel) for channel in config.data.output_channels]
+        least, most = torch.tensor(limits).T
+        self.register_buffer("least", least)
+        self.register_buffer("most", most)
 
-    def move_to(self, device: torch.device) -> None:
-        """In place, so that only the first batch pays for the copy."""
-        self.mean = self.mean.to(device)
-        self.std = self.std.to(device)
+    @property
+    def output_std(self) -> Tensor:
+        return self.preparation.std[self.preparation.output_channels]
+
+    def forward(
+        self, model: nn.Module, batch: dict[str, Tensor], step: int | None = None, calibrated: bool = True
+    ) -> Forecast:
+        """With a training `step` the model sees targets, and the forecast is neither calibrated nor limited."""
+        device = batch["readings"].device
+        if self.least.device != device:
+            self.to(device)
+        preparation = self.preparation
+        outputs = preparation.output_channels
+        training = step is not None
+        prepared = preparation(batch, training)
+
+        names = _extras_of(model)
+        offered: dict[str, Any] = {**prepared._asdict(), "step": step, "targets": None}
+        if training and "targets" in names:
+            offered["targets"] = torch.where(batch["scored"], preparation.scaled(batch["truth"], outputs), torch.nan)
+        extras = {name: offered[name] for name in names}
+        if prepared.context is None:
+            scaled = self.shape.checked(model(prepared.inputs, **extras), len(prepared.inputs))
+        else:
+            scaled, spreads = model(prepared.inputs, prepared.context, **extras)
+
+        point = scaled * self.output_std + preparation.mean[outputs]
+        if not self.levels:
+            return Forecast(point if training else point.clamp(self.least, self.most))
+        distances = intervals.distances(spreads * self.output_std[:, None], self.levels)
+        if training:  # Detached, so that learning the quantiles does not pull the forecast about.
+            return Forecast(point, point.detach()[..., None] + distances)
+        point = point.clamp(self.least, self.most)
+        if not calibrated:
+            return Forecast(point, point[..., None] + distances)
+        distances = intervals.calibrated(distances, model.get_buffer("calibration"), self.levels)
+        return Forecast(point, (point[..., None] + distances).clamp(self.least[:, None], self.most[:, None]))
 
 
-def raw_forecast(model: nn.Module, batch: dict[str, Tensor], scale: OutputScale, step: int | None = None) -> Tensor:
-    """(batch, horizon, sensors, channels) in raw units. Only with a training `step` does the model see targets."""
-    truth = batch["truth"]
-    scale.move_to(truth.device)
-    extras = _extras_of(model)
-    offered: dict[str, Any] = {**batch, "step": step, "targets": None}
-    if step is not None and "targets" in extras:
-        offered["targets"] = torch.where(batch["scored"], (truth - scale.mean) / scale.std, torch.nan)
-
-    output = model(batch["inputs"], **{name: offered[name] for name in extras})
-    _check_output(output, truth.shape)
-    return output.reshape(truth.shape) * scale.std + scale.mean
-
-
-def _check_output(output: object, expected: torch.Size) -> None:
-    """With one channel, the last axis is optional."""
-    if isinstance(output, Tensor) and expected in (output.shape, (*output.shape, 1)):
-        return
-    found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-    raise UsageError(f"The model returned {found}, not (batch, horizon, sensors, channels): {tuple(expected)}.")
+def _limits(network: Network, config: TrafficConfig, channel: int) -> tuple[float, float]:
+    if config.data.limits:
+        least, most, *_ = (*config.data.limits, math.inf)
+        return least, most
+    never_negative = network.design.never_negative
+    return (0.0 if never_negative and never_negative[channel] else -math.inf), math.inf

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from annotated_types import Ge, Le
+from annotated_types import Ge, Gt, Le, Lt
 
 from accel_trainer import (
     BelowOne,
@@ -32,11 +32,11 @@ class FileConfig:
     interval: str | None = None
     """Time between readings, such as 5m or 1h. Default: from the timestamps, or 5m without any."""
     time_column: str | None = None
-    """Default: the column that holds timestamps."""
+    """The column of timestamps, or several that add up to them, as in Date,Hour. Default: found by their content."""
     sensor_column: str | None = None
-    """In a table with one row for each time and sensor, the column of sensor ids."""
+    """In a table with one row for each time and sensor, the column of sensor ids, or several, as in Site,Lane."""
     value_column: str | None = None
-    """In such a table, the column of readings; several, separated by commas, become channels."""
+    """The column of readings. Several, separated by commas, are channels or, without a column of ids, sensors."""
     header: Literal["auto", "yes", "no"] = "auto"
     """Whether the table's first row holds names."""
     date_order: Literal["auto", "day-first", "month-first"] = "auto"
@@ -51,6 +51,10 @@ class FileConfig:
     """The encoding of text files that have no byte order mark. Default: UTF-8."""
     key: str | None = None
     """Which array, group or sheet, in a file that has several."""
+    axes: tuple[Literal["time", "sensor", "channel", "day"], ...] = ()
+    """What an array's axes are, as in: sensor day time. Default: time, sensor, channel."""
+    missing_values: tuple[str, ...] = ()
+    """Codes for a gap, such as -1, or a covariate's, as in temp=0. Default: plain ones are found, unless it is none."""
 
 
 @dataclass
@@ -58,9 +62,9 @@ class SeriesConfig(FileConfig):
     """The readings, and how they are cut into examples."""
 
     path: str | None = None
-    """CSV, Excel, Parquet, .h5, .npz or .npy. Default: a synthetic road network."""
+    """CSV, Excel, Parquet, .h5, .npz, .npy or .mat, or a folder or pattern of them. Default: a synthetic network."""
     graph: str | None = None
-    """The road graph, for dcrnn: an edge list, a dense matrix, .npy, sparse .npz or DCRNN's .pkl."""
+    """The road graph, for dcrnn and gwnet: an edge list, a dense matrix, .npy, sparse .npz or DCRNN's .pkl."""
     input_length: Count = 12
     """Steps in."""
     horizon: Count = 12
@@ -79,6 +83,26 @@ class SeriesConfig(FileConfig):
     """pairs gives each sensor of a training example its own time, for models that treat sensors apart, like stid."""
     gain_jitter: Annotated[float, Ge(0), Le(0.3)] = 0.0
     """In training, multiply each sensor's window and its truth by a random factor with this deviation around 1."""
+    past_columns: tuple[str, ...] = ()
+    """Covariates that are known only up to the last reading, such as measured rain. Numbers or categories."""
+    future_columns: tuple[str, ...] = ()
+    """Covariates that are known for the steps ahead too, such as planned roadworks."""
+    holidays: str | None = None
+    """The country or region whose public holidays the model is told, such as DE or US-MN."""
+    days_before: tuple[Count, ...] | None = None
+    """The model also sees the same time so many days before. Default: 1, 7 and 14, as far as the series allows."""
+    limits: tuple[float, ...] = ()
+    """The least that a forecast can be, and perhaps the most. Default: 0, unless readings are negative."""
+    simulated_gaps: BelowOne = 0.15
+    """The share of training windows that lose their last readings, scattered ones, or all."""
+    protocol: Literal["auto", "published"] = "auto"
+    """published is as in papers: gaps are fed as zeros and not simulated, and nothing is added to the model."""
+    fold: tuple[Count, Count] | None = None
+    """K N: test on the Kth of N parts of the test split, and train up to there. `accel-trainer backtest` sets it."""
+
+    @property
+    def covariates(self) -> tuple[str, ...]:
+        return (*self.past_columns, *self.future_columns)
 
 
 @dataclass
@@ -86,21 +110,23 @@ class ForecasterConfig:
     """The model. A size that is left out takes the model's published value."""
 
     name: str = "stid"
-    """stid, mixer, agcrn, stgncde, dcrnn, or your own model as module:factory."""
+    """stid, mixer, agcrn, stgncde, dcrnn, staeformer, gwnet, or your own model as module:factory."""
     width: Count | None = None
-    """Size of the hidden state; for stid, of each of its four embeddings."""
+    """Size of the hidden state; for stid, of each of its four embeddings; for staeformer, of three of them."""
     layers: Count | None = None
     """Blocks, recurrent layers or, for stgncde, hidden layers of the temporal field."""
     node_dim: Count | None = None
-    """Size of the node embedding that the learned graph comes from (mixer, agcrn, stgncde)."""
+    """Size of the node embedding that the learned graph comes from (mixer, agcrn, stgncde, gwnet), or staeformer's."""
     order: Count = 2
-    """Supports of the learned graph (agcrn, stgncde), or steps of diffusion (dcrnn)."""
+    """Supports of the learned graph (agcrn, stgncde), or steps of diffusion (dcrnn, gwnet)."""
     dropout: BelowOne = 0.0
-    """For stid and mixer."""
+    """For stid, mixer, staeformer and gwnet."""
     clock_inputs: bool = True
     """For stid: the time of day and the weekday are input channels too, and not only embeddings."""
     sampling_decay: NonNegative = 2000.0
     """For dcrnn, k in k / (k + exp(step / k)), the chance that the decoder is fed the truth; 0 for never."""
+    quantiles: tuple[Annotated[float, Gt(0), Lt(1)], ...] = ()
+    """Forecast these too, as in 0.1 0.9 for an 80% interval. They are calibrated on the validation split."""
 
 
 @dataclass
@@ -136,9 +162,16 @@ class TrafficConfig(Config):
         "data.input_channels",
         "data.output_channels",
         "data.zero_is_missing",
+        "data.past_columns",
+        "data.future_columns",
+        "data.holidays",
+        "data.days_before",
+        "data.limits",
+        "data.protocol",
     )
+    added_to_presets = ("data.protocol", "data.days_before")
     paths = (*Config.paths, "data.path", "data.graph")
-    required_paths = {"data.path": "Give a file of readings."}  # noqa: RUF012 (a class variable in Config)
+    required_paths = {"data.path": "Give a file of readings, or a folder of them."}  # noqa: RUF012 (a class variable in Config)
 
     duration: Span = 2000
     """Updates (500) or epochs (3ep)."""
@@ -166,10 +199,24 @@ class TrafficConfig(Config):
         if not self.data.input_channels or not self.data.output_channels:
             raise UsageError("--data.input-channels and --data.output-channels each need at least one channel.")
         metric, _, _horizon = self.eval.metric.removeprefix("val/").partition("/")
-        if metric not in ("loss", "mae", "rmse", "mape"):
-            raise UsageError(f"--eval.metric {self.eval.metric}: expected mae, rmse, mape or loss.")
-        if self.data.interval is not None:
-            interval_ms(self.data.interval)
+        if metric not in ("loss", "mae", "rmse", "mape", "wape") and not (metric == "pinball" and self.model.quantiles):
+            raise UsageError(
+                f"--eval.metric {self.eval.metric}: expected mae, rmse, mape, wape, loss or, with quantiles, pinball."
+            )
+        if list(self.model.quantiles) != sorted(set(self.model.quantiles)):
+            raise UsageError("--model.quantiles must be different, and in rising order.")
+        _check_data(self.data)
+
+
+def _check_data(data: SeriesConfig) -> None:
+    if data.interval is not None:
+        interval_ms(data.interval)
+    if len(set(data.covariates)) < len(data.covariates):
+        raise UsageError("A column is named twice in --data.past-columns and --data.future-columns. Choose one.")
+    if len(data.limits) > 2 or list(data.limits) != sorted(set(data.limits)):
+        raise UsageError("--data.limits takes the least that a forecast can be, and perhaps a greater most.")
+    if data.fold is not None and (data.fold[0] > data.fold[1] or not data.split[2]):
+        raise UsageError("--data.fold K N needs K to be at most N, and --data.split to have a test split.")
 
 
 def interval_ms(text: str) -> int:

@@ -1,15 +1,16 @@
 """From --data.path to a series that has been checked against the flags, and in which NaN alone means missing."""
 
+import dataclasses
 import logging
 
 import numpy as np
-from numpy.typing import NDArray
 
 from accel_trainer import UsageError, user_path
 from accel_trainer.tasks.traffic.config import SeriesConfig
 from accel_trainer.tasks.traffic.network import Network
 from accel_trainer.tasks.traffic.readers import read_series
-from accel_trainer.tasks.traffic.series import Series, show_interval, show_time
+from accel_trainer.tasks.traffic.readers.reading import Reading
+from accel_trainer.tasks.traffic.series import Floats, Series, in_pieces, listed, show_interval, show_time
 from accel_trainer.tasks.traffic.synthetic import ring_road_series
 
 log = logging.getLogger(__name__)
@@ -19,49 +20,84 @@ COMMON_ZEROS = 0.1
 COMMON_ISOLATED_ZEROS = COMMON_ZEROS / 10
 
 
-def load_series(path: str | None, config: SeriesConfig, known: Network | None = None) -> Series:
-    """Read the readings and log what they are. `known` is a trained run's, and settles what a file leaves open."""
-    if path is None:
-        series = ring_road_series()
-    elif known is None:
-        series = read_series(user_path(path), config)
-    else:
-        series = read_series(user_path(path), config, known.sensors, known.interval)
+def reading_for(config: SeriesConfig, stored: Network | None, is_other_data: bool) -> Reading:
+    """`stored` is a trained run's. For other data than that run's own, it also settles what a file leaves open."""
+    reading = Reading(config, covariates=dict.fromkeys(config.covariates))
+    if stored is None:
+        return reading
+    kinds = {column.name: column.categories is not None for column in stored.design.past + stored.design.future}
+    covariates = {name: kinds.get(name) for name in config.covariates}
+    reading = dataclasses.replace(reading, covariates=covariates, as_version_1=stored.from_version_1)
+    return dataclasses.replace(reading, sensors=stored.sensors, interval=stored.interval) if is_other_data else reading
 
-    values = series.values
-    steps, sensors, channels = values.shape
+
+def load_series(path: str | None, config: SeriesConfig, reading: Reading | None = None) -> Series:
+    """Read the readings and log what they are."""
+    if path is None and config.covariates:
+        raise UsageError("The synthetic road network has no covariates. Give a file with --data.path.")
+    reading = reading or reading_for(config, None, is_other_data=False)
+    series = ring_road_series() if path is None else read_series(user_path(path), reading)
+
+    steps, sensors, channels = series.values.shape
     highest = max(*config.input_channels, *config.output_channels)
     if highest >= channels:
         raise UsageError(
             f"{path or 'The data'} has {channels} channel(s), counted from 0, so --data.input-channels and "
             f"--data.output-channels cannot name {highest}."
         )
-    outputs = list(config.output_channels)
+    if unused := sorted(set(range(channels)) - {*config.input_channels, *config.output_channels}):
+        log.warning(
+            "%s: channel %s is not used. --data.input-channels takes more.", path, listed(list(map(str, unused)))
+        )
     if config.zero_is_missing:
-        _warn_if_zeros_look_real(values[..., outputs] == 0)
-        values[values == 0] = np.nan
+        _warn_if_zeros_look_real(series.values, list(config.output_channels))
+        for piece in in_pieces(series.values):
+            piece[piece == 0] = np.nan
 
     log.info(
-        "%s: %d sensors, %d channel(s), %s steps from %s to %s, every %s; %.2f%% missing.",
+        "%s: %d sensors (%s), %d channel(s), %s steps from %s to %s, every %s; %.2f%% missing.",
         path or "A synthetic road network",
         sensors,
+        listed(series.sensors),
         channels,
         f"{steps:,}",
         show_time(series.clock[0]),
         show_time(series.clock[-1]),
         show_interval(series.interval),
-        100 * np.isnan(values[..., outputs]).mean(),
+        100 * (1 - series.share_observed(config.output_channels).mean()),
     )
     return series
 
 
-def _warn_if_zeros_look_real(zeros: NDArray[np.bool_]) -> None:
-    """`zeros` is (steps, sensors, channels)."""
-    isolated = zeros[1:-1] & ~zeros[:-2] & ~zeros[2:]
-    many_isolated = isolated.size > 0 and isolated.mean() > COMMON_ISOLATED_ZEROS
-    if zeros.mean() > COMMON_ZEROS or many_isolated:
+def warn_if_read_otherwise_now(series: Series, config: SeriesConfig) -> None:
+    """For a run of format version 1, which keeps its reading."""
+    logging.disable(logging.WARNING)
+    try:
+        today = load_series(config.path, config).digest()
+    except UsageError as refusal:
+        today = f"a refusal ({refusal})"
+    finally:
+        logging.disable(logging.NOTSET)
+    if today != series.digest():
+        log.warning(
+            "An earlier version may have misread %s. The run keeps that reading, which its weights fit: %s. "
+            "A run from scratch would get %s.",
+            config.path,
+            series.digest(),
+            today,
+        )
+
+
+def _warn_if_zeros_look_real(values: Floats, channels: list[int]) -> None:
+    zeros = isolated = count = 0
+    for piece in in_pieces(values):
+        is_zero = piece[..., channels] == 0
+        zeros += int(is_zero.sum())
+        isolated += int((is_zero[1:-1] & ~is_zero[:-2] & ~is_zero[2:]).sum())
+        count += is_zero.size
+    if zeros > COMMON_ZEROS * count or isolated > COMMON_ISOLATED_ZEROS * count:
         log.warning(
             "%.1f%% of the readings are zero, which is many for gaps. If they are real counts, add "
             "--data.no-zero-is-missing.",
-            100 * zeros.mean(),
+            100 * zeros / count,
         )

@@ -1,9 +1,12 @@
 """What is minimised."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from accel_trainer.tasks.traffic import intervals
 from accel_trainer.tasks.traffic.config import LossConfig
 
 
@@ -17,6 +20,13 @@ def summed_loss(forecast: Tensor, truth: Tensor, scored: Tensor, std: Tensor, co
     if config.name == "mae":
         return error.abs().sum()
     return error.square().sum()
+
+
+def summed_pinball(
+    quantiles: Tensor, truth: Tensor, scored: Tensor, std: Tensor, levels: Sequence[float], config: LossConfig
+) -> Tensor:
+    losses = torch.where(scored, intervals.pinball(quantiles, truth, levels), 0.0)
+    return (losses / std if config.units == "scaled" else losses).sum()
 
 
 def summed_weight_norms(model: nn.Module) -> Tensor | float:

@@ -1,6 +1,7 @@
 """What is known of the sensors apart from their readings, and is stored with the weights."""
 
 import dataclasses
+import io
 import json
 import logging
 from dataclasses import dataclass
@@ -11,27 +12,32 @@ from typing import Self
 import numpy as np
 
 from accel_trainer import UsageError, read_json, user_path
-from accel_trainer.tasks.traffic.config import SeriesConfig
+from accel_trainer.tasks.traffic.config import SeriesConfig, TrafficConfig
+from accel_trainer.tasks.traffic.design import Design
+from accel_trainer.tasks.traffic.profile import fit_profiles
 from accel_trainer.tasks.traffic.readers import read_graph
+from accel_trainer.tasks.traffic.scaler import Scaler
 from accel_trainer.tasks.traffic.series import (
     DAY_MS,
     DAYS_PER_WEEK,
     MONDAY,
     SATURDAY,
+    Covariate,
     Floats,
     Series,
+    by_sensor,
+    listed,
     show_interval,
     weekday,
 )
 from accel_trainer.tasks.traffic.synthetic import ring_road_graph
-from accel_trainer.tasks.traffic.windows import Scaler
 
 log = logging.getLogger(__name__)
 
 NETWORK_FILE = "network.json"
 SCALER_FILE = "scaler.json"
+PROFILE_FILE = "profile.npy"
 MAX_NETWORK_BYTES = 2**30
-MAX_LISTED_SENSORS = 8
 
 
 @dataclass
@@ -42,24 +48,35 @@ class Network:
     scaler: Scaler
     graph: Floats | None
     weekdays: list[int]  # The day that the model is told, for each day from Monday.
+    design: Design
+    #: What `fit_profiles` gives, if the design needs it. Only the first is stored, as the others are for training.
+    profiles: Floats | None = None
+    from_version_1: bool = False  # Then its files are read as that version did.
 
     @classmethod
-    def of(cls, series: Series, config: SeriesConfig, training_steps: int, earlier: "Network | None") -> Self:
-        """`earlier` belongs to the weights that training goes on from, which fixes the scaler and the sensors."""
-        known = series.values[:training_steps]
-        channel_is_empty = np.isnan(known[..., list(config.output_channels)]).all(axis=(0, 1))
-        if channel_is_empty.any():
-            raise UsageError(f"{config.path} has no readings in its training span. Are zeros real counts? See --help.")
-
+    def of(
+        cls, series: Series, config: TrafficConfig, training_steps: int, refined_by_default: bool, earlier: Self | None
+    ) -> Self:
+        """`earlier` belongs to the weights that training goes on from, which fixes the scaler."""
         if earlier is None:
-            scaler = Scaler.fit(known)
+            scaler = Scaler.fit(series.values[:training_steps])
             weekdays = _learnable_weekdays(series, training_steps)
         else:
-            _require_same_sensors(series, earlier, config.path)
+            _require_same_kind(series, earlier, config.data.path)
             scaler = earlier.scaler
             weekdays = earlier.weekdays
-        graph = _road_graph(series, config, earlier)
-        return cls(series.sensors, series.named, series.interval, scaler, graph, weekdays)
+        design = Design.of(config, series, training_steps, refined_by_default, earlier.design if earlier else None)
+        return cls(
+            series.sensors,
+            series.named,
+            series.interval,
+            scaler,
+            _road_graph(series, config.data, earlier),
+            weekdays,
+            design,
+            profiles=fit_profiles(series, training_steps, scaler.mean) if design.needs_profile else None,
+            from_version_1=earlier is not None and earlier.from_version_1,
+        )
 
     @cached_property
     def files(self) -> dict[str, bytes]:
@@ -74,11 +91,18 @@ class Network:
             "interval_ms": self.interval,
             "edges": edges,
             "weekdays": self.weekdays,
+            "design": self.design.as_json(),
+            "from_version_1": self.from_version_1,
         }
-        return {
+        files = {
             NETWORK_FILE: json.dumps(network).encode(),
             SCALER_FILE: json.dumps(dataclasses.asdict(self.scaler)).encode(),
         }
+        if self.profiles is not None:
+            content = io.BytesIO()
+            np.save(content, self.profiles[:1])
+            files[PROFILE_FILE] = content.getvalue()
+        return files
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -90,20 +114,38 @@ class Network:
             graph = np.zeros((len(sensors), len(sensors)), np.float32)
             graph[sources, targets] = weights
         scaler = Scaler(**read_json(folder / SCALER_FILE))
-        return cls(sensors, stored["named"], stored["interval_ms"], scaler, graph, stored["weekdays"])
+        design = Design.from_json(stored["design"]) if "design" in stored else Design()
+        return cls(
+            sensors,
+            stored["named"],
+            stored["interval_ms"],
+            scaler,
+            graph,
+            stored["weekdays"],
+            design,
+            profiles=np.load(folder / PROFILE_FILE, allow_pickle=False) if design.needs_profile else None,
+            from_version_1=stored.get("from_version_1", True),
+        )
 
-    def adapt(self, series: Series, path: str) -> Series:
-        """Other readings, with this network's sensors in this network's order."""
+    def with_our_categories(self, series: Series) -> Series:
+        """With each covariate's categories numbered as the design has them."""
+        covariates = {
+            column.name: Covariate(column.values_of(series.covariates[column.name]), column.categories)
+            for column in self.design.past + self.design.future
+        }
+        return dataclasses.replace(series, covariates=covariates)
+
+    def with_our_ids(self, series: Series, path: str) -> Series:
+        """Other readings, with their sensors named as this network names them."""
         if series.interval != self.interval:
             raise UsageError(
                 f"{path} has a reading every {show_interval(series.interval)}, but the run was trained on one every "
                 f"{show_interval(self.interval)}. Resample it."
             )
         series = self._without_apostrophes(series)
-        # A run without ids numbers its sensors, and a file may use those numbers as ids.
-        has_our_ids = set(self.sensors) <= set(series.sensors)
-        if series.named and (self.named or has_our_ids):
-            return self._match_by_id(series, path)
+        if self._matches_by_id(series):
+            self._compare_ids(series, path)
+            return series
         return self._match_by_position(series, path)
 
     def _without_apostrophes(self, series: Series) -> Series:
@@ -119,30 +161,43 @@ class Network:
             log.warning("There are no ids to match sensors by, so they are taken in the training data's order.")
         return series if series.named else dataclasses.replace(series, sensors=self.sensors)
 
-    def _match_by_id(self, series: Series, path: str) -> Series:
-        places = {sensor: index for index, sensor in enumerate(series.sensors)}
-        absent = [sensor for sensor in self.sensors if sensor not in places]
-        if absent:
-            listed = ", ".join(absent[:MAX_LISTED_SENSORS])
-            if len(absent) > MAX_LISTED_SENSORS:
-                listed += ", ..."
+    def _compare_ids(self, series: Series, path: str) -> None:
+        absent, unknown = changed_sensors(self.sensors, series.sensors)
+        if len(absent) == len(self.sensors):
             raise UsageError(
-                f"{path} lacks {len(absent)} of the run's sensors: {listed}. "
-                "Give a sensor without readings an empty column or row."
+                f"{path} has none of the run's sensors, which are {listed(absent)}. It has {listed(unknown)}."
             )
-        extra = len(places) - len(self.sensors)
-        if extra:
-            log.warning("%d sensor(s) in %s are not the run's, and are left out.", extra, path)
-        values = series.values.take([places[sensor] for sensor in self.sensors], 1)
-        return dataclasses.replace(series, values=values, sensors=self.sensors)
+        if absent:
+            log.warning("%s lacks %d of the run's sensors, which are left out: %s.", path, len(absent), listed(absent))
+        if unknown:
+            log.warning(
+                "%d sensor(s) in %s are not the run's, and are left out: %s.", len(unknown), path, listed(unknown)
+            )
+
+    def in_our_order(self, series: Series) -> Series:
+        """What `with_our_ids` gave, with a place for each of this network's sensors. By position, it has that."""
+        return series.of_sensors(self.sensors) if self._matches_by_id(series) else series
+
+    def _matches_by_id(self, series: Series) -> bool:
+        """A run without ids numbers its sensors, and a file may use those numbers as ids."""
+        return series.named and (self.named or set(self.sensors) <= set(series.sensors))
 
 
-def _require_same_sensors(series: Series, earlier: Network, path: str | None) -> None:
-    if earlier.sensors != series.sensors or len(earlier.scaler.mean) != series.values.shape[2]:
+def changed_sensors(before: list[str], now: list[str]) -> tuple[list[str], list[str]]:
+    """Those that are gone, and those that are new."""
+    shared = set(before) & set(now)
+    return [sensor for sensor in before if sensor not in shared], [sensor for sensor in now if sensor not in shared]
+
+
+def _require_same_kind(series: Series, earlier: Network, path: str | None) -> None:
+    remedy = "Choose another --out, without --init-from."
+    if len(earlier.scaler.mean) != series.values.shape[2] or earlier.interval != series.interval:
+        raise UsageError(f"{path} has other channels or another interval than the stored weights. {remedy}")
+    have_ids = series.named and earlier.named
+    if earlier.sensors != series.sensors and not (have_ids and set(earlier.sensors) & set(series.sensors)):
         raise UsageError(
-            f"{path} has other sensors or channels than the stored weights, or has them in another order "
-            f"({len(series.sensors)} sensors from {series.sensors[0]}; stored {len(earlier.sensors)} from "
-            f"{earlier.sensors[0]}). Choose another --out, without --init-from."
+            f"{path} has other sensors than the stored weights, and no ids in common ({len(series.sensors)} sensors "
+            f"from {series.sensors[0]}; stored {len(earlier.sensors)} from {earlier.sensors[0]}). {remedy}"
         )
 
 
@@ -151,7 +206,15 @@ def _road_graph(series: Series, config: SeriesConfig, earlier: Network | None) -
         return read_graph(user_path(config.graph), series.sensors, series.named)
     if config.path is None:
         return ring_road_graph()
-    return None if earlier is None else earlier.graph
+    if earlier is None or earlier.graph is None:
+        return None
+    if earlier.sensors == series.sensors:
+        return earlier.graph
+    columns = by_sensor(earlier.graph, earlier.sensors, series.sensors)
+    graph = by_sensor(columns.T, earlier.sensors, series.sensors).T
+    if np.isnan(graph).any():
+        log.warning("The new sensors have no roads in the stored graph. Give one that has them with --data.graph.")
+    return np.where(np.isnan(graph), np.eye(len(graph), dtype=np.float32), graph)
 
 
 def _learnable_weekdays(series: Series, training_steps: int) -> list[int]:

@@ -2,9 +2,10 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +22,19 @@ MONDAY, TUESDAY, WEDNESDAY, THURSDAY, FRIDAY, SATURDAY, SUNDAY = range(DAYS_PER_
 EPOCH = datetime(1970, 1, 1)  # A Thursday.
 
 MAX_READINGS = 2**30
+READINGS_AT_ONCE = 2**22
+MAX_LISTED_NAMES = 8
 MAX_SLOTS_PER_DAY = DAY_MS // MINUTE_MS
 ASSUMED_START = "2024-01-01"
 ASSUMED_INTERVAL = "5m"
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
+
+
+class Covariate(NamedTuple):
+    values: Floats  # (steps, sensors), or (steps, 1) if it is the same for all. NaN where missing.
+    categories: list[str] | None = None  # If it is not numeric, its values are places in this list.
 
 
 @dataclass
@@ -39,6 +47,28 @@ class Series:
     dated: bool = True  # Whether the clock is known, from the file or --data.start.
     end_instant: int | None = None  # The last step in UTC, if the zone is known.
     stamped: bool = True  # Whether the file itself has timestamps.
+    covariates: dict[str, Covariate] = field(default_factory=dict)
+
+    def of_sensors(self, sensors: list[str]) -> Self:
+        """In that order. One that this series lacks has no readings."""
+        if sensors == self.sensors:
+            return self
+        covariates = {
+            name: each._replace(values=by_sensor(each.values, self.sensors, sensors))
+            if each.values.shape[1] > 1
+            else each
+            for name, each in self.covariates.items()
+        }
+        return replace(
+            self, values=by_sensor(self.values, self.sensors, sensors), sensors=sensors, covariates=covariates
+        )
+
+    def share_observed(self, channels: tuple[int, ...], by_sensor: bool = False) -> NDArray[np.float64]:
+        """Of the readings in those channels, for each step or each sensor."""
+        masks = (~np.isnan(piece[..., list(channels)]) for piece in in_pieces(self.values))
+        if by_sensor:
+            return np.sum([mask.mean(2).sum(0) for mask in masks], axis=0) / len(self.values)
+        return np.concatenate([mask.mean((1, 2)) for mask in masks])
 
     def repeats_every_weekday(self, steps: int) -> bool:
         """Whether so many steps hold each weekday twice, which is what telling weekdays apart takes."""
@@ -47,6 +77,8 @@ class Series:
     def digest(self) -> str:
         content = hashlib.sha256(np.ascontiguousarray(self.values).data)
         content.update(self.clock.tobytes() + "\0".join(self.sensors).encode())
+        for name, covariate in self.covariates.items():
+            content.update(repr((name, covariate.categories)).encode() + covariate.values.tobytes())
         return f"{len(self.values):,} steps x {len(self.sensors)} sensors, sha256 {content.hexdigest()[:12]}"
 
 
@@ -55,15 +87,42 @@ class Untimed(NamedTuple):
 
     values: NDArray[Any]  # (steps, sensors, channels)
     sensors: list[str] | None
+    covariates: dict[str, Covariate] = {}  # noqa: RUF012 (never changed)
+
+
+def by_sensor(values: Floats, sensors: list[str], wanted: list[str]) -> Floats:
+    """`values` has `sensors` along its second axis, and the result has `wanted`, with NaN for those that are new."""
+    place_of = {sensor: place for place, sensor in enumerate(sensors)}
+    places = np.array([place_of.get(sensor, -1) for sensor in wanted])
+    taken = values.take(places, axis=1)
+    taken[:, places < 0] = np.nan
+    return taken
+
+
+def in_pieces(values: Floats) -> Iterator[Floats]:
+    """Views of a few steps each, so that what is computed from a long series takes little memory."""
+    steps = max(1, READINGS_AT_ONCE // max(1, math.prod(values.shape[1:])))
+    return (values[start : start + steps] for start in range(0, len(values), steps))
+
+
+def listed(names: list[str]) -> str:
+    """For a message."""
+    more = f" and {len(names) - MAX_LISTED_NAMES:,} more" if len(names) > MAX_LISTED_NAMES else ""
+    return ", ".join(names[:MAX_LISTED_NAMES]) + more
 
 
 def time_of_day(clock: Integers) -> Floats:
     return (clock % DAY_MS / DAY_MS).astype(np.float32)
 
 
-def weekday(clock: Integers) -> Integers:
-    """Monday is 0."""
+def weekday(clock: Any) -> Any:
+    """Of an array or a tensor. Monday is 0."""
     return (clock // DAY_MS + THURSDAY) % DAYS_PER_WEEK
+
+
+def slot_of_day(clock: Any, slots: int) -> Any:
+    """Of an array or a tensor."""
+    return clock % DAY_MS * slots // DAY_MS
 
 
 def slots_per_day(interval: int) -> int:

@@ -7,28 +7,44 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
-from accel_trainer import Evaluator, Exhibits, Highlights, Loss, Moment, ParameterGroup, Progress, Split, Task
-from accel_trainer.tasks.traffic import predict, results
-from accel_trainer.tasks.traffic.baselines import Baselines, BaselineScores
-from accel_trainer.tasks.traffic.calling import OutputScale, note_extras, raw_forecast
-from accel_trainer.tasks.traffic.config import SeriesConfig, TrafficConfig
-from accel_trainer.tasks.traffic.loading import load_series
-from accel_trainer.tasks.traffic.losses import summed_loss, summed_weight_norms
-from accel_trainer.tasks.traffic.metrics import (
-    SUMS,
-    BatchForecast,
-    ForecastAndLoss,
-    ForecastEvaluator,
-    error_sums,
-    from_sums,
+from accel_trainer import (
+    Evaluator,
+    Exhibits,
+    Highlights,
+    Inspection,
+    Loss,
+    Moment,
+    ParameterGroup,
+    Progress,
+    Split,
+    Task,
+    UsageError,
 )
+from accel_trainer.tasks.traffic import pictures, results
+from accel_trainer.tasks.traffic.baselines import Baselines, BaselineScores
+from accel_trainer.tasks.traffic.calling import Caller, note_extras
+from accel_trainer.tasks.traffic.config import SeriesConfig, TrafficConfig
+from accel_trainer.tasks.traffic.evaluator import ForecastEvaluator
+from accel_trainer.tasks.traffic.export import export
+from accel_trainer.tasks.traffic.inspection import inspection
+from accel_trainer.tasks.traffic.loading import load_series, reading_for, warn_if_read_otherwise_now
+from accel_trainer.tasks.traffic.losses import summed_loss, summed_pinball, summed_weight_norms
+from accel_trainer.tasks.traffic.metrics import SUMS, error_sums, from_sums
 from accel_trainer.tasks.traffic.models.forecaster import find_forecaster
+from accel_trainer.tasks.traffic.models.head import WithHead
 from accel_trainer.tasks.traffic.models.shape import Shape
 from accel_trainer.tasks.traffic.network import Network
-from accel_trainer.tasks.traffic.series import Series, show_time, slots_per_day
-from accel_trainer.tasks.traffic.windows import Windows, split_windows
+from accel_trainer.tasks.traffic.outcome import check_splits
+from accel_trainer.tasks.traffic.predict import Predictor
+from accel_trainer.tasks.traffic.predictions import write_predictions
+from accel_trainer.tasks.traffic.regime import Regime
+from accel_trainer.tasks.traffic.series import Floats, Series, show_time, slots_per_day
+from accel_trainer.tasks.traffic.splits import split_windows, truth_steps
+from accel_trainer.tasks.traffic.transfer import for_other_sensors
+from accel_trainer.tasks.traffic.windows import Windows
 
 log = logging.getLogger(__name__)
 
@@ -44,21 +60,25 @@ DEFINING_SETTINGS = (
     "split_by",
     "sampling",
     "zero_is_missing",
+    "past_columns",
+    "future_columns",
+    "holidays",
+    "fold",
 )
 
 
 class TrafficTask(Task[TrafficConfig]):
     name = "traffic"
-    weight_decay = 0.06
     scores_other_data = True
     written_names = ("predictions",)
-    highlights = Highlights(baselines={"val": "val_baselines", "test": "baselines"})
+    highlights = Highlights(
+        baselines={"val": "val_baselines", "test": "baselines"}, texts={"worst_sensors_table": "Worst sensors"}
+    )
 
     def __init__(self, config: TrafficConfig) -> None:
         super().__init__(config)
         self.forecaster = find_forecaster(config.model.name)
         self.forecaster.check(config.model.name, config.data)
-        self._test_forecasts: list[BatchForecast] = []  # From the test split's evaluator, for `conclude`.
         self._plots: Exhibits = {}  # From `conclude`, for `exhibits`.
 
     # The data, read when first needed
@@ -72,27 +92,37 @@ class TrafficTask(Task[TrafficConfig]):
 
     @cached_property
     def series(self) -> Series:
+        """With its covariates' categories numbered as its file has them."""
         path = self.data.path
-        if self.run_mode.other_data is None:
-            series = load_series(path, self.data)
-        else:
-            series = load_series(path, self.data, self._stored_network)
-            if not series.stamped:  # The run's own --data.start may not be this file's.
-                first = show_time(series.clock[0])
-                log.warning("%s has no timestamps. If its first row is not at %s, give --data.start.", path, first)
-        if self.run_mode.training:
-            return series
-        return self.network.adapt(series, str(path))
+        is_other_data = self.run_mode.other_data is not None
+        reading = reading_for(self.data, self._stored_network, is_other_data)
+        series = load_series(path, self.data, reading)
+        if is_other_data and not series.stamped:  # The run's own --data.start may not be this file's.
+            first = show_time(series.clock[0])
+            log.warning("%s has no timestamps. If its first row is not at %s, give --data.start.", path, first)
+        if not self.run_mode.training:
+            return self.network.in_our_order(self.network.with_our_ids(series, str(path)))
+        if reading.as_version_1:
+            warn_if_read_otherwise_now(series, self.data)
+        return series
+
+    @cached_property
+    def _series_for_the_model(self) -> Series:
+        return self.network.with_our_categories(self.series)
 
     @cached_property
     def splits(self) -> dict[Split, range]:
         """The first step of each window in each split."""
         steps = len(self.series.values)
-        if self.run_mode.other_data is not None:
-            unsplit = dataclasses.replace(self.data, split=(1, 0, 0))
-            return {"test": split_windows(steps, unsplit)["train"]}
-        splits = split_windows(steps, self.data)
-        log.info("Windows: %s.", ", ".join(f"{len(starts):,} {split}" for split, starts in splits.items()))
+        splits: dict[Split, range]
+        if self.run_mode.other_data is None:
+            splits = split_windows(steps, self.data)
+            log.info("Windows: %s.", ", ".join(f"{len(starts):,} {split}" for split, starts in splits.items()))
+        else:
+            unsplit = dataclasses.replace(self.data, split=(1, 0, 0), fold=None)
+            splits = {"test": split_windows(steps, unsplit)["train"]}
+        is_a_new_run = self.run_mode.training and not self.run_mode.resuming
+        check_splits(self.series, splits, self.data, refuses=is_a_new_run)
         return splits
 
     @cached_property
@@ -100,7 +130,10 @@ class TrafficTask(Task[TrafficConfig]):
         stored = self._stored_network
         if stored is not None and not self.run_mode.training:
             return stored
-        return Network.of(self.series, self.data, self._training_steps, stored)
+        self.forecaster.name_unused(self.config.model)
+        if self.config.model.quantiles and "val" not in self.splits and not self.config.init_from:
+            log.warning("There is no validation split, so the quantiles are not calibrated.")
+        return Network.of(self.series, self.config, self._training_steps, self.forecaster.refined_by_default, stored)
 
     @cached_property
     def _stored_network(self) -> Network | None:
@@ -108,8 +141,8 @@ class TrafficTask(Task[TrafficConfig]):
         return None if folder is None else Network.load(folder)
 
     @cached_property
-    def _output_scale(self) -> OutputScale:
-        return OutputScale(self.network.scaler, self.data.output_channels)
+    def caller(self) -> Caller:
+        return Caller(self.network, self.config, self._shape())
 
     @property
     def _training_steps(self) -> int:
@@ -119,9 +152,14 @@ class TrafficTask(Task[TrafficConfig]):
     # What every task has
 
     def build_model(self) -> nn.Module:
-        model = self.forecaster.build(self.config.model, self._shape(), self.network.graph)
+        return self._build(self._shape(), self.network.graph)
+
+    def _build(self, shape: Shape, graph: Floats | None) -> nn.Module:
+        model = self.forecaster.build(self.config.model, shape, graph)
         note_extras(model)
-        return model
+        if not self.network.design.has_head:
+            return model
+        return WithHead(model, shape, self.caller.preparation.context_sizes(), len(self.config.model.quantiles))
 
     def _shape(self) -> Shape:
         inputs = self.data.input_channels
@@ -142,37 +180,28 @@ class TrafficTask(Task[TrafficConfig]):
     def dataset(self, split: Split) -> Windows | None:
         if split not in self.splits:
             return None
-        for_training = split == "train"
-        return Windows(
-            self.series,
-            self.splits[split],
-            self.data,
-            self.network.scaler,
-            self.network.weekdays,
-            pair_seed=self.config.seed if for_training and self._samples_pairs() else None,
-            jitter=self.data.gain_jitter if for_training else 0.0,
-        )
+        variation = self._regime().variation() if split == "train" else None
+        return Windows(self._series_for_the_model, self.splits[split], self.data, self.network.design, variation)
 
-    def _samples_pairs(self) -> bool:
-        if self.data.sampling == "auto":
-            return self.forecaster.treats_sensors_apart is True
-        return self.data.sampling == "pairs"
+    def _regime(self) -> Regime:
+        return Regime(self.config, self.forecaster, self.network, len(self.splits["train"]))
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor], progress: Progress) -> Loss:
-        forecast, total = self._forward(model, batch, progress.step)
-        count = batch["scored"].sum()
-        sums = error_sums(forecast.detach(), batch["truth"], batch["scored"], self.config.metrics).sum(1)
-        parts = dict(zip(SUMS, sums, strict=True))
+        truth = batch["truth"]
+        scored = batch["scored"]
+        point, quantiles = self.caller(model, batch, progress.step)
+        std = self.caller.output_std
+        total = summed_loss(point, truth, scored, std, self.config.loss)
+        count = scored.sum()
+        parts = dict(zip(SUMS, error_sums(point.detach(), truth, scored, self.config.metrics).sum(1), strict=True))
+        if quantiles is not None:
+            parts["pinball"] = summed_pinball(quantiles, truth, scored, std, self.caller.levels, self.config.loss)
+            total = total + parts["pinball"]
         if self.config.loss.weight_penalty:
             # Times the count, which the loop divides by.
             parts["penalty"] = count * self.config.loss.weight_penalty * summed_weight_norms(model)
             total = total + parts["penalty"]
         return Loss(total, count, parts)
-
-    def _forward(self, model: nn.Module, batch: dict[str, Tensor], step: int | None = None) -> ForecastAndLoss:
-        forecast = raw_forecast(model, batch, self._output_scale, step)
-        loss = summed_loss(forecast, batch["truth"], batch["scored"], self._output_scale.std, self.config.loss)
-        return ForecastAndLoss(forecast, loss)
 
     # Batches and metrics
 
@@ -181,11 +210,14 @@ class TrafficTask(Task[TrafficConfig]):
         return others | from_sums([means.get(name, 0.0) for name in SUMS])
 
     def evaluator(self, split: Split, progress: Progress) -> Evaluator:
-        keep = self._keep_test_forecasts if split == "test" and self.run_mode.training else None
-        return ForecastEvaluator(self._forward, self.config.metrics, self.data.horizon, keep)
+        is_validation = split == "val"
+        calibrates_on = self._span_of(split) if is_validation and self.run_mode.training else None
+        return ForecastEvaluator(self.caller, self.config, is_validation, calibrates_on)
 
-    def _keep_test_forecasts(self, forecasts: list[BatchForecast]) -> None:
-        self._test_forecasts = forecasts
+    def _span_of(self, split: Split) -> tuple[int, int]:
+        """The first and last time that it forecasts."""
+        truths = truth_steps(self.splits[split], self.data)
+        return int(self.series.clock[truths[0]]), int(self.series.clock[truths[-1]])
 
     def eval_batch_size(self, micro_batch_size: int) -> int:
         if self.forecaster.is_light:
@@ -195,7 +227,11 @@ class TrafficTask(Task[TrafficConfig]):
     # Optimisation
 
     def default_lr(self) -> float:
-        return {"muon": 0.015, "sgd": 0.001}.get(self.config.optim.name, 0.003)
+        return self._regime().lr()
+
+    @property
+    def weight_decay(self) -> float:  # type: ignore[override]
+        return self._regime().weight_decay()
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
         """Muon is for linear layers, and not for node tables or pools of weights."""
@@ -214,6 +250,8 @@ class TrafficTask(Task[TrafficConfig]):
     def identity(self) -> dict[str, Any]:
         graph = self.network.graph
         data = {name: getattr(self.data, name) for name in DEFINING_SETTINGS}
+        data["protocol"] = "published" if self.network.design.published else "auto"
+        data["days_before"] = self.network.design.days_before
         data["readings"] = self.series.digest()
         data["graph"] = None if graph is None else hashlib.sha256(graph.tobytes()).hexdigest()[:12]
         return {
@@ -225,7 +263,19 @@ class TrafficTask(Task[TrafficConfig]):
     def assets(self) -> dict[str, bytes]:
         return self.network.files
 
+    def load_weights(self, model: nn.Module, weights: dict[str, Tensor]) -> None:
+        stored = self._stored_network
+        if stored is not None and stored.sensors != self.network.sensors:
+            graph = self.network.graph
+            shape = dataclasses.replace(self._shape(), sensors=len(self.network.sensors) + 1)
+            with_one_more = self._build(shape, None if graph is None else np.pad(graph, (0, 1)))
+            weights = for_other_sensors(weights, stored.sensors, self.network.sensors, model, with_one_more)
+        super().load_weights(model, weights)
+
     # Showing results
+
+    def inspect_data(self, examples: int) -> Inspection:
+        return inspection(self.series, self.splits, self.data, self.network.design, examples)
 
     def exhibits(self, model: nn.Module, moment: Moment) -> Exhibits:
         return self._plots
@@ -234,15 +284,27 @@ class TrafficTask(Task[TrafficConfig]):
         baselines = self._score_baselines(metrics)
         if baselines:
             log.info("Errors in raw units:\n%s", results.table(metrics, baselines, self.data.horizon))
+        if "test/pinball" in metrics:
+            log.info("Calibrated quantiles:\n%s", results.interval_table(metrics, self.data.horizon))
+        conclusion: dict[str, Any] = {"baselines": baselines.get("test", {}), "val_baselines": baselines.get("val", {})}
         test = self.dataset("test")
-        if folder is not None and test is not None:
-            results.write_predictions(folder / "predictions", test, self._test_forecasts)
-            self._test_forecasts.clear()
-            self._plots = {
-                "pictures/forecast.png": results.plot_forecast(folder / "predictions", test),
-                "pictures/error_by_horizon.png": results.plot_errors(metrics, baselines["test"], self.data.horizon),
-            }
-        return {"baselines": baselines.get("test", {}), "val_baselines": baselines.get("val", {})}
+        if folder is None or test is None:
+            return conclusion
+
+        batch_size = self.config.eval.batch_size or self.eval_batch_size(1)
+        scores = write_predictions(folder / "predictions", test, self.caller, model, batch_size, self.config.metrics)
+        self._plots = {
+            "pictures/forecast.png": pictures.plot_forecasts(test, self.caller, model, scores),
+            "pictures/error_by_horizon.png": pictures.plot_errors(
+                metrics, baselines["test"], self.data.horizon, self.caller.levels
+            ),
+        }
+        conclusion["test_span"] = [show_time(time) for time in self._span_of("test")]
+        conclusion["worst_sensors"] = results.worst_sensors(scores)
+        if len(scores) > 1:
+            conclusion["worst_sensors_table"] = results.sensor_table(conclusion["worst_sensors"])
+            log.info("The sensors with the largest test MAE:\n%s", conclusion["worst_sensors_table"])
+        return conclusion
 
     def _score_baselines(self, metrics: dict[str, float]) -> dict[str, BaselineScores]:
         """On each split that the model was scored on."""
@@ -258,7 +320,13 @@ class TrafficTask(Task[TrafficConfig]):
     def infer(self, model: nn.Module, input: Any, **options: Any) -> Any:
         """`input` is a DataFrame of the latest readings, or a file's path. The options are the --data flags."""
         flags = [f"--data.{name}={value}" for name, value in options.items()]
-        return predict.forecast_frame(model, input, flags, self.data, self.network)
+        return Predictor(model, self.caller, self.network, self.data).frame(input, flags)
 
     def predict(self, model: nn.Module, argv: list[str]) -> None:
-        predict.predict(model, argv, self.data, self.network)
+        Predictor(model, self.caller, self.network, self.data).command(argv)
+
+    def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
+        """Writes model.onnx, which takes raw readings and gives raw forecasts, and model.json, which describes it."""
+        if argv:
+            raise UsageError(f"A forecaster's export takes --to alone, and not {argv[0]}.")
+        export(model, self.caller, self.network, self.data, folder)

@@ -1,141 +1,119 @@
-"""Splitting a series, scaling it, and serving windows of it."""
+"""Windows of a series, in raw units."""
 
-from dataclasses import dataclass
-from typing import Self
+import math
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from accel_trainer import BatchDataset, Draw, Split, UsageError
+from accel_trainer import BatchDataset, Draw
+from accel_trainer.tasks.traffic import gaps
 from accel_trainer.tasks.traffic.config import SeriesConfig
-from accel_trainer.tasks.traffic.series import Floats, Integers, Series, time_of_day, weekday
+from accel_trainer.tasks.traffic.design import Design
+from accel_trainer.tasks.traffic.series import DAY_MS, Floats, Integers, Series
 
-# A product that should be whole, such as 100 * 0.29, may fall just short.
-_ROUNDING_MARGIN = 1e-9
 _MAX_JITTER_DEVIATIONS = 3
 
-
-def split_windows(steps: int, config: SeriesConfig) -> dict[Split, range]:
-    """The first step of each window in each split. A split whose share is zero is left out."""
-    span = config.input_length + config.horizon
-    total = sum(config.split)
-    train, val, test = [share / total for share in config.split]
-    if config.split_by == "windows":
-        windows = max(0, steps - span + 1)
-        val_start = round(windows * train)
-        test_start = min(windows, val_start + round(windows * val)) if test else windows
-        parts = [range(val_start), range(val_start, test_start), range(test_start, windows)]
-    else:
-        val_start = steps - int(steps * (val + test) + _ROUNDING_MARGIN)
-        test_start = steps - int(steps * test + _ROUNDING_MARGIN)
-        cuts = [(0, val_start), (val_start, test_start), (test_start, steps)]
-        parts = [range(start, stop - span + 1) for start, stop in cuts]
-
-    names: tuple[Split, ...] = ("train", "val", "test")
-    splits = {}
-    for name, starts, share in zip(names, parts, config.split, strict=True):
-        if not share:
-            continue
-        if not starts:
-            raise UsageError(
-                f"{config.path} is too short to split: its {steps} steps leave no {name} window of "
-                f"{config.input_length} + {config.horizon} steps. Give more data, or a shorter --data.input-length or "
-                "--data.horizon."
-            )
-        splits[name] = starts
-    return splits
+Arrays = dict[str, NDArray[Any]]
 
 
-@dataclass
-class Scaler:
-    """One mean and one deviation for each channel, over all sensors."""
+@dataclass(frozen=True)
+class Variation:
+    """What training does to its windows."""
 
-    mean: list[float]
-    std: list[float]
-
-    @classmethod
-    def fit(cls, values: Floats) -> Self:
-        """`values` is (steps, sensors, channels) of the training span, NaN where missing."""
-        means = []
-        deviations = []
-        for channel in np.moveaxis(values, 2, 0):
-            observed = channel[~np.isnan(channel)]
-            if observed.size:
-                means.append(float(observed.mean(dtype=np.float64)))
-                deviations.append(float(observed.std(dtype=np.float64)) or 1.0)
-            else:
-                means.append(0.0)
-                deviations.append(1.0)
-        return cls(means, deviations)
+    #: With one, each sensor of an example comes from its own time. An epoch still has each pair once.
+    pair_seed: int | None = None
+    jitter: float = 0.0
+    gap_rate: float = 0.0
+    windows_per_example: int = 1
 
 
 class Windows(BatchDataset):
-    """An example is the index of a window. Only the batch that is asked for is ever gathered."""
+    """An example is a window, or in training perhaps several. Only the batch that is asked for is ever gathered.
+
+    A batch holds nothing that is unknown at a window's origin, but for its `truth`, and `scored` which masks that.
+
+    | Key      | Shape                                             | Holds                      |
+    | readings | (batch, input steps, sensors, input channels)     | NaN for gaps               |
+    | time     | (batch, all steps, 1), or with pairs sensors      | the local clock, as ms     |
+    | earlier  | (batch, days before, all steps, sensors, outputs) | the same times on each day |
+    | past     | (batch, input steps, sensors, columns)            | covariates                 |
+    | future   | (batch, all steps, sensors, columns)              | covariates                 |
+    """
 
     def __init__(
-        self,
-        series: Series,
-        starts: range,
-        config: SeriesConfig,
-        scaler: Scaler,
-        weekdays: list[int],
-        pair_seed: int | None = None,
-        jitter: float = 0.0,
+        self, series: Series, starts: range, config: SeriesConfig, design: Design, variation: Variation | None = None
     ) -> None:
-        """With `pair_seed`, each sensor of an example comes from its own time; an epoch still has each pair once."""
         self.series = series
         self.starts = starts
         self.config = config
-        self.pair_seed = pair_seed
-        self.jitter = jitter
+        self.variation = variation or Variation()
         self._sensors = series.values.shape[1]
-        self._input_channels = list(config.input_channels)
-        self._output_channels = list(config.output_channels)
-        self._mean = np.array(scaler.mean, np.float32)[self._input_channels]
-        self._std = np.array(scaler.std, np.float32)[self._input_channels]
-        # A gap looks as it does in the files that mark gaps with zero. Where zero is a count, it looks like the mean.
-        self._filler = -self._mean / self._std if config.zero_is_missing else np.zeros_like(self._mean)
-        self._time_of_day = time_of_day(series.clock)
-        self._weekday = np.array(weekdays)[weekday(series.clock)]
+        self._steps_before = [_same_time_before(series, days) for days in design.days_before]
+        self._past = [series.covariates[column.name].values for column in design.past]
+        self._future = [series.covariates[column.name].values for column in design.future]
         self._offsets_by_epoch: dict[int, Integers] = {}
 
     def __len__(self) -> int:
-        return len(self.starts)
+        return math.ceil(len(self.starts) / self.variation.windows_per_example)
 
     def batch(self, draw: Draw) -> dict[str, Tensor]:
-        """Scaled `inputs` and raw `truth` with their masks, (batch, steps, sensors, channels), and the clock."""
-        steps = self._steps(draw)
-        readings = self._readings(steps)
-        if self.jitter:
-            readings *= self._gains(draw)
+        draw = self._of_windows(draw)
+        steps = self._steps(draw.indices, draw.epochs)
+        arrays = self._gather(steps)
+        if self.variation.jitter:
+            self._jitter(arrays, draw)
+        if self.variation.gap_rate:
+            self._make_gaps(arrays, draw)
+        return _as_batch(arrays)
 
+    def at(self, windows: Integers) -> dict[str, Tensor]:
+        """The batch of those, without any variation."""
+        steps = self.starts.start + windows[:, None, None] + self._within_window()
+        return _as_batch(self._gather(steps))
+
+    def _of_windows(self, draw: Draw) -> Draw:
+        """An example's windows lie far apart. The last few wrap round to the first."""
+        each = np.arange(self.variation.windows_per_example)
+        return replace(
+            draw,
+            indices=(draw.indices[:, None] + len(self) * each).ravel() % len(self.starts),
+            epochs=draw.epochs.repeat(len(each)),
+            seeds=(draw.seeds[:, None] + each.astype(np.uint64)).ravel(),
+        )
+
+    def _gather(self, steps: Integers) -> Arrays:
         length = self.config.input_length
-        inputs = readings[:, :length].take(self._input_channels, 3)
-        truth = readings[:, length:].take(self._output_channels, 3)
-        input_gaps = np.isnan(inputs)
-        truth_gaps = np.isnan(truth)
-        input_steps = steps[:, :length]
-        clock_shape = inputs.shape[:3]
-        arrays = {
-            "inputs": np.where(input_gaps, self._filler, (inputs - self._mean) / self._std),
-            "observed": ~input_gaps,
-            "time_of_day": np.broadcast_to(self._time_of_day[input_steps], clock_shape).copy(),
-            "weekday": np.broadcast_to(self._weekday[input_steps], clock_shape).copy(),
-            "truth": np.where(truth_gaps, np.float32(0), truth),
-            "scored": ~truth_gaps,
-            "window": draw.indices.copy(),
+        outputs = self.config.output_channels
+        arrays: Arrays = {
+            "readings": self._readings(steps[:, :length], self.config.input_channels),
+            "truth": self._readings(steps[:, length:], outputs),
+            "time": self.series.clock[steps],
         }
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+        if self._steps_before:
+            before = np.stack([steps_before[steps] for steps_before in self._steps_before], axis=1)
+            # When the clocks go forward, the same time a day before may be after the origin.
+            is_known = (before >= 0) & (before < steps[:, None, length : length + 1])
+            arrays["earlier"] = np.where(is_known[..., None], self._readings(before, outputs), np.float32(np.nan))
+        if self._past:
+            arrays["past"] = self._covariates(self._past, steps[:, :length])
+        if self._future:
+            arrays["future"] = self._covariates(self._future, steps)
+        return arrays
 
-    def _steps(self, draw: Draw) -> Integers:
+    def _steps(self, indices: Integers, epochs: Integers) -> Integers:
         """Where in the series the examples are: (batch, input and horizon steps, 1), or with pairs (..., sensors)."""
-        windows = draw.indices[:, None]
-        if self.pair_seed is not None:
-            offsets = np.stack([self._offsets(self.pair_seed, epoch) for epoch in draw.epochs.tolist()])
-            windows = (windows + offsets) % len(self)
-        within_window = np.arange(self.config.input_length + self.config.horizon)
-        return self.starts.start + windows[:, None] + within_window[:, None]
+        windows = indices[:, None]
+        if (seed := self.variation.pair_seed) is not None:
+            offsets = np.stack([self._offsets(seed, epoch) for epoch in epochs.tolist()])
+            windows = (windows + offsets) % len(self.starts)
+        return self.starts.start + windows[:, None] + self._within_window()
+
+    def _within_window(self) -> Integers:
+        return np.arange(self.config.input_length + self.config.horizon)[:, None]
 
     def _offsets(self, seed: int, epoch: int) -> Integers:
         """By how many windows each sensor is shifted throughout this epoch: (sensors,)."""
@@ -143,21 +121,50 @@ class Windows(BatchDataset):
             # The epoch before is kept, since one batch may span both.
             kept = {other: offsets for other, offsets in self._offsets_by_epoch.items() if other == epoch - 1}
             random = np.random.RandomState([seed % 2**32, epoch])
-            kept[epoch] = random.randint(len(self), size=(self._sensors,), dtype=np.int64)
+            kept[epoch] = random.randint(len(self.starts), size=(self._sensors,), dtype=np.int64)
             self._offsets_by_epoch = kept
         return self._offsets_by_epoch[epoch]
 
-    def _readings(self, steps: Integers) -> Floats:
-        """(batch, steps, sensors, channels)."""
+    def _readings(self, steps: Integers, channels: tuple[int, ...]) -> Floats:
+        """(..., 1 or sensors) to (..., sensors, channels)."""
         values = self.series.values
-        by_step_and_sensor = values.reshape(-1, values.shape[2])
         rows = steps * self._sensors + np.arange(self._sensors)
-        # Clipped, because a window to predict from has no future.
-        return by_step_and_sensor.take(rows, axis=0, mode="clip")
+        return values.take(rows[..., None] * values.shape[2] + channels)
 
-    def _gains(self, draw: Draw) -> Floats:
-        """A random factor around 1 for each example and sensor: (batch, 1, sensors, 1)."""
+    def _covariates(self, columns: list[Floats], steps: Integers) -> Floats:
+        by_sensor = [np.broadcast_to(column, (len(column), self._sensors)) for column in columns]
+        return np.stack([column[steps, np.arange(self._sensors)] for column in by_sensor], axis=3)
+
+    def _jitter(self, arrays: Arrays, draw: Draw) -> None:
+        """By a random factor around 1 for each example and sensor."""
         generators = (torch.Generator().manual_seed(seed) for seed in draw.seeds.tolist())
         noise = torch.stack([torch.randn(self._sensors, generator=generator) for generator in generators])
         noise = noise.clamp(-_MAX_JITTER_DEVIATIONS, _MAX_JITTER_DEVIATIONS)
-        return 1 + self.jitter * noise.numpy()[:, None, :, None]
+        gains = 1 + self.variation.jitter * noise.numpy()[:, None, :, None]
+        arrays["readings"] *= gains
+        arrays["truth"] *= gains
+        if "earlier" in arrays:
+            arrays["earlier"] *= gains[:, None]
+
+    def _make_gaps(self, arrays: Arrays, draw: Draw) -> None:
+        made = gaps.simulate(draw.seeds.tolist(), self.config.input_length, self._sensors, self.variation.gap_rate)
+        arrays["readings"][made.in_window] = np.nan
+        if "past" in arrays:
+            arrays["past"][made.in_window] = np.nan
+        if "earlier" in arrays:
+            np.moveaxis(arrays["earlier"], 3, 1)[made.days_before] = np.nan
+
+
+def _as_batch(arrays: Arrays) -> dict[str, Tensor]:
+    batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    batch["scored"] = ~batch["truth"].isnan()
+    batch["truth"] = batch["truth"].nan_to_num()
+    return batch
+
+
+def _same_time_before(series: Series, days: int) -> Integers:
+    """For each step, the one whose wall clock is so many days earlier, or -1."""
+    wanted = series.clock - days * DAY_MS
+    order = np.argsort(series.clock, kind="stable")
+    found = order[np.searchsorted(series.clock, wanted, sorter=order)]
+    return np.where(series.clock[found] == wanted, found, -1)

@@ -24,8 +24,8 @@ from harness import (
 from accel_trainer import Draw, Progress, parse
 from accel_trainer.tasks.traffic.config import SeriesConfig, TrafficConfig
 from accel_trainer.tasks.traffic.models import FORECASTERS
+from accel_trainer.tasks.traffic.splits import split_windows
 from accel_trainer.tasks.traffic.task import TrafficTask
-from accel_trainer.tasks.traffic.windows import split_windows
 
 SMALL = "traffic --model.width 8 --device cpu --precision fp32 --duration 8 --log.every 1 --data.path flow.csv"
 IDS = ["north", "=1+1", "$x^$", "7"]
@@ -61,7 +61,12 @@ def trained(tmp_path_factory):
 
 def plain_metrics(forecast, truth):
     error, truth = (np.nan_to_num(forecast).astype(float) - truth)[truth > 0], truth[truth > 0]
-    return {"mae": np.abs(error).mean(), "rmse": np.sqrt((error**2).mean()), "mape": 100 * np.abs(error / truth).mean()}
+    return {
+        "mae": np.abs(error).mean(),
+        "rmse": np.sqrt((error**2).mean()),
+        "mape": 100 * np.abs(error / truth).mean(),
+        "wape": 100 * np.abs(error).sum() / truth.sum(),
+    }
 
 
 def windows_of_the_test_split():
@@ -143,14 +148,18 @@ def test_predict_takes_a_wide_file_after_training_on_a_long_one(run):
 
 
 def test_predict_matches_sensors_by_id_and_gives_timestamps(trained):
-    readings()[-24:-12].assign(other=1.0).iloc[:, ::-1].to_csv("recent.csv", sep=";", decimal=",")
+    readings()[-48:-12].assign(other=1.0).iloc[:, ::-1].to_csv("recent.csv", sep=";", decimal=",")
     table = pd.read_csv(
         io.StringIO(cli("predict", trained, "recent.csv --precision fp32").stdout), index_col=0, parse_dates=True
     )
     assert list(table.columns) == ["north", "'=1+1", "$x^$", "7"] and list(table.index) == list(readings().index[-12:])
     np.testing.assert_allclose(table, np.load(trained / "predictions/test_pred.npy")[-1], rtol=1e-5)
 
-    for frame, cause in ((readings()[IDS[1:]], "north"), (readings()[-5:], "last 12"), (readings()[::2], "every 2h")):
+    for frame, cause in (
+        (readings().add_prefix("x"), "none of the run's"),
+        (readings()[-5:], "last 12"),
+        (readings()[::2], "every 2h"),
+    ):
         frame.to_csv("recent.csv")
         cli("predict", trained, "recent.csv", ok=False).refused("recent.csv", cause)
 
@@ -234,22 +243,28 @@ def test_losses_follow_their_formulas(name, formula, units):
         task.network.scaler.std,
     )
     truth = windows_of_the_test_split()[:, 12:]
-    error = (model(batch["inputs"]).detach().numpy() * std + mean - truth)[truth != 0] / (
-        std if units == "scaled" else 1
-    )
+    inputs = task.caller.preparation(batch, training=True).inputs
+    error = (model(inputs).detach().numpy() * std + mean - truth)[truth != 0] / (std if units == "scaled" else 1)
     expected = formula(error).mean() + 0.5 * torch.linalg.norm(model.layer.weight).item()
     assert (loss.total / loss.count).item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_an_epoch_of_pairs_has_each_window_of_each_sensor_once():
-    pairs, whole = (task_for(f"--data.sampling {kind}").dataset("train") for kind in ("pairs", "windows"))
+    pairs, whole = (
+        task_for(f"--data.sampling {kind} --data.simulated-gaps 0").dataset("train") for kind in ("pairs", "windows")
+    )
     mixed, plain = (batch_of(dataset, np.arange(166), epoch=3) for dataset in (pairs, whole))
     assert not torch.equal(mixed["truth"], plain["truth"])
     for sensor in range(4):
         found, expected = (
             sorted(
                 torch.cat(
-                    [batch[key][:, :, sensor].flatten(1) for key in ("inputs", "truth", "time_of_day")], 1
+                    [
+                        batch["readings"][:, :, sensor, 0].nan_to_num(),
+                        batch["truth"][:, :, sensor, 0],
+                        batch["time"].expand(-1, -1, 4)[:, :, sensor].double(),
+                    ],
+                    1,
                 ).tolist()
             )
             for batch in (mixed, plain)
@@ -262,7 +277,8 @@ def test_weekdays_are_merged_when_training_sees_too_few_of_them(interval, days):
     np.save("flow.npy", readings().to_numpy())
     task = task_for(f"--data.path flow.npy --data.start 2024-05-13 --data.interval {interval}")
     batches = [batch_of(task.dataset(split), np.arange(55)) for split in ("train", "val", "test")]
-    assert {day for batch in batches for day in batch["weekday"].unique().tolist()} == days
+    told = [task.caller.preparation(batch, training=False).weekday for batch in batches]
+    assert set(torch.cat(told).unique().tolist()) == days
 
 
 def test_zero_can_be_a_real_count_but_nan_never_is(run):
@@ -306,5 +322,8 @@ def test_the_baselines_on_pems08_are_the_published_ones(run, processes):
         real_data("traffic/pems08/PEMS08.npz"),
     )
     cli("traffic", *flags, "--duration 1 --model.width 2 --eval.max-examples 4 --out", run, processes=processes)
-    scores = {name: [round(value, 4) for value in found.values()] for name, found in summary(run)["baselines"].items()}
+    scores = {
+        name: [round(found[metric], 4) for metric in ("mae", "rmse", "mape")]
+        for name, found in summary(run)["baselines"].items()
+    }
     assert scores["last_window"] == [34.6608, 50.4515, 21.6314] and scores["last_value"] == [25.2806, 38.6368, 15.6245]

@@ -29,6 +29,9 @@ def build(config, shape, graph=None):
         ("stgncde", "", 170, 374_164 - 170 * 10),
         ("stgncde", "--model.width 128 --model.layers 3", 170, 2_547_284 - 170 * 10),
         ("dcrnn", "", 207, 372_352),
+        ("staeformer", "", 170, 1_223_460),
+        ("staeformer", "", 207, 1_258_980),
+        ("gwnet", "", 207, 309_400 - 15_712),  # Less the weights that never reach the output.
     ],
 )
 def test_presets_have_the_published_parameter_counts(name, flags, sensors, count):
@@ -73,6 +76,29 @@ def test_stgncde_matches_torchcde(monkeypatch, missing, steps, channels):
         observed[0, :, 0] = observed[1, :3, 1] = observed[2, -2:, 2] = observed[3, 1:, 3] = False
     path = references.spline(torch.where(observed, inputs, torch.nan))
     assert_same_outputs_and_gradients(model, model(inputs, observed), references.stgncde(model, path, adjoint=False))
+
+
+def test_staeformer_matches_its_equations():
+    torch.manual_seed(0)
+    model = build(ForecasterConfig("staeformer", width=4, node_dim=8), Shape(5))
+    inputs, slot, weekday = torch.randn(3, 12, 5, 1), torch.randint(288, (3, 12, 5)), torch.randint(7, (3, 12, 5))
+    ours = model(inputs, slot / 288, weekday)
+    assert_same_outputs_and_gradients(model, ours, references.staeformer(model, inputs, slot, weekday))
+
+
+def test_graph_wavenet_matches_its_equations():
+    torch.manual_seed(0)
+    graph = torch.rand(5, 5)
+    model = build(ForecasterConfig("gwnet", width=4), Shape(5), graph.numpy())
+    inputs, clock = torch.randn(3, 12, 5, 1), torch.rand(3, 12, 5)
+    assert_same_outputs_and_gradients(model, model(inputs, clock), references.gwnet(model, inputs, clock, graph))
+
+
+def test_graph_wavenet_sees_all_of_a_long_window():
+    model = build(ForecasterConfig("gwnet", width=4), Shape(3, input_length=20)).eval()
+    inputs = torch.randn(2, 20, 3, 1, requires_grad=True)
+    model(inputs, torch.rand(2, 20, 3)).sum().backward()
+    assert inputs.grad[:, 0].any()
 
 
 def test_diffusion_runs_along_and_against_the_edges():

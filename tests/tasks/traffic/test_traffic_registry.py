@@ -82,7 +82,7 @@ def test_a_new_forecaster_trains_is_scored_and_predicts(run):
 
 def test_its_traits_decide_sampling_evaluation_batches_and_refusals():
     task = task_for(FLAGS)
-    assert task.dataset("train").pair_seed is not None
+    assert task.dataset("train").variation.pair_seed is not None
     assert task.eval_batch_size(2) == EVAL_PAIRS // SENSORS
     with pytest.raises(UsageError, match="at least 3 for heads, which needs a trend"):
         task_for(f"{FLAGS} --data.input-length 2")
@@ -103,8 +103,8 @@ def test_a_setting_of_its_own_is_the_default_until_one_more_field_makes_it_a_fla
 
 def test_a_users_own_model_gets_pairs_only_when_asked():
     flags = "--model.name own_models:LinearForecaster --data.path flow.npy"
-    assert task_for(flags).dataset("train").pair_seed is None
-    assert task_for(f"{flags} --data.sampling pairs").dataset("train").pair_seed is not None
+    assert task_for(flags).dataset("train").variation.pair_seed is None
+    assert task_for(f"{flags} --data.sampling pairs").dataset("train").variation.pair_seed is not None
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ FORECASTERS = [
     "agcrn",
     "stgncde",
     "dcrnn",
+    "staeformer",
+    "gwnet",
 ]
 
 

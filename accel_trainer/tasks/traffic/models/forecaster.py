@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,8 @@ from accel_trainer.tasks.traffic.config import ForecasterConfig, SeriesConfig
 from accel_trainer.tasks.traffic.models import is_users_own
 from accel_trainer.tasks.traffic.models.shape import Shape
 from accel_trainer.tasks.traffic.series import Floats
+
+log = logging.getLogger(__name__)
 
 
 class MinInput(NamedTuple):
@@ -39,6 +42,8 @@ class Forecaster:
     #: Whether it takes so little memory that evaluation can use batches far larger than training's.
     is_light: bool = False
     min_input: MinInput | None = None
+    #: Whether it gets the head of head.py, and the days before, without being asked for anything that needs them.
+    refined_by_default: bool = False
 
     def check(self, name: str, data: SeriesConfig) -> None:
         """Refuse the --data flags that this model cannot work with."""
@@ -47,6 +52,12 @@ class Forecaster:
         if self.min_input is not None and data.input_length < self.min_input.steps:
             steps, reason = self.min_input
             raise UsageError(f"--data.input-length must be at least {steps} for {name}, which {reason}.")
+
+    def name_unused(self, config: ForecasterConfig) -> None:
+        used = {"name", "quantiles", *(field.name for field in dataclasses.fields(self.settings))}
+        given = [field.name for field in dataclasses.fields(config) if getattr(config, field.name) != field.default]
+        if unused := [f"--model.{name.replace('_', '-')}" for name in given if name not in used]:
+            log.warning("%s does not use %s.", config.name, ", ".join(unused))
 
     def build(self, config: ForecasterConfig, shape: Shape, graph: Floats | None) -> nn.Module:
         if self.needs_graph and graph is None:

@@ -35,6 +35,8 @@ class MatrixField(torch.autograd.Function):
         ctx.save_for_backward(u, v, doubled)
         rows = _block_rows(doubled)
         width = v.shape[1]
+        if torch.compiler.is_exporting():  # A graph has no scratch memory to write to.
+            return ((u @ doubled.T / 2).tanh().view(-1, width, width) @ v[..., None])[..., 0]
         scratch = u.new_empty(min(rows, len(u)), len(doubled))
         result = torch.empty_like(v)
         for u_block, v_block, result_block in zip(u.split(rows), v.split(rows), result.split(rows), strict=True):

@@ -107,4 +107,4 @@ class Mixer(nn.Module):
         return waves + self.slot(self.shape.slot(time_of_day)) + self.weekday(weekday)
 
 
-FORECASTER = Forecaster(Mixer, Settings, is_light=True)
+FORECASTER = Forecaster(Mixer, Settings, is_light=True, refined_by_default=True)

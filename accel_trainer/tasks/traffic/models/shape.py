@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from accel_trainer import UsageError
+
 # A time of day is a float32 fraction, which may have been rounded down into the slot before.
 _SLOT_MARGIN = 1e-3
 
@@ -32,3 +34,11 @@ class Shape:
     def as_forecast(self, flat: Tensor) -> Tensor:
         """(batch, sensors, outputs) to (batch, horizon, sensors, channels)."""
         return flat.unflatten(2, (self.horizon, self.output_channels)).transpose(1, 2)
+
+    def checked(self, output: object, batch: int) -> Tensor:
+        """A model's output as a forecast. With one channel, its last axis is optional."""
+        expected = (batch, self.horizon, self.sensors, self.output_channels)
+        if isinstance(output, Tensor) and expected in (output.shape, (*output.shape, 1)):
+            return output.reshape(expected)
+        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise UsageError(f"The model returned {found}, not (batch, horizon, sensors, channels): {expected}.")

@@ -51,8 +51,9 @@ def matrices_as_needed(masks: Tensor, dtype: torch.dtype) -> Tensor:
 def matrices_from_a_table(masks: Tensor) -> Tensor:
     """The same without a wait, from those of every pattern."""
     steps = masks.shape[1]
-    pattern_numbers = (masks.long() << torch.arange(steps, device=masks.device)).sum(1)
-    return _table(steps, masks.device)[pattern_numbers]
+    pattern_numbers = (masks * 2 ** torch.arange(steps, device=masks.device)).sum(1)
+    table = _table.__wrapped__ if torch.compiler.is_exporting() else _table  # An export's tensors have no values.
+    return table(steps, masks.device)[pattern_numbers]
 
 
 @functools.cache
@@ -65,7 +66,7 @@ def _table(steps: int, device: torch.device) -> Tensor:
 def fit_splines(inputs: Tensor, observed: Tensor) -> Spline:
     """One through the observed readings of each row of `inputs`. Both arguments are (..., steps)."""
     masks = observed.flatten(0, -2)
-    use_table = inputs.is_cuda and inputs.shape[-1] <= MOST_STEPS_IN_A_TABLE
+    use_table = (inputs.is_cuda or torch.compiler.is_exporting()) and inputs.shape[-1] <= MOST_STEPS_IN_A_TABLE
     matrices = matrices_from_a_table(masks).to(inputs.dtype) if use_table else matrices_as_needed(masks, inputs.dtype)
     readings = torch.where(observed, inputs, 0.0).flatten(0, -2)
     with torch.autocast(inputs.device.type, enabled=False):

@@ -10,13 +10,17 @@ import numpy as np
 
 from accel_trainer import UsageError, missing_extra
 from accel_trainer.tasks.traffic.config import FileConfig
-from accel_trainer.tasks.traffic.readers.arrays import read_array
+from accel_trainer.tasks.traffic.readers.codes import blank_codes
+from accel_trainer.tasks.traffic.readers.files import find_files, is_array
+from accel_trainer.tasks.traffic.readers.reading import Reading
+from accel_trainer.tasks.traffic.readers.untimed import read_arrays
 from accel_trainer.tasks.traffic.series import (
     ASSUMED_INTERVAL,
     ASSUMED_START,
     Floats,
     Series,
     Untimed,
+    in_pieces,
     show_interval,
     without_timestamps,
 )
@@ -24,25 +28,27 @@ from accel_trainer.tasks.traffic.series import (
 log = logging.getLogger(__name__)
 
 
-def read_series(
-    path: Path, config: FileConfig, sensors: list[str] | None = None, interval: int | None = None
-) -> Series:
-    """`sensors` and `interval` are those of a trained run, which settle what a short file leaves open."""
+def read_series(path: Path, reading: Reading | FileConfig) -> Series:
+    """`path` is a file, a folder or a pattern."""
+    if isinstance(reading, FileConfig):
+        reading = Reading(reading)
+    files = find_files(path)
     found: Series | Untimed
-    with _reading(path, "--data.path"):
-        if path.suffix.lower() in (".npz", ".npy"):
-            found = _read_numpy(path, config.key)
+    with _reading(files[0], "--data.path"):
+        if is_array(files[0]):
+            found = read_arrays(files, reading)
         else:
             from accel_trainer.tasks.traffic.readers.layouts import read_table
 
-            found = read_table(path, config, sensors or [], interval)
+            found = read_table(path, files, reading)
 
-    series = found if isinstance(found, Series) else _with_clock(found, path, config, interval)
+    series = found if isinstance(found, Series) else _with_clock(found, path, reading)
     with np.errstate(over="ignore"):
         series.values = np.require(series.values, np.float32, ["C_CONTIGUOUS", "WRITEABLE"])
-    if np.isinf(series.values).any():
+    if any(np.isinf(piece).any() for piece in in_pieces(series.values)):
         step, sensor, _ = np.argwhere(np.isinf(series.values))[0]
         raise UsageError(f"{path}: sensor {series.sensors[sensor]} is infinite at step {step}. Make that reading NaN.")
+    blank_codes(series.values, reading)
     return series
 
 
@@ -56,22 +62,16 @@ def read_graph(path: Path, sensors: list[str], named: bool) -> Floats:
     return weights
 
 
-def _read_numpy(path: Path, key: str | None) -> Untimed:
-    array = read_array(path, key)
-    if array.ndim not in (1, 2, 3) or not array.size:
-        raise UsageError(f"{path} has shape {array.shape}; expected (steps, sensors) or (steps, sensors, channels).")
-    while array.ndim < 3:
-        array = array[..., None]
-    return Untimed(array, sensors=None)
-
-
-def _with_clock(found: Untimed, path: Path, config: FileConfig, trained_interval: int | None) -> Series:
+def _with_clock(found: Untimed, path: Path, reading: Reading) -> Series:
     """The clock comes from the flags, then from the trained run, and is otherwise assumed."""
-    if trained_interval:
-        config = dataclasses.replace(config, interval=config.interval or show_interval(trained_interval))
-        return without_timestamps(found.values, found.sensors, config)
-
+    config = reading.config
+    if reading.interval:
+        config = dataclasses.replace(config, interval=config.interval or show_interval(reading.interval))
     series = without_timestamps(found.values, found.sensors, config)
+    series.covariates = dict(found.covariates)
+    if reading.interval:
+        return series
+
     assumed = []
     if config.start is None:
         assumed.append(f"--data.start {ASSUMED_START} (a Monday at midnight)")

@@ -68,7 +68,11 @@ def read_array(path: Path, key: str | None) -> NDArray[Any]:
     check_size(path, array.size)
     if not is_numeric(array.dtype):
         raise UsageError(f"{path} holds {array.dtype}, not numbers.")
-    return np.array(array) if isinstance(array, np.memmap) else array
+    if isinstance(array, np.memmap):
+        del array  # Its pages would count as a second copy.
+        with opening(path, "a NumPy file of numbers"):
+            return np.load(path, allow_pickle=False)
+    return array
 
 
 def _stated_size(archive: Any, name: str) -> int:

@@ -3,25 +3,28 @@
 import csv
 import functools
 import io
+import logging
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from accel_trainer import UsageError, read_text
-from accel_trainer.tasks.traffic.config import FileConfig
-from accel_trainer.tasks.traffic.readers.arrays import choose_key, opening
+from accel_trainer.tasks.traffic.readers import version_1
+from accel_trainer.tasks.traffic.readers.reading import Reading
+from accel_trainer.tasks.traffic.readers.sheets import read_sheet
+
+log = logging.getLogger(__name__)
 
 MAX_TEXT_BYTES = 2**29
 MAX_LINE_CHARACTERS = 2**21
-MAX_SHEET_CELLS = 2**25
 MAX_NUMBER_LENGTH = 100
 MAX_QUOTED_LENGTH = 40
 #: How many rows the separator and the titles are judged by, and whether the last column is ever filled.
@@ -46,7 +49,6 @@ _TIME_FORMS = (
 )
 _TIME = re.compile(rf"({_WEEKDAY})?({'|'.join(_TIME_FORMS)})", re.IGNORECASE)
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?')
-_COMMENT = re.compile(r"#(?!N/A)(?!\s*[,;\t|])")  # Not Excel's #N/A, nor a column named #.
 _DOS_END_OF_FILE = "\x1a"
 
 
@@ -57,6 +59,17 @@ class Cells:
     lines: NDArray[np.int64]
     separator: str = ""
     empty_line: int | None = None  # The first row of empty cells that lay between others, and was dropped.
+    files: NDArray[np.object_] | None = None  # Each row's, if the rows of several were joined.
+    row_word: str = "line"
+
+    def place(self, row: int) -> str:
+        """For a message."""
+        file = self.path if self.files is None else self.files[row]
+        return f"{file}, {self.row_word} {self.lines[row]}"
+
+    def of_rows(self, rows: NDArray[Any]) -> Self:
+        """Where some of the rows came from. The grid stays as it is."""
+        return replace(self, lines=self.lines[rows], files=None if self.files is None else self.files[rows])
 
 
 class _Row(NamedTuple):
@@ -104,15 +117,15 @@ def first_with(codes: NDArray[np.int64], code: int) -> int:
     return int(np.argmax(codes == code))
 
 
-def read_cells(path: Path, config: FileConfig, keep_empty_rows: bool = False) -> Cells:
+def read_cells(path: Path, reading: Reading, keep_empty_rows: bool = False) -> Cells:
     """Without title rows, comments, empty rows or empty outer columns."""
     suffix = path.suffix.lower()
     if suffix == ".xls":
         raise UsageError(f"{path} is in Excel's old format. Save it as .xlsx or CSV.")
     if suffix in (".xlsx", ".xlsm"):
-        rows, separator = _read_excel(path, config.key)
+        rows, separator = _read_excel(path, reading)
     else:
-        rows, separator = _read_text(path, config.encoding)
+        rows, separator = _read_text(path, reading)
 
     filled = [index for index, row in enumerate(rows) if any(row.cells)]
     if not filled:
@@ -174,14 +187,16 @@ def _padded(cells: list[str], width: int) -> list[str]:
     return cells + [""] * (width - len(cells))
 
 
-def _read_text(path: Path, encoding: str | None) -> _Sheet:
+def _read_text(path: Path, reading: Reading) -> _Sheet:
+    encoding = reading.config.encoding
     lines = read_text(path, encoding, encoding_flag="--data.encoding", limit=MAX_TEXT_BYTES).split("\n")
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_LINE_CHARACTERS:
             raise UsageError(f"{path}, line {number} has over {MAX_LINE_CHARACTERS:,} characters, which is the limit.")
     declared = _DECLARED_SEPARATOR.fullmatch(lines[0].rstrip(" "))
     # What is no row is blanked and not removed, so that the others keep their line numbers.
-    lines = ["" if _COMMENT.match(line) else line.rstrip(_DOS_END_OF_FILE) for line in lines]
+    hashed = {index: line for index, line in enumerate(lines) if version_1.COMMENT.match(line)}
+    lines = ["" if index in hashed else line.rstrip(_DOS_END_OF_FILE) for index, line in enumerate(lines)]
     if declared:
         lines[0] = ""
         separator = declared[1]
@@ -189,7 +204,40 @@ def _read_text(path: Path, encoding: str | None) -> _Sheet:
         separator = _guess_separator(lines)
     if separator == " ":
         lines = [line.strip() for line in lines]
-    return _Sheet(_split_lines(lines, separator, path), separator)
+    rows = _split_lines(lines, separator, path)
+    if hashed and not reading.as_version_1:
+        rows = sorted(rows + _rows_among(hashed, rows, separator, path))
+    return _Sheet(rows, separator)
+
+
+def _rows_among(hashed: dict[int, str], others: list[_Row], separator: str, path: Path) -> list[_Row]:
+    """Of the lines that begin with #, by index, those that are no comments: `#2 Bridge` is a sensor."""
+    if not others:
+        return []
+    width = _usual_width(row.cells for row in others)
+    begins_with_data = _is_data(others[0].cells)
+    rows = []
+    commented_out = []
+    for index, line in hashed.items():
+        row = _Row(index + 1, _split_lines([line], separator, path)[0].cells)
+        first, *rest = row.cells
+        if len(row.cells) != width:
+            continue
+        is_the_header = begins_with_data and row.line == others[0].line - 1 and not first.startswith("# ")
+        has_a_time = any(map(looks_like_time, rest))
+        if looks_like_time(first.lstrip("# ")) or (_is_data(row.cells[1:]) and not has_a_time and not is_the_header):
+            commented_out.append(row.line)
+        elif has_a_time or is_the_header:
+            rows.append(row)
+    if commented_out:
+        log.warning(
+            "%s: %d row(s) begin with #, from line %d, and are left out.", path, len(commented_out), commented_out[0]
+        )
+    return rows
+
+
+def _is_data(cells: list[str]) -> bool:
+    return any(looks_like_number(cell) or looks_like_time(cell) for cell in cells)
 
 
 def _guess_separator(lines: list[str]) -> str:
@@ -222,41 +270,6 @@ def _split_lines(lines: list[str], separator: str, path: Path) -> list[_Row]:
     return rows
 
 
-def _read_excel(path: Path, key: str | None) -> _Sheet:
-    import openpyxl
-
-    with opening(path, "an Excel workbook"):
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-        sheets = {}
-        for sheet in book.worksheets:
-            another_is_asked_for = key in book.sheetnames and key != sheet.title
-            if not another_is_asked_for:
-                sheet.reset_dimensions()  # Some writers state a wrong size.
-                sheets[sheet.title] = _sheet_rows(sheet, path)
-        book.close()
-
-    # A sheet of notes is no rival to the sheet of readings.
-    filled_rows = {name: sum(any(row) for row in rows) for name, rows in sheets.items()}
-    rivals = [name for name, count in filled_rows.items() if count > max(filled_rows.values()) / 10]
-    rows = sheets[choose_key(path, rivals, key)]
-    width = max(len(row) for row in rows)
-    return _Sheet([_Row(line, _padded(row, width)) for line, row in enumerate(rows, 1)])
-
-
-def _sheet_rows(sheet: Any, path: Path) -> list[list[str]]:
-    """Up to the last cell that holds something. One stray cell can make a small file stand for a huge grid."""
-    rows: list[list[str]] = []
-    width = 0
-    for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        filled = [column for column, value in enumerate(values, 1) if value is not None]
-        if not filled:
-            continue
-        width = max(width, filled[-1])
-        if line * width > MAX_SHEET_CELLS:
-            raise UsageError(
-                f"{path}: the sheet {sheet.title} reaches to row {line:,} and column {width:,}, which makes over "
-                f"{MAX_SHEET_CELLS:,} cells. Delete any stray cell there, or save the table as CSV or Parquet."
-            )
-        rows += [[] for _ in range(len(rows) + 1, line)]
-        rows.append([as_text(value) for value in values[: filled[-1]]])
-    return rows
+def _read_excel(path: Path, reading: Reading) -> _Sheet:
+    frame = read_sheet(path, reading)
+    return _Sheet([_Row(line, row) for line, row in enumerate(frame.map(as_text).to_numpy().tolist(), 1)])

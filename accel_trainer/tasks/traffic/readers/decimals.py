@@ -50,9 +50,9 @@ def to_numbers(cells: NDArray[np.object_], source: Cells, names: Sequence[str], 
         elif not is_missing(text):
             row, column = divmod(first_with(codes, index), cells.shape[1])
             raise UsageError(
-                f"{source.path}, line {source.lines[row]}, column {names[column]}: "
+                f"{source.place(row)}, column {names[column]}: "
                 f"{quoted(texts[index])} is not a number with a decimal {decimal}. "
-                "Mend it, or leave a missing reading empty."
+                "Mend it, leave a missing reading empty, or list it in --data.missing-values."
             )
     return values[codes].reshape(cells.shape)
 

@@ -17,6 +17,7 @@ from accel_trainer.tasks.traffic.readers.arrays import opening, read_array
 from accel_trainer.tasks.traffic.readers.cells import Cells, is_missing, looks_like_number, read_cells
 from accel_trainer.tasks.traffic.readers.decimals import to_numbers
 from accel_trainer.tasks.traffic.readers.pickles import LabelledMatrix, Matrix, read_pickled_graph
+from accel_trainer.tasks.traffic.readers.reading import Reading
 from accel_trainer.tasks.traffic.series import Integers, numbered_ids
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ def read_weights(path: Path, sensors: list[str], named: bool) -> Matrix:
     elif suffix in (".npy", ".npz"):
         found = LabelledMatrix(_from_arrays(path, len(sensors)), ids=None)
     else:
-        cells = read_cells(path, FileConfig())
+        cells = read_cells(path, Reading(FileConfig()))
         columns = _edge_columns(cells, len(sensors))
         if columns is not None:
             return _from_edges(replace(cells, grid=cells.grid[:, columns]), sensors)

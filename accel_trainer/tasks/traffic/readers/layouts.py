@@ -9,20 +9,29 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.traffic.config import FileConfig
 from accel_trainer.tasks.traffic.readers.cells import as_text, first_with
-from accel_trainer.tasks.traffic.readers.columns import sensor_column, take_times, value_columns, without_notes
+from accel_trainer.tasks.traffic.readers.columns import (
+    asked_value_columns,
+    id_columns,
+    the_value_column,
+    without_notes,
+    without_row_numbers,
+)
+from accel_trainer.tasks.traffic.readers.covariates import find_covariates, on_the_grid
+from accel_trainer.tasks.traffic.readers.files import natural_order
+from accel_trainer.tasks.traffic.readers.reading import Reading
 from accel_trainer.tasks.traffic.readers.table import Table, load_table
+from accel_trainer.tasks.traffic.readers.time_columns import take_times, with_a_row_for_each_time
 from accel_trainer.tasks.traffic.readers.times import Grid, to_grid
-from accel_trainer.tasks.traffic.series import MAX_READINGS, Integers, Series, Untimed, numbered_ids, show_time
+from accel_trainer.tasks.traffic.readers.zones import RowKeys
+from accel_trainer.tasks.traffic.series import MAX_READINGS, Integers, Series, Untimed, listed, numbered_ids, show_time
 
 log = logging.getLogger(__name__)
 
-MAX_ID_DIGITS = 30
+WEATHER_NAME = re.compile(r"(temp|temperature|rain|snow|precip\w*|wind|humidity|clouds?)([_ ].*)?", re.IGNORECASE)
 
 
 @dataclass
@@ -34,6 +43,7 @@ class _Rows:
     named: bool
     is_long: bool
     sensor_of_row: Integers  # Places in `sensors`. All zero if wide.
+    columns: list[int]  # Those that this came from.
 
 
 class _LongIds(NamedTuple):
@@ -41,57 +51,91 @@ class _LongIds(NamedTuple):
     sensor_of_row: Integers
 
 
-def read_table(path: Path, config: FileConfig, known_ids: list[str], interval: int | None) -> Series | Untimed:
-    """`known_ids` and `interval` are those of a trained run, if there is one."""
-    table = load_table(path, config, known_ids)
-    times, columns = take_times(table, config)
+def read_table(path: Path, files: list[Path], reading: Reading) -> Series | Untimed:
+    table = load_table(path, files, reading)
+    if not reading.as_version_1:
+        table = with_a_row_for_each_time(table)
+    covariates = find_covariates(table, reading)
+    times, columns, other_times = take_times(
+        table, [column for column in table.frame if column not in covariates.values()], reading
+    )
     if not columns or not len(table.frame):
         raise UsageError(f"{path} holds no readings.")
     if times is None:
-        return _read_untimed(table, columns, config, known_ids)
-    if config.start is not None:
+        if _keeps_empty_rows(table, reading):
+            table = load_table(path, files, reading, keep_empty_rows=True)
+        return _read_untimed(table, columns, covariates, reading)
+    if reading.config.start is not None:
         log.warning("%s has timestamps, so --data.start is not used.", path)
 
-    id_column = sensor_column(table, times, columns, config)
-    rows = _wide_rows(table, columns, config) if id_column is None else _long_rows(table, columns, id_column, config)
-    grid = to_grid(times, rows.sensor_of_row, config, table.place, interval)
+    candidates = columns if reading.as_version_1 else without_row_numbers(table, columns)
+    ids = id_columns(table, times, candidates, reading)
+    rows = _long_rows(table, candidates, ids, reading) if ids else _wide_rows(table, candidates, reading)
+    _name_unused(table, [*other_times, *columns], rows.columns)
+
+    grid = to_grid(times, RowKeys(rows.sensor_of_row, rows.readings), reading, table.place)
     values = _place_on_grid(rows, grid, table)
-    return Series(values, rows.sensors, grid.clock, grid.interval, named=rows.named, end_instant=grid.end_instant)
+    series = Series(values, rows.sensors, grid.clock, grid.interval, named=rows.named, end_instant=grid.end_instant)
+    rows_per_step = len(rows.sensors) if rows.is_long else 1
+    slot_of_row = grid.steps * rows_per_step + rows.sensor_of_row
+    series.covariates = on_the_grid(table, covariates, slot_of_row, (len(values), rows_per_step), reading)
+    return series
 
 
-def _read_untimed(table: Table, columns: list[int], config: FileConfig, known_ids: list[str]) -> Untimed:
-    path = table.source.path
-    if config.sensor_column or config.value_column:
-        raise UsageError(f"{path} has no column of timestamps that could be found. Name it with --data.time-column.")
-    if table.source.empty_line is not None and config.empty_rows != "skip":
-        if config.empty_rows == "auto":
-            raise UsageError(
-                f"{path}, line {table.source.empty_line}: without timestamps, an empty row may be a step with no "
-                "readings or nothing at all. Give --data.empty-rows missing or skip."
-            )
-        table = load_table(path, config, known_ids, keep_empty_rows=True)
-    columns = without_notes(table, columns)
-    readings = table.numbers(columns, config.decimal)
-    return Untimed(readings[..., None], _wide_ids(table, columns))
+def _name_unused(table: Table, columns: list[int], used: list[int]) -> None:
+    if unused := [table.name(column) for column in sorted(set(columns) - set(used))]:
+        log.warning(
+            "%s: these columns are not used: %s. --data.past-columns and --data.future-columns can take them.",
+            table.source.path,
+            listed(unused),
+        )
 
 
-def _wide_rows(table: Table, columns: list[int], config: FileConfig) -> _Rows:
-    columns = without_notes(table, columns)
+def _keeps_empty_rows(table: Table, reading: Reading) -> bool:
+    """Of a table without timestamps."""
+    choice = reading.config.empty_rows
+    if table.source.empty_line is not None and choice == "auto":
+        raise UsageError(
+            f"{table.source.path}, line {table.source.empty_line}: without timestamps, an empty row may be a step with "
+            "no readings or nothing at all. Give --data.empty-rows missing or skip."
+        )
+    return table.source.empty_line is not None and choice == "missing"
+
+
+def _read_untimed(table: Table, columns: list[int], covariates: dict[str, int], reading: Reading) -> Untimed:
+    if reading.config.sensor_column:
+        raise UsageError(
+            f"{table.source.path} has no column of timestamps that could be found. Name it with --data.time-column."
+        )
+    rows = _wide_rows(table, columns if reading.as_version_1 else without_row_numbers(table, columns), reading)
+    _name_unused(table, columns, rows.columns)
+    steps = len(table.frame)
+    on_steps = on_the_grid(table, covariates, np.arange(steps), (steps, 1), reading)
+    return Untimed(rows.readings[..., None], rows.sensors if rows.named else None, on_steps)
+
+
+def _wide_rows(table: Table, columns: list[int], reading: Reading) -> _Rows:
+    asked = [] if reading.as_version_1 else asked_value_columns(table, reading)
+    columns = asked or without_notes(table, columns)
     ids = _wide_ids(table, columns)
+    if not asked and (weather := [sensor for sensor in ids or [] if WEATHER_NAME.fullmatch(sensor)]):
+        log.warning("These are read as sensors: %s. If they are not, give --data.value-column.", listed(weather))
     return _Rows(
-        table.numbers(columns, config.decimal),
+        table.numbers(columns, reading.config.decimal, reading.codes()),
         sensors=ids or numbered_ids(len(columns)),
         named=ids is not None,
         is_long=False,
         sensor_of_row=np.zeros(len(table.frame), np.int64),
+        columns=columns,
     )
 
 
-def _long_rows(table: Table, columns: list[int], id_column: int, config: FileConfig) -> _Rows:
-    sensors, sensor_of_row = _long_ids(table, id_column)
-    others = [column for column in columns if column != id_column]
-    readings = table.numbers(value_columns(table, others, config), config.decimal)
-    return _Rows(readings, sensors, named=True, is_long=True, sensor_of_row=sensor_of_row)
+def _long_rows(table: Table, columns: list[int], ids: list[int], reading: Reading) -> _Rows:
+    sensors, sensor_of_row = _long_ids(table, ids)
+    others = [column for column in columns if column not in ids]
+    channels = asked_value_columns(table, reading) or [the_value_column(table, others)]
+    readings = table.numbers(channels, reading.config.decimal, reading.codes())
+    return _Rows(readings, sensors, named=True, is_long=True, sensor_of_row=sensor_of_row, columns=ids + channels)
 
 
 def _place_on_grid(rows: _Rows, grid: Grid, table: Table) -> NDArray[Any]:
@@ -125,10 +169,12 @@ def _place_on_grid(rows: _Rows, grid: Grid, table: Table) -> NDArray[Any]:
         readings = rows.readings[:, column]
         other = np.flatnonzero((slot_of_row == slot) & (readings == values[slot, column]))[-1]
         sensor = rows.sensors[rows.sensor_of_row[row] if rows.is_long else column]
+        other_place = table.place(other).removeprefix(f"{table.source.path}, ")
         raise UsageError(
-            f"{table.place(row)} and line {table.source.lines[other]}: conflicting duplicate readings for sensor "
+            f"{table.place(row)} and {other_place}: conflicting duplicate readings for sensor "
             f"{sensor} at {show_time(grid.clock[grid.steps[row]])}, {readings[row]:g} and {readings[other]:g}. "
-            "Remove one or, if the clocks changed then, give --data.timezone."
+            "Remove one or, if the clocks changed then, give --data.timezone. If that is no sensor, or the rows are of "
+            "different ones, give --data.value-column or --data.sensor-column."
         )
     return values.reshape(steps, len(rows.sensors), -1)
 
@@ -146,16 +192,18 @@ def _wide_ids(table: Table, columns: list[int]) -> list[str] | None:
     return ids
 
 
-def _long_ids(table: Table, column: int) -> _LongIds:
-    """The ids are sorted, so that the order of rows does not matter."""
-    codes, distinct = pd.factorize(table.frame[column], use_na_sentinel=False)
-    texts = [re.sub(r"^(\d+)\.0$", r"\1", as_text(value)) for value in distinct]
+def _long_ids(table: Table, columns: list[int]) -> _LongIds:
+    """The ids are sorted, so that the order of rows does not matter. Those from several columns are joined by a /."""
+    codes = table.frame.groupby(columns, sort=False, dropna=False).ngroup().to_numpy()
+    _, first_rows = np.unique(codes, return_index=True)
+    distinct = table.frame[columns].iloc[first_rows].to_numpy(object)
+    texts = ["/".join(re.sub(r"^(\d+)\.0$", r"\1", as_text(value)) for value in values) for values in distinct]
     if "" in texts:
         row = first_with(codes, texts.index(""))
         raise UsageError(f"{table.place(row)}: there is no sensor id. Add it.")
     _refuse_lookalikes(texts, codes, table)
 
-    sensors = sorted(set(texts), key=_natural_order)
+    sensors = sorted(set(texts), key=natural_order)
     places = {sensor: index for index, sensor in enumerate(sensors)}
     place_of_code = np.array([places[text] for text in texts])
     return _LongIds(sensors, place_of_code[codes])
@@ -172,9 +220,3 @@ def _refuse_lookalikes(texts: list[str], codes: Integers, table: Table) -> None:
                 f"{table.place(first_with(codes, code))}: sensor {text!r} looks like {texts[first]!r} of line "
                 f"{table.source.lines[first_with(codes, first)]}. Spell them alike, or make them plainly different."
             )
-
-
-def _natural_order(text: str) -> tuple[str, str]:
-    """A sort key that compares numbers by value: a2 comes before a10."""
-    padded = re.sub(r"\d+", lambda digits: digits[0].zfill(MAX_ID_DIGITS), text)
-    return padded, text

@@ -1,6 +1,8 @@
 """A table from any format, with its header, if it has one, set apart from its rows."""
 
 import logging
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,8 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.traffic.config import FileConfig
-from accel_trainer.tasks.traffic.readers.arrays import is_numeric
+from accel_trainer.tasks.traffic.readers.arrays import check_size, is_numeric
 from accel_trainer.tasks.traffic.readers.cells import (
     Cells,
     as_text,
@@ -21,6 +22,7 @@ from accel_trainer.tasks.traffic.readers.cells import (
 )
 from accel_trainer.tasks.traffic.readers.decimals import to_numbers
 from accel_trainer.tasks.traffic.readers.frames import read_hdf, read_parquet
+from accel_trainer.tasks.traffic.readers.reading import Reading
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 ROWS_FOR_A_COLUMN = 50
 ROWS_FOR_THE_HEADER = 2000
 MAX_LISTED_COLUMNS = 12
+CLOCK = re.compile(r"\d\d?:\d\d")
 
 
 @dataclass
@@ -35,9 +38,10 @@ class Table:
     frame: pd.DataFrame  # Its columns are numbered.
     names: list[str] | None
     source: Cells  # Its grid is empty if the file's columns have types.
+    value_column: int | None = None  # If the table's form says which it is.
 
     def place(self, row: int) -> str:
-        return f"{self.source.path}, line {self.source.lines[row]}"
+        return self.source.place(row)
 
     def name(self, column: int) -> str:
         return self.names[column] if self.names else str(column + 1)
@@ -53,13 +57,18 @@ class Table:
         listed = ", ".join(names[:MAX_LISTED_COLUMNS])
         raise UsageError(f"{flag} {name}: {self.source.path} has no such column. It has {listed}.")
 
+    def find_all(self, names: str, flag: str) -> list[int]:
+        """Names are separated by commas, unless one column has them all in its name."""
+        is_one_name = self.names is not None and names in self.names
+        return [self.find(name, flag) for name in ([names] if is_one_name else names.split(","))]
+
     def sample(self, column: int) -> list[str]:
         """The column's first cells, without the missing ones."""
         texts = [as_text(value) for value in self.frame[column].head(ROWS_FOR_A_COLUMN)]
         return [text for text in texts if not is_missing(text)]
 
-    def numbers(self, columns: list[int], decimal: str) -> NDArray[np.floating]:
-        """(rows, columns), NaN where missing."""
+    def numbers(self, columns: list[int], decimal: str, codes: Collection[str] = ()) -> NDArray[np.floating]:
+        """(rows, columns), NaN where missing. A cell whose text is one of `codes` is missing too."""
         part = self.frame[columns]
         if all(is_numeric(dtype) for dtype in part.dtypes):
             is_compact = all(dtype == np.float32 for dtype in part.dtypes)
@@ -67,38 +76,84 @@ class Table:
         is_text_already = self.source.grid.size > 0
         if not is_text_already:
             part = part.map(as_text)
+        if codes:
+            part = part.mask(part.isin(codes), "")
         return to_numbers(part.to_numpy(object), self.source, [self.name(column) for column in columns], decimal)
 
 
-def load_table(path: Path, config: FileConfig, known_ids: list[str], keep_empty_rows: bool = False) -> Table:
-    """`known_ids` are a trained run's sensors, by which a header of numbers can be told."""
+def load_table(path: Path, files: list[Path], reading: Reading, keep_empty_rows: bool = False) -> Table:
+    """The rows of all `files`, which `path` stands for. Columns are matched by name."""
+    tables = [_load_file(file, reading, keep_empty_rows) for file in files]
+    if len(tables) == 1:
+        return tables[0]
+    check_size(path, sum(table.frame.size for table in tables))
+    first = tables[0]
+    for table in tables:
+        _require_alike(table, first)
+
+    named = [table.frame.set_axis(table.names or table.frame.columns, axis=1) for table in tables]
+    frame = pd.concat(named, ignore_index=True)
+    if all(table.source.grid.size for table in tables):
+        frame = frame.astype(object).fillna("")
+    source = replace(
+        first.source,
+        path=path,
+        grid=min((table.source.grid for table in tables), key=np.size),
+        lines=np.concatenate([table.source.lines for table in tables]),
+        files=np.repeat(np.array(files, object), [len(table.frame) for table in tables]),
+        empty_line=next((table.source.empty_line for table in tables if table.source.empty_line), None),
+    )
+    log.info("%s: %d files, from %s to %s.", path, len(files), files[0].name, files[-1].name)
+    return Table(frame.set_axis(range(frame.shape[1]), axis=1), first.names and list(frame.columns), source)
+
+
+def _require_alike(table: Table, first: Table) -> None:
+    if table.names and first.names:
+        if len(set(table.names)) < len(table.names):
+            raise UsageError(f"{table.source.path} has two columns of one name. Rename or remove one.")
+        is_alike = len(set(table.names) & set(first.names)) > 0
+    else:
+        is_alike = table.names == first.names and table.frame.shape[1] == first.frame.shape[1]
+    if not is_alike:
+        raise UsageError(
+            f"{table.source.path} has other columns than {first.source.path}. "
+            "Name the files of readings alone, with a pattern such as 'counts/2024*.csv'."
+        )
+
+
+def _load_file(path: Path, reading: Reading, keep_empty_rows: bool) -> Table:
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".pq"):
         return _from_frame(read_parquet(path), path)
     if suffix in (".h5", ".hdf5", ".hdf"):
-        return _from_frame(read_hdf(path, config), path)
+        return _from_frame(read_hdf(path, reading.config), path)
 
-    cells = read_cells(path, config, keep_empty_rows)
-    if not _has_header(cells, config, known_ids):
+    cells = read_cells(path, reading, keep_empty_rows)
+    if not _has_header(cells, reading):
         return Table(pd.DataFrame(cells.grid, dtype=object), None, cells)
     header = cells.grid[0]
     in_body = ~(cells.grid == header).all(1)  # Files that were joined repeat their header.
     frame = pd.DataFrame(cells.grid[in_body], dtype=object)
-    return Table(frame, header.tolist(), replace(cells, lines=cells.lines[in_body]))
+    return Table(frame, header.tolist(), cells.of_rows(in_body))
 
 
 def _from_frame(frame: pd.DataFrame, path: Path) -> Table:
     names = [as_text(name) for name in frame.columns]
-    source = Cells(path, grid=np.empty((0, 0), object), lines=np.arange(1, len(frame) + 1))
+    source = Cells(path, grid=np.empty((0, 0), object), lines=np.arange(1, len(frame) + 1), row_word="row")
     return Table(frame.set_axis(range(len(names)), axis=1), names, source)
 
 
-def _has_header(cells: Cells, config: FileConfig, known_ids: list[str]) -> bool:
+def _has_header(cells: Cells, reading: Reading) -> bool:
+    config = reading.config
     if config.header != "auto":
         return config.header == "yes"
     first = cells.grid[0].tolist()
     below = cells.grid[1:ROWS_FOR_THE_HEADER]
-    if not len(below) or any(looks_like_time(cell) for cell in first):
+    if len(below) and sum(CLOCK.match(cell) is not None for cell in first) > 2:  # A column for each time of day.
+        return True
+    if not len(below):  # As in the file of a day without readings.
+        return not any(looks_like_time(cell) or looks_like_number(cell) for cell in first)
+    if any(looks_like_time(cell) for cell in first):
         return False
 
     times_begin_below = any(looks_like_time(cell) for cell in below[0])
@@ -107,7 +162,7 @@ def _has_header(cells: Cells, config: FileConfig, known_ids: list[str]) -> bool:
     if times_begin_below or has_words or above_row_numbers:
         return True
 
-    are_ids = _numbers_are_ids(cells, config.decimal, known_ids)
+    are_ids = _numbers_are_ids(cells, config.decimal, reading.sensors)
     meaning = "sensor ids" if are_ids else "readings"
     log.info("The first row of %s is read as %s; --data.header overrides that.", cells.path, meaning)
     return are_ids

@@ -9,9 +9,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.traffic.config import FileConfig, interval_ms
+from accel_trainer.tasks.traffic.config import interval_ms
+from accel_trainer.tasks.traffic.readers.reading import Reading
 from accel_trainer.tasks.traffic.readers.timestamps import Place, parse_times
-from accel_trainer.tasks.traffic.readers.zones import resolve_zone
+from accel_trainer.tasks.traffic.readers.zones import RowKeys, resolve_zone
 from accel_trainer.tasks.traffic.series import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, Integers, show_interval, show_time
 
 log = logging.getLogger(__name__)
@@ -39,17 +40,15 @@ class _Snapped(NamedTuple):
     stray: NDArray[np.bool_]  # Whether the time is too far from it.
 
 
-def to_grid(
-    column: pd.Series, sensor_of_row: Integers, config: FileConfig, place: Place, trained_interval: int | None
-) -> Grid:
-    """In a wide table, `sensor_of_row` is all zeros."""
+def to_grid(column: pd.Series, rows: RowKeys, reading: Reading, place: Place) -> Grid:
+    config = reading.config
     stamps = parse_times(column, config.date_order, place)
-    clock, instants, in_utc = resolve_zone(stamps, sensor_of_row, config.timezone, place)
+    clock, instants, in_utc = resolve_zone(stamps, rows, reading, place)
     if (clock % DAY_MS == clock[0] % DAY_MS).all():  # Days are even on the wall clock, though some have 23 hours.
         instants = clock
         in_utc = False
 
-    interval = interval_ms(config.interval) if config.interval else _guess_interval(instants, trained_interval)
+    interval = interval_ms(config.interval) if config.interval else _guess_interval(instants, reading.interval)
     steps, stray = _snap(instants, interval)
     if stray.any():
         row = int(stray.argmax())

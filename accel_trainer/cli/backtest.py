@@ -1,0 +1,39 @@
+"""`accel-trainer backtest FLAGS --folds N`: the traffic recipe, refitted at rolling origins."""
+
+import logging
+from typing import Any
+
+from accel_trainer.api.recipes import Recipe
+from accel_trainer.api.sweep import COMPARISON, Outline, run_trials
+from accel_trainer.errors import DivergedError, UsageError
+from accel_trainer.io.files import replace_file, to_json
+from accel_trainer.reporting.console import start_logging
+from accel_trainer.runtime import launcher
+
+log = logging.getLogger(__name__)
+
+MAX_FOLDS = 1000
+BACKTEST = Outline("backtest", "accel-trainer backtest --folds N", "backtest.json", "backtest")
+
+
+def backtest(flags: list[str], folds: int) -> dict[str, Any]:
+    """Returns the content of backtest.json, or nothing if it was stopped."""
+    if not 1 <= folds <= MAX_FOLDS:
+        raise UsageError(f"--folds {folds}: expected 1 to {MAX_FOLDS:,}.")
+    tried = "data.fold=" + ",".join(f"{fold} {folds}" for fold in range(1, folds + 1))
+    ended = run_trials(Recipe.built_in("traffic"), flags, [tried], BACKTEST)
+    if ended is None:
+        return {}
+    from accel_trainer.reporting.html.page import write_comparison
+    from accel_trainer.tasks.traffic.backtest import results, table
+
+    folders = [trial.folder for trial in ended.trials]
+    found = results(dict(zip(map(str, folders), ended.summaries, strict=True)))
+    start_logging(is_main=launcher.rank() == 0)
+    if launcher.rank() == 0:
+        replace_file(ended.folder / BACKTEST.result, to_json(found))
+        write_comparison(folders, ended.folder / COMPARISON)
+    log.info("\n%s\n\n%s has these figures.", table(found), ended.folder / BACKTEST.result)
+    if any(summary["status"] == "diverged" for summary in ended.summaries):
+        raise DivergedError("A fold diverged, so there is no mean. Try a lower --optim.lr, with another --out.")
+    return found

@@ -1,0 +1,73 @@
+"""Scoring a split: errors pooled and by horizon, under names like `mae/3`, and the same for intervals."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from accel_trainer import Evaluator
+from accel_trainer.tasks.traffic import intervals
+from accel_trainer.tasks.traffic.calling import Caller
+from accel_trainer.tasks.traffic.config import TrafficConfig
+from accel_trainer.tasks.traffic.losses import summed_loss
+from accel_trainer.tasks.traffic.metrics import by_horizon, error_sums, from_sums
+
+Sums = dict[str, Tensor]
+
+
+class ForecastEvaluator(Evaluator):
+    def __init__(
+        self, caller: Caller, config: TrafficConfig, is_validation: bool, calibrates_on: tuple[int, int] | None
+    ) -> None:
+        """Validation scores the quantiles before calibration. Given its first and last time, it calibrates them too."""
+        self.caller = caller
+        self.config = config
+        self.is_validation = is_validation
+        self.calibrates_on = calibrates_on
+        self.sums: Sums = {}
+        self._calibration: Tensor | None = None
+
+    def update(self, model: nn.Module, batch: dict[str, Tensor]) -> None:
+        truth = batch["truth"]
+        scored = batch["scored"]
+        point, quantiles = self.caller(model, batch, calibrated=not self.is_validation)
+        loss = summed_loss(point, truth, scored, self.caller.output_std, self.config.loss)
+        sums = {
+            "errors": error_sums(point, truth, scored, self.config.metrics),
+            "loss": torch.stack([loss.double(), scored.sum()]),
+        }
+        if quantiles is not None:
+            pinball = intervals.pinball(quantiles, truth, self.caller.levels)
+            is_covered = (quantiles[..., 0] <= truth) & (truth <= quantiles[..., -1])
+            width = quantiles[..., -1] - quantiles[..., 0]
+            sums["intervals"] = by_horizon([pinball * scored, is_covered & scored, width * scored, scored])
+        if quantiles is not None and self.calibrates_on is not None:
+            weights = scored * intervals.recency(batch["time"][:, -truth.shape[1] :, :, None], self.calibrates_on)
+            sums["factors"] = intervals.needed_factors(point, quantiles, truth, weights)
+            self._calibration = model.get_buffer("calibration")
+        self.sums = {name: self.sums.get(name, 0) + value for name, value in sums.items()}
+
+    def state(self) -> Sums:
+        return {name: value.cpu() for name, value in self.sums.items()}
+
+    def compute(self, states: Sequence[Sums]) -> dict[str, float]:
+        sums = {name: torch.stack([state[name] for state in states if state]).sum(0) for name in states[0]}
+        if self._calibration is not None:  # This is process 0, whose buffers are saved, and sent to the others.
+            self._calibration.copy_(intervals.factors_from(sums["factors"], self.caller.levels))
+
+        loss, count = sums["loss"]
+        metrics = {"loss": (loss / count).item(), **self._of_steps(sums, slice(None))}
+        for ahead in range(self.config.data.horizon):
+            for name, value in self._of_steps(sums, slice(ahead, ahead + 1)).items():
+                metrics[f"{name}/{ahead + 1}"] = value
+        return metrics
+
+    def _of_steps(self, sums: Sums, steps: slice) -> dict[str, float]:
+        metrics = from_sums(sums["errors"][:, steps].sum(1).numpy())
+        if "intervals" in sums:
+            pinball, covered, width, count = sums["intervals"][:, steps].sum(1)
+            metrics["pinball"] = (pinball / count).item()
+            if len(self.caller.levels) > 1:
+                metrics["coverage"] = (covered / count).item()
+                metrics["interval_width"] = (width / count).item()
+        return metrics

@@ -1,0 +1,130 @@
+"""`accel-trainer export RUN --to DIR`: the forecaster as ONNX, from raw readings to raw forecasts."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from accel_trainer import RunError, onnx_session, refuse_others_onnx, to_onnx, write_onnx
+from accel_trainer.tasks.traffic.calling import Caller
+from accel_trainer.tasks.traffic.config import SeriesConfig
+from accel_trainer.tasks.traffic.network import Network
+from accel_trainer.tasks.traffic.series import DAY_MS, show_interval
+
+log = logging.getLogger(__name__)
+
+#: The most that onnxruntime may differ from torch, in deviations of the readings.
+TOLERANCE = 1e-3
+CHECKED_WINDOWS = 4
+KIND = "traffic forecaster"
+
+
+class Standalone(nn.Module):
+    """One window, without an axis for the batch."""
+
+    def __init__(self, model: nn.Module, caller: Caller, names: list[str], zero_is_missing: bool) -> None:
+        super().__init__()
+        self.model = model
+        self.caller = caller
+        self.names = names
+        self.zero_is_missing = zero_is_missing
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        batch = {name: value[None] for name, value in zip(self.names, inputs, strict=True)}
+        batch["time"] = batch["time"][..., None]
+        if self.zero_is_missing:
+            for name in {"readings", "earlier"} & set(batch):
+                batch[name] = torch.where(batch[name] == 0, torch.nan, batch[name])
+        return tuple(output[0] for output in self.caller(self.model, batch) if output is not None)
+
+
+def export(model: nn.Module, caller: Caller, network: Network, data: SeriesConfig, folder: Path) -> None:
+    refuse_others_onnx(folder, KIND)
+    first, *others = (_made_up_window(network, data, seed) for seed in range(1 + CHECKED_WINDOWS))
+    standalone = Standalone(model, caller, list(first), data.zero_is_missing).eval()
+    outputs = ["forecast", "quantiles"] if caller.levels else ["forecast"]
+    content = to_onnx(standalone, first, outputs)
+
+    session = onnx_session(content)
+    used = {each.name for each in session.get_inputs()}
+    differences = []
+    for window in others:
+        theirs = session.run(None, {name: value.numpy() for name, value in window.items() if name in used})
+        for found, expected in zip(theirs, standalone(*window.values()), strict=True):
+            differences.append(np.abs(found - expected.numpy()).max())
+    difference = float(np.max(differences))
+    agreement = f"forecasts differ from the run's by {difference:.1e}"
+    agrees = difference <= TOLERANCE * float(caller.output_std.max())  # NaN does not.
+    if not agrees:
+        raise RunError(f"In onnxruntime, {agreement}, which is too much. Nothing was written.")
+
+    write_onnx(folder, content, json.dumps(_description(network, data, caller, used), indent=2) + "\n")
+    log.info("Wrote %s and model.json. In onnxruntime, %s.", folder / "model.onnx", agreement)
+
+
+def _made_up_window(network: Network, data: SeriesConfig, seed: int) -> dict[str, Tensor]:
+    """Random, with gaps and at some time in the 2020s. An export does not need the run's data."""
+    random = np.random.default_rng(seed)
+    design = network.design
+    sensors = len(network.sensors)
+    steps = data.input_length + data.horizon
+
+    def drawn(shape: tuple[int, ...], mean: Any, std: Any) -> Tensor:
+        values = mean + std * random.uniform(-1, 1, shape)
+        return torch.tensor(np.where(random.random(shape) < 0.1, np.nan, values), dtype=torch.float32)
+
+    def readings(shape: tuple[int, ...], channels: tuple[int, ...]) -> Tensor:
+        scaler = network.scaler
+        return drawn((*shape, sensors, len(channels)), np.take(scaler.mean, channels), np.take(scaler.std, channels))
+
+    start = int(random.integers(50 * 365, 60 * 365)) * DAY_MS + int(random.integers(100)) * network.interval
+    window = {
+        "readings": readings((data.input_length,), data.input_channels),
+        "time": start + network.interval * torch.arange(steps),
+    }
+    if design.days_before:
+        window["earlier"] = readings((len(design.days_before), steps), data.output_channels)
+    for name, columns, length in (("past", design.past, data.input_length), ("future", design.future, steps)):
+        values = [drawn((length, sensors), column.mean, column.std) for column in columns]
+        if columns:
+            as_given = [
+                each if c.categories is None else each.abs().round() for each, c in zip(values, columns, strict=True)
+            ]
+            window[name] = torch.stack(as_given, 2)
+    return window
+
+
+def _description(network: Network, data: SeriesConfig, caller: Caller, used: set[str]) -> dict[str, Any]:
+    design = network.design
+    gaps = "NaN or 0 for a gap" if data.zero_is_missing else "NaN for a gap"
+    covariates = "NaN for a gap, and a category as its place in the list"
+    inputs = {
+        "readings": f"float32 (input_length, sensors, input_channels), raw; {gaps}",
+        "time": "int64 (input_length + horizon): the local wall clock of each step, in milliseconds from 1970",
+        "earlier": f"float32 (days_before, input_length + horizon, sensors, output_channels): the readings so many "
+        f"days before each of `time`; {gaps}",
+        "past": f"float32 (input_length, sensors, past_columns); {covariates}",
+        "future": f"float32 (input_length + horizon, sensors, future_columns); {covariates}",
+    }
+    outputs = {"forecast": "(horizon, sensors, output_channels), raw"}
+    if caller.levels:
+        outputs["quantiles"] = "(horizon, sensors, output_channels, quantiles), raw and calibrated"
+    return {
+        "kind": KIND,
+        "inputs": {name: text for name, text in inputs.items() if name in used},
+        "outputs": outputs,
+        "interval": show_interval(network.interval),
+        "input_length": data.input_length,
+        "horizon": data.horizon,
+        "input_channels": data.input_channels,
+        "output_channels": data.output_channels,
+        "days_before": design.days_before,
+        "past_columns": {column.name: column.categories for column in design.past},
+        "future_columns": {column.name: column.categories for column in design.future},
+        "quantiles": caller.levels,
+        "sensors": network.sensors,
+    }

@@ -1,0 +1,90 @@
+"""`accel-trainer inspect traffic`: what was read."""
+
+import numpy as np
+
+from accel_trainer import Inspection, Split, text_table
+from accel_trainer.tasks.traffic.config import SeriesConfig
+from accel_trainer.tasks.traffic.design import Design
+from accel_trainer.tasks.traffic.needs import describe_needs
+from accel_trainer.tasks.traffic.series import Series, listed, show_interval, show_time
+from accel_trainer.tasks.traffic.splits import truth_steps
+
+LISTED_SENSORS = 20
+SHOWN_SENSORS = 4
+
+
+def inspection(
+    series: Series, splits: dict[Split, range], data: SeriesConfig, design: Design, examples: int
+) -> Inspection:
+    observed = series.share_observed(data.output_channels, by_sensor=True)
+    sections = {
+        "Sensors, from the one with the most gaps": _sensors(series, data, observed),
+        "Splits": _splits(series, splits, data),
+    }
+    if series.covariates:
+        sections["Covariates"] = _covariates(series, design)
+    sections["A forecast needs"] = describe_needs(data, design, series.interval)
+    for number in range(min(examples, len(splits["train"]))):
+        start = splits["train"][number * len(splits["train"]) // min(examples, len(splits["train"]))]
+        sections[f"Example {number + 1}"] = _window(series, data, start)
+    facts = {
+        "sensors": series.sensors,
+        "steps": len(series.values),
+        "missing_share": float(1 - observed.mean()),
+        "interval": show_interval(series.interval),
+        "start": show_time(series.clock[0]),
+        "end": show_time(series.clock[-1]),
+        "windows": {split: len(starts) for split, starts in splits.items()},
+        "covariates": list(series.covariates),
+        "days_before": design.days_before,
+        "holidays": design.holidays,
+    }
+    return Inspection(sections, facts)
+
+
+def _sensors(series: Series, data: SeriesConfig, observed: np.ndarray) -> str:
+    rows = []
+    for place in np.argsort(observed, kind="stable")[:LISTED_SENSORS]:
+        readings = series.values[:, place, data.output_channels[0]]
+        readings = readings[~np.isnan(readings)]
+        figures = map(_shown, np.quantile(readings, [0, 0.5, 1]) if readings.size else [np.nan] * 3)
+        rows.append([series.sensors[place], f"{1 - observed[place]:.1%}", *figures])
+    more = len(series.sensors) - len(rows)
+    table = text_table(["sensor", "missing", "least", "median", "most"], rows)
+    return f"{table}\nand {more:,} more" if more else table
+
+
+def _splits(series: Series, splits: dict[Split, range], data: SeriesConfig) -> str:
+    rows = []
+    for split, starts in splits.items():
+        clock = series.clock[truth_steps(starts, data)]
+        rows.append([split, f"{len(starts):,}", show_time(clock[0]), show_time(clock[-1])])
+    return text_table(["split", "windows", "first forecast", "last"], rows)
+
+
+def _covariates(series: Series, design: Design) -> str:
+    rows = []
+    for known, columns in (("past", design.past), ("future", design.future)):
+        for column in columns:
+            values = series.covariates[column.name].values
+            spread = f"{_shown(np.nanmin(values))} to {_shown(np.nanmax(values))}"
+            kind = spread if column.categories is None else listed(column.categories)
+            rows.append([column.name, known, f"{np.isnan(values).mean():.1%}", kind])
+    return text_table(["column", "known in the", "missing", "values"], rows)
+
+
+def _window(series: Series, data: SeriesConfig, start: int) -> str:
+    """The first output channel of the first sensors, and the first one's covariates."""
+    rows = []
+    for step in range(start, start + data.input_length + data.horizon):
+        is_input = step < start + data.input_length
+        cells = [_shown(value) for value in series.values[step, :SHOWN_SENSORS, data.output_channels[0]]]
+        for name, (values, categories) in series.covariates.items():
+            value = values[step, 0] if is_input or name in data.future_columns else np.nan
+            cells.append(_shown(value) if categories is None or np.isnan(value) else categories[int(value)])
+        rows.append([show_time(series.clock[step]), "input" if is_input else "truth", *cells])
+    return text_table(["time", "", *series.sensors[:SHOWN_SENSORS], *series.covariates], rows)
+
+
+def _shown(value: float | np.floating) -> str:
+    return "-" if np.isnan(value) else f"{value:g}"

@@ -1,0 +1,44 @@
+"""Checking that what was read can be learnt from and scored."""
+
+import logging
+
+import numpy as np
+from numpy.typing import NDArray
+
+from accel_trainer import Split, UsageError
+from accel_trainer.tasks.traffic.config import SeriesConfig
+from accel_trainer.tasks.traffic.series import Series, show_time
+from accel_trainer.tasks.traffic.splits import truth_steps
+
+log = logging.getLogger(__name__)
+
+#: A split is refused if a smaller share of its steps has any reading.
+LEAST_SHARE_OF_STEPS = 0.02
+MOSTLY_MISSING = 0.5
+
+
+def check_splits(series: Series, splits: dict[Split, range], config: SeriesConfig, refuses: bool) -> None:
+    """A run that has begun is only warned."""
+    observed = series.share_observed(config.output_channels)
+    for split, starts in splits.items():
+        truths = observed[truth_steps(starts, config)]
+        if truths.mean() >= 1 - MOSTLY_MISSING:
+            continue
+        finding = f"{config.path}: {1 - truths.mean():.0%} of the {split} split's readings are missing."
+        finding += _longest_gap(series, observed > 0)
+        if refuses and (truths > 0).mean() < LEAST_SHARE_OF_STEPS:
+            raise UsageError(
+                f"{finding} Check the dates there and --data.interval, or change --data.split. If zeros are real "
+                "counts, add --data.no-zero-is-missing."
+            )
+        log.warning("%s", finding)
+
+
+def _longest_gap(series: Series, has_readings: NDArray[np.bool_]) -> str:
+    bounds = np.concatenate([[-1], np.flatnonzero(has_readings), [len(has_readings)]])
+    longest = np.diff(bounds).argmax()
+    first = bounds[longest] + 1
+    last = bounds[longest + 1] - 1
+    if first > last:
+        return ""
+    return f" The longest gap is from {show_time(series.clock[first])} to {show_time(series.clock[last])}."

@@ -1,0 +1,183 @@
+"""From a batch in raw units to what a model and its head are given. It has no weights, and is exported with them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from accel_trainer.tasks.traffic import gaps
+from accel_trainer.tasks.traffic.calendar_features import Calendar
+from accel_trainer.tasks.traffic.config import SeriesConfig
+from accel_trainer.tasks.traffic.covariates import Column
+from accel_trainer.tasks.traffic.models.head import MAGNIFICATION, Context, ContextSizes
+from accel_trainer.tasks.traffic.models.shape import Shape
+from accel_trainer.tasks.traffic.network import Network
+from accel_trainer.tasks.traffic.profile import POOLED_MS, fold_of, slot_of_week
+from accel_trainer.tasks.traffic.series import DAY_MS, DAYS_PER_WEEK, SUNDAY
+
+#: Of each reference over the window: how far the readings lie above it, lately and in all, and how far from it.
+FEATURES_PER_MATCH = 4
+#: A mismatch counts on a logarithmic scale down to this. Feeds that patch gaps with an earlier week match exactly.
+LEAST_MISMATCH = 0.005
+
+
+class Prepared(NamedTuple):
+    inputs: Tensor  # Scaled and filled: (batch, steps, sensors, channels).
+    observed: Tensor
+    time_of_day: Tensor  # (batch, steps, sensors)
+    weekday: Tensor
+    context: Context | None
+
+
+class _Clock(NamedTuple):
+    """Each is (batch, all steps, 1 or sensors)."""
+
+    slot: Tensor  # Of the week.
+    profile: Tensor | int  # In training, the one that was made without the step's own day.
+
+
+class Preparation(nn.Module):
+    mean: Tensor  # Of all the series' channels.
+    std: Tensor
+    input_channels: Tensor
+    output_channels: Tensor
+    weekdays: Tensor
+    profiles: Tensor  # Scaled, and flattened from (profiles, slots of the week, sensors, input channels).
+    nearness: Tensor
+    smoothing: Tensor
+
+    def __init__(self, network: Network, data: SeriesConfig, shape: Shape) -> None:
+        super().__init__()
+        self.design = network.design
+        self.shape = shape
+        self.zero_is_missing = data.zero_is_missing
+        self.register_buffer("mean", torch.tensor(network.scaler.mean))
+        self.register_buffer("std", torch.tensor(network.scaler.std))
+        self.register_buffer("input_channels", torch.tensor(data.input_channels))
+        self.register_buffer("output_channels", torch.tensor(data.output_channels))
+        self.register_buffer("weekdays", torch.tensor(network.weekdays))
+        if network.profiles is not None:
+            profiles = torch.from_numpy(network.profiles)[..., self.input_channels]
+            self.register_buffer("profiles", self.scaled(profiles, self.input_channels).flatten())
+            self.register_buffer("nearness", gaps.nearness(shape.input_length))
+        if self.design.has_head:
+            self.calendar = Calendar(self.design, shape.slots_per_day, network.weekdays)
+            self.register_buffer("smoothing", _smoothing(shape, reach=2 * POOLED_MS // network.interval))
+
+    def scaled(self, values: Tensor, channels: Tensor) -> Tensor:
+        return (values - self.mean[channels]) / self.std[channels]
+
+    def context_sizes(self) -> ContextSizes:
+        design = self.design
+        references = matches = 0
+        if self.shape.outputs_in_inputs is not None:
+            matches = 1 + len(design.days_before)
+            references = 2 * matches + 2 + bool(design.region)
+        columns_in_window = sum(column.width for column in design.past + design.future)
+        return ContextSizes(
+            references,
+            of_window=2 + FEATURES_PER_MATCH * matches + 2 * len(design.days_before) + 2 * columns_in_window,
+            of_step=self.calendar.width + sum(column.width for column in design.future),
+        )
+
+    def forward(self, batch: dict[str, Tensor], training: bool) -> Prepared:
+        length = self.shape.input_length
+        readings = self.scaled(batch["readings"], self.input_channels)
+        observed = ~readings.isnan()
+        time = batch["time"]
+        clock = _Clock(slot_of_week(time, self.shape.slots_per_day), fold_of(time) if training else 0)
+        usual = self._usual(clock) if self.design.needs_profile else readings
+        if not self.design.published:
+            inputs = gaps.filled(readings, observed, usual[:, :length], self.nearness)
+        elif self.zero_is_missing:  # As in the files that mark gaps with zero.
+            inputs = torch.where(observed, readings, self.scaled(torch.zeros_like(readings), self.input_channels))
+        else:
+            inputs = torch.where(observed, readings, 0.0)
+
+        time_of_day = ((time[:, :length] % DAY_MS).double() / DAY_MS).float().expand(readings.shape[:3])
+        weekdays = self.weekdays[clock.slot[:, :length] // self.shape.slots_per_day].expand(readings.shape[:3])
+        context = self._context(batch, inputs, observed, usual, clock) if self.design.has_head else None
+        return Prepared(inputs, observed, time_of_day, weekdays, context)
+
+    def _usual(self, clock: _Clock) -> Tensor:
+        """(batch, all steps, sensors, input channels)."""
+        row = clock.profile * (DAYS_PER_WEEK * self.shape.slots_per_day) + clock.slot
+        sensors = torch.arange(self.shape.sensors, device=row.device)
+        channels = torch.arange(self.shape.input_channels, device=row.device)
+        places = (row * self.shape.sensors + sensors)[..., None] * len(channels) + channels
+        return self.profiles.index_select(0, places.flatten()).view(places.shape)
+
+    def _context(
+        self, batch: dict[str, Tensor], inputs: Tensor, observed: Tensor, usual: Tensor, clock: _Clock
+    ) -> Context:
+        length = self.shape.input_length
+        coverage = observed.float().mean(3, keepdim=True).expand(-1, -1, -1, self.shape.output_channels)
+        of_window = [coverage.mean(1, keepdim=True), coverage[:, -1:]]
+        references = inputs.new_zeros(len(inputs), 0, self.shape.horizon, *coverage.shape[2:])
+        if self.shape.outputs_in_inputs is not None:
+            references, matches = self._references(batch, inputs, observed, usual, clock)
+            of_window += matches
+
+        of_step = self.calendar(batch["time"][:, length:], clock.slot[:, length:])
+        in_window = _features(self.design.past, batch.get("past"))
+        for features in _features(self.design.future, batch.get("future")):
+            in_window.append(features[:, :length])
+            of_step = [each.expand(*features.shape[:1], -1, features.shape[2], -1) for each in of_step]
+            of_step.append(features[:, length:])
+        for features in in_window:
+            summary = torch.cat([features.mean(1), features[:, -1]], 2).mT
+            of_window.append(summary[..., None].expand(-1, -1, -1, self.shape.output_channels))
+        return Context(references, torch.cat(of_window, 1), torch.cat(of_step, 3))
+
+    def _references(
+        self, batch: dict[str, Tensor], inputs: Tensor, observed: Tensor, usual: Tensor, clock: _Clock
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Guesses at the steps ahead, and features of how well they did within the window."""
+        length = self.shape.input_length
+        slots = self.shape.slots_per_day
+        inputs, observed, usual = (self._of_outputs(each) for each in (inputs, observed, usual))
+        courses = [usual]  # Each over the window and the horizon.
+        of_days_before = []  # How much of each is known, and how unusual it was.
+        for index, days in enumerate(self.design.days_before):
+            earlier = self.scaled(batch["earlier"][:, index], self.output_channels)
+            if days % DAYS_PER_WEEK:  # Of another weekday, only how unusual it was carries over.
+                then = clock._replace(slot=(clock.slot + -days % DAYS_PER_WEEK * slots) % (DAYS_PER_WEEK * slots))
+                earlier = earlier + usual - self._of_outputs(self._usual(then))
+            missing = earlier.isnan()
+            courses.append(torch.where(missing, usual, earlier))
+            of_days_before.append(1 - missing.float().mean(1, keepdim=True))
+            of_days_before.append(MAGNIFICATION * (courses[-1] - usual).abs().mean(1, keepdim=True))
+        stacked = torch.stack(courses, 1)  # (batch, courses, steps, sensors, channels)
+
+        deviations = (inputs[:, None] - stacked[:, :, :length]) * observed[:, None]
+        count = observed.sum(1, keepdim=True).clamp(min=1)
+        offset = deviations.sum(2) / count
+        mismatch = deviations.abs().sum(2) / count
+        latest = inputs[:, None, -1] - stacked[:, :, length - 1]
+        matches = [MAGNIFICATION * each for each in (offset, latest, mismatch)]
+        matches += [(mismatch + LEAST_MISMATCH).log() / 2 + 1, *of_days_before]
+
+        smoothed = (self.smoothing @ stacked.flatten(3)).unflatten(3, stacked.shape[3:])
+        references = [stacked[:, :, length:], smoothed + offset[:, :, None]]
+        references.append(smoothed[:, :1] + latest[:, :1, None])
+        references.append(inputs[:, None, -1:].expand(-1, -1, self.shape.horizon, -1, -1))
+        if self.design.region:
+            on_sunday = self._usual(clock._replace(slot=SUNDAY * slots + clock.slot % slots))
+            references.append(self._of_outputs(on_sunday)[:, None, length:])
+        return torch.cat(references, 1), matches
+
+    def _of_outputs(self, by_input_channel: Tensor) -> Tensor:
+        places = self.shape.outputs_in_inputs
+        assert places is not None
+        return torch.cat([by_input_channel[..., place : place + 1] for place in places], -1)
+
+
+def _smoothing(shape: Shape, reach: int) -> Tensor:
+    """(horizon, all steps): for each step ahead, a triangular mean of those within `reach` of it."""
+    steps = torch.arange(shape.input_length + shape.horizon)
+    weights = (reach + 1 - (steps - steps[shape.input_length :, None]).abs()).clamp(min=0).float()
+    return weights / weights.sum(1, keepdim=True)
+
+
+def _features(columns: list[Column], values: Tensor | None) -> list[Tensor]:
+    return [] if values is None else [column.features(values[..., index]) for index, column in enumerate(columns)]

@@ -1,0 +1,88 @@
+"""Each sensor's usual reading at each time of the week, from the training span."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from accel_trainer.tasks.traffic.series import (
+    DAY_MS,
+    DAYS_PER_WEEK,
+    MINUTE_MS,
+    SATURDAY,
+    Floats,
+    Series,
+    slot_of_day,
+    slots_per_day,
+    weekday,
+)
+
+#: Training days are dealt into so many folds, and a training step gets the profile of the other folds. With its own
+#: reading in it, a profile would look far more telling than it is.
+FOLDS = 4
+#: Times of day within this of each other are pooled.
+POOLED_MS = 10 * MINUTE_MS
+#: A weekday is drawn to its kind of day, and that to all days, as if those had so many readings there.
+PULL_OF_KIND = 2.0
+PULL_OF_ALL = 0.3
+
+
+class _Sums(NamedTuple):
+    totals: Floats
+    counts: Floats
+
+    def over(self, axes: tuple[int, ...], days: slice = slice(None)) -> "_Sums":
+        return _Sums(self.totals[days].sum(axes, keepdims=True), self.counts[days].sum(axes, keepdims=True))
+
+    def mean(self, prior: Floats, weight: float) -> Floats:
+        return (self.totals + weight * prior) / (self.counts + weight)
+
+
+def slot_of_week(clock: Any, slots: int) -> Any:
+    """Of an array or a tensor. A day has `slots`."""
+    return weekday(clock) * slots + slot_of_day(clock, slots)
+
+
+def fold_of(clock: Any) -> Any:
+    """From 1, as a place in what `fit_profiles` gives."""
+    return 1 + clock // DAY_MS % FOLDS
+
+
+def fit_profiles(series: Series, training_steps: int, overall: list[float]) -> Floats:
+    """(1 + FOLDS, slots of the week, sensors, channels): from all of training, and then without each fold.
+
+    `overall` has each channel's mean, for a sensor without readings.
+    """
+    slots = slots_per_day(series.interval)
+    clock = series.clock[:training_steps]
+    shape = (FOLDS, DAYS_PER_WEEK, slots, *series.values.shape[1:])
+    by_fold = _Sums(np.zeros(shape, np.float32), np.zeros(shape, np.float32))
+    places = zip(fold_of(clock) - 1, weekday(clock), slot_of_day(clock, slots), strict=True)
+    for place, readings in zip(places, series.values, strict=False):
+        observed = ~np.isnan(readings)
+        by_fold.totals[place] += np.where(observed, readings, 0)
+        by_fold.counts[place] += observed
+
+    reach = POOLED_MS * slots // DAY_MS
+    profiles = np.empty((1 + FOLDS, DAYS_PER_WEEK * slots, *shape[3:]), np.float32)
+    for index, profile in enumerate(profiles):
+        kept = [fold for fold in range(FOLDS) if fold != index - 1]
+        sums = _Sums(*(_pooled(sum(each[fold] for fold in kept), reach) for each in by_fold))
+        profile[:] = _profile(sums, np.array(overall, np.float32), series.dated).reshape(profile.shape)
+    return profiles
+
+
+def _pooled(by_time: Any, reach: int) -> Floats:
+    """(days, slots, ...), with each slot's neighbours blended in."""
+    return np.mean([np.roll(by_time, shift, axis=1) for shift in range(-reach, reach + 1)], axis=0)
+
+
+def _profile(sums: _Sums, overall: Floats, dated: bool) -> Floats:
+    """(days, slots, sensors, channels). Without dates, which days are the weekend is not known."""
+    negligible = 1e-3
+    of_the_sensor = sums.over((0, 1)).mean(overall, negligible)
+    of_all_days = sums.over((0,)).mean(of_the_sensor, negligible)
+    of_its_kind = np.repeat(of_all_days, DAYS_PER_WEEK, axis=0)
+    if dated:
+        for kind in (slice(SATURDAY), slice(SATURDAY, None)):
+            of_its_kind[kind] = sums.over((0,), kind).mean(of_all_days, PULL_OF_ALL)
+    return sums.mean(of_its_kind, PULL_OF_KIND)

@@ -1,0 +1,28 @@
+"""What a reader is told besides the file's name."""
+
+from dataclasses import dataclass, field
+
+from accel_trainer.tasks.traffic.config import FileConfig
+
+NO_CODES = "none"
+
+
+@dataclass(frozen=True)
+class Reading:
+    config: FileConfig
+    #: The columns that are wanted besides the readings, each with whether it holds categories, if that is known.
+    covariates: dict[str, bool | None] = field(default_factory=dict)
+    #: A trained run's sensors and interval, which settle what a short file leaves open.
+    sensors: list[str] = field(default_factory=list)
+    interval: int | None = None
+    #: Whether to guess as format version 1 did, for a run that it began. See version_1.py.
+    as_version_1: bool = False
+
+    def codes(self, covariate: str | None = None) -> list[str]:
+        """What --data.missing-values lists for the readings, or for that covariate."""
+        codes = []
+        for given in self.config.missing_values:
+            column, _, code = given.rpartition("=")
+            if column.lower() == (covariate or "").lower() and given != NO_CODES:
+                codes.append(code)
+        return codes

@@ -1,0 +1,226 @@
+"""Finding a table's times: in one column, in several that add up, or as a column for each time of day."""
+
+import logging
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from accel_trainer import UsageError
+from accel_trainer.tasks.traffic.readers.cells import as_text, looks_like_time
+from accel_trainer.tasks.traffic.readers.reading import Reading
+from accel_trainer.tasks.traffic.readers.table import Table
+from accel_trainer.tasks.traffic.readers.timestamps import FIRST_EXCEL_DAY, FIRST_UNIX_SECOND, TIME_OF_DAY
+
+log = logging.getLogger(__name__)
+
+TIME_NAME = re.compile(r"#?(date|time|datetime|date.time|time.?stamp|ts|epoch|unix.?time)([_ ].*)?", re.IGNORECASE)
+INDEX_NAME = re.compile(r"|index|step|row|#|unnamed: 0", re.IGNORECASE)
+UNIX_TIME = re.compile(r"1\d{9}(\d{3})?")  # In seconds or milliseconds.
+HAS_A_CLOCK = re.compile(r"(?<!\d)(?<![+:])(?!0?0:00(?::00)?(?![:\d]))\d\d?:\d\d")  # Other than midnight.
+#: A header such as 07:00, 7:00-8:00, 7:00 AM, H07 or hour_7.
+CLOCK_NAME = re.compile(r"(?:(?:h|hr|hour)[ _]?(\d\d?)$|(\d\d?):(\d\d)(?::00)? ?([ap]m)?)", re.IGNORECASE)
+MIN_CLOCK_COLUMNS = 4
+HOURS = 24
+
+
+class Part(NamedTuple):
+    """A part of a time that may have a column of its own."""
+
+    name: re.Pattern[str]
+    least: int
+    most: int
+
+
+def _part(names: str, least: int, most: int) -> Part:
+    return Part(re.compile(rf"(\w+[_ ])?({names})([_ ].*)?", re.IGNORECASE), least, most)
+
+
+PARTS = {
+    "year": _part("year|yr|yyyy", 1900, 2200),
+    "month": _part("month|mo|mm", 1, 12),
+    "day": _part(r"day(?!.*week)|dd|d", 1, 31),
+    "hour": _part("hour|hr|hh|time", 0, HOURS),
+    "minute": _part("minute|min|mi|mm", 0, 59),
+    "hhmm": _part("hour|hhmm|time", 0, 100 * HOURS),
+}
+
+
+class TimesAndRest(NamedTuple):
+    times: pd.Series | None  # None if the table has no timestamps.
+    columns: list[int]  # Those that may hold ids or readings.
+    unused: list[int] = []  # noqa: RUF012 (never changed). Other columns of times.
+
+
+def take_times(table: Table, columns: list[int], reading: Reading) -> TimesAndRest:
+    if columns[:1] == [0] and _begins_with_row_numbers(table):
+        columns = columns[1:]
+    timed = [column for column in columns if _mostly_times(table.sample(column))]
+    clocks = [column for column in timed if TIME_OF_DAY.match(table.sample(column)[0])]
+    dates = [column for column in timed if column not in clocks]
+
+    asked = (
+        [] if reading.config.time_column is None else table.find_all(reading.config.time_column, "--data.time-column")
+    )
+    if len(asked) > 1:
+        return _of(table, _joined(table, asked), asked, columns, timed)
+    if asked:
+        chosen = dates[0] if asked[0] in clocks and dates else asked[0]
+    else:
+        parts = [] if dates or reading.as_version_1 else _parts(table, columns, ["year", "month", "day"])
+        if len(parts) == 3:
+            parts += clocks[:1] or _clock_parts(table, [column for column in columns if column not in parts])
+            return _of(table, _joined(table, parts), parts, columns, timed)
+        candidates = dates or clocks or _may_hold_times_as_numbers(table, columns)
+        if not candidates:
+            return TimesAndRest(None, columns)
+        chosen = candidates[0]
+
+    others = [column for column in columns if column != chosen]
+    if chosen not in timed and _counts_steps(table.frame[chosen]):
+        return TimesAndRest(None, others)
+    parts = [chosen]
+    if chosen in dates and clocks:
+        parts.append(clocks[0])
+    elif holds_days(table.frame[chosen]) and not reading.as_version_1 and table.frame[chosen].duplicated().any():
+        parts += _clock_parts(table, [column for column in others if not _is_the_id(table, column, reading)])
+    return _of(table, _joined(table, parts), parts, columns, timed)
+
+
+def _of(table: Table, times: pd.Series, parts: list[int], columns: list[int], timed: list[int]) -> TimesAndRest:
+    if len(parts) > 1:
+        log.info("The time is read from the columns %s.", ", ".join(map(table.name, parts)))
+    rest = [column for column in columns if column not in parts and column not in timed]
+    return TimesAndRest(times, rest, unused=[column for column in timed if column not in parts])
+
+
+def _is_the_id(table: Table, column: int, reading: Reading) -> bool:
+    return table.name(column).lower() == (reading.config.sensor_column or "").lower()
+
+
+def holds_days(times: pd.Series) -> bool:
+    """Whether these are dates without a time of day."""
+    texts = [as_text(value) for value in times.unique()[:1000]]
+    return all(
+        (looks_like_time(text) and not HAS_A_CLOCK.search(text)) or re.fullmatch(r"\d{8}", text) for text in texts
+    )
+
+
+def _clock_parts(table: Table, columns: list[int]) -> list[int]:
+    return _parts(table, columns, ["hour", "minute"]) or _parts(table, columns, ["hhmm"])
+
+
+def _parts(table: Table, columns: list[int], kinds: list[str]) -> list[int]:
+    """A column for each of `kinds`, until one has none. Its name and its values must both fit."""
+    found: list[int] = []
+    for part in (PARTS[kind] for kind in kinds):
+        named = [column for column in columns if column not in found and part.name.fullmatch(table.name(column))]
+        fitting = [column for column in named if _whole_numbers(table, column).between(part.least, part.most).all()]
+        if not fitting:
+            break
+        found.append(fitting[0])
+    return found
+
+
+def _whole_numbers(table: Table, column: int) -> pd.Series:
+    """NaN for any other cell."""
+    numbers = pd.to_numeric(table.frame[column], errors="coerce")
+    return numbers.where(numbers % 1 == 0)
+
+
+def _joined(table: Table, parts: list[int]) -> pd.Series:
+    """A date or a year, a month and a day; and then a time of day, or an hour and perhaps a minute."""
+    if len(parts) == 1:
+        return table.frame[parts[0]]
+    if len(parts) > 2 and _whole_numbers(table, parts[0]).between(*PARTS["year"][1:]).all():
+        year, month, day = (_two_digits(_whole_numbers(table, part)) for part in parts[:3])
+        days = year + "-" + month + "-" + day
+        clock_parts = parts[3:]
+    else:
+        days = table.frame[parts[0]].map(as_text).str.replace(r"[T ]0?0:00(:00)?$", "", regex=True)
+        clock_parts = parts[1:]
+    if not clock_parts:
+        return days
+    if _mostly_times(table.sample(clock_parts[0])):
+        return days + " " + table.frame[clock_parts[0]].map(as_text)
+
+    hours = _whole_numbers(table, clock_parts[0])
+    minutes = _whole_numbers(table, clock_parts[1]) if len(clock_parts) > 1 else 0 * hours
+    if hours.max() > HOURS:
+        hours, minutes = divmod(hours, 100)
+    return days + " " + _two_digits(hours) + ":" + _two_digits(minutes)
+
+
+def _two_digits(numbers: pd.Series) -> pd.Series:
+    return numbers.map({number: f"{number:02.0f}" for number in numbers.dropna().unique()}).fillna("?")
+
+
+def with_a_row_for_each_time(table: Table) -> Table:
+    """A table with a row for each day and a column for each time of day, made long. Any other stays as it is."""
+    matches = {column: CLOCK_NAME.match(name) for column, name in enumerate(table.names or [])}
+    clocks = {column: _clock(match) for column, match in matches.items() if match}
+    others = [column for column in table.frame if column not in clocks]
+    dates = [column for column in others if _mostly_times(table.sample(column))]
+    if len(clocks) < MIN_CLOCK_COLUMNS or not dates or not holds_days(table.frame[dates[0]]):
+        return table
+
+    log.info("%s has a column for each time of day, from %s.", table.source.path, table.name(min(clocks)))
+    frame = table.frame.melt(others, list(clocks), var_name="clock", value_name="reading", ignore_index=False)
+    frame["clock"] = frame["clock"].map(clocks).astype(object)
+    names = [*map(table.name, others), "time of day", "reading"]
+    source = table.source.of_rows(frame.index.to_numpy())
+    return Table(frame.set_axis(range(len(names)), axis=1).reset_index(drop=True), names, source, len(names) - 1)
+
+
+def _clock(match: re.Match[str]) -> str:
+    bare_hour, hour, minute, half = match.groups()
+    hours = int(bare_hour or hour)
+    if half:
+        hours = hours % 12 + (12 if half.lower() == "pm" else 0)
+    return f"{hours:02d}:{minute or '00'}"
+
+
+def refuse_hours_as_ids(table: Table, times: pd.Series, column: int) -> None:
+    values = set(_whole_numbers(table, column))
+    if holds_days(times) and values in (set(range(HOURS)), set(range(1, HOURS + 1))):
+        name = table.name(column)
+        raise UsageError(
+            f"{table.source.path}: column {name} may hold the hour, or the ids of 24 sensors. "
+            f"Give --data.time-column {table.name(times.name)},{name} or --data.sensor-column {name}."
+        )
+
+
+def _begins_with_row_numbers(table: Table) -> bool:
+    """As pandas writes them. Without a name they need not be in order, since rows may have been sorted or dropped."""
+    if not table.names or not INDEX_NAME.fullmatch(table.names[0]):
+        return False
+    numbers = pd.to_numeric(table.frame[0], errors="coerce")
+    too_small_for_times = len(numbers) > 0 and numbers.notna().all() and numbers.max() < FIRST_UNIX_SECOND
+    if not table.names[0] and too_small_for_times:
+        return True
+    from_zero = np.arange(len(numbers))
+    return bool((numbers == from_zero).all() or (numbers == from_zero + 1).all())
+
+
+def _mostly_times(sample: list[str]) -> bool:
+    return sum(looks_like_time(cell) for cell in sample) > len(sample) / 2
+
+
+def _may_hold_times_as_numbers(table: Table, columns: list[int]) -> list[int]:
+    """The columns that are named so, or else a first column of Unix times, which need no header to be recognised."""
+    named = [column for column in columns if table.names and TIME_NAME.fullmatch(table.names[column])]
+    if named or not columns:
+        return named
+    sample = table.sample(columns[0])
+    if sample and all(UNIX_TIME.fullmatch(cell) for cell in sample):
+        return [columns[0]]
+    return []
+
+
+def _counts_steps(column: pd.Series) -> bool:
+    """Whether it goes up by one, from a number too small to be one of Excel's days."""
+    if len(column) < 2:
+        return False
+    numbers = pd.to_numeric(column, errors="coerce")
+    return bool((numbers.diff()[1:] == 1).all() and numbers.iloc[0] < FIRST_EXCEL_DAY)

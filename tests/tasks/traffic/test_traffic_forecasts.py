@@ -1,0 +1,323 @@
+"""Gaps, what is known ahead, intervals, and using a forecaster day after day. All on synthetic counts."""
+
+import io
+import json
+from pathlib import Path
+
+import holidays
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+from harness import assert_same_run, cli, stop_soon, summary, weights
+from hypothesis import given
+from hypothesis import strategies as st
+
+from accel_trainer import load, parse
+from accel_trainer.tasks.traffic import gaps, intervals
+from accel_trainer.tasks.traffic.config import SeriesConfig, TrafficConfig
+from accel_trainer.tasks.traffic.models import FORECASTERS
+from accel_trainer.tasks.traffic.splits import split_windows
+from accel_trainer.tasks.traffic.task import TrafficTask
+
+IDS = ["east", "north", "south"]
+HORIZON = 6
+SMALL = f"--model.width 8 --model.layers 1 --device cpu --precision fp32 --data.horizon {HORIZON} --eval.every 0"
+KNOWN = "--data.past-columns rain --data.future-columns works --data.holidays US --model.quantiles 0.1 0.5 0.9"
+
+
+def counts(days=120):
+    """Roadworks take a third of the traffic, for hours at a time, and holidays half."""
+    random = np.random.RandomState(0)
+    times = pd.date_range("2023-11-01", periods=24 * days, freq="h", name="time")
+    works = np.repeat(random.choice(["none", "closed"], len(times) // 4, p=[0.8, 0.2]), 4)
+    is_holiday = np.isin(times.date, list(holidays.country_holidays("US", years=[2023, 2024])))
+    level = (400 - 350 * np.cos(times.hour.to_numpy() / 24 * 2 * np.pi)) * np.where(times.day_of_week < 5, 1, 0.7)
+    level *= np.where(works == "closed", 2 / 3, 1) * np.where(is_holiday, 0.5, 1)
+    flows = level[:, None] * [1, 0.5, 1.5] * (1 + 0.05 * random.randn(len(times), 3))
+    return pd.DataFrame(flows.round(1), times, IDS).assign(rain=random.rand(len(times)).round(2), works=works)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("forecasts")
+    counts().to_csv(folder / "counts.csv")
+    flags = "--duration 300 --batch-size 32 --ema.decay 0.9 --data.path"
+    cli("traffic", SMALL, KNOWN, flags, folder / "counts.csv", "--out", folder / "run")
+    return folder / "run"
+
+
+def predictions(run):
+    return [np.load(run / f"predictions/test_{name}.npy") for name in ("pred", "true", "quantiles")]
+
+
+def up_to_the_last_origin():
+    recent = counts()
+    recent.iloc[-HORIZON:, :4] = np.nan
+    return recent
+
+
+def test_what_is_known_ahead_beats_every_baseline_by_far(trained):
+    result = summary(trained)
+    assert result["metrics"]["test/mae"] < 0.6 * min(scores["mae"] for scores in result["baselines"].values())
+
+
+def test_the_seasonal_baseline_wape_and_errors_by_sensor_equal_numpy(trained):
+    forecast, truth, _ = predictions(trained)
+    week_before = np.lib.stride_tricks.sliding_window_view(counts()[IDS].shift(168), HORIZON, 0)[-len(truth) :].mT
+    result = summary(trained)
+    assert result["baselines"]["seasonal_naive"]["mae"] == pytest.approx(abs(week_before - truth).mean(), rel=1e-5)
+    assert result["metrics"]["test/wape"] == pytest.approx(100 * abs(forecast - truth).sum() / truth.sum(), rel=1e-5)
+    by_sensor = pd.read_csv(trained / "predictions/errors_by_sensor.csv", index_col="sensor")["mae"]
+    np.testing.assert_allclose(by_sensor, abs(forecast - truth).mean((0, 1)), rtol=1e-4)
+    assert list(result["worst_sensors"]) == ["south", "east", "north"]
+
+
+def test_intervals_cover_what_they_claim_and_their_scores_equal_numpy(trained):
+    forecast, truth, quantiles = predictions(trained)
+    metrics = summary(trained)["metrics"]
+    assert quantiles.shape == (*truth.shape, 3) and (np.diff(quantiles) >= 0).all() and quantiles.min() >= 0
+    np.testing.assert_array_equal(quantiles[..., 1], forecast)
+    covered = (quantiles[..., 0] <= truth) & (truth <= quantiles[..., 2])
+    assert metrics["test/coverage"] == pytest.approx(covered.mean()) and 0.75 < covered.mean() < 0.87
+    assert metrics["test/coverage/2"] == pytest.approx(covered[:, 1].mean())
+    error = truth[..., None] - quantiles
+    assert metrics["test/pinball"] == pytest.approx((error * ([0.1, 0.5, 0.9] - 1.0 * (error < 0))).mean(), rel=1e-5)
+    assert json.loads(cli("evaluate", trained, "--precision fp32", processes=2).stdout) == pytest.approx(
+        metrics, rel=1e-5
+    )
+
+
+def test_the_stored_calibration_is_that_of_the_validation_split(trained):
+    run = load(trained, flags=["--precision", "fp32"])
+    val = run.task.dataset("val")
+    batch = val.at(np.arange(len(val)))
+    with torch.no_grad():
+        quantiles = run.task.caller(run.model, batch).quantiles
+    by_window = (batch["truth"][..., None] <= quantiles).float().mean((2, 3))
+    below = np.average(by_window, axis=0, weights=0.5 ** np.linspace(4, 0, len(val)))
+    np.testing.assert_allclose(below[:, [0, 2]], [[0.1, 0.9]] * HORIZON, atol=0.005)
+
+
+@given(levels=st.sets(st.sampled_from([0.01, 0.1, 0.3, 0.5, 0.6, 0.9, 0.99]), min_size=1), seed=st.integers(0, 99))
+def test_quantiles_never_cross_whatever_the_calibration(levels, seed):
+    torch.manual_seed(seed)
+    levels = sorted(levels)
+    distances = intervals.distances(torch.rand(2, 3, 4, 1, len(levels)), levels)
+    calibrated = intervals.calibrated(distances, torch.randn(3, len(levels)).exp(), levels)
+    assert (calibrated.diff() >= 0).all() and (calibrated.sign() == torch.tensor(levels).sub(0.5).sign()).all()
+
+
+def test_predict_gives_the_runs_own_forecast_and_says_what_it_needs(trained):
+    up_to_the_last_origin().to_csv("recent.csv")
+    result = cli("predict", trained, "recent.csv --precision fp32")
+    table = pd.read_csv(io.StringIO(result.stdout), index_col=0, parse_dates=True)
+    forecast, _, quantiles = predictions(trained)
+    assert list(table.index) == list(counts().index[-HORIZON:])
+    np.testing.assert_allclose(table[IDS], forecast[-1], rtol=1e-4)
+    np.testing.assert_allclose(table[[f"{sensor}_q0.9" for sensor in IDS]], quantiles[-1, ..., 2], rtol=1e-4)
+    assert "348 in all" in result.stderr and "works, which must go on for 6 steps" in result.stderr
+
+    up_to_the_last_origin()[-30:].to_csv("short.csv")
+    assert "better with 348" in cli("predict", trained, "short.csv").stderr
+    counts().to_csv("no_future.csv")
+    cli("predict", trained, "no_future.csv", ok=False).refused("must have works for the 6 steps")
+    up_to_the_last_origin().drop(columns="rain").to_csv("no_rain.csv")
+    cli("predict", trained, "no_rain.csv", ok=False).refused("rain", "no such column")
+
+
+def test_predict_goes_on_for_the_sensors_that_it_knows(trained):
+    run = load(trained, flags=["--precision", "fp32"])
+    recent = up_to_the_last_origin()
+    forecast = run.predict(recent.rename(columns={"north": "west"}))
+    assert list(forecast)[:3] == ["east", "south", "east_q0.1"]
+    pd.testing.assert_frame_equal(forecast, run.predict(recent)[list(forecast)])
+
+
+@pytest.mark.parametrize(("missing", "allowed"), [(1, 1.15), (3, 1.3), (12, 1.4)])
+def test_a_late_or_silent_feed_costs_little(trained, missing, allowed):
+    run = load(trained, flags=["--precision", "fp32"])
+    test = run.task.dataset("test")
+    batch = test.at(np.arange(len(test)))
+    batch["readings"][:, -missing:] = torch.nan
+    with torch.no_grad():
+        error = (run.task.caller(run.model, batch).point - batch["truth"]).abs().mean()
+    assert error < allowed * run.metrics["test/mae"]
+    assert error < summary(trained)["baselines"]["historical_average"]["mae"]
+
+
+def test_a_gap_is_filled_from_what_is_usual_and_the_readings_near_it():
+    usual = torch.arange(40.0).view(1, 40, 1, 1)
+    observed = usual < 5
+    found = gaps.filled(torch.where(observed, usual + 7, torch.nan), observed, usual, gaps.nearness(40))
+    above_usual = (found - usual).flatten()
+    assert above_usual[:5].tolist() == [7] * 5 and above_usual[5] == pytest.approx(7, abs=0.01)
+    assert (above_usual.diff() <= 1e-5).all() and above_usual[-1] == 0
+
+
+def test_simulated_gaps_follow_the_seed_and_have_each_kind():
+    made = gaps.simulate(list(range(400)), steps=12, sensors=20, rate=0.2).in_window
+    np.testing.assert_array_equal(made[7], gaps.simulate([7], 12, 20, 0.2).in_window[0])
+    assert made.any(1).mean() == pytest.approx(0.23, abs=0.03) and made.all(1).mean() == pytest.approx(0.05, abs=0.01)
+    assert made[:, -1].mean() > 2 * made[:, 0].mean() and made[:, -1].all(1).any()
+
+
+def test_forecasts_stay_within_the_limits(run):
+    counts(10)[IDS].to_csv("counts.csv")
+    cli("traffic", SMALL, "--data.path counts.csv --duration 5 --data.limits 100 300 --model.quantiles 0.9 --out", run)
+    forecast, _, quantiles = predictions(run)
+    assert (forecast.min(), forecast.max(), quantiles.max()) == (100, 300, 300)
+
+
+def task_on(frame, flags):
+    frame.to_csv("counts.csv")
+    task = TrafficTask(parse(TrafficConfig, f"{SMALL} --data.path counts.csv {flags}".split()))
+    torch.manual_seed(0)
+    model = task.build_model().eval()
+    for parameter in model.parameters():  # So that every input matters.
+        torch.nn.init.normal_(parameter, std=0.3)
+    return task, model
+
+
+@pytest.mark.parametrize("horizon", [6, 24, 30])
+def test_nothing_unknown_at_the_origin_reaches_the_model(horizon):
+    """The clocks go forward within the horizon, which brings the day before an hour nearer."""
+    frame = counts(140).tz_localize("UTC")
+    origin = frame.index.get_loc(pd.Timestamp("2024-03-10 05:00", tz="UTC"))
+
+    def forecast(frame):
+        task, model = task_on(frame, f"{KNOWN} --data.timezone America/Chicago --data.horizon {horizon}")
+        test = task.dataset("test")
+        assert len(task.network.design.days_before) == 3
+        return task.caller(model, test.at(np.array([origin - 12 - test.starts.start]))).quantiles
+
+    def altered(steps, columns, value):
+        copy = frame.copy()
+        copy.loc[frame.index[steps], columns] = value
+        return copy
+
+    expected = forecast(frame)
+    assert torch.equal(forecast(altered(slice(origin, None), [*IDS, "rain"], 555.0)), expected)
+    assert torch.equal(forecast(altered(slice(origin + horizon, None), "works", "closed")), expected)
+    assert not torch.equal(forecast(altered(slice(origin - 1, origin), "rain", 555.0)), expected)
+    assert not torch.equal(forecast(altered(slice(origin, origin + 5), "works", "other")), expected)
+    assert not torch.equal(forecast(altered(slice(origin - 168, origin - 167), IDS, 555.0)), expected)
+
+
+def test_the_days_before_change_no_window_and_need_a_long_enough_series():
+    for days, expected in ((20, []), (30, [1]), (60, [1, 7])):
+        task, _ = task_on(counts(days)[IDS], "")
+        plain, _ = task_on(counts(days)[IDS], "--data.days-before")
+        assert (task.network.design.days_before, plain.network.design.days_before) == (expected, [])
+        assert task.splits == plain.splits
+
+
+def test_holidays_are_those_of_the_region_and_an_unknown_one_is_refused():
+    assert "Christmas Day" in task_on(counts()[IDS], "--data.holidays us-mn")[0].network.design.holidays
+    assert "Epiphany" in task_on(counts()[IDS], "--data.holidays DE-BY")[0].network.design.holidays
+    cli("traffic --data.path counts.csv --data.holidays Narnia", ok=False).refused("--data.holidays Narnia")
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_a_run_with_all_of_it_resumes_exactly_on_two_processes(run, reference, parallel):
+    counts(20).to_csv("counts.csv")
+    flags = f"traffic {SMALL} {KNOWN} --data.path counts.csv --duration 4 --eval.every 2 --parallel {parallel}"
+    cli(flags, "--out", reference, processes=2)
+    cli(flags, "--out", run, processes=2, before=stop_soon)
+    cli(flags, "--out", run, processes=2)
+    assert_same_run(run, reference)
+    np.testing.assert_array_equal(predictions(run)[2], predictions(reference)[2])
+    assert (weights(run, "best")["calibration"][:, 0] != 1).all()
+
+
+@pytest.mark.parametrize("name", FORECASTERS)
+def test_a_new_stage_keeps_the_weights_of_the_sensors_that_remain(name):
+    frame = counts(10)[IDS]
+    frame.to_csv("counts.csv")
+    np.save("graph.npy", np.eye(3) + np.eye(3, k=1))
+    short = f"traffic {SMALL} --duration 1 --data.split 9 1 0 --data.input-length 3"
+    cli(short, f"--data.path counts.csv --data.graph graph.npy --model.name {name} --model.quantiles 0.9 --out first")
+    frame.assign(west=frame["east"], new=1.0)[["west", "south", "new", "east"]].to_csv("later.csv")
+    result = cli(short, "--data.path later.csv --init-from first --optim.lr 1e-12 --optim.adam-lr 1e-12 --out second")
+    assert "2 sensor(s) keep their weights. New: west, new. Gone: north." in result.stdout
+
+    before, after = weights(Path("first"), "best"), weights(Path("second"))
+    by_sensor = [key for key in before if before[key].shape != after[key].shape]
+    assert "head.sensor.weight" in by_sensor and len(by_sensor) >= (1 if name == "dcrnn" else 2)
+    for key in by_sensor:
+        axis = after[key].shape.index(4) if key != "model.adaptive" else 1
+        kept = after[key].index_select(axis, torch.tensor([3, 1]))
+        torch.testing.assert_close(kept, before[key].index_select(axis, torch.tensor([0, 2])))
+
+
+def test_retraining_on_everything_keeps_the_design_and_the_calibration(trained, run):
+    counts(125).to_csv("all.csv")
+    cli("traffic --init-from", trained, "--data.path all.csv --data.split 1 0 0 --duration 3 --out", run)
+    assert torch.equal(weights(run)["calibration"], weights(trained, "best")["calibration"])
+    assert "south_q0.9" in load(run).predict(up_to_the_last_origin())
+
+
+@given(steps=st.integers(200, 2000), folds=st.integers(1, 6), horizon=st.integers(1, 12))
+def test_folds_tile_the_test_split_and_never_see_what_they_are_tested_on(steps, folds, horizon):
+    whole = split_windows(steps, SeriesConfig(horizon=horizon))
+    parts = [split_windows(steps, SeriesConfig(horizon=horizon, fold=(n + 1, folds))) for n in range(folds)]
+    assert [start for part in parts for start in part["test"]] == list(whole["test"])
+    for part in parts:
+        assert part["train"][-1] + horizon <= part["val"][0] and part["val"][-1] + horizon <= part["test"][0]
+
+
+def test_a_backtest_refits_at_each_origin_and_goes_on_where_it_was():
+    counts(20)[IDS].to_csv("counts.csv")
+    command = f"backtest {SMALL} --data.path counts.csv --duration 3 --folds 3 --out folds"
+    assert "best baseline" in cli(command).stdout
+    found = json.loads(Path("folds/backtest.json").read_text())
+    runs = [Path(fold["folder"]) for fold in found["folds"]]
+    errors = [summary(run)["metrics"]["test/mae"] for run in runs]
+    assert found["mean"]["test/mae"] == pytest.approx(np.mean(errors))
+    truth = np.concatenate([np.load(run / "predictions/test_true.npy")[:, -1] for run in runs])
+    np.testing.assert_allclose(truth, counts(20)[IDS][-len(truth) :], rtol=1e-6)
+    assert len({(run / "best/scaler.json").read_text() for run in runs}) == 3
+    assert cli(command).stdout.count("nothing to do") == 3
+
+
+def test_the_onnx_export_gives_the_runs_forecast_from_what_its_description_asks_for(trained):
+    cli("export", trained, "--to exported")
+    description = json.loads(Path("exported/model.json").read_text())
+    frame = counts()
+    steps = frame[-12 - HORIZON :]
+    works = steps["works"].map(description["future_columns"]["works"].index)
+    earlier = [frame[IDS].loc[steps.index - pd.Timedelta(days=days)] for days in description["days_before"]]
+    inputs = {
+        "readings": steps[IDS][:12].to_numpy(np.float32)[..., None],
+        "time": steps.index.as_unit("ms").astype(np.int64).to_numpy(),
+        "earlier": np.array(earlier, np.float32)[..., None],
+        "past": np.tile(steps["rain"][:12].to_numpy(np.float32)[:, None, None], (1, 3, 1)),
+        "future": np.tile(works.to_numpy(np.float32)[:, None, None], (1, 3, 1)),
+    }
+    assert list(description["inputs"]) == list(inputs)
+    found, found_quantiles = onnxruntime.InferenceSession("exported/model.onnx").run(None, inputs)
+    forecast, _, quantiles = predictions(trained)
+    np.testing.assert_allclose(found[..., 0], forecast[-1], rtol=1e-3)
+    np.testing.assert_allclose(found_quantiles[:, :, 0], quantiles[-1], rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", [name for name in FORECASTERS if name != "stid"])
+def test_every_model_exports(run, name):
+    counts(3)[IDS].to_csv("counts.csv")
+    np.save("graph.npy", np.eye(3))
+    flags = "--data.graph graph.npy --data.input-length 2 --data.horizon 2 --data.split 1 0 0 --duration 1"
+    cli("traffic", SMALL, flags, f"--data.path counts.csv --model.name {name} --data.protocol published --out", run)
+    assert "differ from the run's by" in cli("export", run, "--to exported").stderr
+
+
+def test_inspect_shows_what_was_read_and_writes_nothing():
+    frame = counts(20)
+    frame.iloc[:48, 1] = np.nan
+    frame.to_csv("counts.csv")
+    command = f"inspect traffic --data.path counts.csv {KNOWN} --model.node-dim 3"
+    facts = json.loads(cli(command, "--json").stdout.splitlines()[-1])
+    assert (facts["sensors"], facts["steps"], facts["missing_share"]) == (IDS, 480, pytest.approx(1 / 30))
+    shown = cli(command).stdout
+    assert all(words in shown for words in ("closed, none", "10.0%", "Example 3", "stid does not use --model.node-dim"))
+    assert not Path("runs").exists()
