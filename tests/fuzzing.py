@@ -187,7 +187,7 @@ def tables():
     np.save("wide.npy", wide.to_numpy())
     scipy.io.savemat("wide.mat", {"flow": wide.to_numpy()})
     wide.assign(date=times.date, hour=times.hour).to_csv("hours.csv", index=False)
-    Path("by_day.csv").write_text("site,date,H0,H1,H2,H3\na,2024-01-01,1,2,3,4\nb,2024-01-01,5,6,7,8\n")
+    Path("by_day.csv").write_text("site,date,0:00,1:00,2:00,3:00\na,2024-01-01,1,2,3,4\nb,2024-01-01,5,6,7,8\n")
     files = sorted(Path().glob("[!.]*.*"))
     readers = {path: lambda path=path: load_series(str(path), SeriesConfig()) for path in files}
     wide.assign(sky=["rain", "sun"] * 4).to_csv("weather.csv")

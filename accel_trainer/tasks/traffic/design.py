@@ -1,6 +1,7 @@
 """What a model is given besides its window, and what becomes of its output. It is settled once, and stored."""
 
 import dataclasses
+import logging
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -12,6 +13,8 @@ from accel_trainer.tasks.traffic.covariates import Column
 from accel_trainer.tasks.traffic.public_holidays import holiday_names
 from accel_trainer.tasks.traffic.series import DAY_MS, Series, in_pieces, show_interval
 
+log = logging.getLogger(__name__)
+
 USUAL_DAYS_BEFORE = (1, 7, 14)
 #: A day before is used by default if training is this many times as long, so that most windows have it.
 TRAINING_PER_LAG = 4
@@ -19,6 +22,10 @@ TRAINING_PER_LAG = 4
 LEAST_DAYS_FOR_LAGS = 14
 #: With so much training, the time of year is learnt and not memorised.
 DAYS_FOR_SEASONS = 2 * 365
+#: With few sensors an update is cheap, and the head has most of the work.
+HEAD_WIDTH = 32
+HEAD_WIDTH_FOR_FEW = 64
+FEW_SENSORS = 32
 
 
 @dataclass
@@ -28,6 +35,7 @@ class Design:
     published: bool = True
     #: Whether the model's forecast is refined by a head: see models/head.py.
     has_head: bool = False
+    head_width: int = HEAD_WIDTH
     days_before: list[int] = field(default_factory=list)
     past: list[Column] = field(default_factory=list)
     future: list[Column] = field(default_factory=list)
@@ -44,6 +52,8 @@ class Design:
         """`earlier` belongs to the weights that training goes on from, and settles what the flags leave open."""
         data = config.data
         published = data.protocol == "published" or (earlier is not None and earlier.published)
+        if published and data.protocol == "auto":
+            log.warning("These weights were not trained for gaps, and keep that protocol. A run from scratch would be.")
         by_default = refined_by_default and not published
         asked = bool(data.days_before or data.covariates or data.holidays or config.model.quantiles)
         training_days = training_steps * series.interval / DAY_MS
@@ -71,9 +81,11 @@ class Design:
             region=data.holidays,
         )
         if earlier is not None:
+            design.head_width = earlier.head_width
             design.holidays = earlier.holidays
             design.time_of_year = earlier.time_of_year
         else:
+            design.head_width = HEAD_WIDTH_FOR_FEW if len(series.sensors) <= FEW_SENSORS else HEAD_WIDTH
             design.holidays = holiday_names(data.holidays, series.clock[:training_steps]) if data.holidays else []
             design.time_of_year = training_days >= DAYS_FOR_SEASONS
         if not published:

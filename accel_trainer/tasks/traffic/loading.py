@@ -28,7 +28,9 @@ def reading_for(config: SeriesConfig, stored: Network | None, is_other_data: boo
     kinds = {column.name: column.categories is not None for column in stored.design.past + stored.design.future}
     covariates = {name: kinds.get(name) for name in config.covariates}
     reading = dataclasses.replace(reading, covariates=covariates, as_version_1=stored.from_version_1)
-    return dataclasses.replace(reading, sensors=stored.sensors, interval=stored.interval) if is_other_data else reading
+    if not is_other_data:
+        return reading
+    return dataclasses.replace(reading, sensors=stored.sensors, interval=stored.interval, known_codes=stored.codes)
 
 
 def load_series(path: str | None, config: SeriesConfig, reading: Reading | None = None) -> Series:

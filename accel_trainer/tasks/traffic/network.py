@@ -52,6 +52,7 @@ class Network:
     #: What `fit_profiles` gives, if the design needs it. Only the first is stored, as the others are for training.
     profiles: Floats | None = None
     from_version_1: bool = False  # Then its files are read as that version did.
+    codes: list[float] = dataclasses.field(default_factory=list)  # For gaps, as found in training.
 
     @classmethod
     def of(
@@ -76,6 +77,7 @@ class Network:
             design,
             profiles=fit_profiles(series, training_steps, scaler.mean) if design.needs_profile else None,
             from_version_1=earlier is not None and earlier.from_version_1,
+            codes=series.codes,
         )
 
     @cached_property
@@ -93,6 +95,7 @@ class Network:
             "weekdays": self.weekdays,
             "design": self.design.as_json(),
             "from_version_1": self.from_version_1,
+            "codes": self.codes,
         }
         files = {
             NETWORK_FILE: json.dumps(network).encode(),
@@ -125,6 +128,7 @@ class Network:
             design,
             profiles=np.load(folder / PROFILE_FILE, allow_pickle=False) if design.needs_profile else None,
             from_version_1=stored.get("from_version_1", True),
+            codes=stored.get("codes", []),
         )
 
     def with_our_categories(self, series: Series) -> Series:

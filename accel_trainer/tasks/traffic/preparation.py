@@ -75,6 +75,7 @@ class Preparation(nn.Module):
             references = 2 * matches + 2 + bool(design.region)
         columns_in_window = sum(column.width for column in design.past + design.future)
         return ContextSizes(
+            design.head_width,
             references,
             of_window=2 + FEATURES_PER_MATCH * matches + 2 * len(design.days_before) + 2 * columns_in_window,
             of_step=self.calendar.width + sum(column.width for column in design.future),

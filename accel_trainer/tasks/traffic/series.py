@@ -48,6 +48,7 @@ class Series:
     end_instant: int | None = None  # The last step in UTC, if the zone is known.
     stamped: bool = True  # Whether the file itself has timestamps.
     covariates: dict[str, Covariate] = field(default_factory=dict)
+    codes: list[float] = field(default_factory=list)  # Those that were found to stand for gaps.
 
     def of_sensors(self, sensors: list[str]) -> Self:
         """In that order. One that this series lacks has no readings."""

@@ -251,6 +251,13 @@ def test_a_new_stage_keeps_the_weights_of_the_sensors_that_remain(name):
         torch.testing.assert_close(kept, before[key].index_select(axis, torch.tensor([0, 2])))
 
 
+def test_a_new_stage_may_have_far_more_sensors(trained, run):
+    frame = counts(20)
+    frame.assign(**{f"new {number}": frame["east"] for number in range(40)}).to_csv("more.csv")
+    cli("traffic --init-from", trained, "--data.path more.csv --data.split 1 0 0 --duration 1 --out", run)
+    assert len(weights(run)["head.sensor.weight"]) == 43
+
+
 def test_retraining_on_everything_keeps_the_design_and_the_calibration(trained, run):
     counts(125).to_csv("all.csv")
     cli("traffic --init-from", trained, "--data.path all.csv --data.split 1 0 0 --duration 3 --out", run)

@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 from accel_trainer import UsageError
 from accel_trainer.tasks.traffic.config import SeriesConfig
 from accel_trainer.tasks.traffic.loading import load_series
+from accel_trainer.tasks.traffic.readers import read_series
+from accel_trainer.tasks.traffic.readers.reading import Reading
 
 
 @pytest.fixture(autouse=True)
@@ -111,6 +113,65 @@ def test_a_time_may_be_spread_over_columns(form, is_long, path):
     rows = rows.assign(**SPREAD[form](pd.DatetimeIndex(rows.pop("time"))))
     rows.to_csv(path, index=False) if path == "a.csv" else rows.reset_index(drop=True).to_parquet(path)
     assert_reads_as(read(path), frame)
+
+
+def test_readings_that_are_named_after_times_stay_readings():
+    daily = counts(every="1D", steps=30) % 20 + 1
+    long(daily, "station").assign(peak_hour=lambda rows: rows["flow"]).to_csv("a.csv", index=False)
+    assert_reads_as(read(value_column="flow"), daily)
+    long(daily, "station").rename(columns={"flow": "travel_time"}).to_csv("a.csv", index=False)
+    assert_reads_as(read(), daily)
+    named_like_hours = counts([f"H{number}" for number in range(1, 6)], every="1D")
+    named_like_hours.to_csv("a.csv")
+    assert_reads_as(read(), named_like_hours)
+    frame = counts(["A", "speed_min"]) % 50 + 1
+    frame.assign(date=frame.index.date, hour=frame.index.hour).to_csv("a.csv", index=False)
+    assert_reads_as(read(), frame)
+
+
+def test_numbered_parts_of_an_hour_are_not_taken_for_sensors():
+    frame = counts(["flow"], every="15min")
+    frame.assign(time=frame.index.floor("h"), quarter=frame.index.minute // 15).to_csv("a.csv", index=False)
+    with pytest.raises(UsageError, match="quarter may number the parts"):
+        read()
+
+
+def test_ids_are_found_where_the_readings_often_agree_or_a_run_knows_them():
+    frame = (counts(["Elm", "Oak"]) > 800).astype(float)
+    long(frame, "where").to_csv("a.csv", index=False)
+    assert_reads_as(read(zero_is_missing=False), frame)
+    long(counts(["Elm"]), "road").to_csv("a.csv", index=False)
+    assert read(value_column="flow").sensors == ["Elm"]
+    long(counts(["Elm"]), "where").to_csv("a.csv", index=False)
+    assert read_series(Path("a.csv"), Reading(SeriesConfig(), sensors=["Elm", "Oak"])).sensors == ["Elm"]
+
+
+def test_row_numbers_may_begin_again_in_each_file():
+    for day in range(4):
+        counts()[24 * day : 24 * day + 24].assign(id=np.arange(24)).to_csv(f"day{day}.csv")
+    assert_reads_as(read("day*.csv"), counts())
+
+
+def test_a_row_that_is_commented_out_makes_no_sensor():
+    lines = long(counts())[["sensor", "time", "flow"]].to_csv(index=False).splitlines()
+    Path("a.csv").write_text("\n".join(["# exported,2024-03-01 10:00,5", *lines[:5], f"#{lines[5]}", *lines[6:]]))
+    assert read().sensors == ["east", "north"] and np.isnan(read().values).sum() == 1
+
+
+def test_a_range_of_hours_may_say_am_or_pm_only_at_its_end():
+    Path("a.csv").write_text("date,10:00-11:00AM,11:00-12:00PM,12:00-1:00PM,1:00-2:00PM\n2024-01-01,5,6,7,8\n")
+    assert_reads_as(
+        read(), pd.DataFrame({"reading": [5, 6, 7, 8]}, pd.date_range("2024-01-01 10:00", periods=4, freq="h"))
+    )
+
+
+def test_a_code_among_shares_is_found_and_a_run_remembers_it():
+    frame = counts() / 1024
+    frame.mask(frame > 0.8, -1).to_csv("a.csv")
+    series = read()
+    assert_reads_as(series, frame.mask(frame > 0.8))
+    (frame[:12] * 0 - 1).to_csv("dead.csv")
+    assert np.isnan(read_series(Path("dead.csv"), Reading(SeriesConfig(), known_codes=series.codes)).values).all()
 
 
 def test_hours_under_an_unknown_name_are_asked_about():

@@ -13,10 +13,6 @@ from torch import Tensor, nn
 
 from accel_trainer.tasks.traffic.models.shape import Shape
 
-#: With few sensors an update is cheap, and the head has most of the work.
-WIDTH = 32
-WIDTH_FOR_FEW = 64
-FEW_SENSORS = 32
 #: Differences between forecasts are small in scaled units.
 MAGNIFICATION = 4.0
 FIRST_SPREAD = 0.1
@@ -26,6 +22,7 @@ FADING_STEPS = (1, 2, 4, 8)
 
 @dataclass(frozen=True)
 class ContextSizes:
+    width: int  # The head's own.
     references: int
     of_window: int
     of_step: int
@@ -49,7 +46,7 @@ class Head(nn.Module):
 
     def __init__(self, shape: Shape, sizes: ContextSizes, quantiles: int) -> None:
         super().__init__()
-        width = WIDTH_FOR_FEW if shape.sensors <= FEW_SENSORS else WIDTH
+        width = sizes.width
         self.outputs = [1, sizes.references, quantiles]
         self.candidates = nn.Linear(1 + sizes.references, width)
         self.window = nn.Linear(sizes.of_window, width, bias=False)

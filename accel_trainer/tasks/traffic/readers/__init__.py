@@ -48,7 +48,7 @@ def read_series(path: Path, reading: Reading | FileConfig) -> Series:
     if any(np.isinf(piece).any() for piece in in_pieces(series.values)):
         step, sensor, _ = np.argwhere(np.isinf(series.values))[0]
         raise UsageError(f"{path}: sensor {series.sensors[sensor]} is infinite at step {step}. Make that reading NaN.")
-    blank_codes(series.values, reading)
+    series.codes = blank_codes(series.values, reading)
     return series
 
 

@@ -216,16 +216,20 @@ def _rows_among(hashed: dict[int, str], others: list[_Row], separator: str, path
         return []
     width = _usual_width(row.cells for row in others)
     begins_with_data = _is_data(others[0].cells)
+    first_cells = {row.cells[0] for row in others}
     rows = []
     commented_out = []
     for index, line in hashed.items():
         row = _Row(index + 1, _split_lines([line], separator, path)[0].cells)
         first, *rest = row.cells
-        if len(row.cells) != width:
+        is_above_the_header = row.line < others[0].line and not begins_with_data
+        if len(row.cells) != width or is_above_the_header:
             continue
         is_the_header = begins_with_data and row.line == others[0].line - 1 and not first.startswith("# ")
         has_a_time = any(map(looks_like_time, rest))
-        if looks_like_time(first.lstrip("# ")) or (_is_data(row.cells[1:]) and not has_a_time and not is_the_header):
+        without_hash = first.lstrip("# ")
+        is_like_the_others = looks_like_time(without_hash) or without_hash in first_cells
+        if is_like_the_others or (_is_data(row.cells[1:]) and not has_a_time and not is_the_header):
             commented_out.append(row.line)
         elif has_a_time or is_the_header:
             rows.append(row)

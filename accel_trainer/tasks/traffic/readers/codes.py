@@ -15,18 +15,26 @@ HIGH_CODES = (255, 999, 9999, 32767, 65535, 99999, 999999)
 MAX_NEGATIVE_CODES = 3
 
 
-def blank_codes(values: Floats, reading: Reading) -> None:
-    """Make those of --data.missing-values NaN or, if it lists none for the readings, those that are plainly codes."""
+def blank_codes(values: Floats, reading: Reading) -> list[float]:
+    """Make those of --data.missing-values NaN or, if it lists none for the readings, those that are plainly codes.
+
+    Returns the latter, for a run to remember: a short file may not show them plainly.
+    """
     listed_for_readings = [given for given in reading.config.missing_values if "=" not in given]
+    found: set[float] = set()
     for channel in np.moveaxis(values, 2, 0):
         if listed_for_readings or reading.as_version_1:
             _blank(channel, _numbers_among(reading.codes()))
-        elif codes := _plain_codes(channel):
+            continue
+        codes = sorted({*_plain_codes(channel), *reading.known_codes})
+        if count := _blank(channel, codes):
+            found.update(codes)
             log.warning(
                 "%s readings of %s are taken as missing. If they are real, give --data.missing-values none.",
-                f"{_blank(channel, codes):,}",
+                f"{count:,}",
                 " or ".join(f"{code:g}" for code in codes),
             )
+    return sorted(found)
 
 
 def _numbers_among(codes: list[str]) -> list[float]:
@@ -48,13 +56,16 @@ def _plain_codes(channel: Floats) -> list[float]:
     negative: set[float] = set()
     high: set[float] = set()
     largest_other = 0.0
+    has_fractions = False
     for piece in in_pieces(channel):
         negative |= set(np.unique(piece[piece < 0])[: MAX_NEGATIVE_CODES + 1].tolist())
+        has_fractions = has_fractions or bool((np.floor(piece) < piece).any())
         is_high = np.isin(piece, HIGH_CODES)
         high |= set(np.unique(piece[is_high]).tolist())
         largest_other = max(largest_other, float(np.nanmax(piece, initial=0, where=~is_high)))
 
     if not largest_other:
         return []
-    are_codes = len(negative) <= MAX_NEGATIVE_CODES < largest_other and all(code.is_integer() for code in negative)
+    has_many_values = largest_other > MAX_NEGATIVE_CODES or has_fractions
+    are_codes = has_many_values and len(negative) <= MAX_NEGATIVE_CODES and all(code.is_integer() for code in negative)
     return sorted(negative if are_codes else []) + sorted(code for code in high if code > 2 * largest_other)

@@ -11,13 +11,16 @@ from accel_trainer.tasks.traffic.readers.arrays import is_numeric
 from accel_trainer.tasks.traffic.readers.cells import NUMBER, as_text, is_missing, looks_like_number
 from accel_trainer.tasks.traffic.readers.reading import Reading
 from accel_trainer.tasks.traffic.readers.table import Table
-from accel_trainer.tasks.traffic.readers.time_columns import refuse_hours_as_ids
+from accel_trainer.tasks.traffic.readers.time_columns import refuse_times_as_ids
 
 log = logging.getLogger(__name__)
 
 SENSOR_NAME = re.compile(
     r"(sensor|station|detector|node|site|link|segment|location|counter).?(id|no|name)?|id", re.IGNORECASE
 )
+ROW_NUMBER_NAME = re.compile(r"id$|^(row|record|index|no\b|nr\b)", re.IGNORECASE)
+#: These name ids only above text.
+PLACE_NAME = re.compile(r"(road|street|route|highway|junction|place|camera|loop).?(id|name)?|name", re.IGNORECASE)
 
 #: A table is wide if more than this share of its rows have a time of their own.
 DISTINCT_TIMES_IF_WIDE = 0.7
@@ -28,6 +31,8 @@ MAX_IDS_PER_ROW = 3
 #: Ids take turns or come in blocks, so that one tells the next in at least this share of the rows. Readings do not.
 MIN_FORESEEN_IDS = 0.9
 MIN_ROWS_PER_ID = 3
+#: Of the times with several rows, at least this share has different readings, if the rows are of different sensors.
+MIN_DIFFERING_TIMES = 0.02
 #: A column that goes up by one for so many rows holds no readings.
 MIN_NUMBERED_ROWS = 12
 
@@ -48,6 +53,9 @@ def id_columns(table: Table, times: pd.Series, columns: list[int], reading: Read
     candidates = [column for column in columns if column not in asked]
     if len(columns) < 2 or not candidates:
         return []
+    if of_the_run := [column for column in candidates if _holds_known_ids(table, column, reading.sensors)]:
+        return of_the_run[:1]
+    named += [each for each in candidates if PLACE_NAME.fullmatch(table.name(each)) and not holds_numbers(table, each)]
     if _mostly_distinct(times):
         return [column for column in named if column in candidates and _recurs_as_ids_do(table, column)][:1]
 
@@ -55,9 +63,14 @@ def id_columns(table: Table, times: pd.Series, columns: list[int], reading: Read
     if column is None:
         return []
     if column not in named:
-        refuse_hours_as_ids(table, times, column)
+        refuse_times_as_ids(table, times, column)
         log.info("Column %s is read as the sensor's id; --data.sensor-column overrides that.", table.name(column))
     return [column]
+
+
+def _holds_known_ids(table: Table, column: int, sensors: list[str]) -> bool:
+    """Numbers would prove nothing, since readings may equal them."""
+    return not holds_numbers(table, column) and bool(set(table.sample(column)) & set(sensors))
 
 
 def _mostly_distinct(times: pd.Series) -> bool:
@@ -89,9 +102,9 @@ def _likeliest_ids(
     # Rows of one time that have the same readings are copies, whatever else tells them apart.
     likeliest = min(telling_apart or recurring, key=lambda column: rows[column].nunique(), default=None)
     readings = asked or [column for column in candidates if column != likeliest and holds_numbers(table, column)]
-    if _mostly_distinct(rows.drop_duplicates(["time", *readings])["time"]):
-        return None
-    return likeliest
+    times_that_differ = (rows.drop_duplicates(["time", *readings])["time"].value_counts() > 1).sum()
+    times_that_repeat = (rows["time"].value_counts() > 1).sum()
+    return likeliest if times_that_differ > MIN_DIFFERING_TIMES * times_that_repeat else None
 
 
 def asked_value_columns(table: Table, reading: Reading) -> list[int]:
@@ -116,19 +129,21 @@ def holds_numbers(table: Table, column: int) -> bool:
     return any(looks_like_number(cell) for cell in table.sample(column))
 
 
-def without_row_numbers(table: Table, columns: list[int]) -> list[int]:
+def without_row_numbers(table: Table, columns: list[int], times: pd.Series | None = None) -> list[int]:
     """A column that is named like an id, and has another whole number in every row, numbers the rows."""
-    numbering = [column for column in columns if _numbers_the_rows(table, column)]
+    # The numbers may begin again in each file. So would a long table's ids, in a file for each time.
+    may_begin_again = table.source.files is not None and (times is None or _mostly_distinct(times))
+    file_of_row = pd.factorize(table.source.files)[0] if may_begin_again else [0] * len(table.frame)
+    numbering = [column for column in columns if _numbers_the_rows(table, column, pd.Series(file_of_row))]
     return columns if numbering == columns else [column for column in columns if column not in numbering]
 
 
-def _numbers_the_rows(table: Table, column: int) -> bool:
-    if len(table.frame) < MIN_NUMBERED_ROWS or not re.search(
-        r"id$|^(row|record|index|no\b|nr\b)", table.name(column), re.IGNORECASE
-    ):
+def _numbers_the_rows(table: Table, column: int, file_of_row: pd.Series) -> bool:
+    if len(table.frame) < MIN_NUMBERED_ROWS or not ROW_NUMBER_NAME.search(table.name(column)):
         return False
-    numbers = pd.to_numeric(table.frame[column], errors="coerce").sort_values()
-    return bool((numbers.diff() == 1).mean() > 0.5 and numbers.is_unique)
+    rows = pd.DataFrame({"file": file_of_row, "number": pd.to_numeric(table.frame[column], errors="coerce")})
+    steps = rows.sort_values(["file", "number"])["number"].diff()
+    return bool((steps == 1).mean() > 0.5 and not rows.duplicated().any())
 
 
 def without_notes(table: Table, columns: list[int]) -> list[int]:

@@ -53,7 +53,7 @@ class _LongIds(NamedTuple):
 
 def read_table(path: Path, files: list[Path], reading: Reading) -> Series | Untimed:
     table = load_table(path, files, reading)
-    if not reading.as_version_1:
+    if not reading.as_version_1 and reading.config.value_column is None:
         table = with_a_row_for_each_time(table)
     covariates = find_covariates(table, reading)
     times, columns, other_times = take_times(
@@ -68,7 +68,7 @@ def read_table(path: Path, files: list[Path], reading: Reading) -> Series | Unti
     if reading.config.start is not None:
         log.warning("%s has timestamps, so --data.start is not used.", path)
 
-    candidates = columns if reading.as_version_1 else without_row_numbers(table, columns)
+    candidates = columns if reading.as_version_1 else without_row_numbers(table, columns, times)
     ids = id_columns(table, times, candidates, reading)
     rows = _long_rows(table, candidates, ids, reading) if ids else _wide_rows(table, candidates, reading)
     _name_unused(table, [*other_times, *columns], rows.columns)

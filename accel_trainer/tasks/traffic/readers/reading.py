@@ -12,9 +12,10 @@ class Reading:
     config: FileConfig
     #: The columns that are wanted besides the readings, each with whether it holds categories, if that is known.
     covariates: dict[str, bool | None] = field(default_factory=dict)
-    #: A trained run's sensors and interval, which settle what a short file leaves open.
+    #: A trained run's sensors, interval and codes, which settle what a short file leaves open.
     sensors: list[str] = field(default_factory=list)
     interval: int | None = None
+    known_codes: list[float] = field(default_factory=list)
     #: Whether to guess as format version 1 did, for a run that it began. See version_1.py.
     as_version_1: bool = False
 

@@ -19,9 +19,11 @@ TIME_NAME = re.compile(r"#?(date|time|datetime|date.time|time.?stamp|ts|epoch|un
 INDEX_NAME = re.compile(r"|index|step|row|#|unnamed: 0", re.IGNORECASE)
 UNIX_TIME = re.compile(r"1\d{9}(\d{3})?")  # In seconds or milliseconds.
 HAS_A_CLOCK = re.compile(r"(?<!\d)(?<![+:])(?!0?0:00(?::00)?(?![:\d]))\d\d?:\d\d")  # Other than midnight.
-#: A header such as 07:00, 7:00-8:00, 7:00 AM, H07 or hour_7.
-CLOCK_NAME = re.compile(r"(?:(?:h|hr|hour)[ _]?(\d\d?)$|(\d\d?):(\d\d)(?::00)? ?([ap]m)?)", re.IGNORECASE)
+#: A header such as 07:00, 7:00 AM or 7:00-8:00 AM; or one such as H07 or hour_7.
+CLOCK_NAME = re.compile(r"(\d\d?):(\d\d)(?::00)? ?([ap]m)?(?: ?- ?(\d\d?):\d\d ?([ap]m))?", re.IGNORECASE)
+HOUR_NAME = re.compile(r"(?:h|hr|hour)[ _]?(\d\d?)", re.IGNORECASE)
 MIN_CLOCK_COLUMNS = 4
+PERIOD_NAME = re.compile(r".*(quarter|qtr|period|interval|slot|bin|minute|hour).*", re.IGNORECASE)
 HOURS = 24
 
 
@@ -34,15 +36,18 @@ class Part(NamedTuple):
 
 
 def _part(names: str, least: int, most: int) -> Part:
-    return Part(re.compile(rf"(\w+[_ ])?({names})([_ ].*)?", re.IGNORECASE), least, most)
+    """Only a few words may stand beside the name: peak_hour and travel_time are readings."""
+    before = "(start|end|begin|local|count)[_ ]?"
+    after = "[_ ]?(start|starting|begin|beginning|end|ending|of.(day|month|year)|no|number)"
+    return Part(re.compile(f"({before})?({names})({after})?", re.IGNORECASE), least, most)
 
 
 PARTS = {
     "year": _part("year|yr|yyyy", 1900, 2200),
     "month": _part("month|mo|mm", 1, 12),
-    "day": _part(r"day(?!.*week)|dd|d", 1, 31),
+    "day": _part("day|dd", 1, 31),
     "hour": _part("hour|hr|hh|time", 0, HOURS),
-    "minute": _part("minute|min|mi|mm", 0, 59),
+    "minute": _part("minutes?|min|mi", 0, 59),
     "hhmm": _part("hour|hhmm|time", 0, 100 * HOURS),
 }
 
@@ -84,7 +89,7 @@ def take_times(table: Table, columns: list[int], reading: Reading) -> TimesAndRe
     if chosen in dates and clocks:
         parts.append(clocks[0])
     elif holds_days(table.frame[chosen]) and not reading.as_version_1 and table.frame[chosen].duplicated().any():
-        parts += _clock_parts(table, [column for column in others if not _is_the_id(table, column, reading)])
+        parts += _clock_parts(table, [column for column in others if not _is_asked_for(table, column, reading)])
     return _of(table, _joined(table, parts), parts, columns, timed)
 
 
@@ -95,8 +100,9 @@ def _of(table: Table, times: pd.Series, parts: list[int], columns: list[int], ti
     return TimesAndRest(times, rest, unused=[column for column in timed if column not in parts])
 
 
-def _is_the_id(table: Table, column: int, reading: Reading) -> bool:
-    return table.name(column).lower() == (reading.config.sensor_column or "").lower()
+def _is_asked_for(table: Table, column: int, reading: Reading) -> bool:
+    asked = f"{reading.config.sensor_column},{reading.config.value_column}"
+    return table.name(column).lower() in asked.lower().split(",")
 
 
 def holds_days(times: pd.Series) -> bool:
@@ -158,8 +164,11 @@ def _two_digits(numbers: pd.Series) -> pd.Series:
 
 def with_a_row_for_each_time(table: Table) -> Table:
     """A table with a row for each day and a column for each time of day, made long. Any other stays as it is."""
-    matches = {column: CLOCK_NAME.match(name) for column, name in enumerate(table.names or [])}
-    clocks = {column: _clock(match) for column, match in matches.items() if match}
+    names = dict(enumerate(table.names or []))
+    clocks = {column: _clock(match) for column, name in names.items() if (match := CLOCK_NAME.match(name))}
+    hours = {column: f"{match[1]:0>2}:00" for column, name in names.items() if (match := HOUR_NAME.fullmatch(name))}
+    if len(hours) == HOURS:  # Fewer may well be sensors.
+        clocks = hours
     others = [column for column in table.frame if column not in clocks]
     dates = [column for column in others if _mostly_times(table.sample(column))]
     if len(clocks) < MIN_CLOCK_COLUMNS or not dates or not holds_days(table.frame[dates[0]]):
@@ -168,26 +177,34 @@ def with_a_row_for_each_time(table: Table) -> Table:
     log.info("%s has a column for each time of day, from %s.", table.source.path, table.name(min(clocks)))
     frame = table.frame.melt(others, list(clocks), var_name="clock", value_name="reading", ignore_index=False)
     frame["clock"] = frame["clock"].map(clocks).astype(object)
-    names = [*map(table.name, others), "time of day", "reading"]
+    titles = [*map(table.name, others), "time of day", "reading"]
     source = table.source.of_rows(frame.index.to_numpy())
-    return Table(frame.set_axis(range(len(names)), axis=1).reset_index(drop=True), names, source, len(names) - 1)
+    return Table(frame.set_axis(range(len(titles)), axis=1).reset_index(drop=True), titles, source, len(titles) - 1)
 
 
 def _clock(match: re.Match[str]) -> str:
-    bare_hour, hour, minute, half = match.groups()
-    hours = int(bare_hour or hour)
-    if half:
-        hours = hours % 12 + (12 if half.lower() == "pm" else 0)
-    return f"{hours:02d}:{minute or '00'}"
+    hour, minute, half, last_hour, last_half = match.groups()
+    hours = int(hour)
+    if half or last_half:
+        is_afternoon = (half or last_half).lower() == "pm"
+        if not half and int(last_hour) % 12 < hours % 12:  # 11:00-12:00 PM begins in the morning.
+            is_afternoon = not is_afternoon
+        hours = hours % 12 + (12 if is_afternoon else 0)
+    return f"{hours:02d}:{minute}"
 
 
-def refuse_hours_as_ids(table: Table, times: pd.Series, column: int) -> None:
+def refuse_times_as_ids(table: Table, times: pd.Series, column: int) -> None:
     values = set(_whole_numbers(table, column))
     if holds_days(times) and values in (set(range(HOURS)), set(range(1, HOURS + 1))):
         name = table.name(column)
         raise UsageError(
             f"{table.source.path}: column {name} may hold the hour, or the ids of 24 sensors. "
             f"Give --data.time-column {table.name(times.name)},{name} or --data.sensor-column {name}."
+        )
+    if PERIOD_NAME.fullmatch(table.name(column)) and _whole_numbers(table, column).notna().all():
+        raise UsageError(
+            f"{table.source.path}: column {table.name(column)} may number the parts of an hour or a day, or be the ids "
+            "of sensors. Add a column of full timestamps, or give --data.sensor-column."
         )
 
 

@@ -1,7 +1,9 @@
 """Readings in arrays, which have no timestamps: NumPy's and MATLAB's files."""
 
 import logging
+import multiprocessing
 import zipfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -79,9 +81,12 @@ def _read_matlab(path: Path, key: str | None) -> NDArray[Any]:
                 shapes = {name: each.shape for name, each in file.items() if _is_plain_dataset(each)}
                 array = file[_choose_variable(path, shapes, key)][()].T
         else:
-            shapes = {name: shape for name, shape, kind in scipy.io.whosmat(path) if kind not in ("char", "cell")}
-            name = _choose_variable(path, shapes, key)
-            array = scipy.io.loadmat(path, variable_names=[name])[name]
+            # In a process of its own, because scipy's reader can crash on a damaged file.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as reader:
+                variables = reader.submit(scipy.io.whosmat, path).result()
+                shapes = {name: shape for name, shape, kind in variables if kind not in ("char", "cell")}
+                name = _choose_variable(path, shapes, key)
+                array = reader.submit(scipy.io.loadmat, path, variable_names=[name]).result()[name]
     if not isinstance(array, np.ndarray) or not is_numeric(array.dtype):
         raise UsageError(f"{path} holds a struct, a table or a sparse matrix. Save the readings as a plain array.")
     return array
