@@ -129,6 +129,13 @@ def test_readings_that_are_named_after_times_stay_readings():
     assert_reads_as(read(), frame)
 
 
+def test_a_bad_hour_is_refused_with_its_line():
+    frame = counts()
+    frame.assign(date=frame.index.date, hour=["x", *frame.index.hour[1:]]).to_csv("a.csv", index=False)
+    with pytest.raises(UsageError, match=r"line 2: .* is not a date and time"):
+        read()
+
+
 def test_numbered_parts_of_an_hour_are_not_taken_for_sensors():
     frame = counts(["flow"], every="15min")
     frame.assign(time=frame.index.floor("h"), quarter=frame.index.minute // 15).to_csv("a.csv", index=False)

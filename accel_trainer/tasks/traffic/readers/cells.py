@@ -217,6 +217,7 @@ def _rows_among(hashed: dict[int, str], others: list[_Row], separator: str, path
     width = _usual_width(row.cells for row in others)
     begins_with_data = _is_data(others[0].cells)
     first_cells = {row.cells[0] for row in others}
+    ids_come_first = not _is_data(list(first_cells))
     rows = []
     commented_out = []
     for index, line in hashed.items():
@@ -226,13 +227,13 @@ def _rows_among(hashed: dict[int, str], others: list[_Row], separator: str, path
         if len(row.cells) != width or is_above_the_header:
             continue
         is_the_header = begins_with_data and row.line == others[0].line - 1 and not first.startswith("# ")
-        has_a_time = any(map(looks_like_time, rest))
         without_hash = first.lstrip("# ")
         is_like_the_others = looks_like_time(without_hash) or without_hash in first_cells
-        if is_like_the_others or (_is_data(row.cells[1:]) and not has_a_time and not is_the_header):
-            commented_out.append(row.line)
-        elif has_a_time or is_the_header:
+        has_an_id = any(map(looks_like_time, rest)) or (ids_come_first and _is_data(rest))
+        if not is_like_the_others and (has_an_id or is_the_header):
             rows.append(row)
+        elif _is_data([without_hash, *rest]):
+            commented_out.append(row.line)
     if commented_out:
         log.warning(
             "%s: %d row(s) begin with #, from line %d, and are left out.", path, len(commented_out), commented_out[0]

@@ -122,11 +122,16 @@ def _parts(table: Table, columns: list[int], kinds: list[str]) -> list[int]:
     found: list[int] = []
     for part in (PARTS[kind] for kind in kinds):
         named = [column for column in columns if column not in found and part.name.fullmatch(table.name(column))]
-        fitting = [column for column in named if _whole_numbers(table, column).between(part.least, part.most).all()]
+        fitting = [column for column in named if _fits(_whole_numbers(table, column), part)]
         if not fitting:
             break
         found.append(fitting[0])
     return found
+
+
+def _fits(numbers: pd.Series, part: Part) -> bool:
+    """A few cells may be no numbers at all. Their rows are then refused by line."""
+    return bool(numbers.notna().mean() > 0.9 and numbers.dropna().between(part.least, part.most).all())
 
 
 def _whole_numbers(table: Table, column: int) -> pd.Series:
@@ -139,7 +144,7 @@ def _joined(table: Table, parts: list[int]) -> pd.Series:
     """A date or a year, a month and a day; and then a time of day, or an hour and perhaps a minute."""
     if len(parts) == 1:
         return table.frame[parts[0]]
-    if len(parts) > 2 and _whole_numbers(table, parts[0]).between(*PARTS["year"][1:]).all():
+    if len(parts) > 2 and _fits(_whole_numbers(table, parts[0]), PARTS["year"]):
         year, month, day = (_two_digits(_whole_numbers(table, part)) for part in parts[:3])
         days = year + "-" + month + "-" + day
         clock_parts = parts[3:]
