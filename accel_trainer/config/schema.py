@@ -200,8 +200,6 @@ class Config:
     """torch.compile. auto: on a GPU, for runs of at least 5,000 updates, or 200 of a large model."""
     parallel: Literal["ddp", "fsdp", "hsdp"] = "ddp"
     """ddp: each process holds the whole model. fsdp: it is split among them all. hsdp: among those of each machine."""
-    tf32: bool = True
-    """On a GPU, let fp32 matrix products round their inputs to 10 bits, which is several times as fast."""
     timeout: str = "10m"
     """End the job when another process has not answered for this long."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -233,6 +231,10 @@ class Config:
     guard: GuardConfig = field(default_factory=GuardConfig)
     log: LogConfig = field(default_factory=LogConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    # Later settings come last, since programs may give those above by position.
+    tf32: bool = True
+    """On a GPU, let fp32 matrix products round their inputs to 10 bits, which is several times as fast."""
 
     def suited_defaults(self) -> dict[str, object]:
         """Defaults that follow from other settings, by dotted name. Files and flags still override them."""
