@@ -293,8 +293,12 @@ def count_the_pairs():
 
 
 def pretend_a_roomy_gpu():
+    def peak(self, work):
+        work()
+        return 1.0
+
     GpuMemory.capacity = lambda self: 1e12
-    GpuMemory.peak = lambda self, work: work() or 1.0
+    GpuMemory.peak = peak
 
 
 def test_a_mix_with_an_automatic_micro_batch_trains_as_with_a_fixed_one(run, reference):
