@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from accel_trainer.api.recipes import Recipe
-from accel_trainer.api.sweep import COMPARISON, Outline, run_trials
+from accel_trainer.api.sweep import COMPARISON, MAX_TRIALS, Outline, run_trials
 from accel_trainer.errors import DivergedError, UsageError
 from accel_trainer.io.files import replace_file, to_json
 from accel_trainer.reporting.console import start_logging
@@ -12,14 +12,13 @@ from accel_trainer.runtime import launcher
 
 log = logging.getLogger(__name__)
 
-MAX_FOLDS = 1000
 BACKTEST = Outline("backtest", "accel-trainer backtest --folds N", "backtest.json", "backtest")
 
 
 def backtest(flags: list[str], folds: int) -> dict[str, Any]:
     """Returns the content of backtest.json, or nothing if it was stopped."""
-    if not 1 <= folds <= MAX_FOLDS:
-        raise UsageError(f"--folds {folds}: expected 1 to {MAX_FOLDS:,}.")
+    if not 1 <= folds <= MAX_TRIALS:
+        raise UsageError(f"--folds {folds}: expected 1 to {MAX_TRIALS:,}.")
     tried = "data.fold=" + ",".join(f"{fold} {folds}" for fold in range(1, folds + 1))
     ended = run_trials(Recipe.built_in("traffic"), flags, [tried], BACKTEST)
     if ended is None:

@@ -80,12 +80,13 @@ def warn_if_read_otherwise_now(series: Series, config: SeriesConfig) -> None:
         today = f"a refusal ({refusal})"
     finally:
         logging.disable(logging.NOTSET)
-    if today != series.digest():
+    kept = series.digest()
+    if today != kept:
         log.warning(
             "An earlier version may have misread %s. The run keeps that reading, which its weights fit: %s. "
             "A run from scratch would get %s.",
             config.path,
-            series.digest(),
+            kept,
             today,
         )
 
