@@ -1,8 +1,7 @@
 """From cells to numbers, with a decimal point or a decimal comma."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.traffic.readers.cells import Cells, first_with, is_missing, looks_like_number, quoted
+from accel_trainer.tasks.traffic.readers.cells import MISSING, Cells, first_with, looks_like_number, quoted
 
 _SPACE_BETWEEN_THOUSANDS = re.compile(r"[' \u00a0\u202f\u2019](?=\d{3}(?!\d))")  # Or an apostrophe.
 _MINUS_SIGN = "\u2212"
@@ -27,8 +26,11 @@ class _Notation(NamedTuple):
         whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{thousands}\d{{3}})+)"
         return re.compile(rf"[+-]?(?:{whole}(?:{decimal}\d*)?|{decimal}\d+)(?:[eE][+-]?\d+)?")
 
-    def value(self, text: str) -> float:
-        return float(text.replace(self.thousands_mark, "").replace(self.decimal_mark, "."))
+    def values(self, texts: pd.Series) -> pd.Series:
+        """NaN for what is no number. pandas' own `thousands` would read 1,5 as 15."""
+        numbers = texts[texts.str.fullmatch(self.pattern())]
+        with_a_point = numbers.str.replace(self.thousands_mark, "").str.replace(self.decimal_mark, ".")
+        return with_a_point.astype(np.float64).reindex(texts.index)
 
 
 _NOTATIONS = {"point": _Notation(".", ","), "comma": _Notation(",", ".")}
@@ -37,48 +39,44 @@ _NOTATIONS = {"point": _Notation(".", ","), "comma": _Notation(",", ".")}
 def to_numbers(cells: NDArray[np.object_], source: Cells, names: Sequence[str], decimal: str) -> NDArray[np.float64]:
     """The values of (rows, columns) of cells, NaN where missing. The decimal mark is decided from them all."""
     codes, texts = pd.factorize(cells.ravel())
-    plain = [_SPACE_BETWEEN_THOUSANDS.sub("", text).replace(_MINUS_SIGN, "-") for text in texts]
+    plain = pd.Series(texts, dtype=object)
+    plain = plain.str.replace(_SPACE_BETWEEN_THOUSANDS, "", regex=True).str.replace(_MINUS_SIGN, "-")
     if decimal == "auto":
         decimal = _guess_decimal(plain, source)
-    notation = _NOTATIONS[decimal]
-    valid = notation.pattern()
+    values = _NOTATIONS[decimal].values(plain)
 
-    values = np.full(len(texts), np.nan)
-    for index, text in enumerate(plain):
-        if valid.fullmatch(text):
-            values[index] = notation.value(text)
-        elif not is_missing(text):
-            row, column = divmod(first_with(codes, index), cells.shape[1])
-            raise UsageError(
-                f"{source.place(row)}, column {names[column]}: "
-                f"{quoted(texts[index])} is not a number with a decimal {decimal}. "
-                "Mend it, leave a missing reading empty, or list it in --data.missing-values."
-            )
-    return values[codes].reshape(cells.shape)
+    is_wrong = values.isna() & ~plain.str.lower().isin(MISSING)
+    if is_wrong.any():
+        index = is_wrong.idxmax()
+        row, column = divmod(first_with(codes, index), cells.shape[1])
+        raise UsageError(
+            f"{source.place(row)}, column {names[column]}: "
+            f"{quoted(texts[index])} is not a number with a decimal {decimal}. "
+            "Mend it, leave a missing reading empty, or list it in --data.missing-values."
+        )
+    return values.to_numpy()[codes].reshape(cells.shape)
 
 
-def _guess_decimal(texts: Iterable[str], source: Cells) -> str:
+def _guess_decimal(texts: pd.Series, source: Cells) -> str:
     """point or comma, by a vote of the numbers that can be read in one way only."""
-    votes = Counter[str]()
-    ambiguous = {}  # An example for each mark.
-    for text in texts:
-        marks = re.findall("[.,]", text)
-        if not marks or not looks_like_number(text):
-            continue
-        last = marks[-1]
-        if _EITHER_MARK.fullmatch(text):
-            ambiguous[last] = text
-        elif marks.count(last) == 1:
-            votes["comma" if last == "," else "point"] += 1
-        else:  # A mark that repeats is between thousands, so the decimal one is the other.
-            votes["point" if last == "," else "comma"] += 1
-    if votes:
-        [(decimal, _)] = votes.most_common(1)
-        return decimal
+    marked = texts[texts.map(looks_like_number).astype(bool) & texts.str.contains("[.,]")]
+    is_ambiguous = marked.str.fullmatch(_EITHER_MARK)
+    votes = marked[~is_ambiguous].map(_decimal_of)
+    if len(votes):
+        return str(votes.value_counts(sort=False).idxmax())
 
-    example = ambiguous.get(",")
-    if example is None and source.separator == ";":  # Semicolons suggest that a point is between thousands.
-        example = ambiguous.get(".")
-    if example is not None:
-        raise UsageError(f"{source.path}: {example} may hold a decimal mark or a thousands mark. Give --data.decimal.")
+    # Semicolons suggest that a point is between thousands.
+    doubtful = marked[marked.str.contains("[.,]" if source.separator == ";" else ",")]
+    if len(doubtful):
+        raise UsageError(
+            f"{source.path}: {doubtful.iloc[-1]} may hold a decimal mark or a thousands mark. Give --data.decimal."
+        )
     return "point"
+
+
+def _decimal_of(number: str) -> str:
+    """A mark that repeats is between thousands, so the decimal one is the other."""
+    last = max(".,", key=number.rfind)
+    if number.count(last) == 1:
+        return "comma" if last == "," else "point"
+    return "point" if last == "," else "comma"

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from accel_trainer import UsageError
 from accel_trainer.tasks.traffic.config import FileConfig
 from accel_trainer.tasks.traffic.readers.arrays import opening, read_array
-from accel_trainer.tasks.traffic.readers.cells import Cells, is_missing, looks_like_number, read_cells
+from accel_trainer.tasks.traffic.readers.cells import Cells, is_missing, looks_like_number
 from accel_trainer.tasks.traffic.readers.decimals import to_numbers
 from accel_trainer.tasks.traffic.readers.pickles import LabelledMatrix, Matrix, read_pickled_graph
 from accel_trainer.tasks.traffic.readers.reading import Reading
+from accel_trainer.tasks.traffic.readers.tidying import read_cells
 from accel_trainer.tasks.traffic.series import Integers, numbered_ids
 
 log = logging.getLogger(__name__)

@@ -18,11 +18,11 @@ from accel_trainer.tasks.traffic.readers.cells import (
     is_missing,
     looks_like_number,
     looks_like_time,
-    read_cells,
 )
 from accel_trainer.tasks.traffic.readers.decimals import to_numbers
 from accel_trainer.tasks.traffic.readers.frames import read_hdf, read_parquet
 from accel_trainer.tasks.traffic.readers.reading import Reading
+from accel_trainer.tasks.traffic.readers.tidying import read_cells
 
 log = logging.getLogger(__name__)
 

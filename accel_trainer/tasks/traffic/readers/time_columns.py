@@ -11,7 +11,13 @@ from accel_trainer import UsageError
 from accel_trainer.tasks.traffic.readers.cells import as_text, looks_like_time
 from accel_trainer.tasks.traffic.readers.reading import Reading
 from accel_trainer.tasks.traffic.readers.table import Table
-from accel_trainer.tasks.traffic.readers.timestamps import FIRST_EXCEL_DAY, FIRST_UNIX_SECOND, TIME_OF_DAY
+from accel_trainer.tasks.traffic.readers.timestamps import (
+    EXCEL_DAY_OF_1970,
+    FIRST_EXCEL_DAY,
+    FIRST_UNIX_SECOND,
+    LAST_EXCEL_DAY,
+    TIME_OF_DAY,
+)
 
 log = logging.getLogger(__name__)
 
@@ -108,9 +114,21 @@ def _is_asked_for(table: Table, column: int, reading: Reading) -> bool:
 def holds_days(times: pd.Series) -> bool:
     """Whether these are dates without a time of day."""
     texts = [as_text(value) for value in times.unique()[:1000]]
-    return all(
-        (looks_like_time(text) and not HAS_A_CLOCK.search(text)) or re.fullmatch(r"\d{8}", text) for text in texts
-    )
+    return all(_is_a_day(text) for text in texts)
+
+
+def _is_a_day(text: str) -> bool:
+    if text.isdecimal():
+        return len(text) == len("20240131") or _is_excels_day(text)
+    return looks_like_time(text) and not HAS_A_CLOCK.search(text)
+
+
+def _is_excels_day(text: str) -> bool:
+    return len(text) == len(str(FIRST_EXCEL_DAY)) and text.isdecimal() and FIRST_EXCEL_DAY < int(text) < LAST_EXCEL_DAY
+
+
+def _day_as_date(day: str) -> str:
+    return str(np.datetime64(int(day) - EXCEL_DAY_OF_1970, "D")) if _is_excels_day(day) else day
 
 
 def _clock_parts(table: Table, columns: list[int]) -> list[int]:
@@ -150,6 +168,7 @@ def _joined(table: Table, parts: list[int]) -> pd.Series:
         clock_parts = parts[3:]
     else:
         days = table.frame[parts[0]].map(as_text).str.replace(r"[T ]0?0:00(:00)?$", "", regex=True)
+        days = days.map({day: _day_as_date(day) for day in days.unique()})
         clock_parts = parts[1:]
     if not clock_parts:
         return days
