@@ -20,6 +20,8 @@ RECIPE_COMMANDS = ("inspect", "plan", "sweep")
 SUBCOMMANDS = (*RECIPE_COMMANDS, *RUN_COMMANDS)
 COMMANDS = (*RECIPES, *SUBCOMMANDS, "backtest")
 HELP_FLAGS = ("-h", "--help")
+#: After so many words the task is known, and --help lists its flags.
+WORDS_BEFORE_OWN_HELP = dict.fromkeys(("evaluate", "predict", "export", *RECIPE_COMMANDS), 2) | {"backtest": 1}
 
 HELP = """\
 usage: accel-trainer COMMAND ...
@@ -94,7 +96,7 @@ def _dispatch(argv: list[str]) -> None:
 
         hint = suggestion(command, list(COMMANDS))
         raise UsageError(f"Unknown command '{command}'.{hint or ' `accel-trainer --help` lists them.'}")
-    elif not rest and command != "backtest":
+    elif not rest and command in SUBCOMMANDS:
         first = "a recipe" if command in RECIPE_COMMANDS else "one run folder"
         raise UsageError(f"`accel-trainer {command}` takes {first} first. See `accel-trainer --help`.")
     else:
@@ -104,13 +106,8 @@ def _dispatch(argv: list[str]) -> None:
 
 
 def _asks_for_general_help(command: str, rest: list[str]) -> bool:
-    """After a run or a recipe, these commands list the flags of its task instead."""
     words = [command, *rest]
-    if command in ("evaluate", "predict", "export", *RECIPE_COMMANDS):
-        words = words[:2]
-    if command == "backtest":
-        return False
-    return any(word in HELP_FLAGS for word in words)
+    return any(word in HELP_FLAGS for word in words[: WORDS_BEFORE_OWN_HELP.get(command)])
 
 
 def _settings(recipe: Recipe, argv: list[str], prog: str | None = None) -> Any:

@@ -95,6 +95,8 @@ class SeriesConfig(FileConfig):
     """The least that a forecast can be, and perhaps the most. Default: 0, unless readings are negative."""
     simulated_gaps: BelowOne = 0.15
     """The share of training windows that lose their last readings, scattered ones, or all."""
+    simulated_drift: Annotated[float, Ge(0), Le(0.3)] = 0.07
+    """Where stid forecasts departures from the usual week: the default gain jitter, per deviation over mean."""
     protocol: Literal["auto", "published"] = "auto"
     """published is as in papers: gaps are fed as zeros and not simulated, and nothing is added to the model."""
     fold: tuple[Count, Count] | None = None

@@ -18,12 +18,13 @@ log = logging.getLogger(__name__)
 USUAL_DAYS_BEFORE = (1, 7, 14)
 #: A day before is used by default if training is this many times as long, so that most windows have it.
 TRAINING_PER_LAG = 4
-#: With less training, each weekday would be told by how it differs from the day before.
-LEAST_DAYS_FOR_LAGS = 14
+#: With less training the usual week is not known well, and weekdays would be told apart by the day before.
+LEAST_DAYS_FOR_A_USUAL_WEEK = 14
 #: With so much training, the time of year is learnt and not memorised.
 DAYS_FOR_SEASONS = 2 * 365
-#: With few sensors an update is cheap, and the head has most of the work.
+#: The head costs about as much as stid. It has less to do after a model of departures, and most with few sensors.
 HEAD_WIDTH = 32
+HEAD_WIDTH_FOR_DEPARTURES = 16
 HEAD_WIDTH_FOR_FEW = 64
 FEW_SENSORS = 32
 
@@ -36,6 +37,8 @@ class Design:
     #: Whether the model's forecast is refined by a head: see models/head.py.
     has_head: bool = False
     head_width: int = HEAD_WIDTH
+    #: Whether the model forecasts the departure from the usual week, and is given the window's as further channels.
+    departures: bool = False
     days_before: list[int] = field(default_factory=list)
     past: list[Column] = field(default_factory=list)
     future: list[Column] = field(default_factory=list)
@@ -81,11 +84,14 @@ class Design:
             region=data.holidays,
         )
         if earlier is not None:
+            design.departures = earlier.departures
             design.head_width = earlier.head_width
             design.holidays = earlier.holidays
             design.time_of_year = earlier.time_of_year
         else:
-            design.head_width = HEAD_WIDTH_FOR_FEW if len(series.sensors) <= FEW_SENSORS else HEAD_WIDTH
+            sees_its_outputs = set(data.output_channels) <= set(data.input_channels)
+            design.departures = by_default and sees_its_outputs and training_days >= LEAST_DAYS_FOR_A_USUAL_WEEK
+            design.head_width = _head_width(len(series.sensors), design.departures)
             design.holidays = holiday_names(data.holidays, series.clock[:training_steps]) if data.holidays else []
             design.time_of_year = training_days >= DAYS_FOR_SEASONS
         if not published:
@@ -106,9 +112,15 @@ class Design:
         return cls(**stored | columns)
 
 
+def _head_width(sensors: int, departures: bool) -> int:
+    if sensors <= FEW_SENSORS:
+        return HEAD_WIDTH_FOR_FEW
+    return HEAD_WIDTH_FOR_DEPARTURES if departures else HEAD_WIDTH
+
+
 def _usual_days_before(config: TrafficConfig, series: Series, training_days: float) -> tuple[int, ...]:
     """Each is doubled, tripled and so on until it lies before the forecast's origin for every step ahead."""
-    if training_days < LEAST_DAYS_FOR_LAGS or not set(config.data.output_channels) <= set(config.data.input_channels):
+    if training_days < LEAST_DAYS_FOR_A_USUAL_WEEK or not set(config.data.output_channels) <= set(config.data.input_channels):
         return ()
     horizon_days = config.data.horizon * series.interval / DAY_MS
     far_enough = {days * int(np.ceil(horizon_days / days)) for days in USUAL_DAYS_BEFORE}

@@ -98,6 +98,8 @@ class Preparation(nn.Module):
         time_of_day = ((time[:, :length] % DAY_MS).double() / DAY_MS).float().expand(readings.shape[:3])
         weekdays = self.weekdays[clock.slot[:, :length] // self.shape.slots_per_day].expand(readings.shape[:3])
         context = self._context(batch, inputs, observed, usual, clock) if self.design.has_head else None
+        if self.design.departures:
+            inputs = torch.cat([inputs, MAGNIFICATION * (inputs - usual[:, :length])], 3)
         return Prepared(inputs, observed, time_of_day, weekdays, context)
 
     def _usual(self, clock: _Clock) -> Tensor:

@@ -26,10 +26,19 @@ class Regime:
         samples_pairs = data.sampling == "pairs" or (data.sampling == "auto" and self.forecaster.treats_sensors_apart)
         return Variation(
             pair_seed=self.config.seed if samples_pairs else None,
-            jitter=data.gain_jitter,
+            jitter=data.gain_jitter or self._drift(),
             gap_rate=0.0 if self.network.design.published else data.simulated_gaps,
             windows_per_example=self._windows_per_example(),
         )
+
+    def _drift(self) -> float:
+        """Levels move away from the usual week as time passes. Counts do so more than speeds, which vary less."""
+        if not self.network.design.departures:
+            return 0.0
+        channel = self.config.data.output_channels[0]
+        std = self.network.scaler.std[channel]
+        mean = abs(self.network.scaler.mean[channel])
+        return self.config.data.simulated_drift * std / max(mean, std)
 
     def _windows_per_example(self) -> int:
         """With few sensors, a batch of single windows would give a noisy gradient, and take hardly less time."""

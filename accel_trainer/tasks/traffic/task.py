@@ -155,11 +155,15 @@ class TrafficTask(Task[TrafficConfig]):
         return self._build(self._shape(), self.network.graph)
 
     def _build(self, shape: Shape, graph: Floats | None) -> nn.Module:
+        design = self.network.design
+        if design.departures:
+            shape = dataclasses.replace(shape, input_channels=2 * shape.input_channels)
         model = self.forecaster.build(self.config.model, shape, graph)
         note_extras(model)
-        if not self.network.design.has_head:
+        if not design.has_head:
             return model
-        return WithHead(model, shape, self.caller.preparation.context_sizes(), len(self.config.model.quantiles))
+        sizes = self.caller.preparation.context_sizes()
+        return WithHead(model, shape, sizes, len(self.config.model.quantiles), design.departures)
 
     def _shape(self) -> Shape:
         inputs = self.data.input_channels

@@ -31,7 +31,7 @@ class ContextSizes:
 class Context(NamedTuple):
     """Scaled, with the features first. An axis of sensors or channels may have length 1."""
 
-    references: Tensor  # (batch, references, horizon, sensors, channels)
+    references: Tensor  # (batch, references, horizon, sensors, channels). The first is what is usual.
     of_window: Tensor  # (batch, features, sensors, channels)
     of_step: Tensor  # (batch, horizon, sensors, features), with the features last.
 
@@ -83,12 +83,17 @@ class WithHead(nn.Module):
     #: (horizon, quantiles): what each quantile's distance from the forecast is multiplied by. See intervals.py.
     calibration: Tensor
 
-    def __init__(self, model: nn.Module, shape: Shape, sizes: ContextSizes, quantiles: int) -> None:
+    def __init__(self, model: nn.Module, shape: Shape, sizes: ContextSizes, quantiles: int, departures: bool) -> None:
+        """With `departures`, `model` forecasts how far the readings will be from what is usual."""
         super().__init__()
         self.shape = shape
+        self.departures = departures
         self.model = model
         self.head = Head(shape, sizes, quantiles)
         self.register_buffer("calibration", torch.ones(shape.horizon, quantiles), persistent=quantiles > 0)
 
     def forward(self, inputs: Tensor, context: Context, **extras: Any) -> Refined:
-        return self.head(self.shape.checked(self.model(inputs, **extras), len(inputs)), context)
+        forecast = self.shape.checked(self.model(inputs, **extras), len(inputs))
+        if self.departures:
+            forecast = context.references[:, 0] + forecast / MAGNIFICATION
+        return self.head(forecast, context)
