@@ -10,6 +10,7 @@ import numpy as np
 from accel_trainer import UsageError
 from accel_trainer.tasks.traffic.config import TrafficConfig
 from accel_trainer.tasks.traffic.covariates import Column
+from accel_trainer.tasks.traffic.models.forecaster import Forecaster
 from accel_trainer.tasks.traffic.public_holidays import holiday_names
 from accel_trainer.tasks.traffic.series import DAY_MS, Series, in_pieces, show_interval
 
@@ -50,14 +51,14 @@ class Design:
 
     @classmethod
     def of(
-        cls, config: TrafficConfig, series: Series, training_steps: int, refined_by_default: bool, earlier: Self | None
+        cls, config: TrafficConfig, series: Series, training_steps: int, forecaster: Forecaster, earlier: Self | None
     ) -> Self:
         """`earlier` belongs to the weights that training goes on from, and settles what the flags leave open."""
         data = config.data
         published = data.protocol == "published" or (earlier is not None and earlier.published)
         if published and data.protocol == "auto":
             log.warning("These weights were not trained for gaps, and keep that protocol. A run from scratch would be.")
-        by_default = refined_by_default and not published
+        by_default = forecaster.refined_by_default and not published
         asked = bool(data.days_before or data.covariates or data.holidays or config.model.quantiles)
         training_days = training_steps * series.interval / DAY_MS
         if data.holidays and not series.dated:
@@ -90,7 +91,8 @@ class Design:
             design.time_of_year = earlier.time_of_year
         else:
             sees_its_outputs = set(data.output_channels) <= set(data.input_channels)
-            design.departures = by_default and sees_its_outputs and training_days >= LEAST_DAYS_FOR_A_USUAL_WEEK
+            knows_the_usual = sees_its_outputs and training_days >= LEAST_DAYS_FOR_A_USUAL_WEEK
+            design.departures = by_default and forecaster.learns_departures and knows_the_usual
             design.head_width = _head_width(len(series.sensors), design.departures)
             design.holidays = holiday_names(data.holidays, series.clock[:training_steps]) if data.holidays else []
             design.time_of_year = training_days >= DAYS_FOR_SEASONS
@@ -120,7 +122,9 @@ def _head_width(sensors: int, departures: bool) -> int:
 
 def _usual_days_before(config: TrafficConfig, series: Series, training_days: float) -> tuple[int, ...]:
     """Each is doubled, tripled and so on until it lies before the forecast's origin for every step ahead."""
-    if training_days < LEAST_DAYS_FOR_A_USUAL_WEEK or not set(config.data.output_channels) <= set(config.data.input_channels):
+    if training_days < LEAST_DAYS_FOR_A_USUAL_WEEK or not set(config.data.output_channels) <= set(
+        config.data.input_channels
+    ):
         return ()
     horizon_days = config.data.horizon * series.interval / DAY_MS
     far_enough = {days * int(np.ceil(horizon_days / days)) for days in USUAL_DAYS_BEFORE}

@@ -14,6 +14,7 @@ import numpy as np
 from accel_trainer import UsageError, read_json, user_path
 from accel_trainer.tasks.traffic.config import SeriesConfig, TrafficConfig
 from accel_trainer.tasks.traffic.design import Design
+from accel_trainer.tasks.traffic.models.forecaster import Forecaster
 from accel_trainer.tasks.traffic.profile import fit_profiles
 from accel_trainer.tasks.traffic.readers import read_graph
 from accel_trainer.tasks.traffic.scaler import Scaler
@@ -56,7 +57,7 @@ class Network:
 
     @classmethod
     def of(
-        cls, series: Series, config: TrafficConfig, training_steps: int, refined_by_default: bool, earlier: Self | None
+        cls, series: Series, config: TrafficConfig, training_steps: int, forecaster: Forecaster, earlier: Self | None
     ) -> Self:
         """`earlier` belongs to the weights that training goes on from, which fixes the scaler."""
         if earlier is None:
@@ -66,7 +67,7 @@ class Network:
             _require_same_kind(series, earlier, config.data.path)
             scaler = earlier.scaler
             weekdays = earlier.weekdays
-        design = Design.of(config, series, training_steps, refined_by_default, earlier.design if earlier else None)
+        design = Design.of(config, series, training_steps, forecaster, earlier.design if earlier else None)
         return cls(
             series.sensors,
             series.named,

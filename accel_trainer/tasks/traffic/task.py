@@ -133,7 +133,7 @@ class TrafficTask(Task[TrafficConfig]):
         self.forecaster.name_unused(self.config.model)
         if self.config.model.quantiles and "val" not in self.splits and not self.config.init_from:
             log.warning("There is no validation split, so the quantiles are not calibrated.")
-        return Network.of(self.series, self.config, self._training_steps, self.forecaster.refined_by_default, stored)
+        return Network.of(self.series, self.config, self._training_steps, self.forecaster, stored)
 
     @cached_property
     def _stored_network(self) -> Network | None:

@@ -44,6 +44,8 @@ class Forecaster:
     min_input: MinInput | None = None
     #: Whether it gets the head of head.py, and the days before, without being asked for anything that needs them.
     refined_by_default: bool = False
+    #: Whether, if so, it forecasts departures from the usual week. That suits no model which adds a level of its own.
+    learns_departures: bool = False
 
     def check(self, name: str, data: SeriesConfig) -> None:
         """Refuse the --data flags that this model cannot work with."""

@@ -57,4 +57,6 @@ class Stid(nn.Module):
         return self.shape.as_forecast(self.head(hidden))
 
 
-FORECASTER = Forecaster(Stid, Settings, treats_sensors_apart=True, is_light=True, refined_by_default=True)
+FORECASTER = Forecaster(
+    Stid, Settings, treats_sensors_apart=True, is_light=True, refined_by_default=True, learns_departures=True
+)
