@@ -57,6 +57,8 @@ class ImagesConfig:
     """Leave out images that are corrupt or wrongly labelled, in place of stopping."""
     cache_mib: Natural = 512
     """Memory for decoded images in each process; 0 turns the cache off."""
+    subset: str | None = None
+    """The configuration of a `datasets` set that has several."""
 
     @property
     def pixels(self) -> int:

@@ -16,6 +16,7 @@ from accel_trainer.tasks.detection.boxes import generalised_iou, iou, nms
 from accel_trainer.tasks.detection.config import AugmentConfig, DetectionLossConfig, NmsConfig
 from accel_trainer.tasks.detection.data.batches import LetterboxedImages, Targets, TrainingImages
 from accel_trainer.tasks.detection.data.images import ImageCache
+from accel_trainer.tasks.detection.data.resizing import Resizing
 from accel_trainer.tasks.detection.data.samples import Sample
 from accel_trainer.tasks.detection.data.synthetic import Drawing
 from accel_trainer.tasks.detection.detections import Detections, to_xywh
@@ -65,27 +66,27 @@ def assert_boxes_hold_their_colours(batch, slack=1.5):
     ),
 )
 def test_boxes_follow_the_pixels_through_every_augmentation(seed, config):
-    assert_boxes_hold_their_colours(TrainingImages(samples(), ImageCache(96, 0), config).batch(draw(seed)))
+    assert_boxes_hold_their_colours(TrainingImages(samples(), ImageCache(Resizing(96), 0), config).batch(draw(seed)))
 
 
 def test_a_flip_alone_is_exact():
     flip = AugmentConfig(mosaic=0, scale=0, shift=0, flip=1, colour=0, hue=0)
     sample = samples()[1]
-    batch = TrainingImages([sample] * 4, ImageCache(96, 0), flip).batch(draw(0))
-    assert (batch.pixels[0].numpy() == ImageCache(96, 0).load(sample)[:, ::-1]).all()
+    batch = TrainingImages([sample] * 4, ImageCache(Resizing(96), 0), flip).batch(draw(0))
+    assert (batch.pixels[0].numpy() == ImageCache(Resizing(96), 0).load(sample)[:, ::-1]).all()
     assert batch.targets.boxes[0].tolist() == [[96 - c, b, 96 - a, d] for a, b, c, d in sample.boxes]
 
 
 def test_mosaic_ends_and_the_cache_changes_nothing_and_keeps_its_cap():
-    config, cache = AugmentConfig(mosaic=1, mosaic_until=0.5), ImageCache(96, 0.04)
-    data, plain = TrainingImages(samples(), cache, config), TrainingImages(samples(), ImageCache(96, 0), config)
+    config, cache = AugmentConfig(mosaic=1, mosaic_until=0.5), ImageCache(Resizing(96), 0.04)
+    data, plain = TrainingImages(samples(), cache, config), TrainingImages(samples(), ImageCache(Resizing(96), 0), config)
     assert data.batch(draw(0, step=4)).targets.boxes.shape[1] > 2 == data.batch(draw(0, step=5)).targets.boxes.shape[1]
     assert torch.equal(data.batch(draw(3)).pixels, plain.batch(draw(3)).pixels)
     assert 0 < sum(pixels.nbytes for pixels in cache._held.values()) <= 0.04 * 2**20
 
 
 def test_letterbox_pads_each_image_to_its_own_least_frame():
-    groups = LetterboxedImages(samples(), ImageCache(128, 0)).take(range(6))
+    groups = LetterboxedImages(samples(), ImageCache(Resizing(128), 0)).take(range(6))
     assert [tuple(group.pixels.shape) for group in groups] == [(4, 96, 128, 3), (2, 128, 128, 3)]
     for group in groups:
         assert_boxes_hold_their_colours(group)

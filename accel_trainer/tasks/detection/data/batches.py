@@ -1,7 +1,6 @@
 """Batches of images: augmented for training, letterboxed for scoring."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,9 +9,10 @@ import torch
 from torch import Tensor
 
 from accel_trainer import BatchDataset, Draw
-from accel_trainer.tasks.detection.config import SIZE_MULTIPLE, AugmentConfig
+from accel_trainer.tasks.detection.config import AugmentConfig
 from accel_trainer.tasks.detection.data.augment import MOSAIC_IMAGES, Objects, compose
-from accel_trainer.tasks.detection.data.images import GREY, ImageCache, fitted_size
+from accel_trainer.tasks.detection.data.images import GREY, ImageCache
+from accel_trainer.tasks.detection.data.resizing import Frame
 from accel_trainer.tasks.detection.data.samples import Floats, Pixels, Sample
 
 FRAME_QUANTILE = 0.85  # Of the training images' widths and heights.
@@ -37,30 +37,15 @@ class ImageBatch(NamedTuple):
         return self.pixels.permute(0, 3, 1, 2) / 255
 
 
-class Frame(NamedTuple):
-    """The size of the images in a batch."""
-
-    height: int
-    width: int
-
-    @classmethod
-    def around(cls, width: float, height: float) -> "Frame":
-        """The least that holds such an image and that a model takes."""
-        return cls(
-            height=math.ceil(height / SIZE_MULTIPLE) * SIZE_MULTIPLE,
-            width=math.ceil(width / SIZE_MULTIPLE) * SIZE_MULTIPLE,
-        )
-
-
 class TrainingImages(BatchDataset):
     def __init__(self, samples: list[Sample], cache: ImageCache, config: AugmentConfig) -> None:
         self.samples = samples
         self.cache = cache
         self.config = config
         # One frame for the whole run, which most images fit: a few portraits do not make all landscapes square.
-        sizes = [fitted_size(sample, cache.longer_side) for sample in samples]
+        sizes = [cache.resizing.size_of(sample) for sample in samples]
         width, height = np.quantile(sizes, FRAME_QUANTILE, axis=0, method="higher")
-        self.frame = Frame.around(width, height)
+        self.frame = cache.resizing.frame_around(width, height)
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -93,7 +78,7 @@ class LetterboxedImages(BatchDataset):
     def __init__(self, samples: list[Sample], cache: ImageCache) -> None:
         self.samples = samples
         self.cache = cache
-        self._frames = [Frame.around(*fitted_size(sample, cache.longer_side)) for sample in samples]
+        self._frames = [cache.resizing.frame_around(*cache.resizing.size_of(sample)) for sample in samples]
         self._order = sorted(range(len(samples)), key=self._frame_of)
 
     def __len__(self) -> int:
@@ -109,7 +94,7 @@ class LetterboxedImages(BatchDataset):
 
     def box_scale(self, sample: Sample) -> Floats:
         """What a box's four numbers are multiplied by on their way into the frame."""
-        fitted = fitted_size(sample, self.cache.longer_side)
+        fitted = self.cache.resizing.size_of(sample)
         x_scale = fitted.width / sample.width
         y_scale = fitted.height / sample.height
         return np.array([x_scale, y_scale, x_scale, y_scale])

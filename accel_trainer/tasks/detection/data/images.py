@@ -9,11 +9,13 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from accel_trainer import RunError, UsageError, may_pass, read_error, retried
-from accel_trainer.tasks.detection.data.samples import Pixels, Sample, Source
+from accel_trainer.tasks.detection.data.resizing import Resizing, Size
+from accel_trainer.tasks.detection.data.samples import Floats, Pixels, Sample, Source
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm", ".avif")
 Image.init()
@@ -32,15 +34,17 @@ WHITE_LEVELS = tuple(2**bits - 1 for bits in (8, 10, 12, 14, 16))
 ORIENTATIONS = range(1, 9)
 UPRIGHT = 1
 SIDEWAYS = (5, 6, 7, 8)
+BACK_AS_STORED = {
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_90,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_270,
+}
+DEEP_COLOUR = "RGB;16"  # In place of a mode, since Pillow has none for it.
 
 _HUGE_IMAGE = threading.Lock()
 
 warnings.filterwarnings("ignore", module="PIL")  # Of odd metadata, and of sizes that MAX_PIXELS judges.
-
-
-class Size(NamedTuple):
-    width: int
-    height: int
 
 
 class Probe(NamedTuple):
@@ -53,6 +57,7 @@ class Probe(NamedTuple):
     mode: str = "RGB"
     digest: str = ""
     pixel_digest: str = ""
+    turned_by_decoder: bool = False
 
     @property
     def sideways(self) -> bool:
@@ -67,40 +72,50 @@ def probe(source: Source) -> Probe:
     try:
         content = _read(source)
         image = _open(content)
-        orientation = image.getexif().get(ExifTags.Base.Orientation, UPRIGHT)
-        width, height = image.size
-        mode = image.mode
-        image.draft(None, (1, 1))  # An eighth of the size is enough to find damage in a JPEG.
+        mode = DEEP_COLOUR if _is_deep_colour(image) else image.mode
+        stated = _orientation(image)
+        full_size = image.size
+        is_reduced = image.draft(None, (1, 1)) is not None  # An eighth of the size is enough to find damage in a JPEG.
         with _turn_for(image):
             pixel_digest = _pixel_digest(_to_rgb(image))
+            width, height = full_size if is_reduced else image.size
+            still_to_turn = _orientation(image)  # Pillow turns a TIFF as it decodes it.
             image.close()
     except RunError:  # It may pass, so it must not be cached as the image's.
         raise
     except Exception as error:  # Decoders raise nearly anything on a damaged file.
         return Probe(_problem(error))
-    if orientation not in ORIENTATIONS:
-        orientation = UPRIGHT
-    if orientation in SIDEWAYS:
+    if still_to_turn in SIDEWAYS:
         width, height = height, width
-    return Probe(None, width, height, orientation, mode, _digest(content), pixel_digest)
+    return Probe(None, width, height, stated, mode, _digest(content), pixel_digest, stated != still_to_turn)
 
 
-def fitted_size(sample: Sample, longer_side: int) -> Size:
-    scale = longer_side / max(sample.width, sample.height)
-    return Size(max(1, round(sample.width * scale)), max(1, round(sample.height * scale)))
+def _orientation(image: Image.Image) -> int:
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    return orientation if orientation in ORIENTATIONS else UPRIGHT
 
 
 def load(sample: Sample, longer_side: int) -> Pixels:
+    return load_at(sample, Resizing(longer_side).size_of(sample))
+
+
+def load_at(sample: Sample, size: Size) -> Pixels:
     try:
         content = _read(sample.source)
         if sample.digest not in ("", _digest(content)):
             raise UsageError(f"{sample.source} has changed since the run began. Put it back, or begin another run.")
         image = _open(content)
-        shorter_side = math.ceil(longer_side * min(image.size) / max(image.size))
-        image.draft(None, (shorter_side, shorter_side))  # A JPEG is decoded no larger than is needed.
-        if sample.apply_exif:
+        orientation = _orientation(image)
+        if _is_deep_colour(image):
+            image = _from_deep_colour(content)
+        else:
+            scale = max(size.width / sample.width, size.height / sample.height)
+            shorter_side = math.ceil(scale * min(image.size))
+            image.draft(None, (shorter_side, shorter_side))  # A JPEG is decoded no larger than is needed.
             ImageOps.exif_transpose(image, in_place=True)
-        return np.asarray(_to_rgb(image).resize(fitted_size(sample, longer_side), Image.Resampling.BILINEAR))
+        if not sample.apply_exif:
+            image = image.transpose(BACK_AS_STORED[orientation])
+        return np.asarray(_to_rgb(image).resize(size, Image.Resampling.BILINEAR))
     except RunError:
         raise
     except Exception as error:
@@ -110,15 +125,15 @@ def load(sample: Sample, longer_side: int) -> Pixels:
 class ImageCache:
     """Keeps images until it is full. Nothing is evicted: under a shuffled order that would only cost time."""
 
-    def __init__(self, longer_side: int, mib: float) -> None:
-        self.longer_side = longer_side
+    def __init__(self, resizing: Resizing, mib: float) -> None:
+        self.resizing = resizing
         self._free_bytes = mib * 2**20
         self._held: dict[int, Pixels] = {}
 
     def load(self, sample: Sample) -> Pixels:
         if id(sample) in self._held:
             return self._held[id(sample)]
-        pixels = load(sample, self.longer_side)
+        pixels = load_at(sample, self.resizing.size_of(sample))
         if pixels.nbytes <= self._free_bytes:
             self._held[id(sample)] = pixels
             self._free_bytes -= pixels.nbytes
@@ -174,7 +189,7 @@ def _problem(error: Exception) -> str:
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
-        image = _to_eight_bits(image)
+        image = _to_eight_bits(np.asarray(image, np.float32), may_be_fractions=image.mode == "F")
     elif image.has_transparency_data:
         image = _over_grey(image)
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -189,10 +204,34 @@ def _over_grey(image: Image.Image) -> Image.Image:
     return result
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
+def _is_deep_colour(image: Image.Image) -> bool:
+    """Of an image that is not decoded yet. Pillow would keep the upper 8 of its 16 bits."""
+    if image.mode not in ("RGB", "RGBA"):
+        return False
+    if image.format == "TIFF":
+        return 16 in image.getexif().get(ExifTags.Base.BitsPerSample, ())
+    layouts = [tile.args for tile in getattr(image, "tile", ())]
+    if image.format == "PPM":
+        return any(isinstance(layout, tuple) and layout[-1] == WHITE_LEVELS[-1] for layout in layouts)
+    return image.format == "PNG" and any(";16" in str(layout) for layout in layouts)
+
+
+def _from_deep_colour(content: bytes) -> Image.Image:
+    """Upright."""
+    encoded = np.frombuffer(content, np.uint8)
+    values = cv2.imdecode(encoded, cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+    assert values is not None, "OpenCV cannot decode it"
+    image = _to_eight_bits(values[..., ::-1].astype(np.float32), may_be_fractions=False)
+    coarse = ImageOps.exif_transpose(_open(content))
+    if coarse.mode == "RGBA":
+        image.putalpha(coarse.getchannel("A"))
+    return image
+
+
+def _to_eight_bits(values: Floats, may_be_fractions: bool) -> Image.Image:
     """White is the lowest of the usual levels that no pixel exceeds."""
-    values = np.nan_to_num(np.asarray(image, np.float32))
+    values = np.nan_to_num(values)
     brightest = values.max()
-    levels = (1, *WHITE_LEVELS) if image.mode == "F" else WHITE_LEVELS
+    levels = (1, *WHITE_LEVELS) if may_be_fractions else WHITE_LEVELS
     white = min((level for level in levels if brightest <= level), default=brightest)
     return Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))

@@ -1,26 +1,33 @@
 """COCO: one JSON file for a split, or for everything."""
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from accel_trainer import Split, UsageError, named_split, read_json
 from accel_trainer.tasks.detection.data.samples import Source
 from accel_trainer.tasks.detection.readers.entries import (
+    ANGLE_FIELDS,
+    UNKNOWN_ANGLE,
     Box,
     Entry,
     Reading,
     bounding_box,
     class_name,
     distinct_names,
+    is_set,
+    is_turned,
     parse_numbers,
     to_corners,
 )
-from accel_trainer.tasks.detection.readers.findings import Findings
+from accel_trainer.tasks.detection.readers.findings import NAMESAKES, UNNAMED, Findings
 from accel_trainer.tasks.detection.readers.layout import Layout
 from accel_trainer.tasks.detection.readers.paths import fold
 
 MAX_BYTES = 2 * 2**30
 SNIFFED_BYTES = 2**16
+_LIST_OF_RECORDS = re.compile(rb'"(images|annotations)"\s*:\s*\[\s*\{')
+_KEY = re.compile(rb'"(images|annotations|categories)"')
 
 Id = int | str
 EntriesById = dict[Id, Entry | None]  # None for an image that does not exist.
@@ -31,20 +38,24 @@ class _Contents(NamedTuple):
     entries: list[Entry]
 
 
-def annotation_files(layout: Layout) -> list[Path]:
+def annotation_files(layout: Layout, doubtful_too: bool = False) -> list[Path]:
     """Those that look like COCO's. Beside `instances` files, its captions and keypoints are passed over."""
-    files = layout.with_suffix(".json")
-    instances = [file for file in files if fold(file.name).startswith("instances")]
-    return instances or [file for file in files if _looks_like_coco(file)]
+    files = [file for file in layout.with_suffix(".json") if _looks_like_coco(file, doubtful_too)]
+    return [file for file in files if fold(file.name).startswith("instances")] or files
 
 
-def _looks_like_coco(file: Path) -> bool:
+def _looks_like_coco(file: Path, doubtful_too: bool) -> bool:
+    """A short file that only lists categories, or counts images, stands beside labels of many kinds."""
     try:
         with file.open("rb") as raw:
-            head = raw.read(SNIFFED_BYTES).replace(b"\0", b"")  # So that UTF-16 matches too.
+            head = raw.read(SNIFFED_BYTES)
     except OSError:
         return False
-    return any(key in head for key in (b'"images"', b'"annotations"', b'"categories"'))
+    is_long = len(head) == SNIFFED_BYTES
+    head = head.replace(b"\0", b"")  # So that UTF-16 matches too.
+    if doubtful_too or is_long:
+        return fold(file.name).startswith("instances") or _KEY.search(head) is not None
+    return _LIST_OF_RECORDS.search(head) is not None
 
 
 def read_coco(layout: Layout, files: list[Path], findings: Findings) -> Reading:
@@ -81,7 +92,7 @@ def _read_document(
 ) -> _Contents:
     try:
         annotations = document["annotations"]
-        names = _category_names(document["categories"], annotations, file)
+        names = _category_names(document["categories"], annotations, file, findings)
         by_id = _read_images(document["images"], file, layout, split, findings)
         _read_annotations(annotations, by_id, names, file, findings)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -105,12 +116,15 @@ def _id(value: Any) -> Id:
     return int(value)
 
 
-def _category_names(categories: list[Any], annotations: list[Any], file: Path) -> dict[int, str]:
+def _category_names(categories: list[Any], annotations: list[Any], file: Path, findings: Findings) -> dict[int, str]:
     used_ids = {_id(annotation["category_id"]) for annotation in annotations}
     pairs = [(int(category["id"]), class_name(category["name"])) for category in categories]
     names = dict(pairs)
     if len(names) < len(set(pairs)):
         raise UsageError(f"{file}: two categories have the same id. Give each its own.")
+    for number in [number for number, name in names.items() if not name]:
+        findings.note(UNNAMED, f"{file}, category {number}")
+        names[number] = f"class {number}"
     # Roboflow adds a parent category without boxes, which may have the name of its only child.
     used_names = {name for number, name in names.items() if number in used_ids}
     ids = sorted(number for number, name in names.items() if number in used_ids or name not in used_names)
@@ -128,7 +142,8 @@ def _read_images(images: list[Any], file: Path, layout: Layout, split: Split | N
             raise UsageError(f"{file}: two images have the id {image_id}, so their boxes cannot be told apart.")
         path = layout.find_image(written, file, file_split)
         if path is None:
-            findings.note("labelled images that do not exist, left out", f"{file}: {written}")
+            kind = NAMESAKES if layout.has_namesake(written, file_split) else "labelled images that do not exist, left out"
+            findings.note(kind, f"{file}: {written}")
             by_id[image_id] = None
             continue
         width, height = parse_numbers([image.get("width") or 0, image.get("height") or 0])
@@ -165,16 +180,22 @@ def _read_annotations(
 
 
 def _add_box(entry: Entry, annotation: dict[str, Any], name: str, where: str, findings: Findings) -> None:
+    attributes = annotation.get("attributes")
+    attributes = attributes if isinstance(attributes, dict) else {}
     try:
         if annotation.get("bbox"):
             corners = to_corners(parse_numbers(annotation["bbox"]), "xywh")
+            (degrees,) = parse_numbers([attributes.get("rotation") or 0])
         else:
             polygons = annotation.get("segmentation") or ()
             corners = bounding_box(parse_numbers(value for polygon in polygons for value in polygon))
+            degrees = 0
             findings.note("polygons, replaced by their boxes", entry.place(where))
         (area,) = parse_numbers([annotation.get("area") or 0])
     except (ValueError, TypeError):
         entry.problems.append(f"{entry.place(where)}: `bbox` should be four numbers: x, y, width and height.")
         return
-    crowd = annotation.get("iscrowd") in (1, "1")
-    entry.boxes.append(Box(name, corners, where, crowd, area or None))
+    if angles := [field for field in ANGLE_FIELDS if annotation.get("bbox") and is_turned(annotation.get(field))]:
+        entry.problems.append(f"{entry.place(where)}: {UNKNOWN_ANGLE.format(angles[0])}")
+        return
+    entry.boxes.append(Box(name, corners, where, is_set(annotation.get("iscrowd")), area or None, degrees))

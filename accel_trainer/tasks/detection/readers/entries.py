@@ -14,6 +14,9 @@ Corners = tuple[float, float, float, float]  # Left, top, right, bottom.
 
 MAX_LABEL_BYTES = 64 * 2**20
 MAX_CLASSES = 100_000
+#: Fields by which tools turn a box. They differ in unit and pivot, and only CVAT's `rotation` attribute is known.
+ANGLE_FIELDS = ("rotation", "angle", "theta", "rot")
+UNKNOWN_ANGLE = "the box is turned by `{}`, whose unit and pivot are not known. Export upright boxes, or polygons."
 
 
 class Box(NamedTuple):
@@ -22,6 +25,7 @@ class Box(NamedTuple):
     where: str  # In the label file, such as "line 3".
     crowd: bool = False
     area: float | None = None
+    degrees: float = 0.0  # By which it is turned about its centre.
 
 
 @dataclass
@@ -54,7 +58,8 @@ class Reading:
 
 
 def class_name(value: object) -> str:
-    single_spaced = " ".join(str(value).split())
+    """Empty for none."""
+    single_spaced = " ".join(("" if value is None else str(value)).split())
     return unicodedata.normalize("NFC", single_spaced)
 
 
@@ -98,3 +103,24 @@ def to_corners(box: Sequence[float], box_format: str) -> Corners:
         return left, top, left + width, top + height
     left, top, right, bottom = box
     return left, top, right, bottom
+
+
+def upright_around(corners: Corners, degrees: float) -> Corners:
+    """The least box that holds this one, once it is turned about its centre."""
+    left, top, right, bottom = corners
+    cosine = abs(math.cos(math.radians(degrees)))
+    sine = abs(math.sin(math.radians(degrees)))
+    width = (right - left) * cosine + (bottom - top) * sine
+    height = (right - left) * sine + (bottom - top) * cosine
+    return to_corners([(left + right) / 2, (top + bottom) / 2, width, height], "cxcywh")
+
+
+def is_set(flag: object) -> bool:
+    return str(flag).strip().lower() in ("1", "1.0", "true")
+
+
+def is_turned(angle: Any) -> bool:
+    try:
+        return parse_numbers([angle or 0]) != [0]
+    except ValueError:
+        return True

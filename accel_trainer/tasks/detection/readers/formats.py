@@ -21,7 +21,7 @@ def read_path(written: str, config: ImagesConfig, findings: Findings) -> Reading
     path = Path(os.path.abspath(user_path(written)))  # noqa: PTH100 (resolving would leave a linked folder)
     if not path.exists():
         if _HUB_NAME.fullmatch(written) and not path.parent.exists():
-            return tables.read_table(written, None, config.box_format, findings)
+            return tables.read_table(written, None, config, findings)
         raise UsageError(f"{written} does not exist. {WHAT_DATA_MAY_BE}")
     reading = _read_folder(path, config, findings) if path.is_dir() else _read_file(path, config, findings)
     _refuse_fractions_for_pixels(reading)
@@ -37,17 +37,28 @@ def _refuse_fractions_for_pixels(reading: Reading) -> None:
 
 
 def _read_folder(folder: Path, config: ImagesConfig, findings: Findings) -> Reading:
+    """In the format that its boxes are in. A side file, such as a list of names, never decides that."""
     layout = Layout(folder)
-    if config.format in ("auto", "yolo"):
+    is_table = config.format == "datasets" or config.subset or (config.format == "auto" and tables.holds_table(layout))
+    coco_files = coco.annotation_files(layout) if config.format in ("auto", "coco") else []
+    has_xml = config.format == "auto" and any(map(layout.image_for, layout.with_suffix(".xml")))
+    has_txt = any(map(layout.image_for, layout.with_suffix(".txt")))
+    if config.format == "yolo" or (config.format == "auto" and (has_txt or not (is_table or coco_files or has_xml))):
         manifest = find_manifest(layout, findings)
         if manifest is not None:
             return _read_by_manifest(manifest, findings)
-    if config.format == "datasets" or (config.format == "auto" and tables.holds_table(layout)):
-        return tables.read_table(str(folder), layout, config.box_format, findings)
-    if config.format in ("auto", "coco"):
-        files = coco.annotation_files(layout)
-        if files:
-            return coco.read_coco(layout, files, findings)
+
+    if config.format in ("auto", "coco") and not (is_table or coco_files or has_xml or has_txt):
+        # Nothing else has labels, so what is wrong with these files is worth telling.
+        coco_files = coco.annotation_files(layout, doubtful_too=True)
+        is_table = config.format == "auto" and tables.holds_table(layout, doubtful_too=True)
+    if is_table:
+        return tables.read_table(str(folder), layout, config, findings)
+    for file in layout.with_suffix(".json", ".jsonl", ".parquet"):
+        if file not in coco_files:
+            findings.note("files that are not read", file)
+    if coco_files:
+        return coco.read_coco(layout, coco_files, findings)
     if config.format == "coco":
         raise UsageError(f"--data.format coco: {folder} has no JSON file with `images` and `annotations`.")
 
@@ -65,7 +76,7 @@ def _read_file(file: Path, config: ImagesConfig, findings: Findings) -> Reading:
             raise UsageError(f"{file} is not a data.yaml: it has no `train` or `names`.")
         return _read_by_manifest(manifest, findings)
     if suffix == ".parquet":
-        return tables.read_table(str(file), Layout(file.parent, [file]), config.box_format, findings)
+        return tables.read_table(str(file), Layout(file.parent, [file]), config, findings)
     if suffix not in (".json", ".txt", ".xml"):
         raise UsageError(f"{file} is not a data.yaml, a COCO .json, a VOC .xml, a .txt list or a Parquet file.")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from accel_trainer import Split, UsageError
 from accel_trainer.tasks.detection.readers.entries import Entry, Reading
-from accel_trainer.tasks.detection.readers.findings import Findings
+from accel_trainer.tasks.detection.readers.findings import NAMESAKES, Findings
 from accel_trainer.tasks.detection.readers.layout import Layout, SplitList
 from accel_trainer.tasks.detection.readers.paths import fold
 
@@ -26,10 +26,11 @@ class LabelFiles:
     first_id: int = 0
 
 
-def add_entry(by_image: dict[Path, Entry], image: Path | None, label_file: Path, findings: Findings) -> Entry | None:
+def add_entry(by_image: dict[Path, Entry], image: Path | None, label_file: Path, layout: Layout, findings: Findings) -> Entry | None:
     """A new entry for the image that `label_file` labels, if there is one."""
     if image is None:
-        findings.note("label files without an image, left out", label_file)
+        has_namesake = layout.has_namesake(label_file.name, layout.split_of(label_file))
+        findings.note(NAMESAKES if has_namesake else "label files without an image, left out", label_file)
         return None
     if image in by_image:
         raise UsageError(f"{by_image[image].label_file} and {label_file} both label {image}. Remove one of them.")

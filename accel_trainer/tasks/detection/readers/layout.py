@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ KIND_FOLDERS = frozenset(
 LIST_FOLDERS = frozenset({"imagesets", "main"})
 GENERIC_FOLDERS = KIND_FOLDERS | LIST_FOLDERS
 _LIST_NAME = re.compile(r"(autosplit_)?(train|val|dev|test)(ing|val|id|idation|-dev)?[-_]?(\d*|list|set|files|images)")
+
+Subject = tuple[str, ...]
 
 
 class SplitList(NamedTuple):
@@ -59,6 +62,9 @@ class Layout:
         for image in self.images:
             self._images_by_stem[fold(image.stem)].append(image)
         image_folders = {image.parent for image in self.images}
+        self._subject = cache(self._subject_of)
+        self._subjects_with_images = {self._subject(folder) for folder in image_folders}
+        self._image_folder_names = {fold(folder.name) for folder in image_folders} - GENERIC_FOLDERS
         self._splits_with_images = {self._folder_split(folder) for folder in image_folders}
 
     def with_suffix(self, *suffixes: str) -> list[Path]:
@@ -69,7 +75,28 @@ class Layout:
         return self._folder_split(file.parent)
 
     def image_for(self, label_file: Path) -> Path | None:
-        return self.find_image(label_file.stem, label_file, self.split_of(label_file), is_stem=True)
+        image = self.find_image(label_file.stem, label_file, self.split_of(label_file), is_stem=True)
+        return image if image is not None and self.may_label(label_file, image) else None
+
+    def may_label(self, label_file: Path, image: Path) -> bool:
+        """Not across folders that each have images, or labels, of their own: cameras number their pictures alike."""
+        own = self._subject(label_file.parent)
+        other = self._subject(image.parent)
+        if other[: len(own)] == own and (other == own or (other, label_file.suffix) not in self._labelled_subjects):
+            return True
+        return own not in self._subjects_with_images and (other, label_file.suffix) not in self._labelled_subjects
+
+    @cached_property
+    def _labelled_subjects(self) -> set[tuple[Subject, str]]:
+        """Those in which a label file of that suffix is named like an image."""
+        stems = {(self._subject(image.parent), fold(image.stem)) for image in self.images}
+        files = [(self._subject(file.parent), file) for file in self.with_suffix(".txt", ".xml")]
+        return {(subject, file.suffix) for subject, file in files if (subject, fold(file.stem)) in stems}
+
+    def has_namesake(self, written: str, split: Split | None) -> bool:
+        name = (path_steps(written) or [""])[-1]
+        namesakes = self._images_by_stem.get(fold(PurePosixPath(name).stem), [])
+        return any(self.split_of(image) in (split, None) for image in namesakes)
 
     def find_image(self, written: str, referrer: Path, split: Split | None, is_stem: bool = False) -> Path | None:
         """The image that the file `referrer` means by `written`: a path from anywhere, or a name without its suffix."""
@@ -80,6 +107,8 @@ class Layout:
         if split is not None and split in self._splits_with_images:  # A namesake in another split is another picture.
             allowed = {split, None} | {named_split(folder) for folder in folders}
             candidates = [image for image in candidates if self.split_of(image) in allowed]
+        if folders and fold(folders[-1]) in self._image_folder_names and not named_split(folders[-1]):
+            candidates = [image for image in candidates if fold(folders[-1]) in map(fold, image.parent.parts)]
         if not candidates:
             return None
         if len(candidates) == 1:
@@ -135,10 +164,10 @@ class Layout:
         """For a folder outside the root, from where the two paths part."""
         return folder.parts[_common_prefix_length(folder.parts, self.root.parts) :]
 
-    def _subject(self, folder: Path) -> list[str]:
+    def _subject_of(self, folder: Path) -> Subject:
         """Which images a folder is about: the same for images/train, train/images and Train/Labels."""
         steps = [fold(step) for step in self._steps_from_root(folder)]
-        return [named_split(step) or step for step in steps if step not in GENERIC_FOLDERS]
+        return tuple(named_split(step) or step for step in steps if step not in GENERIC_FOLDERS)
 
 
 def _common_prefix_length(first: Iterable[str], second: Iterable[str]) -> int:

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from accel_trainer import built_once, content_key
-from accel_trainer.tasks.detection.data.images import UPRIGHT, Probe, probe
+from accel_trainer.tasks.detection.data.images import DEEP_COLOUR, UPRIGHT, Probe, probe
 from accel_trainer.tasks.detection.data.samples import Floats, Sample
-from accel_trainer.tasks.detection.readers.entries import Entry
-from accel_trainer.tasks.detection.readers.findings import Findings
+from accel_trainer.tasks.detection.readers.entries import Box, Entry, upright_around
+from accel_trainer.tasks.detection.readers.findings import REPEATED, ROTATED, TURNED_BY_DECODER, Findings
 from accel_trainer.tasks.detection.readers.tables import Row
 
-PROBE_VERSION = 1
+PROBE_VERSION = 2
 PROBES_FILE = "probes.json"
 MAX_THREADS = 8
 ROUNDING = 0.01  # Pixels past the border that are not worth a word.
@@ -29,6 +29,7 @@ CONVERTED_MODES = {
     "I": "16-bit",
     "I;16": "16-bit",
     "I;16B": "16-bit",
+    DEEP_COLOUR: "16-bit",
 }
 
 
@@ -58,7 +59,10 @@ def to_sample(entry: Entry, image: Probe, labels: dict[str, int], findings: Find
         return None
 
     sample = _without_boxes(entry, image, findings)
-    boxes = np.array([box.corners for box in entry.boxes], np.float64).reshape(-1, 4)
+    entry.boxes = _each_once(entry, findings)
+    _note_boxes(ROTATED, [box.degrees for box in entry.boxes], entry, findings)
+    upright = [upright_around(box.corners, box.degrees) if box.degrees else box.corners for box in entry.boxes]
+    boxes = np.array(upright, np.float64).reshape(-1, 4)
     scale = _scale_to_pixels(entry, sample, boxes, findings)
     if scale is None:
         return None
@@ -82,6 +86,15 @@ def to_sample(entry: Entry, image: Probe, labels: dict[str, int], findings: Find
     return sample
 
 
+def _each_once(entry: Entry, findings: Findings) -> list[Box]:
+    """A repeated box would count as an object that no detector can find."""
+    distinct: dict[Box, Box] = {}
+    for box in entry.boxes:
+        if distinct.setdefault(box._replace(where="", area=None), box) is not box:
+            findings.note(REPEATED, entry.place(box.where))
+    return list(distinct.values())
+
+
 def _without_boxes(entry: Entry, image: Probe, findings: Findings) -> Sample:
     """The image, turned the way in which it was labelled."""
     sample = Sample(
@@ -93,8 +106,10 @@ def _without_boxes(entry: Entry, image: Probe, findings: Findings) -> Sample:
         sample.height = image.width
         sample.apply_exif = False
         findings.note("images labelled without their EXIF rotation, used as stored", entry.source)
-    elif image.orientation != UPRIGHT:
+    elif image.orientation != UPRIGHT and not image.turned_by_decoder:
         findings.note("images turned upright by their EXIF orientation", entry.source)
+    if image.turned_by_decoder:
+        findings.note(TURNED_BY_DECODER, entry.source)
     if image.mode in CONVERTED_MODES:
         findings.note(f"{CONVERTED_MODES[image.mode]} images, converted to RGB", entry.source)
     return sample

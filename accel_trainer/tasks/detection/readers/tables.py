@@ -1,27 +1,38 @@
 """A `datasets` set with an image and its boxes in each row: saved to disk, Parquet, an image folder, or on the hub."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from accel_trainer import UsageError, named_split, stamp
+from accel_trainer.tasks.detection.config import ImagesConfig
 from accel_trainer.tasks.detection.readers.entries import (
+    ANGLE_FIELDS,
+    UNKNOWN_ANGLE,
     Box,
     Entry,
     Reading,
     class_name,
     distinct_names,
+    is_set,
+    is_turned,
     parse_numbers,
     to_corners,
 )
-from accel_trainer.tasks.detection.readers.findings import Findings
+from accel_trainer.tasks.detection.readers.findings import CROWDS, Findings
 from accel_trainer.tasks.detection.readers.layout import Layout
 
 SAVED_MARKERS = ("dataset_dict.json", "state.json")  # What `save_to_disk` writes.
 BOX_FIELDS = ("bbox", "bboxes", "boxes", "box")
 CLASS_FIELDS = ("category", "categories", "category_id", "label", "labels", "class")
+CROWD_FIELDS = ("iscrowd", "is_crowd", "crowd")
+OPTIONAL_COLUMNS = ("image_id", "file_name")
+METADATA_FILES = ("metadata.jsonl", "metadata.parquet")  # Beside the images of an image folder.
+SNIFFED_BYTES = 2**20
 SHOWN_ERROR_LENGTH = 300
+_BOX_FIELD = re.compile(rf"\b({'|'.join(BOX_FIELDS)})\b")
 
 FieldPath = tuple[str, ...]  # A column, and the keys within it.
 
@@ -64,6 +75,9 @@ class _Schema(NamedTuple):
     boxes: FieldPath
     labels: FieldPath
     classes: list[str]  # Those that a ClassLabel declares, if it is one.
+    crowds: FieldPath | None
+    angles: FieldPath | None
+    unused: list[str]
 
 
 class _Part(NamedTuple):
@@ -71,20 +85,39 @@ class _Part(NamedTuple):
     entries: list[Entry]
 
 
-def holds_table(layout: Layout) -> bool:
-    if any(file.name in SAVED_MARKERS or file.name == "metadata.jsonl" for file in layout.files):
-        return True
-    return bool(layout.with_suffix(".parquet"))
+def holds_table(layout: Layout, doubtful_too: bool = False) -> bool:
+    """Other programs leave a state.json, a metadata.jsonl or a Parquet file beside their labels too."""
+    files = [file for file in layout.files if file.name in METADATA_FILES or file.suffix.lower() == ".parquet"]
+    if doubtful_too:
+        return bool(files) or any(file.name in SAVED_MARKERS for file in layout.files)
+    return _was_saved(layout) or any(map(_names_boxes, files))
 
 
-def read_table(name: str, layout: Layout | None, box_format: str, findings: Findings) -> Reading:
+def _was_saved(layout: Layout) -> bool:
+    has_state = (layout.root / "state.json").exists() and bool(layout.with_suffix(".arrow"))
+    return has_state or (layout.root / "dataset_dict.json").exists()
+
+
+def _names_boxes(file: Path) -> bool:
+    import pyarrow.parquet
+
+    try:
+        if file.suffix.lower() == ".parquet":
+            return _BOX_FIELD.search(str(pyarrow.parquet.read_schema(file))) is not None
+        with file.open(errors="replace") as text:
+            return _BOX_FIELD.search(text.read(SNIFFED_BYTES)) is not None
+    except (OSError, ValueError):
+        return False
+
+
+def read_table(name: str, layout: Layout | None, config: ImagesConfig, findings: Findings) -> Reading:
     """`layout` is None for a name on the hub."""
     classes: list[str] = []
     entries = []
-    for part_name, table in _load_parts(name, layout).items():
+    for part_name, table in _load_parts(name, layout, config.subset).items():
         split = named_split(part_name)
         place = f"{name} [{part_name}]"
-        part = _read_part(table, place, box_format)
+        part = _read_part(table, place, config.box_format, findings)
         if split == "test" and not any(entry.boxes for entry in part.entries):
             findings.note("splits that have no labels, left out", place)
             continue
@@ -92,17 +125,17 @@ def read_table(name: str, layout: Layout | None, box_format: str, findings: Find
             entry.split = split
         classes += part.classes
         entries += part.entries
-    return Reading(f"a `datasets` set with {box_format} boxes", list(dict.fromkeys(classes)), entries)
+    return Reading(f"a `datasets` set with {config.box_format} boxes", list(dict.fromkeys(classes)), entries)
 
 
-def _load_parts(name: str, layout: Layout | None) -> dict[str, Any]:
+def _load_parts(name: str, layout: Layout | None, subset: str | None) -> dict[str, Any]:
     import datasets
 
     datasets.disable_progress_bars()
     try:
-        if layout is None:
-            loaded = datasets.load_dataset(name)
-        elif any((layout.root / marker).exists() for marker in SAVED_MARKERS):
+        if layout is None or subset is not None:
+            loaded = datasets.load_dataset(name, subset)
+        elif _was_saved(layout):
             loaded = datasets.load_from_disk(str(layout.root))
         elif parquet := _parquet_files_by_split(layout):
             loaded = datasets.load_dataset("parquet", data_files=parquet)
@@ -111,25 +144,31 @@ def _load_parts(name: str, layout: Layout | None) -> dict[str, Any]:
     except Exception as error:  # Each loader and the hub's client have errors of their own.
         subject = f"{name} does not exist here, and" if layout is None else name
         cause = str(error).strip()[:SHOWN_ERROR_LENGTH]
+        if "Config name is missing" in cause:
+            raise UsageError(f"{name} has several configurations. Choose one with --data.subset. {cause}") from None
         raise UsageError(f"{subject} cannot be loaded by `datasets`: {cause}") from None
     return loaded if isinstance(loaded, dict) else {"all": loaded}
 
 
 def _parquet_files_by_split(layout: Layout) -> dict[str, list[str]]:
     files: dict[str, list[str]] = defaultdict(list)
-    for file in layout.with_suffix(".parquet"):
+    tables = [file for file in layout.with_suffix(".parquet") if file.name not in METADATA_FILES]
+    has_metadata = any(file.name in METADATA_FILES and _names_boxes(file) for file in layout.files)
+    for file in list(filter(_names_boxes, tables)) or ([] if has_metadata else tables):
         split = named_split(file.stem) or layout.split_of(file) or "train"
         files[split].append(str(file))
     return dict(files)
 
 
-def _read_part(table: Any, place: str, box_format: str) -> _Part:
+def _read_part(table: Any, place: str, box_format: str, findings: Findings) -> _Part:
     import datasets
 
     schema = _schema(table, place)
     images = table.select_columns([schema.image_column]).cast_column(schema.image_column, datasets.Image(decode=False))
-    optional_columns = {"image_id", "file_name"} & set(table.column_names)
-    columns = {schema.boxes[0], schema.labels[0]} | optional_columns
+    fields = [schema.boxes, schema.labels, schema.crowds, schema.angles]
+    columns = {field[0] for field in fields if field} | (set(OPTIONAL_COLUMNS) & set(table.column_names))
+    if schema.unused:
+        findings.note("fields that are not used", f"{place}: {', '.join(schema.unused)}")
 
     entries = []
     labels_seen: set[Any] = set()
@@ -138,6 +177,9 @@ def _read_part(table: Any, place: str, box_format: str) -> _Part:
         file_name = row.get("file_name") or Path(source.cell.get("path") or str(index)).name
         entry = Entry(source, file_name, image_id=row.get("image_id"))
         labels_seen |= _add_boxes(entry, row, schema, box_format)
+        for box in entry.boxes:
+            if box.crowd:
+                findings.note(CROWDS, entry.place(box.where))
         entries.append(entry)
     classes = schema.classes or [_undeclared_class(label) for label in sorted(labels_seen)]
     return _Part(classes, entries)
@@ -147,19 +189,24 @@ def _add_boxes(entry: Entry, row: dict[str, Any], schema: _Schema, box_format: s
     """Returns the labels of the boxes that were added, as the table has them."""
     try:
         boxes = [to_corners(parse_numbers(box), box_format) for box in _values(row, schema.boxes)]
-        objects = list(zip(boxes, _values(row, schema.labels), strict=True))
+        crowds = (schema.crowds and _values(row, schema.crowds)) or [0] * len(boxes)
+        objects = list(zip(boxes, _values(row, schema.labels), crowds, strict=True))
     except (ValueError, TypeError):
         entry.problems.append(f"{entry.source}: each object needs one class, and a box of four numbers.")
         return set()
 
+    if schema.angles and any(map(is_turned, _values(row, schema.angles))):
+        entry.problems.append(f"{entry.source}: {UNKNOWN_ANGLE.format('.'.join(schema.angles))}")
+        return set()
+
     labels = set()
-    for number, (corners, label) in enumerate(objects):
+    for number, (corners, label, crowd) in enumerate(objects):
         where = f"object {number}"
         if label is None or (schema.classes and not 0 <= label < len(schema.classes)):
             entry.problems.append(f"{entry.place(where)}: class {label} is outside the list.")
             continue
         name = schema.classes[label] if schema.classes else _undeclared_class(label)
-        entry.boxes.append(Box(name, corners, where))
+        entry.boxes.append(Box(name, corners, where, is_set(crowd)))
         labels.add(label)
     return labels
 
@@ -182,7 +229,20 @@ def _schema(table: Any, place: str) -> _Schema:
             f"`objects`. It has {present}."
         )
     names = [class_name(name) for name in getattr(fields[labels], "names", ())]
-    return _Schema(image_columns[0], boxes, labels, distinct_names(names, range(len(names)), place))
+    of_objects = {path: feature for path, feature in fields.items() if _is_beside(path, boxes, table)}
+    crowds = _find_field(of_objects, CROWD_FIELDS)
+    angles = _find_field(of_objects, ANGLE_FIELDS)
+    used = [(image_columns[0],), boxes, labels, crowds, angles, *((column,) for column in OPTIONAL_COLUMNS)]
+    unused = [".".join(path) for path in fields if path not in used]
+    classes = distinct_names(names, range(len(names)), place)
+    return _Schema(image_columns[0], boxes, labels, classes, crowds, angles, unused)
+
+
+def _is_beside(path: FieldPath, boxes: FieldPath, table: Any) -> bool:
+    """Whether that field has a value for each box, and not one for the image."""
+    if len(boxes) > 1:
+        return path[0] == boxes[0]
+    return hasattr(table.features[path[0]], "feature")
 
 
 def _leaf_fields(feature: Any, path: FieldPath = ()) -> dict[FieldPath, Any]:

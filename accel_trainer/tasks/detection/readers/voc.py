@@ -1,6 +1,7 @@
 """Pascal VOC: an XML file for each image."""
 
 import contextlib
+import math
 import re
 from pathlib import Path
 from xml.etree.ElementTree import Element, TreeBuilder
@@ -8,12 +9,15 @@ from xml.parsers import expat
 
 from accel_trainer import UsageError, read_text
 from accel_trainer.tasks.detection.readers.entries import (
+    ANGLE_FIELDS,
     MAX_LABEL_BYTES,
+    UNKNOWN_ANGLE,
     Box,
     Corners,
     Entry,
     bounding_box,
     class_name,
+    is_turned,
     parse_numbers,
     to_corners,
 )
@@ -25,6 +29,7 @@ MAX_DEPTH = 32
 DECLARATION_BYTES = 200
 _DECLARATION = re.compile(r"<\?xml[^>]*\?>")
 _DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]*encoding=["']([\w-]+)""")
+_TURNED_BOX_TAGS = ("cx", "cy", "w", "h", "angle")
 _COORDINATE_TAG = re.compile(r"[xy]\d*")
 
 
@@ -46,7 +51,7 @@ def _read_file(file: Path, layout: Layout, by_image: dict[Path, Entry], findings
     try:
         root = _parse_xml(file)
     except UsageError as error:
-        if entry := add_entry(by_image, image, file, findings):
+        if entry := add_entry(by_image, image, file, layout, findings):
             entry.problems.append(str(error))
         return
     if root.tag != "annotation":
@@ -55,9 +60,9 @@ def _read_file(file: Path, layout: Layout, by_image: dict[Path, Entry], findings
     # The file's own name comes first, because <filename> is often from before the image was renamed.
     if image is None:
         named = layout.find_image(root.findtext("filename", ""), file, layout.split_of(file))
-        if named is not None and named not in by_image and not file.with_stem(named.stem).exists():
+        if named is not None and named not in by_image and layout.may_label(file, named) and not file.with_stem(named.stem).exists():
             image = named
-    if entry := add_entry(by_image, image, file, findings):
+    if entry := add_entry(by_image, image, file, layout, findings):
         with contextlib.suppress(ValueError):
             width, height = parse_numbers([root.findtext("size/width"), root.findtext("size/height")])
             entry.stated_size = (width, height)
@@ -67,17 +72,26 @@ def _read_file(file: Path, layout: Layout, by_image: dict[Path, Entry], findings
 
 def _add_box(entry: Entry, element: Element, findings: Findings) -> None:
     where = f"line {element.get('line')}"
+    degrees = 0.0
     try:
         if element.find("bndbox") is not None:
             corners = _box_corners(element)
+            degrees = _cvat_rotation(element)
+        elif element.find("robndbox") is not None:  # From roLabelImg.
+            *box, radians = parse_numbers(element.findtext(f"robndbox/{tag}") for tag in _TURNED_BOX_TAGS)
+            corners = to_corners(box, "cxcywh")
+            degrees = math.degrees(radians)
         else:
             corners = _polygon_corners(element)
             findings.note("polygons, replaced by their boxes", entry.place(where))
     except ValueError:
         entry.problems.append(f"{entry.place(where)}: the object needs numbers in xmin, ymin, xmax and ymax.")
         return
-    if name := class_name(element.findtext("name", "")):
-        entry.boxes.append(Box(name, corners, where))
+    paths = [f"{parent}{field}" for parent in ("", "bndbox/") for field in ANGLE_FIELDS]
+    if angles := [path for path in paths if is_turned(element.findtext(path, "").strip())]:
+        entry.problems.append(f"{entry.place(where)}: {UNKNOWN_ANGLE.format(angles[0])}")
+    elif name := class_name(element.findtext("name", "")):
+        entry.boxes.append(Box(name, corners, where, degrees=degrees))
     else:
         entry.problems.append(f"{entry.place(where)}: the object has no <name>.")
 
@@ -85,6 +99,11 @@ def _add_box(entry: Entry, element: Element, findings: Findings) -> None:
 def _box_corners(element: Element) -> Corners:
     texts = [element.findtext(f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")]
     return to_corners(parse_numbers(texts), "xyxy")
+
+
+def _cvat_rotation(element: Element) -> float:
+    (degrees,) = parse_numbers([element.findtext("attributes/attribute[name='rotation']/value") or 0])
+    return degrees
 
 
 def _polygon_corners(element: Element) -> Corners:

@@ -51,7 +51,7 @@ def read_yolo(layout: Layout, manifest: Manifest | None, findings: Findings) -> 
         image = layout.image_for(file)
         if image is None and _OTHER_TEXT.match(fold(file.stem)):
             continue
-        if entry := add_entry(by_image, image, file, findings):
+        if entry := add_entry(by_image, image, file, layout, findings):
             entry.normalised = True
             _add_boxes(entry, file, classes, keypoints, findings)
 
