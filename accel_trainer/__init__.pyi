@@ -44,6 +44,8 @@ from .io.files import replace_file as replace_file
 from .io.files import user_path as user_path
 from .io.files import walk as walk
 from .io.files import writing as writing
+from .io.hub import from_transformers as from_transformers
+from .io.hub import import_transformers as import_transformers
 from .io.marked import Piece as Piece
 from .io.marked import bracketed as bracketed
 from .io.onnx_files import onnx_session as onnx_session

@@ -111,6 +111,8 @@ class RunMode:
     other_data: str | None = None  # All that is at this path is scored, in place of the run's own splits.
     resuming: bool = False  # Whether `stored` is a checkpoint of this very run, and not an earlier stage's weights.
     machine: Machine = field(default_factory=Machine)
+    #: The `val/` metrics of the weights in use, once they are chosen: for the test split, and for a stored run.
+    validation: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -206,6 +208,7 @@ class Inspection:
 
     sections: Mapping[str, str | Sequence[Piece]]  # By title. Marked pieces are shown in colour.
     facts: Mapping[str, Any]  # JSON values, which --json prints in their place.
+    pictures: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)  # By file name, drawn only for --to.
 
 
 class Task(ABC, Generic[ConfigT]):

@@ -116,6 +116,7 @@ class LoadedRun:
         if self.weights is None:
             change_mode(task, training=False)
         else:
+            change_mode(task, validation=self.weights.record["metrics"])
             task.load_assets(self.weights.folder, training=False)
         if other_data is not None:
             task.score_on(other_data)
@@ -171,7 +172,7 @@ def load(
 
 
 def _pretrained(name: str, flags: Sequence[str]) -> Task[Any] | None:
-    for recipe in RECIPES:
+    for recipe in reversed(RECIPES):  # The first, the language model, takes any name.
         kind = load_recipe(recipe, "config")
         if naming_flags := kind.for_pretrained(name):
             settings = parse(kind, [*naming_flags, *flags], PROG)

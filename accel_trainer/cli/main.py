@@ -29,18 +29,18 @@ usage: accel-trainer COMMAND ...
   lm [FLAGS]                 train a causal language model; the same command again resumes it
   detection [FLAGS]          train an object detector, likewise
   traffic [FLAGS]            train a traffic forecaster, likewise
-  inspect RECIPE [FLAGS]     show what a run would read, with --examples N of it; --json for programs
+  inspect RECIPE [FLAGS]     show what a run would read, and --examples N; --to DIR draws; --json for programs
   plan RECIPE [FLAGS]        tell whether a run fits --gpus N of --gpu h100 (or GiB), without one; --json for programs
   sweep RECIPE [FLAGS]       one run for each combination of --try optim.lr=1e-4,3e-4 ..., and their ranking
   backtest [FLAGS]           refit the traffic recipe at --folds N rolling origins, and score what follows each
   evaluate RUN [FLAGS]       score a run's best weights; with --data.path, on other data
-  predict RUN INPUT [FLAGS]  continue a prompt or chat, find objects in images, or forecast from recent readings
+  predict RUN INPUT [FLAGS]  continue a prompt or chat, find objects in images or video, or forecast from readings
   export RUN --to DIR        write a detector or a forecaster as ONNX, or a language model (--adapter: only its LoRA)
   report RUN...              rebuild a run's report.html, or compare several runs in one page (--to FILE)
   verify RUN                 check every checkpoint against its checksums
 
 RUN is a run folder or, except for `report`, its best/, last/ or one of its checkpoints.
-`inspect` takes a run too. `evaluate` and `predict` also take a pretrained language model, by its hub name or folder.
+`inspect` takes a run too. `evaluate` and `predict` also take a pretrained model, by its hub name or folder.
 `accel-trainer lm --help` and `accel-trainer predict RUN --help` list the flags."""
 
 

@@ -151,6 +151,7 @@ class Verify:
 class Inspect:
     examples: int = 3
     json: bool = False
+    to: Path | None = None
 
     def execute(self, words: list[str], own: Recipe | None) -> None:
         """The first word is a recipe or a run. A user's script needs neither."""
@@ -166,7 +167,7 @@ class Inspect:
         require_paths(config)
         from accel_trainer.cli.inspection import inspect_task
 
-        inspect_task(recipe.task(config), None, self.examples, self.json)
+        inspect_task(recipe.task(config), None, self.examples, self.json, self.to)
 
     def _inspect_run(self, path: Path, flags: list[str], own: Recipe | None) -> None:
         if not path.exists():
@@ -174,7 +175,7 @@ class Inspect:
         from accel_trainer.cli.inspection import inspect_task
 
         run = _OnWeights(path).load(flags, own)
-        inspect_task(type(run.task)(run.config), run.weights, self.examples, self.json)
+        inspect_task(type(run.task)(run.config), run.weights, self.examples, self.json, self.to)
 
 
 @dataclass

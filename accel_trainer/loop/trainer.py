@@ -35,7 +35,7 @@ from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import derive_seed, seed_globals
 from accel_trainer.runtime.stopping import StopRequests, tell_the_launcher
-from accel_trainer.task import Moment, Task
+from accel_trainer.task import Moment, Task, change_mode
 
 log = logging.getLogger(__name__)
 
@@ -392,6 +392,7 @@ class Trainer:
 
     def _test_and_conclude(self) -> Next:
         self._load_result()
+        change_mode(self.task, validation=dict(self.summary.metrics))
         step = self.state.counters.step
         test_data = self.setup.held_out.test
         if test_data and not self.config.debug:

@@ -26,6 +26,10 @@ def iou(first: Tensor, second: Tensor) -> Tensor:
     return intersection / _union(first, second, intersection)
 
 
+def share_inside(boxes: Tensor, others: Tensor) -> Tensor:
+    return _intersection(boxes, others) / _area(boxes).clamp(min=MIN_UNION)
+
+
 def generalised_iou(first: Tensor, second: Tensor) -> Tensor:
     """The IoU, less the share of the box around both that neither covers (Rezatofighi et al., 2019)."""
     intersection = _intersection(first, second)
@@ -36,21 +40,20 @@ def generalised_iou(first: Tensor, second: Tensor) -> Tensor:
     return intersection / union + union / _area(hull).maximum(union) - 1
 
 
-def nms(boxes: Tensor, scores: Tensor, config: NmsConfig) -> ScoredBoxes:
-    """Non-maximum suppression within each class, of one image's boxes, (boxes, 4), by scores, (boxes, classes).
-
-    A box may be kept for several classes.
-    """
+def best_pairs(boxes: Tensor, scores: Tensor, min_score: float, most: int) -> ScoredBoxes:
+    """Of one image's boxes, (boxes, 4), by their scores, (boxes, classes). A box may be taken for several classes."""
     classes = scores.shape[1]
     finite = boxes.isfinite().all(1, keepdim=True)
     scores = scores.masked_fill(~finite, 0).flatten()  # One for each pair of a box and a class.
-    pairs = (scores > config.min_score).nonzero().squeeze(1)
+    pairs = (scores > min_score).nonzero().squeeze(1)
     ranking = scores[pairs].argsort(descending=True, stable=True)
-    pairs = pairs[ranking[:NMS_CANDIDATES]]
+    pairs = pairs[ranking[:most]]
+    return ScoredBoxes(boxes[pairs // classes], scores[pairs], pairs % classes)
 
-    boxes = boxes[pairs // classes]
-    scores = scores[pairs]
-    labels = pairs % classes
+
+def nms(boxes: Tensor, scores: Tensor, config: NmsConfig) -> ScoredBoxes:
+    """Non-maximum suppression within each class, among the `best_pairs`."""
+    boxes, scores, labels = best_pairs(boxes, scores, config.min_score, NMS_CANDIDATES)
     kept = batched_nms(boxes, scores, labels, config.iou)[: config.max_boxes]
     return ScoredBoxes(boxes[kept], scores[kept], labels[kept])
 

@@ -1,7 +1,10 @@
 """The detector's settings."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 from accel_trainer import (
     BelowOne,
@@ -17,10 +20,12 @@ from accel_trainer import (
     Share,
     Span,
     UsageError,
+    read_json,
+    user_path,
 )
 
 MODEL_SIZES = ("pico", "nano", "small", "medium", "large")
-METRICS = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "loss")
+METRICS = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "f1", "loss")
 
 SIZE_MULTIPLE = 32  # Of the height and the width of what a model is given.
 MIN_SIZE = 64
@@ -29,6 +34,18 @@ DEFAULT_SIZE = 320
 SYNTHETIC_SIZE = 128
 
 WHAT_DATA_MAY_BE = "Give a folder of images and labels, or a data.yaml."
+
+#: The defaults for a transformers detector.
+FINE_TUNING: dict[str, object] = {
+    "batch_size": 4,
+    "optim.name": "adamw",
+    "optim.betas": (0.9, 0.999),
+    "optim.clip": 0.1,
+    "schedule.warmup": "5%",
+    "augment.mosaic": 0.0,
+    "eval.at_start": True,
+}
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 @dataclass
@@ -46,7 +63,7 @@ class ImagesConfig:
     split_seed: Natural = 0
     """Decides that split."""
     size: Count | None = None
-    """Pixels along an image's longer side, a multiple of 32. Default: 320, or 128 for the synthetic shapes."""
+    """Pixels along an image's longer side, a multiple of 32. Default: 320, or what suits a pretrained detector."""
     format: Literal["auto", "coco", "yolo", "voc", "datasets"] = "auto"
     """Which labels to read, in a folder that has several kinds."""
     voc_origin: Literal["auto", "0", "1"] = "auto"
@@ -95,13 +112,17 @@ class DetectorConfig:
     """The model."""
 
     name: str = "nano"
-    """pico, nano, small, medium, large, or your own model as module:factory."""
+    """pico, nano, small, medium, large; a transformers detector's hub name or folder; or yours as module:factory."""
     backbone: str | None = None
     """A timm model, such as resnet18.a1_in1k, in place of the built-in backbone."""
     pretrained: bool = True
-    """Download the timm backbone's weights."""
+    """Start from the weights of the timm backbone, or of the transformers detector."""
     backbone_lr: NonNegative = 0.1
     """A pretrained backbone's learning rate, as a share of the rest's; under Muon, of --optim.adam-lr. 0 freezes it."""
+
+    @property
+    def is_from_transformers(self) -> bool:
+        return self.name not in MODEL_SIZES and ":" not in self.name
 
 
 @dataclass
@@ -155,33 +176,25 @@ class DetectionConfig(Config):
     nms: NmsConfig = field(default_factory=NmsConfig)
 
     def suited_defaults(self) -> dict[str, object]:
-        return {"duration": 500} if self.data.path is None else {}
+        suited: dict[str, object] = {"duration": 500} if self.data.path is None else {}
+        if self.model.is_from_transformers:
+            suited |= FINE_TUNING
+        return suited
+
+    @classmethod
+    def for_pretrained(cls, name: str) -> list[str] | None:
+        file = _config_file(name)
+        return ["--model.name", name] if file is not None and names_a_detector(read_json(file)) else None
 
     def check(self) -> None:
         super().check()
         self._check_model()
-        self._check_size()
+        check_size("--data.size", self.data.pixels)
         self._check_metric()
 
     def _check_model(self) -> None:
-        name = self.model.name
-        if name in MODEL_SIZES:
-            return
-        if ":" not in name:
-            raise UsageError(
-                f"--model.name {name}: expected {', '.join(MODEL_SIZES)} or module:factory. "
-                "A timm model goes in --model.backbone."
-            )
-        if self.model.backbone:
-            raise UsageError("--model.backbone is for the built-in detector. Leave it out with your own model.")
-
-    def _check_size(self) -> None:
-        size = self.data.pixels
-        if size % SIZE_MULTIPLE != 0 or not MIN_SIZE <= size <= MAX_SIZE:
-            raise UsageError(
-                f"--data.size {size}: expected a multiple of {SIZE_MULTIPLE} from {MIN_SIZE} to {MAX_SIZE}, "
-                f"such as {DEFAULT_SIZE}."
-            )
+        if self.model.backbone and self.model.name not in MODEL_SIZES:
+            raise UsageError("--model.backbone is for the built-in detector. Leave it out with any other model.")
 
     def _check_metric(self) -> None:
         metric = self.eval.metric.removeprefix("val/")
@@ -191,3 +204,30 @@ class DetectionConfig(Config):
         mode = "min" if metric == "loss" else "max"
         if self.eval.mode != mode:
             raise UsageError(f"--eval.metric {metric} needs --eval.mode {mode}.")
+
+
+def check_size(flag: str, size: int) -> None:
+    if size % SIZE_MULTIPLE != 0 or not MIN_SIZE <= size <= MAX_SIZE:
+        raise UsageError(
+            f"{flag} {size}: expected a multiple of {SIZE_MULTIPLE} from {MIN_SIZE} to {MAX_SIZE}, "
+            f"such as {DEFAULT_SIZE}."
+        )
+
+
+def names_a_detector(transformers_config: Mapping[str, Any]) -> bool:
+    return any(str(name).endswith("ForObjectDetection") for name in transformers_config.get("architectures") or ())
+
+
+def _config_file(name: str) -> Path | None:
+    """Of a transformers model in a folder or on the hub."""
+    path = user_path(name)
+    if (path / "config.json").is_file():
+        return path / "config.json"
+    if not _HUB_NAME.fullmatch(name) or path.parent.exists() or path.parts[0] == "runs":
+        return None
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception:  # The client has an error for each cause. Loading it as a language model will name that.
+        return None

@@ -1,7 +1,7 @@
 """What a model finds, in the pixels of the original images, and the COCO results file that lists it."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,19 +92,21 @@ def _undo_letterbox(found: ScoredBoxes, sample: Sample, box_scale: Floats) -> De
     return detections.where((widths > 0) & (heights > 0))
 
 
-def results_file(samples: Sequence[Sample], detections: Mapping[int, Detections], classes: Sequence[str]) -> bytes:
-    """COCO results, one to a line, with the ids that the data's own files use."""
-    lines = []
-    for index, sample in enumerate(samples):
-        for detection in detections[index].each():
-            name = classes[detection.label]
-            result = {
-                "image_id": sample.image_id,
-                "file_name": sample.name,
-                "category_id": sample.category_ids.get(name, -1),
-                "category": name,
-                "bbox": detection.xywh,
-                "score": detection.score,
-            }
-            lines.append(json.dumps(result))
-    return ("[\n" + ",\n".join(lines) + "\n]\n").encode()
+def result_rows(sample: Sample, detections: Detections, classes: Sequence[str]) -> list[dict[str, Any]]:
+    """COCO results, with the ids that the data's own files use."""
+    return [
+        {
+            "image_id": sample.image_id,
+            "file_name": sample.name,
+            "category_id": sample.category_ids.get(classes[label], -1),
+            "category": classes[label],
+            "bbox": xywh,
+            "score": score,
+        }
+        for xywh, score, label in detections.each()
+    ]
+
+
+def results_file(rows: Iterable[dict[str, Any]]) -> bytes:
+    """One to a line."""
+    return ("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n").encode()

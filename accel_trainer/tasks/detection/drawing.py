@@ -1,11 +1,13 @@
 """Boxes on an image, and images on a sheet. An image is a tensor of bytes here, (3, height, width)."""
 
 import colorsys
+import functools
 import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont
@@ -22,32 +24,34 @@ SHEET_COLUMNS = 4
 SHEET_GAP = 6
 HEADING_HEIGHT = 20
 HEADING_FONT_SIZE = 14
+CAPTION_FONT_SIZE = 11
+SMALL_OBJECT = 4  # Lines of text. A larger object may have a text on it.
 
 
 def draw_boxes(image: Tensor, boxes: Floats, labels: Labels, texts: Sequence[str]) -> Tensor:
-    """Each box in its class's colour, with its text above it. The first ends up on top."""
+    """Each box in its class's colour. Its text goes where it hides no small object, or else is left out."""
     if len(boxes) == 0:
         return image
     _, height, width = image.shape
     unit = max(1, round(max(height, width) / PIXELS_PER_LINE_WIDTH))
     font = _font(7 + 3 * unit)
-    corners = torch.tensor(boxes).flip(0)
-    colours = [_colour(label) for label in reversed(labels.tolist())]
-    texts = list(reversed(texts))
+    colours = [_colour(label) for label in labels.tolist()]
+    # The first ends up on top.
+    outlined = draw_bounding_boxes(image, torch.tensor(boxes).flip(0), colors=colours[::-1], width=unit + 1)
 
-    image = draw_bounding_boxes(image, corners, colors=colours, width=unit + 1)
-    # torchvision writes inside a box, where the text would hide a small object. So texts get unseen boxes of their own.
-    return draw_bounding_boxes(
-        image,
-        _text_anchors(corners, texts, font, width),
-        labels=texts,
-        colors=colours,
-        width=0,
-        font=font.path,
-        font_size=font.size,
-        label_colors="white",
-        fill_labels=True,
-    )
+    picture = to_pil_image(outlined)
+    pen = ImageDraw.Draw(picture)
+    is_small = (boxes[:, 2:] - boxes[:, :2]).min(axis=1) < SMALL_OBJECT * font.size
+    kept_free = boxes[is_small]
+    for box, text, colour in zip(boxes, texts, colours, strict=True):
+        _, _, text_width, text_height = font.getbbox(text)
+        place = _place_for_text(box, text_width + 2, text_height + 2, picture.size, kept_free)
+        if place is not None:
+            left, top, right, bottom = place.tolist()
+            pen.rectangle((left, top, right - 1, bottom - 1), fill=colour)
+            pen.text((left + 1, top), text, "white", font)
+            kept_free = np.vstack([kept_free, place])
+    return pil_to_tensor(picture)
 
 
 def draw_ignored_boxes(image: Tensor, boxes: Floats) -> Tensor:
@@ -57,8 +61,10 @@ def draw_ignored_boxes(image: Tensor, boxes: Floats) -> Tensor:
     return draw_bounding_boxes(image, torch.tensor(boxes), colors="lightgrey", width=1)
 
 
-def sheet(tiles: Sequence[Tensor], headings: Sequence[str] = ()) -> bytes:
-    """A PNG of the tiles in rows. The headings repeat across the columns."""
+def sheet(tiles: Sequence[Tensor], headings: Sequence[str] = (), captions: Sequence[str] = ()) -> bytes:
+    """A PNG of the tiles in rows. The headings repeat across the columns, and each caption is one tile's."""
+    if captions:
+        tiles = [_with_caption(tile, caption) for tile, caption in zip(tiles, captions, strict=True)]
     height = max(tile.shape[1] for tile in tiles)
     width = max(tile.shape[2] for tile in tiles)
     padded = [F.pad(tile, (0, width - tile.shape[2], 0, height - tile.shape[1]), value=WHITE) for tile in tiles]
@@ -74,15 +80,25 @@ def encode(image: Tensor, file_format: str, **options: Any) -> bytes:
     return content.getvalue()
 
 
-def _text_anchors(corners: Tensor, texts: Sequence[str], font: ImageFont.FreeTypeFont, image_width: int) -> Tensor:
-    """Boxes of no size at which the texts begin: above their own boxes, but within the image."""
-    anchors = []
-    for (left, top, _, _), text in zip(corners.tolist(), texts, strict=True):
-        _, _, text_width, text_height = font.getbbox(text)
-        x = max(0, min(left, image_width - text_width - 2))
-        y = max(0, top - text_height - 2)
-        anchors.append([x, y, x, y])
-    return torch.tensor(anchors)
+def _place_for_text(
+    box: Floats, width: float, height: float, image_size: tuple[int, int], kept_free: Floats
+) -> Floats | None:
+    """The first of above, below, right, left and inside that covers nothing in `kept_free`."""
+    left, top, right, bottom = box
+    corners = np.array([(left, top - height), (left, bottom), (right, top), (left - width, top), (left, top)])
+    corners = np.minimum(corners, np.subtract(image_size, (width, height))).clip(min=0).round()
+    for corner in corners:
+        end = corner + (width, height)  # noqa: RUF005 (an array)
+        covers = (corner < kept_free[:, 2:] - 1) & (end > kept_free[:, :2] + 1)
+        if not covers.all(axis=1).any():
+            return np.concatenate([corner, end])
+    return None
+
+
+def _with_caption(tile: Tensor, caption: str) -> Tensor:
+    row = Image.new("RGB", (tile.shape[2], HEADING_HEIGHT), "white")
+    ImageDraw.Draw(row).text((0, HEADING_HEIGHT), caption, "black", _font(CAPTION_FONT_SIZE), anchor="ld")
+    return torch.cat([pil_to_tensor(row), tile], dim=1)
 
 
 def _heading_row(headings: Sequence[str], tile_width: int, sheet_width: int) -> Tensor:
@@ -94,6 +110,7 @@ def _heading_row(headings: Sequence[str], tile_width: int, sheet_width: int) -> 
     return pil_to_tensor(row)
 
 
+@functools.cache
 def _font(size: int) -> ImageFont.FreeTypeFont:
     """matplotlib's, which has more alphabets than Pillow's."""
     import matplotlib

@@ -11,6 +11,7 @@ from accel_trainer.tasks.detection.data.batches import ImageBatch, LetterboxedIm
 from accel_trainer.tasks.detection.detections import DetectionsByImage, in_original_pixels
 from accel_trainer.tasks.detection.metrics import coco_scores
 from accel_trainer.tasks.detection.models.architecture import Architecture
+from accel_trainer.tasks.detection.operating_point import scores_at_threshold
 
 
 class BatchLoss(NamedTuple):
@@ -24,9 +25,12 @@ class ProcessResults(NamedTuple):
 
 
 class DetectionEvaluator(Evaluator):
-    """After `compute`, `detections` holds those of all processes."""
+    """After `compute`, `detections` holds those of all processes. Without a `threshold` it chooses one."""
 
-    def __init__(self, architecture: Architecture[Any], data: LetterboxedImages, limits: NmsConfig) -> None:
+    def __init__(
+        self, architecture: Architecture[Any], data: LetterboxedImages, limits: NmsConfig, threshold: float | None
+    ) -> None:
+        self.threshold = threshold
         self.architecture = architecture
         self.data = data
         self.limits = limits
@@ -35,8 +39,7 @@ class DetectionEvaluator(Evaluator):
 
     def update(self, model: nn.Module, batch: list[ImageBatch]) -> None:
         for images in batch:
-            outputs = self.architecture.forward(model, images.inputs())
-            loss = self.architecture.loss(outputs, images.targets)
+            outputs, loss = self.architecture.forward_with_loss(model, images)
             self._losses[int(images.indices[0])] = BatchLoss(float(loss.total), float(loss.count))
             picked = self.architecture.pick(outputs, self.limits)
             self.detections |= in_original_pixels(picked, images, self.data)
@@ -48,8 +51,8 @@ class DetectionEvaluator(Evaluator):
         for state in states:
             self.detections |= state.detections
             self._losses |= state.losses
-        scores = coco_scores(self.data.samples, self.detections, self.architecture.classes)
-        return scores.metrics | {"loss": self._mean_loss()}
+        scored = self.data.samples, self.detections, self.architecture.classes
+        return coco_scores(*scored).metrics | scores_at_threshold(*scored, self.threshold) | {"loss": self._mean_loss()}
 
     def _mean_loss(self) -> float:
         total = 0.0

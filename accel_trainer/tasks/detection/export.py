@@ -1,8 +1,8 @@
 """`accel-trainer export RUN --to DIR`: the detector as ONNX."""
 
-import dataclasses
 import json
 import logging
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,15 +11,25 @@ import torch
 from torch import Tensor, nn
 
 from accel_trainer import RunError, onnx_session, refuse_others_onnx, to_onnx, write_onnx
+from accel_trainer.tasks.detection import onnx_nms
 from accel_trainer.tasks.detection.config import SIZE_MULTIPLE, NmsConfig
 from accel_trainer.tasks.detection.data.images import GREY
+from accel_trainer.tasks.detection.data.resizing import Resizing
 from accel_trainer.tasks.detection.model_info import ModelInfo
 from accel_trainer.tasks.detection.models.architecture import Architecture
+from accel_trainer.tasks.detection.prediction.options import check_min_score
 
 log = logging.getLogger(__name__)
 
 BOX_TOLERANCE = 0.05  # Pixels.
 SCORE_TOLERANCE = 1e-3
+OUR_WORDS = "(batch, 3, height, width), RGB from 0 to 1"  # In the model.json of every version.
+
+
+@dataclass
+class ExportArguments:
+    nms: bool = False
+    min_score: float | None = None
 
 
 class Decoding(nn.Module):
@@ -42,35 +52,54 @@ class _Difference(NamedTuple):
     scores: float
 
 
-def export(model: nn.Module, architecture: Architecture[Any], info: ModelInfo, limits: NmsConfig, folder: Path) -> None:
-    refuse_others_onnx(folder, "before non-maximum suppression")
+def export(
+    model: nn.Module,
+    architecture: Architecture[Any],
+    info: ModelInfo,
+    limits: NmsConfig,
+    arguments: ExportArguments,
+    folder: Path,
+) -> None:
+    if arguments.min_score is not None:
+        check_min_score(arguments.min_score)
+        limits = replace(limits, min_score=arguments.min_score)
+    if not architecture.needs_nms:
+        limits = replace(limits, iou=1.0)
+    refuse_others_onnx(folder, OUR_WORDS)
     network = Decoding(model, architecture).eval()
-    content = _to_onnx(network, info.image_size)
+    content = _to_onnx(network, info.image_size, onnx_nms.INPUTS if arguments.nms else ("boxes", "scores"))
 
     difference = _compare(content, network, info.image_size)
     agreement = f"boxes differ from torch's by {difference.boxes:.1e} pixels and scores by {difference.scores:.1e}"
     agrees = difference.boxes <= BOX_TOLERANCE and difference.scores <= SCORE_TOLERANCE  # NaN does not.
     if not agrees:
         raise RunError(f"In onnxruntime, {agreement}, which is too much. Nothing was written.")
+    if arguments.nms:
+        content = onnx_nms.with_nms(content, limits)
+        onnx_session(content)  # Which checks the graph.
 
-    write_onnx(folder, content, json.dumps(_description(info, limits), indent=2) + "\n")
+    description = _description(info, architecture, limits, arguments.nms)
+    write_onnx(folder, content, json.dumps(description, indent=2) + "\n")
     log.info("Wrote %s and model.json. In onnxruntime, %s.", folder / "model.onnx", agreement)
 
 
-def _to_onnx(network: Decoding, size: int) -> bytes:
-    """For any batch size, height and width."""
+def _to_onnx(network: Decoding, size: int, outputs: tuple[str, str]) -> bytes:
+    if not network.architecture.exports_any_size:
+        return to_onnx(network, {"images": torch.rand(1, 3, size, size)}, list(outputs))
     example = torch.rand(2, 3, size, size + SIZE_MULTIPLE)
     dynamic = torch.export.Dim.DYNAMIC
-    shapes = [{0: dynamic, 2: dynamic, 3: dynamic}]
-    return to_onnx(network, {"images": example}, ["boxes", "scores"], dynamic_shapes=shapes)
+    return to_onnx(network, {"images": example}, list(outputs), dynamic_shapes=[{0: dynamic, 2: dynamic, 3: dynamic}])
 
 
 def _compare(content: bytes, network: Decoding, size: int) -> _Difference:
-    """On other shapes than the one that was traced."""
+    """Also on other shapes than the one that was traced, if it takes any."""
     session = onnx_session(content)
+    shapes = [(1, 3, size, size)]
+    if network.architecture.exports_any_size:
+        shapes.append((3, 3, size - SIZE_MULTIPLE, size))
     box_differences = []
     score_differences = []
-    for shape in ((1, 3, size, size), (3, 3, size - SIZE_MULTIPLE, size)):
+    for shape in shapes:
         images = torch.rand(shape, generator=torch.Generator().manual_seed(0))
         onnx_boxes, onnx_scores = session.run(None, {"images": images.numpy()})
         boxes, scores = network(images)
@@ -79,13 +108,30 @@ def _compare(content: bytes, network: Decoding, size: int) -> _Difference:
     return _Difference(float(np.max(box_differences)), float(np.max(score_differences)))
 
 
-def _description(info: ModelInfo, limits: NmsConfig) -> dict[str, Any]:
-    return info.as_dict() | {
-        "images": (
-            f"float32 (batch, 3, height, width), RGB from 0 to 1. Scale the longer side to {info.image_size}, "
-            f"then pad the right and bottom with {GREY}/255 to multiples of {SIZE_MULTIPLE}."
-        ),
-        "boxes": "(batch, positions, 4): left, top, right and bottom in the input's pixels",
-        "scores": "(batch, positions, classes), before non-maximum suppression",
-        "nms": dataclasses.asdict(limits),
+def _description(info: ModelInfo, architecture: Architecture[Any], limits: NmsConfig, with_nms: bool) -> dict[str, Any]:
+    images = f"float32 {OUR_WORDS}. {_how_to_resize(architecture.resizing(info.image_size))}"
+    if not architecture.exports_any_size:
+        images += " A batch is one image."
+    corners = "left, top, right and bottom in the input's pixels"
+    outputs = {
+        "boxes": f"(batch, positions, 4): {corners}",
+        "scores": "(batch, positions, classes), before the threshold and any non-maximum suppression",
     }
+    if with_nms:
+        outputs = {
+            "boxes": f"(detections, 4): {corners}. In order of image, class and falling score",
+            "scores": "(detections,)",
+            "labels": "(detections,): places in `classes`",
+            "image_indices": "(detections,): places in the batch",
+        }
+    nms = asdict(limits) | {"needed": architecture.needs_nms, "by_class": True, "included": with_nms}
+    return info.as_dict() | {"images": images, **outputs, "threshold": limits.min_score, "nms": nms}
+
+
+def _how_to_resize(resizing: Resizing) -> str:
+    if resizing.stretch:
+        return f"Stretch the image to {resizing.longer_side} by {resizing.longer_side}."
+    scale = f"Scale the longer side to {resizing.longer_side}"
+    if resizing.multiple == 1:
+        return f"{scale}, without padding."
+    return f"{scale}, then pad the right and bottom with {GREY}/255 to multiples of {resizing.multiple}."

@@ -1,5 +1,6 @@
-"""The pictures of a run: a training batch, predictions beside the truth, and precision-recall curves."""
+"""The pictures of a run: a training batch, and what the detector finds and gets wrong."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -8,18 +9,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchvision.transforms.functional import resize
 
-from accel_trainer import Draw, Progress, new_figure, to_png
+from accel_trainer import new_figure, to_png
 from accel_trainer.tasks.detection.data.batches import TrainingImages
 from accel_trainer.tasks.detection.data.images import load
 from accel_trainer.tasks.detection.data.samples import Floats, Labels, Pixels, Sample
 from accel_trainer.tasks.detection.detections import Detections
 from accel_trainer.tasks.detection.drawing import draw_boxes, draw_ignored_boxes, sheet
 from accel_trainer.tasks.detection.metrics import RECALL_POINTS
+from accel_trainer.tasks.detection.mistakes import BACKGROUND, Cell, Mistakes
 
-TILE_SIZE = 320
+TILE_SIZE = 400
 TRAINING_IMAGES = 8
 COMPARED_IMAGES = 6
-MIN_SCORE = 0.3
+SHOWN_CLASSES = 20
 NAMED_CURVES = 10
 MAX_NAME_LENGTH = 30
 
@@ -32,11 +34,7 @@ def with_detections(pixels: Pixels, sample: Sample, detections: Detections, clas
 
 
 def training_batch(data: TrainingImages, classes: Sequence[str]) -> bytes:
-    """Images from all over the split, augmented as at the first update."""
-    indices = np.arange(TRAINING_IMAGES) * len(data) // TRAINING_IMAGES
-    seeds = np.arange(TRAINING_IMAGES, dtype=np.uint64)
-    batch = data.batch(Draw(indices, np.zeros_like(indices), seeds, Progress(step=0, epoch=0, total_steps=1)))
-
+    batch = data.preview(TRAINING_IMAGES)
     scale = TILE_SIZE / max(data.frame)
     images = resize(batch.pixels.permute(0, 3, 1, 2), [round(side * scale) for side in data.frame])
     targets = batch.targets
@@ -50,17 +48,60 @@ def training_batch(data: TrainingImages, classes: Sequence[str]) -> bytes:
     return sheet(tiles)
 
 
-def beside_truth(samples: Sequence[Sample], detections: Mapping[int, Detections], classes: Sequence[str]) -> bytes:
+def beside_truth(
+    samples: Sequence[Sample], detections: Mapping[int, Detections], classes: Sequence[str], threshold: float
+) -> bytes:
     evenly_spaced = np.linspace(0, len(samples) - 1, COMPARED_IMAGES).astype(int)
     tiles = []
     for index in np.unique(evenly_spaced).tolist():
         sample = samples[index]
         pixels = load(sample, TILE_SIZE)
         true_boxes = sample.boxes * (pixels.shape[1] / sample.width)
-        confident = detections[index].where(detections[index].scores >= MIN_SCORE)
+        confident = detections[index].where(detections[index].scores > threshold)
         tiles.append(_with_truth(_to_tensor(pixels), true_boxes, sample.labels, sample.crowd, classes))
         tiles.append(with_detections(pixels, sample, confident, classes))
-    return sheet(tiles, headings=["truth", f"predicted, score {MIN_SCORE} or more"])
+    return sheet(tiles, headings=["truth", f"predicted, score above {threshold:g}"])
+
+
+def worst_images(samples: Sequence[Sample], mistakes: Mistakes, classes: Sequence[str]) -> bytes:
+    tiles = []
+    captions = []
+    for index, (missed, false) in list(mistakes.by_image.items())[:COMPARED_IMAGES]:
+        sample = samples[index]
+        pixels = load(sample, TILE_SIZE)
+        true_boxes = sample.boxes * (pixels.shape[1] / sample.width)
+        tiles.append(_with_truth(_to_tensor(pixels), true_boxes, sample.labels, ~missed, classes))
+        tiles.append(with_detections(pixels, sample, false, classes))
+        captions += [f"{missed.sum()} missed in {sample.name}", f"{len(false.scores)} false"]
+    return sheet(tiles, ["missed; the others are grey", f"false, score above {mistakes.threshold:g}"], captions)
+
+
+def confusion(mistakes: Mistakes, classes: Sequence[str], split: str) -> bytes:
+    """Counts, shaded by their share of the row. Of many classes, those with the most mistakes."""
+    wrong = Counter[int]()
+    for cell, count in mistakes.confusion.items():
+        for label in set(cell) - {BACKGROUND}:
+            wrong[label] += count if cell.truth != cell.predicted else 0
+    labels = [*sorted(label for label, _ in wrong.most_common(SHOWN_CLASSES)), BACKGROUND]
+    counts = np.array([[mistakes.confusion[Cell(truth, predicted)] for predicted in labels] for truth in labels])
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+
+    side = 4 + 0.3 * len(labels)
+    figure = new_figure(side, side)
+    axes = figure.subplots()
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    for row, column in np.argwhere(counts):
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize=8)
+    names = ["(nothing)" if label == BACKGROUND else classes[label][:MAX_NAME_LENGTH] for label in labels]
+    axes.set_xticks(range(len(names)), names, rotation=45, ha="right", parse_math=False)
+    axes.set_yticks(range(len(names)), names, parse_math=False)
+    title = f"{split} split, score above {mistakes.threshold:g}"
+    if len(wrong) > SHOWN_CLASSES:
+        title += f": the {SHOWN_CLASSES} classes with the most mistakes"
+    axes.set(xlabel="predicted", ylabel="truth", title=title)
+    axes.grid(visible=False)
+    return to_png(figure)
 
 
 def precision_recall(curves: Mapping[str, Floats], split: str) -> bytes:

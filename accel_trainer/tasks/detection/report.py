@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accel_trainer import SPLITS, text_table
+from accel_trainer.tasks.detection.data.batches import TrainingImages
 from accel_trainer.tasks.detection.data.samples import Sample
 from accel_trainer.tasks.detection.readers.findings import SHOWN_LINES, listed
 from accel_trainer.tasks.detection.readers.loading import LoadedData
 
 SHOWN_TABLE_LINES = 100
 NO_FIGURE = "-"
+TINY = 8  # Pixels.
 
 
 @dataclass
@@ -70,9 +72,24 @@ def _count_rows(splits: Sequence[_SplitCounts], classes: Sequence[str]) -> list[
     return rows
 
 
+def box_sizes(training: TrainingImages) -> str:
+    resizing = training.cache.resizing
+    sides = []
+    for sample in training.samples:
+        scale = np.divide(resizing.size_of(sample), (sample.width, sample.height))
+        sides.append(((sample.boxes[:, 2:] - sample.boxes[:, :2]) * scale).min(axis=1))
+    shorter = np.concatenate(sides)
+    return (
+        f"At --data.size {resizing.longer_side}, a training box's shorter side has {np.median(shorter):.0f} pixels at "
+        f"the median.\n{(shorter < TINY).mean():.0%} have under {TINY}, and are hard to find."
+    )
+
+
 def scores_by_class(classes: Sequence[str], metrics: Mapping[str, float]) -> str:
     """A class without any figure has no row."""
     columns = [f"{split}/{metric}" for split in SPLITS for metric in ("ap", "ap50")]
+    final_split = "test" if "test/f1" in metrics else "val"
+    columns += [f"{final_split}/{metric}" for metric in ("precision", "recall", "f1")]
     columns = [column for column in columns if column in metrics]
     rows = []
     for name in classes:

@@ -9,35 +9,48 @@ from typing import Any
 from torch import Tensor, nn
 
 from accel_trainer import (
+    Correction,
     Evaluator,
     Exhibits,
+    Inspection,
     Loss,
     Moment,
     ParameterGroup,
     Progress,
     Split,
     Task,
-    UsageError,
-    replace_file,
+    parse_arguments,
     require_extra,
 )
 
 require_extra("Object detection", "detection", "cv2", "faster_coco_eval", "PIL", "timm", "torchvision", "yaml")
 
-from accel_trainer.tasks.detection import export, pictures, predict, report
-from accel_trainer.tasks.detection.config import DetectionConfig
+from accel_trainer.tasks.detection import pictures, report
+from accel_trainer.tasks.detection.config import DetectionConfig, NmsConfig
 from accel_trainer.tasks.detection.data.batches import ImageBatch, LetterboxedImages, TrainingImages
 from accel_trainer.tasks.detection.data.images import ImageCache
 from accel_trainer.tasks.detection.data.samples import Sample
-from accel_trainer.tasks.detection.detections import BATCH_SIZE, DetectionsByImage, detect, results_file
+from accel_trainer.tasks.detection.detections import BATCH_SIZE, DetectionsByImage, detect
 from accel_trainer.tasks.detection.evaluator import DetectionEvaluator
-from accel_trainer.tasks.detection.metrics import coco_scores
+from accel_trainer.tasks.detection.export import ExportArguments, export
+from accel_trainer.tasks.detection.inspection import inspection
 from accel_trainer.tasks.detection.model_info import ModelInfo
 from accel_trainer.tasks.detection.models import choose_architecture
 from accel_trainer.tasks.detection.models.architecture import Architecture
+from accel_trainer.tasks.detection.models.pretrained import PretrainedArchitecture
+from accel_trainer.tasks.detection.models.pretrained_source import PretrainedSource
+from accel_trainer.tasks.detection.operating_point import DEFAULT_THRESHOLD
+from accel_trainer.tasks.detection.prediction.command import PredictArguments, objects_in, predict
+from accel_trainer.tasks.detection.prediction.finder import Finder
+from accel_trainer.tasks.detection.prediction.options import Options
+from accel_trainer.tasks.detection.readers.findings import CORRECTED
 from accel_trainer.tasks.detection.readers.loading import LoadedData, read_images
+from accel_trainer.tasks.detection.results import FinalResults
 
 log = logging.getLogger(__name__)
+
+#: In a run's identity since the readers' corrections. Runs of format version 1 have none.
+READING = 2
 
 
 class DetectionTask(Task[DetectionConfig]):
@@ -49,7 +62,7 @@ class DetectionTask(Task[DetectionConfig]):
     def __init__(self, config: DetectionConfig) -> None:
         super().__init__(config)
         self._test_evaluator: DetectionEvaluator | None = None  # The latest, whose detections `conclude` writes.
-        self._final_detections: dict[Split, DetectionsByImage] = {}  # From `conclude`, for the last pictures.
+        self._results: FinalResults | None = None  # From `conclude`, for the last pictures.
 
     # What follows from the settings and the run's mode
 
@@ -77,20 +90,42 @@ class DetectionTask(Task[DetectionConfig]):
     @cached_property
     def info(self) -> ModelInfo:
         """In training the data decides the classes. Otherwise the stored model does, and no data need be read."""
+        size = self.config.data.size
         earlier = self.earlier_info
+        source = self._pretrained_source
         if earlier is not None and not self.run_mode.training:
-            return replace(earlier, image_size=self.config.data.size or earlier.image_size)
+            return replace(earlier, image_size=size or earlier.image_size)
+        if source is not None and not self.run_mode.training:
+            return ModelInfo({name: label for label, name in enumerate(source.classes)}, size or source.longer_side)
         ids = self.splits["train"][0].category_ids
         category_ids = {name: ids.get(name, -1) for name in self.data.images.classes}
-        return ModelInfo(category_ids, self.config.data.pixels)
+        return ModelInfo(category_ids, self.config.data.pixels if source is None else size or source.fine_tuning_size)
+
+    @cached_property
+    def _pretrained_source(self) -> PretrainedSource | None:
+        if not self.config.model.is_from_transformers:
+            return None
+        folder = self.run_mode.stored
+        return PretrainedSource.fetch(self.config.model.name) if folder is None else PretrainedSource.read(folder)
+
+    @property
+    def _threshold(self) -> float:
+        """The score above which a detection counts, for the weights in use."""
+        return self.run_mode.validation.get("val/threshold", DEFAULT_THRESHOLD)
+
+    @property
+    def _limits_in_use(self) -> NmsConfig:
+        return replace(self.config.nms, min_score=self._threshold)
 
     @cached_property
     def architecture(self) -> Architecture[Any]:
+        if self._pretrained_source is not None:
+            return PretrainedArchitecture(self.config, self.info.classes, self._pretrained_source)
         return choose_architecture(self.config, self.info.classes)
 
     @cached_property
     def _image_cache(self) -> ImageCache:
-        return ImageCache(self.info.image_size, self.config.data.cache_mib)
+        return ImageCache(self.architecture.resizing(self.info.image_size), self.config.data.cache_mib)
 
     def _training_images(self) -> TrainingImages:
         return TrainingImages(self.splits["train"], self._image_cache, self.config.augment)
@@ -109,13 +144,14 @@ class DetectionTask(Task[DetectionConfig]):
         return self._training_images() if split == "train" else self._letterboxed_images(split)
 
     def loss(self, model: nn.Module, batch: ImageBatch, progress: Progress) -> Loss:
-        outputs = self.architecture.forward(model, batch.inputs())
-        return self.architecture.loss(outputs, batch.targets)
+        _, loss = self.architecture.forward_with_loss(model, batch)
+        return loss
 
     # Batches and metrics
 
     def evaluator(self, split: Split, progress: Progress) -> Evaluator:
-        evaluator = DetectionEvaluator(self.architecture, self._letterboxed_images(split), self.config.nms)
+        threshold = None if split == "val" and self.run_mode.training else self._threshold
+        evaluator = DetectionEvaluator(self.architecture, self._letterboxed_images(split), self.config.nms, threshold)
         if split == "test":
             self._test_evaluator = evaluator
         return evaluator
@@ -126,6 +162,8 @@ class DetectionTask(Task[DetectionConfig]):
     # Optimisation
 
     def default_lr(self) -> float:
+        if self.config.model.is_from_transformers:
+            return {"muon": 4e-4, "sgd": 1e-2}.get(self.config.optim.name, 1e-4)
         return {"muon": 0.03, "sgd": 0.02}.get(self.config.optim.name, 0.003)
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
@@ -140,12 +178,21 @@ class DetectionTask(Task[DetectionConfig]):
                 "val": self.data.images.digest("val"),
                 "classes": ", ".join(self.info.classes),
                 "size": str(self.info.image_size),
+                "reading": READING,
             },
             "model": {"name": self.config.model.name, "backbone": self.config.model.backbone},
         }
 
+    def corrected_reading(self, stored_identity: dict[str, Any]) -> Correction | None:
+        corrected = [kind for kind in CORRECTED if kind in self.data.findings.places]
+        if "reading" in stored_identity["data"] or not corrected:
+            return None
+        explanation = f"An earlier version misread this data, which has {'; '.join(corrected)}."
+        return Correction(explanation, ("data.train", "data.val", "data.classes", "training_examples"))
+
     def assets(self) -> dict[str, bytes]:
-        return self.info.files()
+        source = self._pretrained_source
+        return self.info.files() | ({} if source is None else source.files())
 
     def load_assets(self, folder: Path, training: bool) -> None:
         super().load_assets(folder, training)
@@ -162,53 +209,52 @@ class DetectionTask(Task[DetectionConfig]):
 
     # Showing results
 
+    def inspect_data(self, examples: int) -> Inspection:
+        return inspection(self.data, self._training_images(), examples)
+
     def exhibits(self, model: nn.Module, moment: Moment) -> Exhibits:
         if moment == "start":
             return {
                 "pictures/training_batch.png": pictures.training_batch(self._training_images(), self.info.classes),
                 "data_report.txt": report.describe_data(self.data, brief=False).encode(errors="replace"),
             }
-        if moment == "end" and self._final_detections:
-            return self._final_pictures("test" if "test" in self._final_detections else "val")
+        if moment == "end" and self._results is not None:
+            return self._results.pictures()
         return {}
-
-    def _final_pictures(self, split: Split) -> Exhibits:
-        samples = self.splits[split]
-        detections = self._final_detections[split]
-        exhibits = {"pictures/predictions.png": pictures.beside_truth(samples, detections, self.info.classes)}
-        curves = coco_scores(samples, detections, self.info.classes).curves
-        if curves:
-            exhibits["pictures/precision_recall.png"] = pictures.precision_recall(curves, split)
-        return exhibits
 
     def conclude(self, model: nn.Module, metrics: dict[str, float], folder: Path | None) -> dict[str, Any]:
         if folder is None:
             return {}
-        if "val" in self.splits:  # The latest validation may not have been of the best weights, or of all images.
-            images = self._letterboxed_images("val")
-            self._final_detections["val"] = detect(model, self.architecture, images, self.config.nms)
-        if self._test_evaluator is not None:
-            self._final_detections["test"] = self._test_evaluator.detections
-
         classes = self.info.classes
-        for split, detections in self._final_detections.items():
-            content = results_file(self.splits[split], detections, classes)
-            replace_file(folder / "predictions" / f"{split}.json", content)
-        if self._final_detections:
-            log.info("By class:%s", report.scores_by_class(classes, metrics))
-        return {"classes": classes}
+        detections: dict[Split, DetectionsByImage] = {}
+        if "val" in self.splits:  # The latest validation may not have been of the best weights, or of all images.
+            detections["val"] = detect(model, self.architecture, self._letterboxed_images("val"), self.config.nms)
+        if self._test_evaluator is not None:
+            detections["test"] = self._test_evaluator.detections
+        if detections:
+            self._results = FinalResults(self.splits, detections, classes, self._threshold)
+            self._results.write(folder / "predictions")
+            log.info("By class, with a threshold of %g:%s", self._threshold, report.scores_by_class(classes, metrics))
+        return {"classes": classes, "threshold": self._threshold}
 
     # Commands on a stored run
 
     def infer(self, model: nn.Module, input: Any, **options: Any) -> list[dict[str, Any]]:
-        """`input` is a file's path, a PIL image or an array of pixels. The one option is min_score."""
-        return predict.objects_in(input, model, self.architecture, self.info, self.config.nms, **options)
+        """`input` is a file's path, a PIL image or an array of pixels. The options are min_score, size and tile."""
+        return objects_in(input, self._finder(model, Options(**options)), self.info)
 
     def predict(self, model: nn.Module, argv: list[str]) -> None:
-        predict.predict(model, self.architecture, self.info, self.config.nms, argv)
+        arguments = parse_arguments(PredictArguments, argv, "accel-trainer predict RUN")
+        predict(arguments, self._finder(model, arguments), self.info)
+
+    def _finder(self, model: nn.Module, options: Options) -> Finder:
+        return options.finder(model, self.architecture, self._image_cache.resizing, self._limits_in_use)
 
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
-        """Write the detector as model.onnx, with model.json to describe it. There are no further flags."""
-        if argv:
-            raise UsageError(f"A detector's export takes only --to DIR, not {argv[0]}.")
-        export.export(model, self.architecture, self.info, self.config.nms, folder)
+        """Writes the detector as model.onnx, with model.json to describe it.
+
+        --nms          put the threshold and non-maximum suppression in the model, so that it returns final detections
+        --min-score X  the threshold. Default: the one that was chosen on validation data, or else 0.3
+        """
+        arguments = parse_arguments(ExportArguments, argv, "accel-trainer export RUN --to DIR")
+        export(model, self.architecture, self.info, self._limits_in_use, arguments, folder)

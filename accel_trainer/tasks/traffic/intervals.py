@@ -10,6 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from accel_trainer.tasks.traffic.series import DAY_MS
+
 MEDIAN = 0.5
 #: Factors are found on a logarithmic grid between these powers of two, with so many bins.
 LEAST_POWER = -6
@@ -17,6 +19,8 @@ GREATEST_POWER = 6
 BINS = 1200
 #: Traffic drifts, so a validation reading counts half as much for each such share of the split that follows it.
 HALF_LIFE = 0.25
+#: Or for each three weeks, if that is less. They hold enough readings, and the seasons change in a longer split.
+LONGEST_HALF_LIFE_MS = 21 * DAY_MS
 _LATEST_WEIGHT = 1024  # Whole numbers add up alike on any number of processes.
 
 
@@ -55,8 +59,8 @@ def pinball(quantiles: Tensor, truth: Tensor, levels: Sequence[float]) -> Tensor
 def recency(time: Tensor, span: tuple[int, int]) -> Tensor:
     """A weight for each time, within a split that has that first and last time."""
     first, last = span
-    age = (last - time).double() / max(1, last - first)
-    return (_LATEST_WEIGHT * 0.5 ** (age / HALF_LIFE)).round().long()
+    half_life = min(HALF_LIFE * max(1, last - first), LONGEST_HALF_LIFE_MS)
+    return (_LATEST_WEIGHT * 0.5 ** ((last - time).double() / half_life)).round().long()
 
 
 def needed_factors(point: Tensor, quantiles: Tensor, truth: Tensor, weights: Tensor) -> Tensor:

@@ -7,19 +7,23 @@ import sys
 from http import HTTPStatus
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import torch
 from harness import assert_same_run, assert_same_tensors, checkpoint, cli, series, summary, weights
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
-from labelled import CLASSES, coco, coco_set, images, scenes, voc, write
+from labelled import CLASSES, coco, coco_set, images, picture, scenes, voc, write
 from PIL import Image
 from safetensors.torch import load_file
 from test_detection_model import reference_scores
+from torchvision.ops import box_convert, box_iou
 
-from accel_trainer.tasks.detection.config import MODEL_SIZES
+from accel_trainer.tasks.detection.config import MODEL_SIZES, ImagesConfig
+from accel_trainer.tasks.detection.detections import to_xywh
 from accel_trainer.tasks.detection.models.detector import Detector
+from accel_trainer.tasks.detection.readers.loading import read_images
 
 QUICK = "--model.name pico --data.size 96 --batch-size 4 --precision fp32 --log.every 1"
 REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.TOO_MANY_REQUESTS)
@@ -58,7 +62,7 @@ def test_it_learns_and_its_predictions_score_the_same_in_pycocotools(trained):
 
 def test_pictures_are_written_and_sent_to_wandb(trained):
     run = trained[0]
-    for name in ("training_batch", "predictions", "precision_recall"):
+    for name in ("training_batch", "predictions", "precision_recall", "confusion"):
         assert np.asarray(Image.open(run / "pictures" / f"{name}.png")).std() > 10
         assert list(run.glob(f"wandb/offline-run-*/files/media/images/**/{name}*.png"))
 
@@ -266,3 +270,107 @@ def test_class_names_stay_text(run):
 def test_mistakes_are_explained(run, flags, words):
     detection(run, flags, ok=False).refused(*words)
     assert not run.exists()
+
+
+def predicted(folder):
+    return json.loads(Path(folder, "predictions.json").read_text())
+
+
+def test_the_threshold_is_chosen_on_validation_and_is_predicts_default(trained):
+    run, data, _ = trained
+    metrics = summary(run)["metrics"]
+    threshold = metrics["val/threshold"]
+    assert metrics["test/threshold"] == threshold == summary(run)["threshold"] and metrics["val/f1"] > 0.7
+    cli("predict", run, data / "test", "--to out --precision fp32")
+    tested = json.loads((run / "predictions/test.json").read_text())
+    assert [row["bbox"] for row in predicted("out")] == [row["bbox"] for row in tested if row["score"] > threshold]
+    assert json.loads(cli("evaluate", run, "--data.path", data / "train").stdout)["val/threshold"] == threshold
+
+
+def found_share(rows, objects):
+    if not rows:
+        return 0
+    ious = box_iou(
+        torch.tensor([box for _, *box in objects]), box_convert(torch.tensor([r["bbox"] for r in rows]), "xywh", "xyxy")
+    )
+    same_class = torch.tensor([[name == row["category"] for row in rows] for name, *_ in objects])
+    return ((ious > 0.5) & same_class).any(1).float().mean().item()
+
+
+def test_tiles_find_what_shrinking_loses_and_the_shrinking_is_told(trained):
+    objects = []
+    for number, (_, own) in enumerate(scenes(16, seed=7).values()):
+        x, y = 96 * (number % 4), 96 * (number // 4)
+        objects += [(name, left + x, top + y, right + x, bottom + y) for name, left, top, right, bottom in own]
+    picture((384, 384), objects).save("large.png")
+    assert "shrunk a lot" in cli("predict", trained[0], "large.png --to whole").output
+    assert "shrunk a lot" not in cli("predict", trained[0], "large.png --to tiled --tile 96").output
+    cli("predict", trained[0], "large.png --to sized --size 384")
+    whole, tiled, sized = (found_share(predicted(folder), objects) for folder in ("whole", "tiled", "sized"))
+    assert whole < 0.3 and sized > 0.8 and tiled > 0.8
+    assert len(predicted("tiled")) < 1.3 * len(objects)
+
+
+@pytest.mark.parametrize("label_format", ["coco", "yolo"])
+def test_predicted_labels_are_read_back_and_never_written_over(trained, label_format):
+    images("in/deep", scenes(3))
+    images("in", scenes(2) | {"empty": ((64, 64), [])})
+    cli("predict", trained[0], "in --to out --labels", label_format)
+    data = read_images(ImagesConfig("out", val_fraction=0)).images
+    read = [
+        (str(Path(sample.source).relative_to(Path("out/images").absolute())), data.classes[label], box)
+        for sample in data.splits["train"]
+        for label, box in zip(sample.labels, to_xywh(sample.boxes).round(2).tolist(), strict=True)
+    ]
+    assert sorted(read) == sorted((row["file_name"], row["category"], row["bbox"]) for row in predicted("out"))
+    assert len(data.splits["train"]) == 6 and len(read) > 6
+    assert Path("out/images/empty.png").read_bytes() == Path("in/empty.png").read_bytes()
+    cli("predict", trained[0], "in --to out --labels", label_format, ok=False).refused("empty folder")
+    cli("predict", trained[0], "in --to out", ok=False).refused("holds a data set")
+
+
+def test_a_video_is_searched_frame_by_frame_and_written_again(trained):
+    frames = [scene for scene in scenes(15).values() if scene[0] == (96, 64)]
+    Path("in").mkdir()
+    writer = cv2.VideoWriter("in/clip.avi", cv2.VideoWriter.fourcc(*"FFV1"), 12, (96, 64))
+    for scene in frames:
+        writer.write(np.asarray(picture(*scene))[..., ::-1])
+    writer.release()
+    write("in/broken.mp4", "no")
+    cli("predict", trained[0], "in --to out", ok=False).refused("broken.mp4", "not a video")
+    rows = predicted("out")
+    shares = [found_share([row for row in rows if row["frame"] == n], own) for n, (_, own) in enumerate(frames)]
+    assert np.mean(shares) > 0.8
+    written = cv2.VideoCapture("out/clip.avi.mp4")
+    assert (written.get(cv2.CAP_PROP_FRAME_COUNT), written.get(cv2.CAP_PROP_FPS)) == (len(frames), 12)
+    assert sorted(file.name for file in Path("out").iterdir()) == ["clip.avi.mp4", "predictions.json"]
+
+
+def test_onnx_with_the_suppression_returns_what_predict_does(trained):
+    import onnxruntime
+
+    wide = {name: scene for name, scene in scenes(6).items() if scene[0] == (96, 64)}
+    images("in", wide)
+    cli("predict", trained[0], "in --to out --precision fp32")
+    cli("export", trained[0], "--to exported --nms")
+    batch = np.stack([np.asarray(picture(*scene), np.float32).transpose(2, 0, 1) / 255 for scene in wide.values()])
+    outputs = onnxruntime.InferenceSession("exported/model.onnx").run(None, {"images": batch})
+    described = json.loads(Path("exported/model.json").read_text())
+    assert described["nms"]["by_class"] and described["threshold"] == summary(trained[0])["threshold"]
+    exported = sorted(zip(*outputs, strict=True), key=lambda row: (row[3], -row[1]))
+    for (box, score, label, image), row in zip(exported, predicted("out"), strict=True):
+        assert (described["classes"][label], image + 1) == (row["category"], row["image_id"])
+        xywh = to_xywh(box[None].clip(0, (96, 64, 96, 64)))[0]
+        assert [*xywh, score] == pytest.approx([*row["bbox"], row["score"]], abs=0.02)
+
+
+def test_inspect_counts_and_draws_only_when_asked():
+    flags = "inspect detection --data.size 96 --data.path", coco_set("set")
+    facts = json.loads(cli(*flags, "--json").stdout.splitlines()[-1])
+    assert (facts["images"], facts["boxes"]) == (
+        {"train": 12, "val": 11, "test": 3},
+        {"train": 24, "val": 22, "test": 6},
+    )
+    assert not Path("runs").exists()
+    assert "An augmented batch" in cli(*flags, "--to seen").stdout
+    assert np.asarray(Image.open("seen/training_batch.png")).std() > 10

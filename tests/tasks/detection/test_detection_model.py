@@ -79,7 +79,10 @@ def test_a_flip_alone_is_exact():
 
 def test_mosaic_ends_and_the_cache_changes_nothing_and_keeps_its_cap():
     config, cache = AugmentConfig(mosaic=1, mosaic_until=0.5), ImageCache(Resizing(96), 0.04)
-    data, plain = TrainingImages(samples(), cache, config), TrainingImages(samples(), ImageCache(Resizing(96), 0), config)
+    data, plain = (
+        TrainingImages(samples(), cache, config),
+        TrainingImages(samples(), ImageCache(Resizing(96), 0), config),
+    )
     assert data.batch(draw(0, step=4)).targets.boxes.shape[1] > 2 == data.batch(draw(0, step=5)).targets.boxes.shape[1]
     assert torch.equal(data.batch(draw(3)).pixels, plain.batch(draw(3)).pixels)
     assert 0 < sum(pixels.nbytes for pixels in cache._held.values()) <= 0.04 * 2**20

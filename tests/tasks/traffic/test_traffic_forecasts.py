@@ -213,6 +213,20 @@ def test_the_days_before_change_no_window_and_need_a_long_enough_series():
         assert task.splits == plain.splits
 
 
+@pytest.mark.parametrize(
+    ("flags", "days", "departures"),
+    [("", 40, True), ("", 15, False), ("--model.name mixer", 40, False), ("--data.protocol published", 40, False)],
+)
+def test_stid_departs_from_the_usual_week_once_that_is_known(flags, days, departures):
+    frame = counts(days)[IDS]
+    frame.to_csv("a.csv")
+    task = TrafficTask(parse(TrafficConfig, ["--data.path", "a.csv", *flags.split()]))
+    assert task.network.design.departures == departures
+    drift = 0.07 * frame.to_numpy().std() / frame.to_numpy().mean()
+    assert task.dataset("train").variation.jitter == pytest.approx(drift * departures, rel=0.1)
+    assert task.caller(task.build_model(), task.dataset("val").at(np.arange(2))).point.isfinite().all()
+
+
 def test_holidays_are_those_of_the_region_and_an_unknown_one_is_refused():
     assert "Christmas Day" in task_on(counts()[IDS], "--data.holidays us-mn")[0].network.design.holidays
     assert "Epiphany" in task_on(counts()[IDS], "--data.holidays DE-BY")[0].network.design.holidays

@@ -346,3 +346,28 @@ def test_the_metro_file_is_one_counter_with_every_reading_at_its_time():
         assert series.values.shape[1:] == (1, 1) and len(series.values) == 52_551
         found = pd.Series(series.values[:, 0, 0], series.clock.astype("datetime64[ms]")).dropna()
         assert found.to_dict() == expected.to_dict() and len(found) == len(expected)
+
+
+def test_excels_day_numbers_join_with_a_column_of_hours():
+    frame = counts()
+    days = (frame.index.normalize() - pd.Timestamp("1899-12-30")).days
+    frame.assign(Date=days, Hour=frame.index.hour).to_csv("a.csv", index=False)
+    assert_reads_as(read(), frame)
+
+
+def test_lines_are_counted_past_quoted_line_breaks_comments_and_blank_lines():
+    rows = ['2024-01-01 00:00,1,"two', 'lines"', "", "# a comment", "2024-01-01 01:00,2,ok", "2024-01-01 02:00,3"]
+    Path("a.csv").write_text("\n".join(["time,flow,note", *rows, "2024-01-01 03:00,4,ok"]))
+    with pytest.raises(UsageError, match="line 7: 2 cells, where other rows have 3"):
+        read()
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [('1,"2', "line 5002: .* quote left open"), ("1," * 5000, "line 5002: 5001 cells")],
+    ids=range(2),
+)
+def test_a_row_that_cannot_be_split_is_named(row, message):
+    Path("a.csv").write_text("a,b\n" + "1,2\n" * 5000 + row + "\n1,2\n")
+    with pytest.raises(UsageError, match=message):
+        read()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from accel_trainer import BatchDataset, Draw
+from accel_trainer import BatchDataset, Draw, Progress
 from accel_trainer.tasks.detection.config import AugmentConfig
 from accel_trainer.tasks.detection.data.augment import MOSAIC_IMAGES, Objects, compose
 from accel_trainer.tasks.detection.data.images import GREY, ImageCache
@@ -59,6 +59,12 @@ class TrainingImages(BatchDataset):
             samples = self._ingredients(index, mosaic_allowed, random)
             objects.append(compose(canvas, samples, self.cache.load, self.config, random))
         return _collate(pixels, objects, draw.indices.tolist())
+
+    def preview(self, count: int) -> ImageBatch:
+        """Images from all over the split, augmented as at the first update."""
+        indices = np.arange(count) * len(self) // count
+        seeds = np.arange(count, dtype=np.uint64)
+        return self.batch(Draw(indices, np.zeros_like(indices), seeds, Progress(step=0, epoch=0, total_steps=1)))
 
     def _ingredients(self, index: int, mosaic_allowed: bool, random: np.random.Generator) -> list[Sample]:
         """The image itself, alone or at any place in a mosaic with random others."""

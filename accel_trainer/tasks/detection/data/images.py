@@ -91,8 +91,8 @@ def probe(source: Source) -> Probe:
 
 
 def _orientation(image: Image.Image) -> int:
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
-    return orientation if orientation in ORIENTATIONS else UPRIGHT
+    orientation = image.getexif().get(ExifTags.Base.Orientation, UPRIGHT)
+    return int(orientation) if orientation in ORIENTATIONS else UPRIGHT
 
 
 def load(sample: Sample, longer_side: int) -> Pixels:
@@ -105,8 +105,9 @@ def load_at(sample: Sample, size: Size) -> Pixels:
         if sample.digest not in ("", _digest(content)):
             raise UsageError(f"{sample.source} has changed since the run began. Put it back, or begin another run.")
         image = _open(content)
-        orientation = _orientation(image)
-        if _is_deep_colour(image):
+        is_deep_colour = _is_deep_colour(image)
+        orientation = _orientation(image)  # This may decode it.
+        if is_deep_colour:
             image = _from_deep_colour(content)
         else:
             scale = max(size.width / sample.width, size.height / sample.height)

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from accel_trainer import Loss, ParameterGroup
 from accel_trainer.tasks.detection.boxes import ScoredBoxes
 from accel_trainer.tasks.detection.config import DetectionConfig, NmsConfig
-from accel_trainer.tasks.detection.data.batches import Targets
+from accel_trainer.tasks.detection.data.batches import ImageBatch, Targets
+from accel_trainer.tasks.detection.data.resizing import Resizing
 
 Outputs = TypeVar("Outputs")
 Weights = dict[str, Tensor]
@@ -28,6 +29,11 @@ class Architecture(ABC, Generic[Outputs]):
     `Outputs`, so one forward pass serves both the loss and the detections.
     """
 
+    #: Whether it proposes an object several times, so that `pick` and an export must suppress all but the best.
+    needs_nms = True
+    #: Whether an export takes images of any size, and not only of the stored one.
+    exports_any_size = True
+
     def __init__(self, config: DetectionConfig, classes: list[str]) -> None:
         self.config = config
         self.classes = classes
@@ -43,6 +49,11 @@ class Architecture(ABC, Generic[Outputs]):
     @abstractmethod
     def loss(self, outputs: Outputs, targets: Targets) -> Loss: ...
 
+    def forward_with_loss(self, model: nn.Module, batch: ImageBatch) -> tuple[Outputs, Loss]:
+        """A model that wants to see the targets gets them here."""
+        outputs = self.forward(model, batch.inputs())
+        return outputs, self.loss(outputs, batch.targets)
+
     @abstractmethod
     def decode(self, outputs: Outputs) -> Candidates:
         """This is traced for ONNX, so no shape may depend on the values."""
@@ -50,6 +61,9 @@ class Architecture(ABC, Generic[Outputs]):
     @abstractmethod
     def pick(self, outputs: Outputs, limits: NmsConfig) -> list[ScoredBoxes]:
         """Each image's detections, in the input's pixels: by non-maximum suppression, if the model needs it."""
+
+    def resizing(self, size: int) -> Resizing:
+        return Resizing(size)
 
     def adapt_weights(self, model: nn.Module, weights: Weights, stored_classes: list[str]) -> Weights:
         """`weights`, which were trained on other classes, made to fit the newly built `model`.

@@ -142,7 +142,9 @@ def _read_images(images: list[Any], file: Path, layout: Layout, split: Split | N
             raise UsageError(f"{file}: two images have the id {image_id}, so their boxes cannot be told apart.")
         path = layout.find_image(written, file, file_split)
         if path is None:
-            kind = NAMESAKES if layout.has_namesake(written, file_split) else "labelled images that do not exist, left out"
+            kind = (
+                NAMESAKES if layout.has_namesake(written, file_split) else "labelled images that do not exist, left out"
+            )
             findings.note(kind, f"{file}: {written}")
             by_id[image_id] = None
             continue

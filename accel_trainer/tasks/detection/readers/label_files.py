@@ -26,7 +26,9 @@ class LabelFiles:
     first_id: int = 0
 
 
-def add_entry(by_image: dict[Path, Entry], image: Path | None, label_file: Path, layout: Layout, findings: Findings) -> Entry | None:
+def add_entry(
+    by_image: dict[Path, Entry], image: Path | None, label_file: Path, layout: Layout, findings: Findings
+) -> Entry | None:
     """A new entry for the image that `label_file` labels, if there is one."""
     if image is None:
         has_namesake = layout.has_namesake(label_file.name, layout.split_of(label_file))

@@ -11,7 +11,7 @@ import yaml
 from accel_trainer import Split, UsageError, named_split, read_text, walk
 from accel_trainer.tasks.detection.data.images import SUFFIXES
 from accel_trainer.tasks.detection.readers.entries import class_name, distinct_names
-from accel_trainer.tasks.detection.readers.findings import UNNAMED, Findings
+from accel_trainer.tasks.detection.readers.findings import Findings
 from accel_trainer.tasks.detection.readers.label_files import ImagesBySplit
 from accel_trainer.tasks.detection.readers.layout import Layout
 from accel_trainer.tasks.detection.readers.paths import first_named_split, fold, follow, path_steps, read_lines
@@ -21,7 +21,6 @@ MAX_YAML_BYTES = 4 * 2**20
 MAX_DEPTH = 2  # A data.yaml is looked for in the folder, and in those directly inside it.
 SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
 NO_VALUE = ("", "null", "~", "None")
-NO_NAME = ("null", "~")  # A class may well be called None.
 _CLASS_NUMBER = re.compile(r"[0-9]{1,5}")
 
 
@@ -95,7 +94,7 @@ def read_manifest(file: Path, findings: Findings) -> Manifest | None:
         return None
     return Manifest(
         file,
-        classes=_classes(document, file, findings),
+        classes=_classes(document, file),
         keypoints="kpt_shape" in document,
         sources=_sources(document, file, findings),
     )
@@ -115,7 +114,7 @@ def numbered_classes(count: int) -> list[str]:
     return [f"class {number}" for number in range(count)]
 
 
-def _classes(document: dict[str, Any], file: Path, findings: Findings) -> list[str] | None:
+def _classes(document: dict[str, Any], file: Path) -> list[str] | None:
     names = document.get("names")
     stated = document.get("nc")
     count = int(stated) if isinstance(stated, str) and _CLASS_NUMBER.fullmatch(stated) else None
@@ -130,9 +129,6 @@ def _classes(document: dict[str, Any], file: Path, findings: Findings) -> list[s
     ids = range(max(by_id) + 1)
     if count not in (None, len(by_id), len(ids)):
         raise UsageError(f"{file}: `nc` is {count}, but `names` has {len(by_id)}. Make them agree.")
-    for number in [number for number, name in by_id.items() if name in NO_NAME]:
-        findings.note(UNNAMED, f"{file}, class {number}")
-        by_id[number] = ""
     return distinct_names([by_id.get(number) or f"class {number}" for number in ids], ids, file)
 
 

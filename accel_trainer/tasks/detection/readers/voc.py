@@ -60,7 +60,12 @@ def _read_file(file: Path, layout: Layout, by_image: dict[Path, Entry], findings
     # The file's own name comes first, because <filename> is often from before the image was renamed.
     if image is None:
         named = layout.find_image(root.findtext("filename", ""), file, layout.split_of(file))
-        if named is not None and named not in by_image and layout.may_label(file, named) and not file.with_stem(named.stem).exists():
+        if (
+            named is not None
+            and named not in by_image
+            and layout.may_label(file, named)
+            and not file.with_stem(named.stem).exists()
+        ):
             image = named
     if entry := add_entry(by_image, image, file, layout, findings):
         with contextlib.suppress(ValueError):

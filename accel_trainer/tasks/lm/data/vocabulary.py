@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
-from accel_trainer import UsageError, built_once, read_json, read_text
+from accel_trainer import UsageError, built_once, from_transformers, read_json, read_text
 from accel_trainer.tasks.lm.chat.template import plain_template
 from accel_trainer.tasks.lm.config import LanguageModelConfig, TextConfig
 from accel_trainer.tasks.lm.data.corpus import Corpus
 from accel_trainer.tasks.lm.data.token_cache import VERSION
-from accel_trainer.tasks.lm.hub import loading
 from accel_trainer.tasks.lm.tokenizers.subwords import END, SubwordTokenizer, train_bpe
 from accel_trainer.tasks.lm.tokenizers.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer
 
@@ -62,7 +61,7 @@ def _template_named(name: str, tokenizer: Tokenizer, trust_code: bool) -> str | 
     elif path.is_file() or path.suffix.lower() in TEMPLATE_SUFFIXES:
         template = read_text(path, limit=MAX_TEMPLATE_BYTES)
     else:
-        with loading("--data.chat-template", name) as transformers:
+        with from_transformers("--data.chat-template", name) as transformers:
             template = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_code).chat_template
     if not template or not isinstance(template, str | dict):
         raise UsageError(f"--data.chat-template {name} holds no chat template.")

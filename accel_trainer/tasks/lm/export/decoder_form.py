@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from accel_trainer import import_transformers
 from accel_trainer.tasks.lm.config import DecoderConfig
 from accel_trainer.tasks.lm.export.form import ExportForm
 from accel_trainer.tasks.lm.export.pieces import save_pretrained
-from accel_trainer.tasks.lm.hub import import_transformers
 from accel_trainer.tasks.lm.models import decoder
 
 MODULE = "modeling_decoder"

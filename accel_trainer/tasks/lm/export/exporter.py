@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel_trainer import RunError, is_deferred
+from accel_trainer import RunError, from_transformers, import_transformers, is_deferred
 from accel_trainer.tasks.lm.export import check
 from accel_trainer.tasks.lm.export.arguments import DTYPES
 from accel_trainer.tasks.lm.export.card import model_card
 from accel_trainer.tasks.lm.export.check import TOLERANCES, Difference
 from accel_trainer.tasks.lm.export.folder import CARD, ExportFolder
 from accel_trainer.tasks.lm.export.form import ExportForm
-from accel_trainer.tasks.lm.hub import import_transformers, loading, reading_later
+from accel_trainer.tasks.lm.hub import reading_later
 from accel_trainer.tasks.lm.models.adapter import ModelInputs
 from accel_trainer.tasks.lm.models.new_tokens import token_count
 
@@ -131,7 +131,7 @@ class Exporter:
 
     def _base_model(self) -> Any:
         form = self.form
-        with loading("--model.name", form.base_name) as transformers:
+        with from_transformers("--model.name", form.base_name) as transformers:
             return transformers.AutoModelForCausalLM.from_pretrained(
                 form.base_name, revision=form.base_commit, dtype=torch.float32, trust_remote_code=form.trust_code
             )

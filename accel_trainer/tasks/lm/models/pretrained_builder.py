@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from accel_trainer import RunMode, UsageError, deferred_weights, is_deferred
+from accel_trainer import RunMode, UsageError, deferred_weights, from_transformers, is_deferred
 from accel_trainer.tasks.lm.config import LanguageModelConfig
-from accel_trainer.tasks.lm.hub import loading, reading_later
+from accel_trainer.tasks.lm.hub import reading_later
 from accel_trainer.tasks.lm.models.causality import fixed_randomness
 from accel_trainer.tasks.lm.models.frozen import Held
 from accel_trainer.tasks.lm.models.miniature import miniature_config
@@ -84,12 +84,12 @@ class Builder:
 
     def _from_pretrained(self) -> Any:
         config = copy.deepcopy(self._model_config)  # Loading and growing the model change its own.
-        with loading("--model.name", self._name) as transformers:
+        with from_transformers("--model.name", self._name) as transformers:
             loader = transformers.AutoModelForCausalLM
             return loader.from_pretrained(self._name, config=config, revision=self._revision, **self._options).eval()
 
     def _from_config(self, config: Any) -> Any:
-        with loading("--model.name", self._name) as transformers:
+        with from_transformers("--model.name", self._name) as transformers:
             return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), **self._options).eval()
 
     @property

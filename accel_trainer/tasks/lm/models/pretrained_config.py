@@ -3,9 +3,8 @@
 import json
 from typing import Any
 
-from accel_trainer import UsageError
+from accel_trainer import UsageError, from_transformers
 from accel_trainer.tasks.lm.config import LanguageModelConfig
-from accel_trainer.tasks.lm.hub import loading
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
 
@@ -15,7 +14,7 @@ class TransformersConfig:
     def __init__(self, config: LanguageModelConfig, stored: dict[str, Any], revision: str | None) -> None:
         """`stored` is what `to_dict` gave in an earlier run, or empty."""
         name = config.model.name
-        with loading("--model.name", name) as transformers:
+        with from_transformers("--model.name", name) as transformers:
             model_type = stored.get("model_type")
             has_remote_code = "auto_map" in stored
             if model_type in transformers.CONFIG_MAPPING and not has_remote_code:

@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from accel_trainer import RunMode, UsageError
+from accel_trainer import RunMode, UsageError, from_transformers
 from accel_trainer.tasks.lm.config import LanguageModelConfig
-from accel_trainer.tasks.lm.hub import loading
 from accel_trainer.tasks.lm.models import new_tokens
 from accel_trainer.tasks.lm.models.adapter import ModelInputs
 from accel_trainer.tasks.lm.models.lora import is_named
@@ -122,7 +121,7 @@ class Vocabulary:
         """That of the tokenizer which comes with the model. It is empty if none does."""
         name = self._config.model.name
         try:
-            with loading("--model.name", name) as transformers:
+            with from_transformers("--model.name", name) as transformers:
                 own = transformers.AutoTokenizer.from_pretrained(
                     name, revision=self._revision, trust_remote_code=self._config.trust_code
                 )

@@ -15,10 +15,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from accel_trainer import UsageError, read_json
+from accel_trainer import UsageError, from_transformers, import_transformers, read_json
 from accel_trainer.tasks.lm.chat.template import ChatTemplate, Span, plain_template
 from accel_trainer.tasks.lm.data.packing import Example, Tokens
-from accel_trainer.tasks.lm.hub import import_transformers, loading
 from accel_trainer.tasks.lm.tokenizers.tokenizer import VOCABULARY_FILE, ByteTokenizer, CharTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -49,7 +48,7 @@ class SubwordTokenizer(Tokenizer):
 
     @classmethod
     def named(cls, name: str, flag: str, trust_code: bool, revision: str | None = None) -> Self:
-        with loading(flag, name) as transformers:
+        with from_transformers(flag, name) as transformers:
             inner = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_code)
         if len(inner) <= len(inner.all_special_ids) + 1:  # What transformers makes of a folder without one.
             raise UsageError(f"{flag} {name} has no tokenizer. Name one with --data.tokenizer, such as bpe.")
@@ -68,7 +67,7 @@ class SubwordTokenizer(Tokenizer):
     def stored(cls, folder: Path, names: list[str], trust_code: bool) -> Self:
         """From the named files in a run's `folder`."""
         # They are copied away from the run's config.json, which transformers would take for a model's.
-        with tempfile.TemporaryDirectory() as aside, loading("The tokenizer in", folder) as transformers:
+        with tempfile.TemporaryDirectory() as aside, from_transformers("The tokenizer in", folder) as transformers:
             files = {}
             for written in [*names, VOCABULARY_FILE]:
                 name = Path(written).name  # A stored name may not lead out of the folder.
