@@ -429,7 +429,7 @@ def change_mode(task: Task[Any], **changes: Any) -> None:
 
 def _is_thin(matrix: Tensor) -> bool:
     rows = len(matrix)
-    return min(rows, matrix.numel() // rows) < _THINNEST_HIDDEN_MATRIX
+    return min(rows, matrix.numel() // max(1, rows)) < _THINNEST_HIDDEN_MATRIX
 
 
 class LossEvaluator(Evaluator):

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -85,7 +87,8 @@ def export(
 
 def _to_onnx(network: Decoding, size: int, outputs: tuple[str, str]) -> bytes:
     if not network.architecture.exports_any_size:
-        return to_onnx(network, {"images": torch.rand(1, 3, size, size)}, list(outputs))
+        with patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"):  # ONNX has no assertions.
+            return to_onnx(network, {"images": torch.rand(1, 3, size, size)}, list(outputs))
     example = torch.rand(2, 3, size, size + SIZE_MULTIPLE)
     dynamic = torch.export.Dim.DYNAMIC
     return to_onnx(network, {"images": example}, list(outputs), dynamic_shapes=[{0: dynamic, 2: dynamic, 3: dynamic}])
@@ -111,7 +114,7 @@ def _compare(content: bytes, network: Decoding, size: int) -> _Difference:
 def _description(info: ModelInfo, architecture: Architecture[Any], limits: NmsConfig, with_nms: bool) -> dict[str, Any]:
     images = f"float32 {OUR_WORDS}. {_how_to_resize(architecture.resizing(info.image_size))}"
     if not architecture.exports_any_size:
-        images += " A batch is one image."
+        images = f"float32 {OUR_WORDS}. One image, stretched to {info.image_size} by {info.image_size}."
     corners = "left, top, right and bottom in the input's pixels"
     outputs = {
         "boxes": f"(batch, positions, 4): {corners}",

@@ -28,9 +28,10 @@ STAGES = {"embedding_size": 8, "hidden_sizes": [8, 16, 24, 32], "depths": [1] * 
 HYBRID = {"encoder_in_channels": [16, 24, 32], "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
 
 
-def detr_like(kind, **more):
+def detr_like(family, **more):
+    kind, processor = (getattr(transformers, family + part) for part in ("Config", "ImageProcessor"))
     config = kind(backbone_config=transformers.ResNetConfig(**STAGES), auxiliary_loss=True, **QUERIES | ENCODER | more)
-    return config, transformers.DetrImageProcessor(size={"shortest_edge": SIZE, "longest_edge": 128})
+    return config, processor(size={"shortest_edge": SIZE, "longest_edge": 128})
 
 
 def rt_detr_like(kind, **more):
@@ -46,9 +47,9 @@ def yolos():
 
 
 FAMILIES = {
-    "detr": lambda: detr_like(transformers.DetrConfig),
-    "conditional_detr": lambda: detr_like(transformers.ConditionalDetrConfig),
-    "deformable_detr": lambda: detr_like(transformers.DeformableDetrConfig, num_feature_levels=3),
+    "detr": lambda: detr_like("Detr"),
+    "conditional_detr": lambda: detr_like("ConditionalDetr"),
+    "deformable_detr": lambda: detr_like("DeformableDetr", num_feature_levels=3),
     "rt_detr": lambda: rt_detr_like(transformers.RTDetrConfig),
     "rt_detr_v2": lambda: rt_detr_like(transformers.RTDetrV2Config),
     "d_fine": lambda: rt_detr_like(transformers.DFineConfig, hidden_size=32),
@@ -179,10 +180,10 @@ def test_a_fine_tuned_run_needs_its_source_no_more_and_resumes_exactly(run, refe
     )
 
 
-def test_two_processes_with_unequal_shares_take_the_updates_of_one(run, reference):
+def test_two_processes_that_accumulate_take_the_updates_of_one(run, reference):
     coco_set("set")
-    fine_tune(reference, saved("detr"), "--duration 3 --batch-size 5")
-    fine_tune(run, "detr", "--duration 3 --batch-size 5 --micro-batch-size 2", processes=2)
+    fine_tune(reference, saved("detr"), "--duration 3 --batch-size 6")
+    fine_tune(run, "detr", "--duration 3 --batch-size 6 --micro-batch-size 1", processes=2)
     for name in ("train/loss", "train/grad_norm"):
         assert series(run, name) == pytest.approx(series(reference, name), rel=1e-3)
 

@@ -89,6 +89,12 @@ def test_intervals_cover_what_they_claim_and_their_scores_equal_numpy(trained):
     )
 
 
+def test_in_a_long_validation_split_a_reading_counts_half_after_three_weeks():
+    day = 86_400_000
+    weights = intervals.recency(torch.tensor([400, 379, 358]) * day, (0, 400 * day))
+    assert (weights / weights[0]).tolist() == [1, 0.5, 0.25]
+
+
 def test_the_stored_calibration_is_that_of_the_validation_split(trained):
     run = load(trained, flags=["--precision", "fp32"])
     val = run.task.dataset("val")
