@@ -32,7 +32,8 @@ def backtest(flags: list[str], folds: int) -> dict[str, Any]:
     if launcher.rank() == 0:
         replace_file(ended.folder / BACKTEST.result, to_json(found))
         write_comparison(folders, ended.folder / COMPARISON)
-    log.info("\n%s\n\n%s has these figures.", table(found), ended.folder / BACKTEST.result)
+    log.info("\n%s\n", table(found))
+    log.info("In %s, %s has these figures and %s the curves.", ended.folder, BACKTEST.result, COMPARISON)
     if any(summary["status"] == "diverged" for summary in ended.summaries):
         raise DivergedError("A fold diverged, so there is no mean. Try a lower --optim.lr, with another --out.")
     return found

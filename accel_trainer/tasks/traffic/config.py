@@ -96,7 +96,7 @@ class SeriesConfig(FileConfig):
     simulated_gaps: BelowOne = 0.15
     """The share of training windows that lose their last readings, scattered ones, or all."""
     simulated_drift: Annotated[float, Ge(0), Le(0.3)] = 0.07
-    """Where stid forecasts departures from the usual week: the default gain jitter, per deviation over mean."""
+    """For stid's departures: a --data.gain-jitter of 0 becomes this times the readings' std / mean. 0 turns it off."""
     protocol: Literal["auto", "published"] = "auto"
     """published is as in papers: gaps are fed as zeros and not simulated, and nothing is added to the model."""
     fold: tuple[Count, Count] | None = None

@@ -89,9 +89,15 @@ class Design:
             design.head_width = earlier.head_width
             design.holidays = earlier.holidays
             design.time_of_year = earlier.time_of_year
+            if design.departures and training_days < LEAST_DAYS_FOR_A_USUAL_WEEK:
+                log.warning(
+                    "The earlier model builds on the usual week, which %.0f day(s) of training show poorly. "
+                    "Give it at least %d, such as the earlier files too.",
+                    training_days,
+                    LEAST_DAYS_FOR_A_USUAL_WEEK,
+                )
         else:
-            sees_its_outputs = set(data.output_channels) <= set(data.input_channels)
-            knows_the_usual = sees_its_outputs and training_days >= LEAST_DAYS_FOR_A_USUAL_WEEK
+            knows_the_usual = _has_a_usual_week(config, training_days)
             design.departures = by_default and forecaster.learns_departures and knows_the_usual
             design.head_width = _head_width(len(series.sensors), design.departures)
             design.holidays = holiday_names(data.holidays, series.clock[:training_steps]) if data.holidays else []
@@ -120,11 +126,14 @@ def _head_width(sensors: int, departures: bool) -> int:
     return HEAD_WIDTH_FOR_DEPARTURES if departures else HEAD_WIDTH
 
 
+def _has_a_usual_week(config: TrafficConfig, training_days: float) -> bool:
+    sees_its_outputs = set(config.data.output_channels) <= set(config.data.input_channels)
+    return sees_its_outputs and training_days >= LEAST_DAYS_FOR_A_USUAL_WEEK
+
+
 def _usual_days_before(config: TrafficConfig, series: Series, training_days: float) -> tuple[int, ...]:
     """Each is doubled, tripled and so on until it lies before the forecast's origin for every step ahead."""
-    if training_days < LEAST_DAYS_FOR_A_USUAL_WEEK or not set(config.data.output_channels) <= set(
-        config.data.input_channels
-    ):
+    if not _has_a_usual_week(config, training_days):
         return ()
     horizon_days = config.data.horizon * series.interval / DAY_MS
     far_enough = {days * int(np.ceil(horizon_days / days)) for days in USUAL_DAYS_BEFORE}

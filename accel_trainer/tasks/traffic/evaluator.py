@@ -1,8 +1,11 @@
 """Scoring a split: errors pooled and by horizon, under names like `mae/3`, and the same for intervals."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from accel_trainer import Evaluator
@@ -15,11 +18,16 @@ from accel_trainer.tasks.traffic.metrics import by_horizon, error_sums, from_sum
 Sums = dict[str, Tensor]
 
 
+class CalibrationData(NamedTuple):
+    span: tuple[int, int]  # The validation split's first and last time.
+    sensors: NDArray[np.bool_]  # Those that were trained on. Any other would widen all intervals.
+
+
 class ForecastEvaluator(Evaluator):
     def __init__(
-        self, caller: Caller, config: TrafficConfig, is_validation: bool, calibrates_on: tuple[int, int] | None
+        self, caller: Caller, config: TrafficConfig, is_validation: bool, calibrates_on: CalibrationData | None
     ) -> None:
-        """Validation scores the quantiles before calibration. Given its first and last time, it calibrates them too."""
+        """Validation scores the quantiles before calibration. With `calibrates_on`, it calibrates them too."""
         self.caller = caller
         self.config = config
         self.is_validation = is_validation
@@ -38,11 +46,11 @@ class ForecastEvaluator(Evaluator):
         }
         if quantiles is not None:
             pinball = intervals.pinball(quantiles, truth, self.caller.levels)
-            is_covered = (quantiles[..., 0] <= truth) & (truth <= quantiles[..., -1])
-            width = quantiles[..., -1] - quantiles[..., 0]
-            sums["intervals"] = by_horizon([pinball * scored, is_covered & scored, width * scored, scored])
+            sums["intervals"] = by_horizon([pinball * scored, *intervals.coverage_terms(quantiles, truth, scored)])
         if quantiles is not None and self.calibrates_on is not None:
-            weights = scored * intervals.recency(batch["time"][:, -truth.shape[1] :, :, None], self.calibrates_on)
+            recency = intervals.recency(batch["time"][:, -truth.shape[1] :, :, None], self.calibrates_on.span)
+            counts = torch.as_tensor(self.calibrates_on.sensors, device=truth.device)
+            weights = scored * recency * counts[:, None]
             sums["factors"] = intervals.needed_factors(point, quantiles, truth, weights)
             self._calibration = model.get_buffer("calibration")
         self.sums = {name: self.sums.get(name, 0) + value for name, value in sums.items()}

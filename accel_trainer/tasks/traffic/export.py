@@ -98,13 +98,22 @@ def _made_up_window(network: Network, data: SeriesConfig, seed: int) -> dict[str
     return window
 
 
+def _missing_values(network: Network, data: SeriesConfig) -> list[str]:
+    """The codes that were given, and those that were found."""
+    given = [code for code in data.missing_values if code != "none"]
+    found = [f"{code:.15g}" for code in network.codes]
+    return list(dict.fromkeys(given + found))
+
+
 def _description(network: Network, data: SeriesConfig, caller: Caller, used: set[str]) -> dict[str, Any]:
     design = network.design
     gaps = "NaN or 0 for a gap" if data.zero_is_missing else "NaN for a gap"
-    covariates = "NaN for a gap, and a category as its place in the list"
+    gaps += " and in place of `missing_values`"
+    covariates = "a category as its place in the list; NaN for a gap, for any other category and for `missing_values`"
     inputs = {
         "readings": f"float32 (input_length, sensors, input_channels), raw; {gaps}",
-        "time": "int64 (input_length + horizon): the local wall clock of each step, in milliseconds from 1970",
+        "time": "int64 (input_length + horizon): the local wall clock of each step, in milliseconds from 1970. "
+        "Steps are `interval` apart in real time, so that clock jumps when the clocks of `timezone` change",
         "earlier": f"float32 (days_before, input_length + horizon, sensors, output_channels): the readings so many "
         f"days before each of `time`; {gaps}",
         "past": f"float32 (input_length, sensors, past_columns); {covariates}",
@@ -118,6 +127,8 @@ def _description(network: Network, data: SeriesConfig, caller: Caller, used: set
         "inputs": {name: text for name, text in inputs.items() if name in used},
         "outputs": outputs,
         "interval": show_interval(network.interval),
+        "timezone": data.timezone,
+        "missing_values": _missing_values(network, data),
         "input_length": data.input_length,
         "horizon": data.horizon,
         "input_channels": data.input_channels,

@@ -24,8 +24,7 @@ def inspection(
     if series.covariates:
         sections["Covariates"] = _covariates(series, design)
     sections["A forecast needs"] = describe_needs(data, design, series.interval)
-    for number in range(min(examples, len(splits["train"]))):
-        start = splits["train"][number * len(splits["train"]) // min(examples, len(splits["train"]))]
+    for number, start in enumerate(_spread_out(series, splits["train"], data, examples)):
         sections[f"Example {number + 1}"] = _window(series, data, start)
     facts = {
         "sensors": series.sensors,
@@ -40,6 +39,14 @@ def inspection(
         "holidays": design.holidays,
     }
     return Inspection(sections, facts)
+
+
+def _spread_out(series: Series, starts: range, data: SeriesConfig, count: int) -> list[int]:
+    """Windows that begin with a reading."""
+    observed = series.share_observed(data.output_channels)[starts.start : starts.stop]
+    candidates = np.array(starts)[observed > 0]
+    count = min(count, len(candidates))
+    return [int(candidates[number * len(candidates) // count]) for number in range(count)]
 
 
 def _sensors(series: Series, data: SeriesConfig, observed: np.ndarray) -> str:

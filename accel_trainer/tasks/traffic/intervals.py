@@ -56,6 +56,13 @@ def pinball(quantiles: Tensor, truth: Tensor, levels: Sequence[float]) -> Tensor
     return torch.stack(losses).mean(0)
 
 
+def coverage_terms(quantiles: Tensor, truth: Tensor, scored: Tensor) -> list[Tensor]:
+    """Of each reading: whether the outer pair covers it, how far apart they are, and whether it is scored."""
+    is_covered = (quantiles[..., 0] <= truth) & (truth <= quantiles[..., -1])
+    width = quantiles[..., -1] - quantiles[..., 0]
+    return [is_covered & scored, width * scored, scored]
+
+
 def recency(time: Tensor, span: tuple[int, int]) -> Tensor:
     """A weight for each time, within a split that has that first and last time."""
     first, last = span

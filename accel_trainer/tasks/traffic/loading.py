@@ -2,11 +2,13 @@
 
 import dataclasses
 import logging
+import shlex
+from pathlib import Path
 
 import numpy as np
 
-from accel_trainer import UsageError, user_path
-from accel_trainer.tasks.traffic.config import SeriesConfig
+from accel_trainer import UsageError, read_json, user_path
+from accel_trainer.tasks.traffic.config import FileConfig, SeriesConfig
 from accel_trainer.tasks.traffic.network import Network
 from accel_trainer.tasks.traffic.readers import read_series
 from accel_trainer.tasks.traffic.readers.reading import Reading
@@ -88,6 +90,23 @@ def warn_if_read_otherwise_now(series: Series, config: SeriesConfig) -> None:
             config.path,
             kept,
             today,
+        )
+
+
+def warn_of_dropped_flags(earlier_weights: Path, config: SeriesConfig) -> None:
+    """Flags for reading are not inherited, since the new file may be of another kind. Usually it is not."""
+    record = earlier_weights / "config.json"
+    earlier = read_json(record).get("data", {}) if record.is_file() else {}
+    dropped = []
+    for setting in dataclasses.fields(FileConfig):
+        value = earlier.get(setting.name)
+        if value and value != setting.default and getattr(config, setting.name) == setting.default:
+            words = value if isinstance(value, list) else [value]
+            dropped.append(shlex.join([f"--data.{setting.name.replace('_', '-')}", *words]))
+    if dropped:
+        log.warning(
+            "The earlier run read its file with %s, and this one does not. Give that again if it still holds.",
+            " ".join(dropped),
         )
 
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from accel_trainer import Split, UsageError
 from accel_trainer.tasks.traffic.config import SeriesConfig
-from accel_trainer.tasks.traffic.series import Series, show_time
+from accel_trainer.tasks.traffic.series import Floats, Series, in_pieces, listed, show_time
 from accel_trainer.tasks.traffic.splits import truth_steps
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,25 @@ def check_splits(series: Series, splits: dict[Split, range], config: SeriesConfi
         log.warning("%s", finding)
 
 
-def _longest_gap(series: Series, has_readings: NDArray[np.bool_]) -> str:
-    bounds = np.concatenate([[-1], np.flatnonzero(has_readings), [len(has_readings)]])
+def has_readings(values: Floats, config: SeriesConfig) -> NDArray[np.bool_]:
+    """Of each sensor, in any output channel."""
+    channels = list(config.output_channels)
+    by_piece = [~np.isnan(piece[..., channels]).all(axis=(0, 2)) for piece in in_pieces(values)]
+    return np.asarray(np.any(by_piece, axis=0))
+
+
+def warn_of_untrained_sensors(series: Series, is_trained: NDArray[np.bool_]) -> None:
+    if untrained := [series.sensors[place] for place in np.flatnonzero(~is_trained)]:
+        log.warning(
+            "%d sensor(s) have no reading in the training span, so their forecasts will be poor: %s. If they began "
+            "later, train on more of the series, as with --data.split 1 0 0.",
+            len(untrained),
+            listed(untrained),
+        )
+
+
+def _longest_gap(series: Series, is_observed: NDArray[np.bool_]) -> str:
+    bounds = np.concatenate([[-1], np.flatnonzero(is_observed), [len(is_observed)]])
     longest = np.diff(bounds).argmax()
     first = bounds[longest] + 1
     last = bounds[longest + 1] - 1

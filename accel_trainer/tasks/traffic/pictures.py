@@ -17,6 +17,8 @@ from accel_trainer.tasks.traffic.windows import Windows
 
 ORIGINS = 3
 HORIZONS_OF_HISTORY = 3
+#: A baseline with more than so many times the error of the best one, and of the model, would flatten the plot.
+WORST_DRAWN = 2.0
 
 
 def plot_forecasts(test: Windows, caller: Caller, model: nn.Module, scores: SensorScores) -> bytes:
@@ -34,7 +36,8 @@ def plot_forecasts(test: Windows, caller: Caller, model: nn.Module, scores: Sens
             one = Forecast(point[index], None if quantiles is None else quantiles[index])
             _plot_one(axes, test, int(windows[index]), test.series.sensors.index(sensor), one, caller.levels)
             locator = dates.AutoDateLocator(minticks=2, maxticks=6)
-            axes.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
+            formatter = dates.ConciseDateFormatter(locator, show_offset=False)
+            axes.xaxis.set(major_locator=locator, major_formatter=formatter)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=4)
     return to_png(figure)
 
@@ -47,6 +50,7 @@ def _plot_one(axes: Any, test: Windows, window: int, sensor: int, forecast: Fore
     times = test.series.clock.astype("datetime64[ms]")
     readings = test.series.values[:, sensor, config.output_channels[0]]
 
+    axes.set_xlabel(f"from {times[origin].item():%a %Y-%m-%d %H:%M}" if test.series.dated else "")
     axes.plot(times[history], readings[history], color="0.2", linewidth=1, label="history")
     axes.plot(times[ahead], readings[ahead], ".", color="0.2", markersize=4, label="truth")
     axes.plot(times[ahead], forecast.point[:, sensor, 0], color="C0", marker=".", markersize=2, label="forecast")
@@ -69,9 +73,9 @@ def _sensors_to_plot(scores: SensorScores) -> dict[str, str]:
     """With a note on each."""
     ranked = sorted(scores, key=lambda sensor: scores[sensor]["mae"])
     if len(ranked) < 3:
-        return {sensor: f"MAE {scores[sensor]['mae']:.4g}" for sensor in ranked}
+        return {sensor: f"test MAE {scores[sensor]['mae']:.4g}" for sensor in ranked}
     chosen = {ranked[0]: "least", ranked[len(ranked) // 2]: "median", ranked[-1]: "largest"}
-    return {sensor: f"{rank} MAE, {scores[sensor]['mae']:.4g}" for sensor, rank in chosen.items()}
+    return {sensor: f"{rank} test MAE, {scores[sensor]['mae']:.4g}" for sensor, rank in chosen.items()}
 
 
 def plot_errors(metrics: dict[str, Any], baselines: BaselineScores, horizon: int, levels: Sequence[float]) -> bytes:
@@ -79,6 +83,8 @@ def plot_errors(metrics: dict[str, Any], baselines: BaselineScores, horizon: int
     rows = 1 if len(names) == len(METRICS) else 2
     figure = new_figure(11, 0.4 + 2.8 * rows)
     horizons = range(1, horizon + 1)
+    limit = WORST_DRAWN * max(metrics["test/mae"], min(scores["mae"] for scores in baselines.values()))
+    baselines = {name: scores for name, scores in baselines.items() if scores["mae"] <= limit}
     for place, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, len(METRICS) if rows == 1 else 3, place)
         axes.plot(horizons, [metrics[f"test/{name}/{ahead}"] for ahead in horizons], marker=".", label="model")

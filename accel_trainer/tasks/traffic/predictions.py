@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from accel_trainer import replace_file, writing
 from accel_trainer.tasks.traffic.calling import Caller, Forecast
 from accel_trainer.tasks.traffic.config import MetricsConfig
-from accel_trainer.tasks.traffic.metrics import METRICS, error_terms, from_sums
+from accel_trainer.tasks.traffic.intervals import coverage_terms
+from accel_trainer.tasks.traffic.metrics import error_terms, from_sums
 from accel_trainer.tasks.traffic.series import Integers
 from accel_trainer.tasks.traffic.windows import Windows
 
@@ -37,6 +38,8 @@ def write_predictions(
 ) -> SensorScores:
     """Batch by batch, since all of them may be far larger than the series."""
     sums: Any = 0
+    interval_sums: Any = 0
+    has_interval = len(caller.levels) > 1
     with ExitStack() as stack:
         files: dict[str, IO[bytes]] = {}
         for windows in _batches(len(test), batch_size):
@@ -48,11 +51,22 @@ def write_predictions(
                     files[name] = stack.enter_context(_array_file(folder / f"test_{name}.npy", shape))
                 files[name].write(array.numpy().astype("<f4").tobytes())
             terms = error_terms(forecast.point, batch["truth"], batch["scored"], config)
-            sums = sums + torch.stack([term.sum((0, 1, 3), dtype=torch.float32) for term in terms]).double()
+            sums = sums + _by_sensor(terms)
+            if has_interval and forecast.quantiles is not None:
+                interval_sums += _by_sensor(coverage_terms(forecast.quantiles, batch["truth"], batch["scored"]))
 
     scores = {sensor: from_sums(own) for sensor, own in zip(test.series.sensors, sums.T.numpy(), strict=True)}
+    if has_interval:
+        covered, width, count = interval_sums
+        for place, own in enumerate(scores.values()):
+            own["coverage"] = float(covered[place] / count[place])
+            own["interval_width"] = float(width[place] / count[place])
     replace_file(folder / "errors_by_sensor.csv", _as_csv(scores).encode())
     return {sensor: own for sensor, own in scores.items() if not np.isnan(own["mae"])}
+
+
+def _by_sensor(terms: list[Tensor]) -> Tensor:
+    return torch.stack([term.sum((0, 1, 3), dtype=torch.float32) for term in terms]).double()
 
 
 def _batches(windows: int, size: int) -> Iterator[Integers]:
@@ -82,11 +96,10 @@ def _array_file(path: Path, shape: tuple[int, ...]) -> Iterator[IO[bytes]]:
 def _as_csv(scores: SensorScores) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["sensor", *METRICS])
+    writer.writerow(["sensor", *next(iter(scores.values()))])
     for sensor, own in scores.items():
-        writer.writerow(
-            [escape_formula(sensor), *("" if np.isnan(own[name]) else f"{own[name]:.6g}" for name in METRICS)]
-        )
+        cells = ["" if np.isnan(value) else f"{value:.6g}" for value in own.values()]
+        writer.writerow([escape_formula(sensor), *cells])
     return text.getvalue()
 
 

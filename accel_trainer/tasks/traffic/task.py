@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from accel_trainer import (
@@ -27,17 +28,22 @@ from accel_trainer.tasks.traffic import pictures, results
 from accel_trainer.tasks.traffic.baselines import Baselines, BaselineScores
 from accel_trainer.tasks.traffic.calling import Caller, note_extras
 from accel_trainer.tasks.traffic.config import SeriesConfig, TrafficConfig
-from accel_trainer.tasks.traffic.evaluator import ForecastEvaluator
+from accel_trainer.tasks.traffic.evaluator import CalibrationData, ForecastEvaluator
 from accel_trainer.tasks.traffic.export import export
 from accel_trainer.tasks.traffic.inspection import inspection
-from accel_trainer.tasks.traffic.loading import load_series, reading_for, warn_if_read_otherwise_now
+from accel_trainer.tasks.traffic.loading import (
+    load_series,
+    reading_for,
+    warn_if_read_otherwise_now,
+    warn_of_dropped_flags,
+)
 from accel_trainer.tasks.traffic.losses import summed_loss, summed_pinball, summed_weight_norms
 from accel_trainer.tasks.traffic.metrics import SUMS, error_sums, from_sums
 from accel_trainer.tasks.traffic.models.forecaster import find_forecaster
 from accel_trainer.tasks.traffic.models.head import WithHead
 from accel_trainer.tasks.traffic.models.shape import Shape
 from accel_trainer.tasks.traffic.network import Network
-from accel_trainer.tasks.traffic.outcome import check_splits
+from accel_trainer.tasks.traffic.outcome import check_splits, has_readings, warn_of_untrained_sensors
 from accel_trainer.tasks.traffic.predict import Predictor
 from accel_trainer.tasks.traffic.predictions import write_predictions
 from accel_trainer.tasks.traffic.regime import Regime
@@ -96,6 +102,8 @@ class TrafficTask(Task[TrafficConfig]):
         path = self.data.path
         is_other_data = self.run_mode.other_data is not None
         reading = reading_for(self.data, self._stored_network, is_other_data)
+        if self.run_mode.training and self.run_mode.stored is not None and not self.run_mode.resuming:
+            warn_of_dropped_flags(self.run_mode.stored, self.data)
         series = load_series(path, self.data, reading)
         if is_other_data and not series.stamped:  # The run's own --data.start may not be this file's.
             first = show_time(series.clock[0])
@@ -133,6 +141,7 @@ class TrafficTask(Task[TrafficConfig]):
         self.forecaster.name_unused(self.config.model)
         if self.config.model.quantiles and "val" not in self.splits and not self.config.init_from:
             log.warning("There is no validation split, so the quantiles are not calibrated.")
+        warn_of_untrained_sensors(self.series, self._is_trained)
         return Network.of(self.series, self.config, self._training_steps, self.forecaster, stored)
 
     @cached_property
@@ -148,6 +157,11 @@ class TrafficTask(Task[TrafficConfig]):
     def _training_steps(self) -> int:
         """The steps that training windows take as input. Statistics come from these alone."""
         return self.splits["train"].stop + self.data.input_length - 1
+
+    @cached_property
+    def _is_trained(self) -> NDArray[np.bool_]:
+        """Of each sensor."""
+        return has_readings(self.series.values[: self._training_steps], self.data)
 
     # What every task has
 
@@ -215,7 +229,9 @@ class TrafficTask(Task[TrafficConfig]):
 
     def evaluator(self, split: Split, progress: Progress) -> Evaluator:
         is_validation = split == "val"
-        calibrates_on = self._span_of(split) if is_validation and self.run_mode.training else None
+        calibrates_on = None
+        if is_validation and self.run_mode.training:
+            calibrates_on = CalibrationData(self._span_of(split), self._is_trained)
         return ForecastEvaluator(self.caller, self.config, is_validation, calibrates_on)
 
     def _span_of(self, split: Split) -> tuple[int, int]:
@@ -305,8 +321,8 @@ class TrafficTask(Task[TrafficConfig]):
         }
         conclusion["test_span"] = [show_time(time) for time in self._span_of("test")]
         conclusion["worst_sensors"] = results.worst_sensors(scores)
+        conclusion["worst_sensors_table"] = results.sensor_table(conclusion["worst_sensors"])
         if len(scores) > 1:
-            conclusion["worst_sensors_table"] = results.sensor_table(conclusion["worst_sensors"])
             log.info("The sensors with the largest test MAE:\n%s", conclusion["worst_sensors_table"])
         return conclusion
 

@@ -348,3 +348,35 @@ def test_inspect_shows_what_was_read_and_writes_nothing():
     shown = cli(command).stdout
     assert all(words in shown for words in ("closed, none", "10.0%", "Example 3", "stid does not use --model.node-dim"))
     assert not Path("runs").exists()
+
+
+def test_coverage_by_sensor_equals_numpy(trained):
+    truth = np.load(trained / "predictions/test_true.npy")
+    least, _, most = np.moveaxis(np.load(trained / "predictions/test_quantiles.npy"), -1, 0)
+    by_sensor = pd.read_csv(trained / "predictions/errors_by_sensor.csv")
+    np.testing.assert_allclose(by_sensor["coverage"], ((least <= truth) & (truth <= most)).mean((0, 1)), rtol=1e-4)
+    np.testing.assert_allclose(by_sensor["interval_width"], (most - least).mean((0, 1)), rtol=1e-4)
+
+
+def test_a_sensor_that_begins_after_the_training_span_is_named_and_moves_no_interval():
+    frame = counts(20)[IDS]
+    frame.iloc[:-24, 0] = np.nan
+    for name, scale in (("usual", 1), ("wild", 50)):
+        (frame * [scale, 1, 1]).to_csv(f"{name}.csv")
+        flags = f"--data.path {name}.csv --data.split 8 2 0 --model.quantiles 0.1 0.9 --duration 3 --out {name}"
+        assert (
+            "no reading in the training span, so their forecasts will be poor: east"
+            in cli("traffic", SMALL, flags).stdout
+        )
+    assert torch.equal(weights(Path("usual"), "best")["calibration"], weights(Path("wild"), "best")["calibration"])
+
+
+def test_one_sensor_gives_no_stray_warning_and_its_flags_for_reading_are_not_forgotten():
+    counts(20).to_csv("a.csv")
+    reading = "--data.timezone America/Chicago --data.missing-values -1 9999"
+    common = f"traffic {SMALL} --data.path a.csv --data.value-column east --duration 1"
+    assert "highlights" not in cli(common, reading, "--out first").stdout
+    assert f"read its file with {reading}, and" in cli(common, "--init-from first --out second").stdout
+    cli("export first --to exported")
+    description = json.loads(Path("exported/model.json").read_text())
+    assert (description["timezone"], description["missing_values"]) == ("America/Chicago", ["-1", "9999"])

@@ -371,3 +371,37 @@ def test_a_row_that_cannot_be_split_is_named(row, message):
     Path("a.csv").write_text("a,b\n" + "1,2\n" * 5000 + row + "\n1,2\n")
     with pytest.raises(UsageError, match=message):
         read()
+
+
+@pytest.mark.parametrize("shape", ["a column of clock times", "a column for each hour"])
+def test_excels_day_numbers_join_with_times_of_day(shape):
+    frame = counts(["east"])
+    days = (frame.index.normalize() - pd.Timestamp("1899-12-30")).days
+    table = frame.assign(Date=days, Time=frame.index.strftime("%H:%M"))
+    if shape == "a column for each hour":
+        table = table.pivot(index="Date", columns="Time", values="east").reset_index()
+    table.to_csv("a.csv", index=False)
+    series = read()
+    assert_reads_as(series, frame.set_axis(series.sensors, axis=1))
+
+
+def test_separators_within_quotes_are_no_cells():
+    frame = counts(steps=20_000)
+    title = '"Sensors: ' + ",".join(map(str, range(2000))) + '"\n'
+    Path("a.csv").write_text(title + frame.to_csv())
+    assert_reads_as(read(), frame)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text.replace("\n", ',"a ""x; y"""\n'),
+        lambda text: text.replace("\n", '\n# 5" pipe,"x\n', 1),
+        lambda text: "sep=§\n" + text.replace(",", "§"),
+    ],
+    ids=["doubled quotes", "quotes in a comment", "a declared separator of two bytes"],
+)
+def test_odd_quotes_and_separators(edit):
+    frame = counts()
+    Path("a.csv").write_text(edit(frame.to_csv()), encoding="utf-8")
+    assert_reads_as(read(value_column="east,north"), frame)

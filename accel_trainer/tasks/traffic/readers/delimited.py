@@ -25,7 +25,7 @@ SEPARATORS = ("\t", ";", "|", ",", " ")
 LINES_FOR_THE_SEPARATOR = 100
 
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?')
-_QUOTED_CELL = re.compile(r'(?<![^\t;|, ])"[^"]*"')
+_QUOTED_CELL = re.compile(r'(?<![^\t;|, ])"(?:[^"]|"")*+"')
 _DOS_END_OF_FILE = "\x1a"
 #: Added to each line as one more cell. pandas fills up a short row, which must be told from one with empty cells.
 _END_OF_ROW = _DOS_END_OF_FILE
@@ -52,6 +52,10 @@ def read_delimited(path: Path, reading: Reading) -> Delimited:
     declared = _DECLARED_SEPARATOR.fullmatch(lines[1].rstrip(" "))
     lines = lines[~is_hashed].iloc[1 if declared else 0 :]
     separator = declared[1] if declared else _guess_separator(lines)
+    if not separator.isascii():
+        lines = lines.str.replace(separator, "\t")  # pandas splits at single bytes.
+        hashed = hashed.str.replace(separator, "\t")
+        separator = "\t"
     rows = _split(lines, separator, path)
     if len(hashed) and len(rows) and not reading.as_version_1:
         rows = pd.concat([rows, _rows_among(hashed, rows, separator, path)]).sort_index()
@@ -106,8 +110,15 @@ def _split(lines: pd.Series, separator: str, path: Path) -> pd.DataFrame:
     return pd.DataFrame(cells[~is_blank], last_lines[~is_blank], dtype=object)
 
 
+def _without_quoted_cells(lines: pd.Series, separator: str) -> pd.Series:
+    """A letter stands in for each, so that separators in it do not count."""
+    quoted_cell = f'(?<![^{re.escape(separator)}]) *+"(?:[^"]|"")*+"'
+    return lines.str.replace(quoted_cell, "q", regex=True)
+
+
 def _most_cells(lines: pd.Series, separator: str, path: Path) -> int:
-    counts = 1 + lines.str.count(" +" if separator == " " else re.escape(separator))
+    unquoted = _without_quoted_cells(lines, separator)
+    counts = 1 + unquoted.str.count(" +" if separator == " " else re.escape(separator))
     if counts.max() * len(lines) > MAX_PADDING + 10 * counts.sum():
         raise UsageError(
             f"{path}, line {counts.idxmax()}: {counts.max()} cells, where other rows have {counts.median():.0f}. "
@@ -117,8 +128,7 @@ def _most_cells(lines: pd.Series, separator: str, path: Path) -> int:
 
 
 def _opens_a_quote(lines: pd.Series, separator: str) -> pd.Series:
-    last_begins_a_cell = lines.str.contains(f'(?:^|{re.escape(separator)}) *"[^"]*$')
-    return last_begins_a_cell & (lines.str.count('"') % 2 == 1)
+    return _without_quoted_cells(lines, separator).str.contains(f'(?:^|{re.escape(separator)}) *"')
 
 
 def _open_quote(lines: pd.Series, separator: str, path: Path) -> UsageError:

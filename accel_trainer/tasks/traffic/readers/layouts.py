@@ -85,7 +85,8 @@ def read_table(path: Path, files: list[Path], reading: Reading) -> Series | Unti
 def _name_unused(table: Table, columns: list[int], used: list[int]) -> None:
     if unused := [table.name(column) for column in sorted(set(columns) - set(used))]:
         log.warning(
-            "%s: these columns are not used: %s. --data.past-columns and --data.future-columns can take them.",
+            "%s: these columns are not used: %s. "
+            "In training, --data.past-columns and --data.future-columns can take them.",
             table.source.path,
             listed(unused),
         )
@@ -173,8 +174,8 @@ def _place_on_grid(rows: _Rows, grid: Grid, table: Table) -> NDArray[Any]:
         raise UsageError(
             f"{table.place(row)} and {other_place}: conflicting duplicate readings for sensor "
             f"{sensor} at {show_time(grid.clock[grid.steps[row]])}, {readings[row]:g} and {readings[other]:g}. "
-            "Remove one or, if the clocks changed then, give --data.timezone. If that is no sensor, or the rows are of "
-            "different ones, give --data.value-column or --data.sensor-column."
+            "If that is no sensor, or the rows are of different ones, give --data.value-column or "
+            "--data.sensor-column. If the clocks changed then, give --data.timezone. Otherwise remove one."
         )
     return values.reshape(steps, len(rows.sensors), -1)
 

@@ -70,6 +70,8 @@ def take_times(table: Table, columns: list[int], reading: Reading) -> TimesAndRe
     timed = [column for column in columns if _mostly_times(table.sample(column))]
     clocks = [column for column in timed if TIME_OF_DAY.match(table.sample(column)[0])]
     dates = [column for column in timed if column not in clocks]
+    if clocks and not dates:
+        dates = _excels_days(table, columns)
 
     asked = (
         [] if reading.config.time_column is None else table.find_all(reading.config.time_column, "--data.time-column")
@@ -125,6 +127,12 @@ def _is_a_day(text: str) -> bool:
 
 def _is_excels_day(text: str) -> bool:
     return len(text) == len(str(FIRST_EXCEL_DAY)) and text.isdecimal() and FIRST_EXCEL_DAY < int(text) < LAST_EXCEL_DAY
+
+
+def _excels_days(table: Table, columns: list[int]) -> list[int]:
+    """The columns that are named like dates, and hold the numbers that Excel gives to days."""
+    named = [column for column in columns if table.names and TIME_NAME.fullmatch(table.names[column])]
+    return [column for column in named if table.sample(column) and all(map(_is_excels_day, table.sample(column)))]
 
 
 def _day_as_date(day: str) -> str:
@@ -194,7 +202,7 @@ def with_a_row_for_each_time(table: Table) -> Table:
     if len(hours) == HOURS:  # Fewer may well be sensors.
         clocks = hours
     others = [column for column in table.frame if column not in clocks]
-    dates = [column for column in others if _mostly_times(table.sample(column))]
+    dates = [column for column in others if _mostly_times(table.sample(column))] or _excels_days(table, others)
     if len(clocks) < MIN_CLOCK_COLUMNS or not dates or not holds_days(table.frame[dates[0]]):
         return table
 
