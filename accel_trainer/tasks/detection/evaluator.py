@@ -51,8 +51,11 @@ class DetectionEvaluator(Evaluator):
         for state in states:
             self.detections |= state.detections
             self._losses |= state.losses
-        scored = self.data.samples, self.detections, self.architecture.classes
-        return coco_scores(*scored).metrics | scores_at_threshold(*scored, self.threshold) | {"loss": self._mean_loss()}
+        samples = self.data.samples
+        classes = self.architecture.classes
+        coco = coco_scores(samples, self.detections, classes)
+        at_threshold = scores_at_threshold(samples, self.detections, classes, self.threshold, self.limits.min_score)
+        return coco.metrics | at_threshold | {"loss": self._mean_loss()}
 
     def _mean_loss(self) -> float:
         total = 0.0

@@ -14,14 +14,21 @@ THRESHOLDS = np.arange(1, 100) / 100
 
 
 def scores_at_threshold(
-    samples: Sequence[Sample], detections: Mapping[int, Detections], classes: Sequence[str], threshold: float | None
+    samples: Sequence[Sample],
+    detections: Mapping[int, Detections],
+    classes: Sequence[str],
+    threshold: float | None,
+    min_score: float = 0.0,
 ) -> dict[str, float]:
-    """By class, and their means over the classes that have true boxes. Without a `threshold`, the best for F1."""
-    thresholds = THRESHOLDS if threshold is None else np.array([threshold])
+    """By class, and their means over the classes that have true boxes.
+
+    Without a `threshold`, the best for F1 is chosen. Nothing is known of scores under `min_score`, so it is no lower.
+    """
+    thresholds = np.unique(THRESHOLDS.clip(min=min_score)) if threshold is None else np.array([threshold])
     curves, labels = _curves(samples, detections, len(classes), thresholds)
     if not labels:
         return {}
-    place = 0 if threshold is not None else _best_place(curves["f1"].mean(axis=0))
+    place = 0 if threshold is not None else _best_place(curves["f1"].mean(axis=0), thresholds)
     metrics = {"threshold": float(thresholds[place])}
     for metric, by_class in curves.items():
         metrics[metric] = float(by_class[:, place].mean())
@@ -29,10 +36,10 @@ def scores_at_threshold(
     return metrics
 
 
-def _best_place(f1: Floats) -> int:
+def _best_place(f1: Floats, thresholds: Floats) -> int:
     """Of equally good ones, the middle one."""
     if not f1.any():
-        return int(np.searchsorted(THRESHOLDS, DEFAULT_THRESHOLD))
+        return int(np.searchsorted(thresholds, DEFAULT_THRESHOLD))
     best = np.flatnonzero(f1 == f1.max())
     return int(best[len(best) // 2])
 

@@ -245,6 +245,10 @@ class DetectionTask(Task[DetectionConfig]):
 
     def predict(self, model: nn.Module, argv: list[str]) -> None:
         arguments = parse_arguments(PredictArguments, argv, "accel-trainer predict RUN")
+        if arguments.min_score is None and "val/threshold" not in self.run_mode.validation:
+            log.info(
+                "These weights have no threshold from a validation, so it is %g. See --min-score.", self._threshold
+            )
         predict(arguments, self._finder(model, arguments), self.info)
 
     def _finder(self, model: nn.Module, options: Options) -> Finder:

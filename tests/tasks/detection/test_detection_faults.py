@@ -2,6 +2,7 @@
 
 import json
 import math
+import struct
 from pathlib import Path
 
 import cv2
@@ -209,3 +210,44 @@ def test_a_run_that_had_misread_its_data_resumes_with_a_warning(run):
     cli(*flags, "--duration 1", before=as_version_1)
     assert "An earlier version misread" in cli(*flags, "--duration 2").output
     assert summary(run)["resumed_from"] == 1
+
+
+@pytest.mark.parametrize("writer", [voc, yolo])
+@pytest.mark.parametrize("layout", ["a later round in a subfolder", "a picture among the labels"])
+def test_labels_in_a_folder_of_their_own_are_found(writer, layout):
+    write("set/classes.txt", "\n".join(CLASSES))
+    if layout == "a later round in a subfolder":
+        images("set/images", TRAIN)
+        writer("set/labels", {FIRST: TRAIN[FIRST]})
+        writer("set/labels/round2", {name: scene for name, scene in TRAIN.items() if name != FIRST})
+    else:
+        images("set/frames", TRAIN)
+        writer("set/boxes", TRAIN)
+        images("set/boxes", {"preview": ONE["a"]})
+    assert boxes(read()[0]) == {"train": TRAIN}
+
+
+def test_a_caption_that_fits_two_images_does_not_stop_a_coco_set():
+    for camera in ("north", "south"):
+        images(f"set/{camera}", ONE)
+    coco("set/all.json", dict.fromkeys(["north/a", "south/a"], ONE["a"]))
+    write("set/notes/a.txt", "A caption.")
+    assert len(read()[0].splits["train"]) == 2
+
+
+def test_a_data_yaml_whose_images_are_elsewhere_comes_before_an_old_coco_file():
+    images("elsewhere/images/train", TRAIN)
+    yolo("elsewhere/labels/train", TRAIN)
+    write("set/data.yaml", f"path: ../elsewhere\ntrain: images/train\nnames: {CLASSES}\n")
+    coco("set/old.json", ONE)
+    assert boxes(read()[0]) == {"train": TRAIN}
+
+
+def test_a_tiff_may_state_its_bits_once_for_all_colours():
+    images("set", ONE, ".tif")
+    voc("set", ONE)
+    content = Path("set/a.tif").read_bytes()
+    place = content.index(struct.pack("<HHI", ExifTags.Base.BitsPerSample, 3, 3))
+    once = struct.pack("<HHIHH", ExifTags.Base.BitsPerSample, 3, 1, 8, 0)
+    Path("set/a.tif").write_bytes(content[:place] + once + content[place + len(once) :])
+    assert boxes(read()[0]) == {"train": ONE}

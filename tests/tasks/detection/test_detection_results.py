@@ -86,6 +86,12 @@ def test_the_chosen_threshold_has_the_best_f1():
     assert chosen["f1"] == max(scores_at_threshold(*scenes, threshold)["f1"] for threshold in THRESHOLDS)
 
 
+def test_the_threshold_is_never_below_the_scores_that_were_kept():
+    box = [0, 0, 20, 20]
+    scores = scores_at_threshold([sample([box], [0])], {0: found([box], [0.62], [0])}, CLASSES, None, min_score=0.5)
+    assert 0.5 <= scores["threshold"] < 0.62
+
+
 def test_mistakes_are_told_apart_and_the_worst_image_comes_first():
     box, other, elsewhere = [0, 0, 20, 20], [50, 50, 70, 70], [100, 100, 120, 120]
     samples = [sample([box], [0]), sample([box], [0]), sample([box, other], [0, 1]), sample([], [])]

@@ -210,7 +210,7 @@ def _is_deep_colour(image: Image.Image) -> bool:
     if image.mode not in ("RGB", "RGBA"):
         return False
     if image.format == "TIFF":
-        return 16 in image.getexif().get(ExifTags.Base.BitsPerSample, ())
+        return 16 in np.atleast_1d(image.getexif().get(ExifTags.Base.BitsPerSample, 8))
     layouts = [tile.args for tile in getattr(image, "tile", ())]
     if image.format == "PPM":
         return any(isinstance(layout, tuple) and layout[-1] == WHITE_LEVELS[-1] for layout in layouts)

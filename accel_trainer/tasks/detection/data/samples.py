@@ -35,6 +35,7 @@ class Sample:
     digest: str = ""  # Of the file.
     pixel_digest: str = ""
     category_ids: dict[str, int] = field(default_factory=dict)  # By class name, in the file that labelled this image.
+    deep_colour: bool = False  # 16 bits for each colour.
 
     def clip(self, boxes: Floats) -> Floats:
         """The part of each box, (boxes, 4), that lies within the image."""
@@ -54,6 +55,8 @@ class LabelledImages:
         for sample in samples:
             labels_and_crowds = sample.labels * 2 + sample.crowd  # A crowd is the lowest bit.
             content.update(sample.digest.encode())
+            if sample.deep_colour:  # Format version 1 made other pixels of the same file.
+                content.update(b"scaled")
             content.update(sample.boxes.round(3).tobytes())
             content.update(labels_and_crowds.tobytes())
         return f"{len(samples):,} images, sha256 {content.hexdigest()[:12]}"

@@ -52,14 +52,19 @@ def merge(sample: Sample, tiles: Sequence[Window], in_tiles: Sequence[Detections
     labels = np.concatenate([each.labels for each in found])
     is_cut = ((abs(boxes - views) < EDGE * side) & (views != whole)).any(axis=1)
 
-    objects = []
+    merged_boxes = []
+    merged_scores = []
+    merged_labels = []
     for label in np.unique(labels):
         own = np.flatnonzero(labels == label)
         own = own[np.lexsort((-scores[own], is_cut[own]))]
         for members, box in _objects(torch.from_numpy(boxes[own]), torch.from_numpy(views[own]), is_cut[own]):
-            objects.append([*box.tolist(), scores[own[members]].max(), label])
-    rows = np.array(sorted(objects, key=lambda row: -row[4])).reshape(-1, 6)
-    return Detections(to_xywh(rows[:, :4]).round(BOX_DECIMALS), rows[:, 4], rows[:, 5].astype(np.int64))
+            merged_boxes.append(box.tolist())
+            merged_scores.append(scores[own[members]].max())
+            merged_labels.append(label)
+    xywh = to_xywh(np.reshape(merged_boxes, (-1, 4))).round(BOX_DECIMALS)
+    merged = Detections(xywh, np.array(merged_scores, float), np.array(merged_labels, np.int64))
+    return merged.where(np.argsort(-merged.scores, kind="stable"))
 
 
 def _objects(boxes: Tensor, views: Tensor, is_cut: np.ndarray) -> list[tuple[np.ndarray, Tensor]]:

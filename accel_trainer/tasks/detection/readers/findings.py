@@ -12,7 +12,8 @@ CROWDS = "crowd boxes in a table, neither objects nor background"
 UNNAMED = "classes without a name, named by number"
 NAMESAKES = "labels whose image is missing, left out though another folder has one of that name"
 TURNED_BY_DECODER = "TIFF images turned upright by their orientation"
-CORRECTED = (ROTATED, REPEATED, CROWDS, UNNAMED, NAMESAKES, TURNED_BY_DECODER)
+SCALED_COLOUR = "16-bit colour images, scaled to the bits that they use"
+CORRECTED = (ROTATED, REPEATED, CROWDS, UNNAMED, NAMESAKES, TURNED_BY_DECODER, SCALED_COLOUR)
 
 
 class Findings:

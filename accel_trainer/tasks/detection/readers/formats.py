@@ -41,9 +41,10 @@ def _read_folder(folder: Path, config: ImagesConfig, findings: Findings) -> Read
     layout = Layout(folder)
     is_table = config.format == "datasets" or config.subset or (config.format == "auto" and tables.holds_table(layout))
     coco_files = coco.annotation_files(layout) if config.format in ("auto", "coco") else []
-    has_xml = config.format == "auto" and any(map(layout.image_for, layout.with_suffix(".xml")))
-    has_txt = any(map(layout.image_for, layout.with_suffix(".txt")))
-    if config.format == "yolo" or (config.format == "auto" and (has_txt or not (is_table or coco_files or has_xml))):
+    has_xml = config.format == "auto" and layout.has_label_files(".xml")
+    has_txt = layout.has_label_files(".txt")
+    has_other_labels = bool(layout.images and (coco_files or has_xml)) or is_table
+    if config.format == "yolo" or (config.format == "auto" and (has_txt or not has_other_labels)):
         manifest = find_manifest(layout, findings)
         if manifest is not None:
             return _read_by_manifest(manifest, findings)

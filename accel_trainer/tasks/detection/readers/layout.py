@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -63,7 +63,14 @@ class Layout:
             self._images_by_stem[fold(image.stem)].append(image)
         image_folders = {image.parent for image in self.images}
         self._subject = cache(self._subject_of)
-        self._subjects_with_images = {self._subject(folder) for folder in image_folders}
+        self._labels_reach = cache(self._compare_subjects)
+        self._image_stems: dict[Subject, set[str]] = defaultdict(set)
+        for image in self.images:
+            self._image_stems[self._subject(image.parent)].add(fold(image.stem))
+        self._label_stems: dict[tuple[Subject, str], set[str]] = defaultdict(set)
+        for file in self.with_suffix(".txt", ".xml"):
+            if fold(file.stem) in self._images_by_stem:
+                self._label_stems[self._subject(file.parent), file.suffix].add(fold(file.stem))
         self._image_folder_names = {fold(folder.name) for folder in image_folders} - GENERIC_FOLDERS
         self._splits_with_images = {self._folder_split(folder) for folder in image_folders}
 
@@ -79,19 +86,23 @@ class Layout:
         return image if image is not None and self.may_label(label_file, image) else None
 
     def may_label(self, label_file: Path, image: Path) -> bool:
-        """Not across folders that each have images, or labels, of their own: cameras number their pictures alike."""
-        own = self._subject(label_file.parent)
-        other = self._subject(image.parent)
-        if other[: len(own)] == own and (other == own or (other, label_file.suffix) not in self._labelled_subjects):
-            return True
-        return own not in self._subjects_with_images and (other, label_file.suffix) not in self._labelled_subjects
+        """Not across folders that are numbered apart, as the pictures of two cameras are."""
+        return self._labels_reach(self._subject(label_file.parent), self._subject(image.parent), label_file.suffix)
 
-    @cached_property
-    def _labelled_subjects(self) -> set[tuple[Subject, str]]:
-        """Those in which a label file of that suffix is named like an image."""
-        stems = {(self._subject(image.parent), fold(image.stem)) for image in self.images}
-        files = [(self._subject(file.parent), file) for file in self.with_suffix(".txt", ".xml")]
-        return {(subject, file.suffix) for subject, file in files if (subject, fold(file.stem)) in stems}
+    def _compare_subjects(self, own: Subject, other: Subject, suffix: str) -> bool:
+        if own == other:
+            return True
+        own_labels = self._label_stems[own, suffix]
+        other_labels = self._label_stems[other, suffix]
+        if own_labels.isdisjoint(self._image_stems[own]):
+            names_repeat = not own_labels.isdisjoint(other_labels)
+            return not names_repeat
+        is_a_subfolder = other[: len(own)] == own
+        return is_a_subfolder and other_labels.isdisjoint(self._image_stems[other])
+
+    def has_label_files(self, suffix: str) -> bool:
+        """Whether any such file is named like an image."""
+        return any(fold(file.stem) in self._images_by_stem for file in self.with_suffix(suffix))
 
     def has_namesake(self, written: str, split: Split | None) -> bool:
         name = (path_steps(written) or [""])[-1]

@@ -12,7 +12,7 @@ from accel_trainer import built_once, content_key
 from accel_trainer.tasks.detection.data.images import DEEP_COLOUR, UPRIGHT, Probe, probe
 from accel_trainer.tasks.detection.data.samples import Floats, Sample
 from accel_trainer.tasks.detection.readers.entries import Box, Entry, upright_around
-from accel_trainer.tasks.detection.readers.findings import REPEATED, ROTATED, TURNED_BY_DECODER, Findings
+from accel_trainer.tasks.detection.readers.findings import REPEATED, ROTATED, SCALED_COLOUR, TURNED_BY_DECODER, Findings
 from accel_trainer.tasks.detection.readers.tables import Row
 
 PROBE_VERSION = 2
@@ -29,7 +29,6 @@ CONVERTED_MODES = {
     "I": "16-bit",
     "I;16": "16-bit",
     "I;16B": "16-bit",
-    DEEP_COLOUR: "16-bit",
 }
 
 
@@ -110,6 +109,9 @@ def _without_boxes(entry: Entry, image: Probe, findings: Findings) -> Sample:
         findings.note("images turned upright by their EXIF orientation", entry.source)
     if image.turned_by_decoder:
         findings.note(TURNED_BY_DECODER, entry.source)
+    if image.mode == DEEP_COLOUR:
+        sample.deep_colour = True
+        findings.note(SCALED_COLOUR, entry.source)
     if image.mode in CONVERTED_MODES:
         findings.note(f"{CONVERTED_MODES[image.mode]} images, converted to RGB", entry.source)
     return sample
