@@ -7,7 +7,7 @@ import re
 
 import pytest
 from conftest import QUICK
-from harness import ROOT, assert_same_run, real_data, rows, toy
+from harness import ROOT, assert_same_run, real_data, rows, summary, toy
 from toy import Toy, ToyConfig
 
 from accel_trainer import OptimConfig, RunMode, Task, train
@@ -64,7 +64,8 @@ def test_a_tasks_methods_are_called_in_the_documented_order(run):
     assert list(called) == [name for name in documented if name != "load_weights"]  # That is for --init-from.
     assert all(f"`{name}" in PAGE for name in METHODS)
     stored = run / "checkpoints/step-00000002"
-    assert task.run_mode == RunMode(training=True, stored=stored, resuming=True, machine=task.run_mode.machine)
+    validation = {name: value for name, value in summary(run)["metrics"].items() if name.startswith("val/")}
+    assert task.run_mode == RunMode(stored=stored, resuming=True, machine=task.run_mode.machine, validation=validation)
 
 
 def test_a_task_that_has_its_own_use_for_the_newer_names_still_resumes(run):

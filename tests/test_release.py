@@ -33,7 +33,8 @@ def stopped_run(name):
 
 
 def as_released(metrics):
-    return {name: value for name, value in metrics.items() if "/wape" not in name}
+    added_since = {"wape", "threshold", "precision", "recall", "f1"}
+    return {name: value for name, value in metrics.items() if name.split("/")[1] not in added_since}
 
 
 def assert_golden(run, name):

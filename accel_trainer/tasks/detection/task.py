@@ -63,6 +63,7 @@ class DetectionTask(Task[DetectionConfig]):
         super().__init__(config)
         self._test_evaluator: DetectionEvaluator | None = None  # The latest, whose detections `conclude` writes.
         self._results: FinalResults | None = None  # From `conclude`, for the last pictures.
+        self._is_inspected = False
 
     # What follows from the settings and the run's mode
 
@@ -74,7 +75,8 @@ class DetectionTask(Task[DetectionConfig]):
             config = replace(config, path=other_data)
         known_classes = None if self.run_mode.training else self.info.classes
         data = read_images(config, known_classes, all_as_val=other_data is not None)
-        log.info("%s", report.describe_data(data, brief=True))
+        if not self._is_inspected:  # That shows the report in full.
+            log.info("%s", report.describe_data(data, brief=True))
         return data
 
     @property
@@ -210,6 +212,7 @@ class DetectionTask(Task[DetectionConfig]):
     # Showing results
 
     def inspect_data(self, examples: int) -> Inspection:
+        self._is_inspected = True
         return inspection(self.data, self._training_images(), examples)
 
     def exhibits(self, model: nn.Module, moment: Moment) -> Exhibits:
