@@ -105,6 +105,10 @@ class AugmentConfig:
     """The largest relative change of brightness, contrast and saturation."""
     hue: NonNegative = 5.0
     """The largest turn of the hue, in degrees."""
+    crop: Count | None = None
+    """Train on parts of the images, at most this many pixels a side: a large --data.size then costs little."""
+    crop_on_object: Share = 0.7
+    """The share of those parts that are placed on an object. The others are placed anywhere."""
 
 
 @dataclass
@@ -119,6 +123,10 @@ class DetectorConfig:
     """Start from the weights of the timm backbone, or of the transformers detector."""
     backbone_lr: NonNegative = 0.1
     """A pretrained backbone's learning rate, as a share of the rest's; under Muon, of --optim.adam-lr. 0 freezes it."""
+    frozen_stride: Natural = 0
+    """A pretrained timm backbone's stages up to this stride are not trained. They cost much and change little."""
+    frozen_norms: bool = False
+    """Its batch norms keep the statistics that they came with, which suits small batches."""
 
     @property
     def is_from_transformers(self) -> bool:
@@ -190,6 +198,8 @@ class DetectionConfig(Config):
         super().check()
         self._check_model()
         check_size("--data.size", self.data.pixels)
+        if self.augment.crop is not None:
+            check_size("--augment.crop", self.augment.crop)
         self._check_metric()
 
     def _check_model(self) -> None:

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from harness import assert_same_run, assert_same_tensors, checkpoint, cli, series, summary, weights
+from harness import assert_same_run, assert_same_tensors, checkpoint, cli, series, stop_soon, summary, weights
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from labelled import CLASSES, coco, coco_set, images, picture, scenes, voc, write
@@ -237,6 +237,25 @@ def test_a_pretrained_backbone_starts_from_its_weights_and_then_needs_no_network
     command = [sys.executable, "-m", "accel_trainer", "evaluate", run]
     result = subprocess.run(command, env=offline, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_photos_preset_keeps_its_early_stages_and_statistics_and_resumes_exactly(run, reference):
+    pretrained = weights_from_the_hub("timm/mobilenetv3_large_100.ra_in1k")
+    data = coco_set("set", [("train", 8), ("val", 2)])
+    command = f"detection --config detection_photos --data.path {data} --device cpu --data.size 96 --augment.crop 64"
+    command += " --duration 3 --batch-size 2 --eval.every 0"
+    cli(command, "--out", reference)
+    trained = load_file(checkpoint(reference, 3) / "model.safetensors")
+    backbone = {name.removeprefix("backbone.body."): value for name, value in trained.items() if ".body." in name}
+    changed = {name for name, value in backbone.items() if not torch.equal(value, pretrained[name])}
+    assert {name.split(".")[1] for name in changed} == set("23456")  # Blocks 0 and 1 end at stride 4.
+    assert not any("running" in name for name in changed)
+
+    cli(command, "--out", run, before=stop_soon)
+    assert summary(run)["status"] != "finished"
+    cli(command, "--out", run)
+    assert_same_run(run, reference)
+    cli("export", run, "--to exported")
 
 
 def test_without_data_it_trains_on_synthetic_shapes(run):

@@ -15,8 +15,10 @@ from labelled import CLASSES, coco, coco_set, images, picture, scenes, voc, writ
 from PIL import ExifTags, Image, ImageOps
 from test_detection_files import FIRST, NAMES, TRAIN, boxes, read, refused
 
+from accel_trainer.tasks.detection.config import ImagesConfig
 from accel_trainer.tasks.detection.data.images import load
 from accel_trainer.tasks.detection.readers import repair
+from accel_trainer.tasks.detection.readers.loading import read_images
 from accel_trainer.tasks.detection.task import DetectionTask
 
 ONE = {"a": ((96, 64), [("red", 30, 20, 60, 30)])}
@@ -251,3 +253,11 @@ def test_a_tiff_may_state_its_bits_once_for_all_colours():
     once = struct.pack("<HHIHH", ExifTags.Base.BitsPerSample, 3, 1, 8, 0)
     Path("set/a.tif").write_bytes(content[:place] + once + content[place + len(once) :])
     assert boxes(read()[0]) == {"train": ONE}
+
+
+def test_a_models_classes_are_matched_in_any_letter_case():
+    images("set", ONE)
+    voc("set", ONE)
+    data = read_images(ImagesConfig(path="set"), ["Blue", "Red"], all_as_val=True)
+    assert data.images.splits["val"][0].labels.tolist() == [1]
+    assert "another letter case" in str(data.findings.places)

@@ -15,7 +15,7 @@ from accel_trainer import Draw, Progress
 from accel_trainer.tasks.detection.boxes import generalised_iou, iou, nms
 from accel_trainer.tasks.detection.config import AugmentConfig, DetectionLossConfig, NmsConfig
 from accel_trainer.tasks.detection.data.batches import LetterboxedImages, Targets, TrainingImages
-from accel_trainer.tasks.detection.data.images import ImageCache
+from accel_trainer.tasks.detection.data.images import GREY, ImageCache
 from accel_trainer.tasks.detection.data.resizing import Resizing
 from accel_trainer.tasks.detection.data.samples import Sample
 from accel_trainer.tasks.detection.data.synthetic import Drawing
@@ -63,10 +63,25 @@ def assert_boxes_hold_their_colours(batch, slack=1.5):
         scale=st.floats(0, 0.8),
         shift=st.floats(0, 0.3),
         flip_vertical=st.just(0.5),
+        crop=st.sampled_from([None, 64]),
     ),
 )
 def test_boxes_follow_the_pixels_through_every_augmentation(seed, config):
     assert_boxes_hold_their_colours(TrainingImages(samples(), ImageCache(Resizing(96), 0), config).batch(draw(seed)))
+
+
+@given(seed=st.integers(0, 2**60))
+def test_a_crop_on_an_object_holds_all_of_it_and_no_border(seed):
+    objects = [("red", 600, 10, 630, 40)]
+    picture((640, 480), objects).save(content := io.BytesIO(), "PNG")
+    sample = Sample("a", Drawing(content.getvalue()), 640, 480, np.array([objects[0][1:]], float))
+    sample.labels, sample.crowd = np.array([CLASSES.index("red")]), np.array([False])
+    config = AugmentConfig(mosaic=0, scale=0, colour=0, hue=0, crop=64, crop_on_object=1)
+    batch = TrainingImages([sample] * 4, ImageCache(Resizing(640), 1), config).batch(draw(seed))
+    assert batch.pixels.shape == (4, 64, 64, 3) and not (batch.pixels == GREY).all(3).any()
+    sides = batch.targets.boxes[..., 2:] - batch.targets.boxes[..., :2]
+    torch.testing.assert_close(sides, torch.full((4, 1, 2), 30.0))
+    assert_boxes_hold_their_colours(batch)
 
 
 def test_a_flip_alone_is_exact():

@@ -104,12 +104,18 @@ def _place(
     y_scale = base_scale * math.exp(log_zoom - log_stretch)
     x = _random_axis_map(width, tile_width, x_scale, config.shift, config.flip, random)
     y = _random_axis_map(height, tile_height, y_scale, config.shift, config.flip_vertical, random)
+    # The boxes are in the pixels of the file, which was resized as it was loaded.
+    corners = sample.boxes.reshape(-1, 2, 2) * (width / sample.width, height / sample.height)
+    objects = corners[~sample.crowd]
+    if config.crop is not None and len(objects) > 0 and random.random() < config.crop_on_object:
+        shown = objects[random.integers(len(objects))]
+        x = _moved_to_show(x, shown[:, 0], width, tile_width, random)
+        y = _moved_to_show(y, shown[:, 1], height, tile_height, random)
 
     matrix = np.array([[x.scale, 0, x.opencv_offset], [0, y.scale, y.opencv_offset]])
     warped = cv2.warpAffine(image, matrix, (tile_width, tile_height), borderValue=GREY_RGB)
     canvas[tile.top : tile.bottom, tile.left : tile.right] = warped
 
-    # The boxes are in the pixels of the file, which was resized as it was loaded.
     box_scale = (x.scale * width / sample.width, y.scale * height / sample.height)
     box_offset = (x.offset + tile.left, y.offset + tile.top)
     return sample.boxes.reshape(-1, 2, 2) * box_scale + box_offset
@@ -124,6 +130,20 @@ def _random_axis_map(
     if coin < flip_chance:
         return _AxisMap(-scale, offset + length * scale)
     return _AxisMap(scale, offset)
+
+
+def _moved_to_show(axis: _AxisMap, ends: Floats, length: int, room: int, random: np.random.Generator) -> _AxisMap:
+    """Anywhere that the tile has the object with these `ends`, or as much of it as fits, and no needless border."""
+    offset = random.uniform(*_offsets_that_show(axis.scale * ends, room))
+    least, most = _offsets_that_show(axis.scale * np.array([0, length]), room)
+    return _AxisMap(axis.scale, min(max(offset, least), most))
+
+
+def _offsets_that_show(ends: Floats, room: int) -> tuple[float, float]:
+    """The least and the most at which a span lies within the tile, or covers it."""
+    at_the_start = -ends.min()
+    at_the_end = room - ends.max()
+    return min(at_the_start, at_the_end), max(at_the_start, at_the_end)
 
 
 def _visible_objects(corners: Floats, tiles: Sequence[_Tile], samples: Sequence[Sample]) -> Objects:

@@ -1,6 +1,6 @@
 """Backbones from timm."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ ANY_IMAGE_SIZE: list[dict[str, Any]] = [
     {"strict_img_size": False},
     {},
 ]
+TRIAL_SIZE = 64
 DEFAULT_STATISTIC = (0.5, 0.5, 0.5)  # The mean and the standard deviation, for a model that states neither.
 
 
@@ -24,11 +25,13 @@ class TimmBackbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, download: bool) -> None:
+    def __init__(self, name: str, download: bool, keeps_statistics: bool = False) -> None:
         super().__init__()
         self.body = _create(name, download)
         stages = self.body.feature_info.get_dicts()  # type: ignore[union-attr,operator]
         reductions = [stage["reduction"] for stage in stages]
+        self._reductions = reductions
+        self._keeps_statistics = keeps_statistics
         self._stage_indices = [_last_nearest(reductions, stride) for stride in STRIDES]
         self.channels = [stages[index]["num_chs"] for index in self._stage_indices]
         self._channels_last = "NHWC" in str(getattr(self.body, "output_fmt", ""))
@@ -36,6 +39,25 @@ class TimmBackbone(nn.Module):
         for statistic in ("mean", "std"):
             values = torch.tensor(settings.get(statistic, DEFAULT_STATISTIC))
             self.register_buffer(statistic, values.view(3, 1, 1))
+
+    def freeze_up_to(self, stride: int) -> None:
+        """Freeze the weights that the features up to that stride depend on, which a trial's gradients show."""
+        early_stages = [index for index, reduction in enumerate(self._reductions) if reduction <= stride]
+        if not early_stages:
+            return
+        parameters = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        with torch.enable_grad():
+            features = self.body.eval()(torch.zeros(1, 3, TRIAL_SIZE, TRIAL_SIZE))[early_stages[-1]]
+            gradients = torch.autograd.grad(features.sum(), parameters, allow_unused=True)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.requires_grad = gradient is None
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self.modules():
+            if self._keeps_statistics and isinstance(module, nn.BatchNorm2d):
+                module.eval()
+        return self
 
     def forward(self, images: Tensor) -> list[Tensor]:
         height, width = images.shape[2:]

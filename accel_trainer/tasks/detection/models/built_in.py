@@ -22,12 +22,20 @@ class BuiltInArchitecture(DenseArchitecture):
         if config.backbone is None:
             model = Detector(config.name, len(self.classes))
         else:
-            backbone = TimmBackbone(config.backbone, download=self.pretrained and not weights_follow)
-            frozen = self.pretrained and config.backbone_lr == 0
-            backbone.requires_grad_(not frozen)
+            backbone = self._timm_backbone(config.backbone, weights_follow)
             model = Detector(config.name, len(self.classes), backbone)
             self.check_maps(model, f"--model.backbone {config.backbone}")
         return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def _timm_backbone(self, name: str, weights_follow: bool) -> TimmBackbone:
+        config = self.config.model
+        if not config.pretrained:
+            return TimmBackbone(name, download=False)
+        backbone = TimmBackbone(name, download=not weights_follow, keeps_statistics=config.frozen_norms)
+        if config.backbone_lr == 0:
+            return backbone.requires_grad_(False)
+        backbone.freeze_up_to(config.frozen_stride)
+        return backbone
 
     def adapt_weights(self, model: nn.Module, weights: Weights, stored_classes: list[str]) -> Weights:
         return keep_shared_classes(model, weights, stored_classes, self.classes)

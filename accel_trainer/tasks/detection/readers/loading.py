@@ -90,6 +90,7 @@ def _to_samples(
     """Entries with problems are passed over."""
     labels = {name: label for label, name in enumerate(classes)}
     default_ids = {name: first_id + label for name, label in labels.items()}
+    labels |= _in_another_case({box.name for entry in entries for box in entry.boxes}, labels, findings)
     by_split: dict[Split | None, list[Sample]] = defaultdict(list)
     for entry, probe in zip(entries, probe_all(entries), strict=True):
         sample = to_sample(entry, probe, labels, findings)
@@ -100,6 +101,17 @@ def _to_samples(
         sample.category_ids = entry.category_ids or default_ids
         samples.append(sample)
     return {split: by_split[split] for split in SPLITS if by_split[split]}
+
+
+def _in_another_case(names: set[str], labels: dict[str, int], findings: Findings) -> dict[str, int]:
+    """The labels of those names that are one of a model's classes but for their letter case."""
+    found = {}
+    for name in sorted(names - labels.keys()):
+        alike = [known for known in labels if known.casefold() == name.casefold()]
+        if len(alike) == 1:
+            found[name] = labels[alike[0]]
+            findings.note("classes that the model has in another letter case", f"{name}, as {alike[0]}")
+    return found
 
 
 def _report_problems(entries: list[Entry], skip_bad: bool, findings: Findings) -> None:
