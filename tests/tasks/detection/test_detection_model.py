@@ -159,6 +159,18 @@ def test_the_losses_equal_a_plain_reference(seed):
     )
 
 
+@pytest.mark.parametrize("pairs", [1, 500])
+def test_boxes_are_assigned_alike_in_chunks_and_the_first_of_two_equal_boxes_wins(pairs, monkeypatch):
+    corners = 60 * torch.rand(20, 2, generator=torch.Generator().manual_seed(0))
+    boxes = torch.cat([corners, corners + 25], 1).tolist()
+    truth = targets([*boxes, *boxes], [number % 2 for number in range(40)])
+    decoded = decode_maps(random_maps(0))
+    at_once = assign(decoded, truth, DetectionLossConfig())
+    assert at_once.weights[0, :20].any() and not at_once.weights[0, 20:].any()
+    monkeypatch.setattr("accel_trainer.tasks.detection.models.dense_loss.PAIRS_ON_A_CPU", pairs)
+    torch.testing.assert_close(assign(decoded, truth, DetectionLossConfig()), at_once)
+
+
 def test_both_ious_equal_torchvisions():
     corners = torch.rand(2, 20, 2, 2, generator=torch.Generator().manual_seed(0)).sort(2).values.flatten(2) * 100
     first, second = corners

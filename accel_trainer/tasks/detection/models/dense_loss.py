@@ -20,6 +20,16 @@ MIN_EXTENT = 1.5 * STRIDES[0]
 IOU_FLOOR = 0.01  # Added before the logarithm, so that positions with no overlap are still ranked by their scores.
 NO_ALIGNMENT = -1e9  # The log alignment of a position that a box cannot have.
 NO_CLAIM = -1.0  # In place of an IoU, where a box does not ask for a position.
+#: (box, position) pairs that are compared at once. A CPU is several times as fast while they fit in its cache.
+PAIRS_ON_A_CPU = 2**19
+PAIRS_ON_A_GPU = 2**26
+
+
+class Candidates(NamedTuple):
+    positions: Tensor  # (batch, boxes, top_k)
+    alignment: Tensor  # (batch, boxes, top_k), in logarithms.
+    claims: Tensor  # (batch, boxes, top_k): the IoU there, or NO_CLAIM.
+    inside: Tensor  # (batch, boxes, positions)
 
 
 class Assignment(NamedTuple):
@@ -59,22 +69,37 @@ def dense_loss(outputs: DenseOutputs, targets: Targets, config: DetectionLossCon
 @torch.no_grad()
 def assign(outputs: DenseOutputs, targets: Targets, config: DetectionLossConfig) -> Assignment:
     """Each box takes the positions in it that already score and place it best. A contested one goes to the best fit."""
-    boxes = targets.boxes[:, :, None]
-    inside = _contains(boxes, outputs.centres)
-    ious = iou(boxes, outputs.boxes[:, None])  # (batch, boxes, positions)
+    batch, boxes = targets.labels.shape
+    pairs = PAIRS_ON_A_CPU if targets.labels.is_cpu else PAIRS_ON_A_GPU
+    size = max(1, pairs // (batch * len(outputs.centres)))
+    log_scores = F.logsigmoid(outputs.class_logits).mT
+    chunks = [slice(first, first + size) for first in range(0, max(1, boxes), size)]
+    found = [_candidates(outputs, log_scores, targets, chunk, config) for chunk in chunks]
+    positions, alignment, claims, inside = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
 
-    # In logarithms, because a high power of a small IoU underflows.
-    log_scores = F.logsigmoid(outputs.class_logits).mT.take_along_dim(targets.labels[..., None], 1)
-    alignment = config.alpha * log_scores + config.beta * (ious + IOU_FLOOR).log()
-    alignment = alignment.masked_fill(~(inside & targets.real[..., None]), NO_ALIGNMENT)
-    alignment, positions = alignment.topk(min(config.top_k, len(outputs.centres)), 2)
-
-    claims = torch.where(alignment > NO_ALIGNMENT, ious.gather(2, positions), NO_CLAIM)
     won = _settle_claims(claims, positions, len(outputs.centres))
     alignment = alignment.masked_fill(~won, NO_ALIGNMENT)
     weights = (alignment - alignment.amax(2, keepdim=True)).exp() * won
     best_iou = (claims * won).amax(2, keepdim=True)
     return Assignment(positions, weights, weights * best_iou, inside)
+
+
+def _candidates(
+    outputs: DenseOutputs, log_scores: Tensor, targets: Targets, chunk: slice, config: DetectionLossConfig
+) -> Candidates:
+    """The best positions for a chunk of each image's boxes. `log_scores` is (batch, classes, positions)."""
+    boxes = targets.boxes[:, chunk, None]
+    inside = _contains(boxes, outputs.centres)
+    ious = iou(boxes, outputs.boxes[:, None])  # (batch, boxes, positions)
+
+    # In logarithms, because a high power of a small IoU underflows.
+    own_log_scores = log_scores.take_along_dim(targets.labels[:, chunk, None], 1)
+    alignment = config.alpha * own_log_scores + config.beta * (ious + IOU_FLOOR).log()
+    alignment = alignment.masked_fill(~(inside & targets.real[:, chunk, None]), NO_ALIGNMENT)
+    alignment, positions = alignment.topk(min(config.top_k, len(outputs.centres)), 2)
+
+    claims = torch.where(alignment > NO_ALIGNMENT, ious.gather(2, positions), NO_CLAIM)
+    return Candidates(positions, alignment, claims, inside)
 
 
 def _contains(boxes: Tensor, centres: Tensor) -> Tensor:
@@ -88,10 +113,15 @@ def _contains(boxes: Tensor, centres: Tensor) -> Tensor:
 def _settle_claims(claims: Tensor, positions: Tensor, position_count: int) -> Tensor:
     """Whether each box's claim, an IoU, is the highest on its position. All three are (batch, boxes, top_k)."""
     batch, boxes, _ = claims.shape
-    by_position = claims.new_full((batch, boxes, position_count), NO_CLAIM).scatter_(2, positions, claims)
-    winners = by_position.max(1, keepdim=True).indices
+    places = positions.flatten(1)
+    highest = claims.new_full((batch, position_count), NO_CLAIM).scatter_reduce_(1, places, claims.flatten(1), "amax")
+    is_highest = claims == highest.gather(1, places).view_as(claims)
+
+    # Of equal claims, the first box's wins.
     box_indices = torch.arange(boxes, device=claims.device)[:, None]
-    return (winners.take_along_dim(positions, 2) == box_indices) & (claims >= 0)
+    contenders = torch.where(is_highest, box_indices, boxes).flatten(1)
+    winners = places.new_full((batch, position_count), boxes).scatter_reduce_(1, places, contenders, "amin")
+    return (winners.gather(1, places).view_as(claims) == box_indices) & (claims >= 0)
 
 
 def _class_loss(logits: Tensor, targets: Targets, assignment: Assignment) -> Tensor:
