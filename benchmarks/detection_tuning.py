@@ -99,7 +99,7 @@ def peer(data: Path, updates: int, size: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["ours", "peer"])
-    parser.add_argument("--updates", type=int, default=240)
+    parser.add_argument("--updates", type=int, default=320)
     parser.add_argument("--size", type=int, default=416)
     options = parser.parse_args()
     data = real_data("detection/bccd")
