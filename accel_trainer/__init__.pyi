@@ -11,6 +11,8 @@ from .config.arguments import parse_arguments as parse_arguments
 from .config.durations import Span as Span
 from .config.durations import parse_seconds as parse_seconds
 from .config.flags import parse as parse
+from .config.schema import FINE_TUNING_LR as FINE_TUNING_LR
+from .config.schema import FROM_SCRATCH_LR as FROM_SCRATCH_LR
 from .config.schema import BelowOne as BelowOne
 from .config.schema import CheckpointConfig as CheckpointConfig
 from .config.schema import Config as Config
@@ -60,6 +62,7 @@ from .io.retry import retried as retried
 from .io.splits import SPLITS as SPLITS
 from .io.splits import Split as Split
 from .io.splits import named_split as named_split
+from .io.tables import figure_text as figure_text
 from .io.tables import text_table as text_table
 from .io.text import BinaryFileError as BinaryFileError
 from .io.text import decode as decode
@@ -81,7 +84,6 @@ from .runtime.deferred import transformed as transformed
 from .runtime.fsdp import blocks_of as blocks_of
 from .runtime.hardware import on_gpu as on_gpu
 from .runtime.placement import replace_parameters as replace_parameters
-from .task import FINE_TUNING_LR as FINE_TUNING_LR
 from .task import Batch as Batch
 from .task import BatchDataset as BatchDataset
 from .task import Correction as Correction

@@ -32,8 +32,10 @@ class DivergedError(RunError):
 
 
 def missing_extra(needed_for: str, extra: str) -> UsageError:
+    """The error for an extra that is not installed."""
+    # The project is not on PyPI, so its bare name would install nothing, or someone else's package.
     in_checkout = (Path(__file__).parent.parent / "pyproject.toml").exists()
-    remedy = f"Run: pip install 'accel-trainer[{extra}]'"
+    remedy = f"Install the same wheel or checkout again with it: pip install 'PATH_TO_IT[{extra}]'"
     if in_checkout:
         remedy = f"In the checkout, run: pip install '.[{extra}]'"
     return UsageError(f"{needed_for} needs the '{extra}' extra. {remedy}")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from accel_trainer.config.schema import Config
+from accel_trainer.config.schema import FROM_SCRATCH_LR, Config
 from accel_trainer.counters import Sums
 from accel_trainer.errors import UsageError
 from accel_trainer.io.marked import Piece
@@ -24,11 +24,9 @@ from accel_trainer.machine import Machine
 Moment = Literal["start", "evaluation", "end"]
 Batch = Any
 #: Files for the run folder, by their path in it. A PNG also goes to W&B and the report; so does a str, which is logged.
+#: A .txt file that is given as bytes goes to the report alone.
 Exhibits = Mapping[str, bytes | str]
 ConfigT = TypeVar("ConfigT", bound=Config)
-
-#: For all the weights of a pretrained model, by optimizer.
-FINE_TUNING_LR = {"adamw": 5e-5, "adam": 5e-5, "muon": 2e-4, "sgd": 1e-3}
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _THINNEST_HIDDEN_MATRIX = 8
@@ -49,6 +47,8 @@ class Loss:
 
 @dataclass(frozen=True)
 class Progress:
+    """How far the run has come."""
+
     step: int  # Updates taken before this one.
     epoch: int  # Whole passes over the data before this update.
     total_steps: int
@@ -79,7 +79,8 @@ class BatchDataset(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def batch(self, draw: Draw) -> Batch: ...
+    def batch(self, draw: Draw) -> Batch:
+        """The examples at `draw.indices`, as `Task.loss` takes them."""
 
 
 class Stream(BatchDataset):
@@ -96,6 +97,8 @@ class Stream(BatchDataset):
 
 @dataclass
 class ParameterGroup:
+    """Parameters that the optimizer treats alike."""
+
     parameters: list[nn.Parameter]
     decay: bool = True
     hidden: bool = False  # Matrices between hidden layers: those that Muon takes.
@@ -117,17 +120,19 @@ class RunMode:
 
 @dataclass(frozen=True)
 class Highlights:
-    """Which keys of `conclude`'s result the report shows, and as what."""
+    """What the report shows of `conclude`'s result, and under which headings."""
 
     baselines: Mapping[Split, str] = field(default_factory=dict)  # Each split's key, to {baseline: {metric: value}}.
     texts: Mapping[str, str] = field(default_factory=dict)  # The title of the text under each key.
+    breakdown: str = "part"  # What ends the names of metrics like `ap/cat`, for the heading "Results by class".
 
 
 class Evaluator(ABC):
     """Scores one split. Every process updates its own on a part of the examples; process 0 merges them."""
 
     @abstractmethod
-    def update(self, model: nn.Module, batch: Batch) -> None: ...
+    def update(self, model: nn.Module, batch: Batch) -> None:
+        """Add a batch to the sums. The model is in evaluation mode, and the batch on its device."""
 
     @abstractmethod
     def state(self) -> Any:
@@ -241,7 +246,8 @@ class Task(ABC, Generic[ConfigT]):
     # What every task has
 
     @abstractmethod
-    def build_model(self) -> nn.Module: ...
+    def build_model(self) -> nn.Module:
+        """A new model. The loop has seeded the generators, and will move it to the device."""
 
     @abstractmethod
     def dataset(self, split: Split) -> Dataset | None:
@@ -254,6 +260,7 @@ class Task(ABC, Generic[ConfigT]):
     # Batches and metrics
 
     def collate(self, examples: list[Any]) -> Batch:
+        """Make a batch of the examples of a plain data set."""
         return default_collate(examples)
 
     def training_metrics(self, means: dict[str, float]) -> dict[str, float]:
@@ -261,6 +268,7 @@ class Task(ABC, Generic[ConfigT]):
         return means
 
     def evaluator(self, split: Split, progress: Progress) -> Evaluator:
+        """A new one for each scoring of a split. This one gives the mean of the loss and of its parts."""
         return LossEvaluator(self, progress)
 
     def extra_validation(self) -> Sequence[ExtraValidation]:
@@ -272,6 +280,7 @@ class Task(ABC, Generic[ConfigT]):
         return False
 
     def eval_batch_size(self, micro_batch_size: int) -> int:
+        """The batch size for scoring, unless --eval.batch-size gives one."""
         return micro_batch_size
 
     # Speed and memory
@@ -287,7 +296,8 @@ class Task(ABC, Generic[ConfigT]):
     # Optimisation
 
     def default_lr(self) -> float:
-        return {"adamw": 1e-3, "adam": 1e-3, "sgd": 0.05, "muon": 0.02}[self.config.optim.name]
+        """The peak learning rate, unless --optim.lr gives one."""
+        return FROM_SCRATCH_LR[self.config.optim.name]
 
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
         """Your own, in place of the one that the --optim flags describe. Clipping and the schedule still apply."""

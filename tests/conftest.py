@@ -37,7 +37,7 @@ QUICK = (
     "tasks/traffic/test_traffic_files.py",
     "tasks/traffic/test_traffic_models.py",
     "test_architecture.py",
-    "test_public.py::test_the_flag_reference",
+    "test_public.py::test_the_generated_reference",
     "test_public.py::test_the_manual_names",
     "test_public.py::test_the_public_api",
     "test_release.py::test_the_same_command",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 import os
 import re
 import runpy
@@ -57,8 +58,9 @@ def test_the_public_api_and_the_flags_are_as_frozen():
     assert sorted(public()) == sorted(FROZEN.read_text().splitlines())
 
 
-def test_the_flag_reference_is_up_to_date():
-    assert runpy.run_path(ROOT / "docs/flags.py")["page"]() == (ROOT / "docs/flags.md").read_text()
+@pytest.mark.parametrize("name", ["flags", "api"])
+def test_the_generated_reference_is_up_to_date(name):
+    assert runpy.run_path(ROOT / f"docs/{name}.py")["page"]() == (ROOT / f"docs/{name}.md").read_text()
 
 
 def test_the_manual_names_only_flags_and_files_that_exist():
@@ -98,6 +100,16 @@ def test_the_manuals_python_runs(page):
     Path("example.py").write_text("\n".join(blocks(page, "python")))
     result = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True, check=False)
     assert result.returncode == 0 and "Finished at update" in result.stdout, result.stderr
+
+
+def test_the_manuals_worked_task_trains_and_predicts():
+    page = ROOT / "docs/own-task.md"
+    Path("wave_task.py").write_text(*blocks(page, "py"))
+    train, _, predict = re.findall(r"^python (wave_task.py .*)", page.read_text(), re.MULTILINE)
+    subprocess.run([sys.executable, *train.split()], check=True)
+    printed = subprocess.run([sys.executable, *predict.split()], check=True, capture_output=True).stdout
+    assert float(printed) == pytest.approx(math.sin(2 * 0.8), abs=0.05)
+    assert summary(Path("runs/wave"))["metrics"]["test/worst_error"] < 0.1
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name)
@@ -141,7 +153,7 @@ def test_the_wheel_trains_outside_the_checkout_without_any_extra(run):
     result = subprocess.run([*command, "--duration", "3", "--out", run], **options, check=False)
     assert result.returncode == 0 and summary(run)["parameters"] < 250_000, result.stderr
     result = subprocess.run([sys.executable, "-m", "accel_trainer", "detection"], **options, check=False)
-    assert (result.returncode, result.stderr.count("\n")) == (2, 1) and "'accel-trainer[detection]'" in result.stderr
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1) and "'PATH_TO_IT[detection]'" in result.stderr
 
 
 if __name__ == "__main__":

@@ -13,12 +13,12 @@ from accel_trainer.api import adapters
 from accel_trainer.api.given_data import GivenSplit
 from accel_trainer.api.model_call import ModelCall
 from accel_trainer.api.user_metrics import Metrics, MetricsEvaluator
-from accel_trainer.config.schema import Config
+from accel_trainer.config.schema import FINE_TUNING_LR, Config
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json
 from accel_trainer.io.splits import Split
 from accel_trainer.optim.replayed import ReplayedScheduler
-from accel_trainer.task import FINE_TUNING_LR, Batch, Correction, Dataset, Evaluator, Loss, Progress, Task
+from accel_trainer.task import Batch, Correction, Dataset, Evaluator, Loss, Progress, Task
 
 OwnOptimizer = torch.optim.Optimizer | Callable[[Any], torch.optim.Optimizer]
 OwnSchedule = LRScheduler | Callable[[int], float]

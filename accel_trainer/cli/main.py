@@ -12,6 +12,7 @@ from typing import Any
 
 from accel_trainer.api.recipes import RECIPES, Recipe
 from accel_trainer.errors import INTERRUPTED_STATUS, RunError, UsageError
+from accel_trainer.io.screen import width_of, wrapped
 from accel_trainer.io.text import printable
 from accel_trainer.runtime import launcher
 
@@ -26,22 +27,28 @@ WORDS_BEFORE_OWN_HELP = dict.fromkeys(("evaluate", "predict", "export", *RECIPE_
 HELP = """\
 usage: accel-trainer COMMAND ...
 
-  lm [FLAGS]                 train a causal language model; the same command again resumes it
-  detection [FLAGS]          train an object detector, likewise
-  traffic [FLAGS]            train a traffic forecaster, likewise
-  inspect RECIPE [FLAGS]     show what a run would read, and --examples N; --to DIR draws; --json for programs
-  plan RECIPE [FLAGS]        tell whether a run fits --gpus N of --gpu h100 (or GiB), without one; --json for programs
-  sweep RECIPE [FLAGS]       one run for each combination of --try optim.lr=1e-4,3e-4 ..., and their ranking
-  backtest [FLAGS]           refit the traffic recipe at --folds N rolling origins, and score what follows each
+Train. The same command again resumes the run.
+  lm [FLAGS]                 a causal language model
+  detection [FLAGS]          an object detector
+  traffic [FLAGS]            a traffic forecaster
+  sweep RECIPE [FLAGS]       one run for each combination of --try optim.lr=1e-4,3e-4 ..., ranked
+  backtest [FLAGS]           the forecaster at --folds N rolling origins, scored after each
+
+Before training
+  inspect RECIPE [FLAGS]     show what a run would read: --examples N, --to DIR (pictures), --json
+  plan RECIPE [FLAGS]        tell whether a run would fit: --gpus N, --gpu h100 (or GiB), --json
+
+After training
   evaluate RUN [FLAGS]       score a run's best weights; with --data.path, on other data
-  predict RUN INPUT [FLAGS]  continue a prompt or chat, find objects in images or video, or forecast from readings
-  export RUN --to DIR        write a detector or a forecaster as ONNX, or a language model (--adapter: only its LoRA)
-  report RUN...              rebuild a run's report.html, or compare several runs in one page (--to FILE)
+  predict RUN INPUT [FLAGS]  continue a prompt or chat, find objects in images or video, or forecast
+  export RUN --to DIR        write a language model for transformers, or another model as ONNX
+  report RUN...              rebuild a run's report.html, or compare several runs (--to FILE)
   verify RUN                 check every checkpoint against its checksums
 
 RUN is a run folder or, except for `report`, its best/, last/ or one of its checkpoints.
-`inspect` takes a run too. `evaluate` and `predict` also take a pretrained model, by its hub name or folder.
-`accel-trainer lm --help` and `accel-trainer predict RUN --help` list the flags."""
+`inspect` takes a run too. `evaluate` and `predict` also take a pretrained model's name or folder.
+For the flags: `accel-trainer lm --help`, `predict RUN --help` and `export RUN --help`.
+`accel-trainer --version` prints the version."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -79,7 +86,7 @@ def _as_a_command() -> Iterator[None]:
         launcher.leave_status(error.exit_status)
         if launcher.local_rank():
             time.sleep(5)  # If process 0 has the same complaint, the launcher ends this one before it repeats it.
-        print(printable(f"error: {error}"), file=sys.stderr)
+        print(wrapped(printable(f"error: {error}"), width_of(sys.stderr)), file=sys.stderr)
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED_STATUS)
@@ -89,6 +96,10 @@ def _dispatch(argv: list[str]) -> None:
     command, *rest = argv or ["--help"]
     if command in RECIPES:
         _train_recipe(command, rest)
+    elif command == "--version":
+        from importlib.metadata import version
+
+        print(f"accel-trainer {version('accel-trainer')}")
     elif _asks_for_general_help(command, rest):
         print(HELP)
     elif command not in COMMANDS:
@@ -113,8 +124,10 @@ def _asks_for_general_help(command: str, rest: list[str]) -> bool:
 def _settings(recipe: Recipe, argv: list[str], prog: str | None = None) -> Any:
     from accel_trainer.config.flags import parse
     from accel_trainer.config.paths import require_paths
+    from accel_trainer.reporting.console import forgiving_console
 
-    config = parse(recipe.config, argv, prog)
+    with forgiving_console():  # For `--help | head`.
+        config = parse(recipe.config, argv, prog)
     require_paths(config)
     return config
 

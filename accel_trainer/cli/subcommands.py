@@ -11,11 +11,11 @@ from tyro.conf import Positional, UseAppendAction, arg
 
 from accel_trainer.api.recipes import RECIPES, Recipe
 from accel_trainer.config.arguments import parse_known
-from accel_trainer.config.flags import parse
+from accel_trainer.config.flags import HELP_FLAGS, parse
 from accel_trainer.config.paths import require_paths
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import finite, user_path
-from accel_trainer.io.tables import text_table
+from accel_trainer.io.tables import figure_text, text_table
 from accel_trainer.io.text import printable
 from accel_trainer.reporting.console import start_logging
 from accel_trainer.runtime import launcher
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-HELP_FLAGS = ("-h", "--help")
 TRAINING_FLAGS = (
     *("--optim.", "--schedule.", "--ema.", "--guard.", "--checkpoint.", "--log.", "--wandb."),
     *("--out", "--duration", "--time-limit", "--eval.every", "--eval.patience"),
@@ -64,9 +63,8 @@ class Evaluate(_OnWeights):
         metrics = run.evaluate(self.other_data)
         is_main = launcher.rank() == 0
         if is_main and sys.stdout.isatty():
-            print(
-                printable(text_table(["metric", "value"], [(name, f"{value:.4f}") for name, value in metrics.items()]))
-            )
+            rows = [(name, figure_text(value)) for name, value in metrics.items()]
+            print(printable(text_table(["metric", "value"], rows)))
         elif is_main:
             print(json.dumps(finite(metrics), indent=2))
         return metrics

@@ -6,11 +6,13 @@ import itertools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import tyro
 
 from accel_trainer.config.arguments import complaints_as_errors, parse_known
 from accel_trainer.config.files import find_preset, read_settings
+from accel_trainer.config.help import common_help
 from accel_trainer.config.schema import Config
 from accel_trainer.config.tree import flag, flatten
 from accel_trainer.config.validation import ConfigT, check, suggestion, updated
@@ -18,7 +20,7 @@ from accel_trainer.errors import UsageError
 from accel_trainer.io.files import user_path
 from accel_trainer.io.text import printable
 
-DESCRIPTION = "--config takes a preset's name, a TOML file or a run's config.json. Flags override it."
+HELP_FLAGS = ("-h", "--help")
 
 
 @dataclasses.dataclass
@@ -28,6 +30,8 @@ class _ConfigFlag:
 
 def parse(kind: type[ConfigT], argv: Sequence[str], prog: str | None = None, stored: Path | None = None) -> ConfigT:
     """The settings that `argv` asks for. `stored` is a config.json to start from in place of the defaults."""
+    wants_help = any(word in HELP_FLAGS for word in argv)
+    argv = [word for word in argv if word not in HELP_FLAGS]
     files = [] if stored is None else [stored]
     if any(word.partition("=")[0] == "--config" for word in argv):
         if argv[-1] == "--config":
@@ -50,10 +54,22 @@ def parse(kind: type[ConfigT], argv: Sequence[str], prog: str | None = None, sto
         config = resolve(defaults)
     if suited := config.suited_defaults():
         config = resolve(updated(defaults, suited))
+    if wants_help:
+        _show_help(config, prog)
     check(config)
     _require_consent_to_code(config, argv)
     _warn_of_replaced_values(config, argv)
     return config
+
+
+def _show_help(config: Config, prog: str | None) -> NoReturn:
+    """The settings that the rest of the command line gives are shown as the defaults."""
+    settings = flatten(dataclasses.asdict(config))
+    implied = {key: value for key, value in config.implied_settings().items() if settings[key] is None}
+    config = updated(config, implied)
+    print(common_help(config, prog), flush=True)
+    _apply_flags(config, ["--help"], prog)
+    sys.exit()
 
 
 def _warn_of_replaced_values(config: Config, argv: Sequence[str]) -> None:
@@ -109,7 +125,7 @@ def _record_to_inherit_from(asked: Config) -> Path | None:
 def _apply_flags(config: ConfigT, argv: Sequence[str], prog: str | None) -> ConfigT:
     words = _as_tyro_spells_them(argv, config)
     with complaints_as_errors():
-        return tyro.cli(type(config), args=words, default=config, prog=prog, description=DESCRIPTION)
+        return tyro.cli(type(config), args=words, default=config, prog=prog, description="")
 
 
 def _as_tyro_spells_them(argv: Sequence[str], config: Config) -> list[str]:

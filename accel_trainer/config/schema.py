@@ -17,6 +17,10 @@ NonNegative = Annotated[float, Ge(0)]
 Share = Annotated[float, Ge(0), Le(1)]
 BelowOne = Annotated[float, Ge(0), Lt(1)]
 
+#: Peak learning rates by optimizer: for new weights, and for all the weights of a pretrained model.
+FROM_SCRATCH_LR = {"adamw": 1e-3, "adam": 1e-3, "muon": 0.02, "sgd": 0.05}
+FINE_TUNING_LR = {"adamw": 5e-5, "adam": 5e-5, "muon": 2e-4, "sgd": 1e-3}
+
 _CREDENTIALS = re.compile(r"://([^/:@]*:.*@|.*\?)")
 
 
@@ -183,6 +187,17 @@ class Config:
         *("time_limit", "timeout", "trust_code", "debug", "profile", "checkpoint", "log", "wandb"),
         *("tf32", "eval.at_start"),
     )
+    #: The settings that --help leads with, each with a few words on it.
+    common_flags: ClassVar[Mapping[str, str]] = {
+        "out": "the run folder; the same command again resumes the run",
+        "duration": "updates (500) or epochs (3ep)",
+        "batch_size": "examples in an update, over all processes",
+        "micro_batch_size": "examples in one forward pass; lower it if memory runs out",
+        "optim.lr": "the peak learning rate",
+        "init_from": "an earlier run whose weights to start from",
+        "time_limit": "save and stop after this long, such as 3h50m",
+        "debug": "take three updates and write nothing",
+    }
 
     out: str | None = None
     """The run folder; the same command again resumes it. Default: under runs/, named after the settings."""
@@ -238,6 +253,10 @@ class Config:
 
     def suited_defaults(self) -> dict[str, object]:
         """Defaults that follow from other settings, by dotted name. Files and flags still override them."""
+        return {}
+
+    def implied_settings(self) -> dict[str, object]:
+        """For --help: what a run would use for settings that are None, as far as that is known without the data."""
         return {}
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Tables as plain text, for logs."""
+"""Figures and tables as plain text, for logs."""
 
 import io
 from collections.abc import Iterable, Sequence
@@ -6,12 +6,21 @@ from collections.abc import Iterable, Sequence
 NEVER_WRAP = 100_000  # Columns. The text goes to files as well as terminals.
 
 
+def figure_text(value: float | None) -> str:
+    """Four significant digits, or all those before the point: 0.5993, 13.76, 12,345."""
+    if value is None:
+        return "-"
+    if 999.5 <= abs(value) < 1e9:
+        return f"{value:,.0f}"
+    return f"{value:#.4g}" if value else "0"
+
+
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Labels in the first column and figures, aligned to the right, in the others. Cells are never read as markup."""
     from rich.console import Console
     from rich.table import Table
 
-    table = Table(box=None, pad_edge=False, padding=(0, 2))
+    table = Table(box=None, pad_edge=False, padding=(0, 1))
     table.add_column(header[0])
     for title in header[1:]:
         table.add_column(title, justify="right")

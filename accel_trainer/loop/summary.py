@@ -68,10 +68,9 @@ class Summary:
                 log.warning("The task's highlights name %s, which `conclude` did not give.%s", key, hint)
 
     def add_exhibits(self, names: list[str]) -> None:
-        for name in names:
-            exhibits = self._fields.setdefault("exhibits", [])
-            if name not in exhibits:
-                exhibits.append(name)
+        """The latest come first, as they should in the report."""
+        if names:
+            self._fields["exhibits"] = list(dict.fromkeys([*names, *self._fields.get("exhibits", [])]))
 
     def end(self, status: str, reason: str) -> None:
         self.add({"status": status, "stop_reason": reason})

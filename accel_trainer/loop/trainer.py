@@ -68,6 +68,7 @@ def train_trial(task: Task[Any]) -> Outcome:
 @forgiving_console()
 def _run(task: Task[Any], is_a_trial: bool) -> Outcome:
     transcript = start_logging(is_main=launcher.rank() == 0)
+    transcript.shows_details = task.config.debug  # There will be no train.log.
     check(task.config)
     require_libraries(task.config)
     run_folder = RunFolder(run_path(task.name, task.config), task.written_names)

@@ -10,7 +10,9 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 from pathlib import Path
 from typing import Any, TextIO
 
+from accel_trainer.io.screen import width_of, wrapped
 from accel_trainer.io.text import printable
+from accel_trainer.reporting.warnings import PREFIX, Warnings
 
 log = logging.getLogger(__name__)
 
@@ -56,26 +58,44 @@ def forgiving_console() -> Iterator[None]:
 
 
 class Transcript(logging.Handler):
-    """Prints each message, and keeps it for train.log, which is opened only when all checks have passed."""
+    """Prints each message, and keeps it for train.log, which is opened only when all checks have passed.
+
+    Details, which are logged at the level DEBUG, go to the file alone unless `shows_details` is set.
+    """
 
     def __init__(self, to_stderr: bool) -> None:
         super().__init__()
+        self.shows_details = False
         self._to_stderr = to_stderr
+        self._width = width_of(self._stream)  # Now, because the progress bar stands in for the stream.
+        self._warnings = Warnings()
         self._path: Path | None = None
         self._unwritten: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         text = printable(record.getMessage())
         if record.levelno == logging.WARNING:
-            text = f"warning: {text}"
-        if record.levelno < logging.ERROR:  # Errors are shown by whoever ends the process.
+            self._warnings.add(text)
+            text = PREFIX + text
+        lowest_shown = logging.DEBUG if self.shows_details else logging.INFO
+        if lowest_shown <= record.levelno < logging.ERROR:  # Errors are shown by whoever ends the process.
             self._print(text)
         stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
         self._unwritten.append(f"{stamp} {text}\n")
         self.write_to(self._path)
 
+    def repeat_warnings(self) -> None:
+        """On the screen alone, from which they may have scrolled."""
+        if lines := self._warnings.lines():
+            self._print("\n".join(["Warnings from above:", *(f"  - {line}" for line in lines)]))
+
+    @property
+    def _stream(self) -> TextIO:
+        return sys.stderr if self._to_stderr else sys.stdout
+
     def _print(self, text: str) -> None:
-        stream = sys.stderr if self._to_stderr else sys.stdout
+        stream = self._stream
+        text = wrapped(text, self._width)
         encoding = getattr(stream, "encoding", None) or "utf-8"
         with suppress(OSError):  # A closed terminal or pipe is no reason to lose the run.
             print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
@@ -96,7 +116,7 @@ def start_logging(is_main: bool, to_stderr: bool = False) -> Transcript:
     transcript = Transcript(to_stderr)
     logger = logging.getLogger("accel_trainer")
     logger.handlers = [transcript if is_main else logging.NullHandler()]
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.DEBUG)
     logger.propagate = False
     return transcript
 

@@ -1,7 +1,7 @@
 """The wording of a run's progress and ending in the log."""
 
 import logging
-import math
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 from accel_trainer.config.durations import format_seconds
 from accel_trainer.counters import Measurement
 from accel_trainer.io.jsonl import headline
+from accel_trainer.io.screen import WIDTH
+from accel_trainer.io.tables import figure_text, text_table
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +22,15 @@ SPEEDS = {
 RESOURCES = {"cpu_percent": ("CPU", "%"), "memory_mib": ("memory", " MiB"), "gpu_memory_mib": ("GPU", " MiB")}
 
 
-def listed(metrics: Mapping[str, float | None]) -> str:
-    return "  ".join(f"{name} {math.nan if value is None else value:.4f}" for name, value in headline(metrics).items())
+def metrics_line(label: str, metrics: Mapping[str, float | None], remark: str) -> str:
+    """What does not fit goes on in further lines, under the first metric."""
+    items = [f"{name} {figure_text(value)}" for name, value in headline(metrics).items()]
+    lines = [label]
+    for item in filter(None, [*items, remark]):
+        if len(f"{lines[-1]}  {item}") > WIDTH:
+            lines.append(" " * len(label))
+        lines[-1] += f"  {item}"
+    return "\n".join(lines)
 
 
 def title_of(exhibit: Path) -> str:
@@ -44,10 +53,9 @@ def log_skip(step: int, measurement: Measurement, reason: str) -> None:
 def log_ending(summary: Mapping[str, Any], folder: Path | None) -> None:
     status = summary["status"].replace("_", " ").capitalize()
     log.info("%s at update %d (%s).", status, summary["step"], summary["stop_reason"])
-    if summary.get("initial_metrics"):
-        log.info("  before   %s", listed(summary["initial_metrics"]))
     if summary["metrics"]:
-        log.info("  results  %s", listed(summary["metrics"]))
+        table = _results_table(summary["metrics"], summary.get("initial_metrics") or {})
+        log.info("%s", textwrap.indent(table, "  "))
 
     usage = summary["usage"]
     times = [f"{format_seconds(usage['total_seconds'])} in all"]
@@ -60,3 +68,15 @@ def log_ending(summary: Mapping[str, Any], folder: Path | None) -> None:
     if folder is not None:
         advice = "; the same command resumes it" if summary["status"] == "preempted" else ""
         log.info("  folder   %s%s", folder, advice)
+
+
+def _results_table(best: Mapping[str, float], initial: Mapping[str, float]) -> str:
+    """A row for each metric, and a column for each split."""
+    columns: dict[str, dict[str, float]] = {}
+    for suffix, metrics in ((" before", initial), ("", best)):
+        for key, value in headline(metrics).items():
+            split, _, name = key.partition("/")
+            columns.setdefault(split + suffix, {})[name] = value
+    names = dict.fromkeys(name for column in columns.values() for name in column)
+    rows = [[name, *(figure_text(column.get(name)) for column in columns.values())] for name in names]
+    return text_table(["results", *columns], rows)

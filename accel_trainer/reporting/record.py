@@ -1,4 +1,4 @@
-"""config.json, and the description of a run that is printed at its start."""
+"""config.json, and the description of a run that is logged at its start."""
 
 import importlib.metadata
 import logging
@@ -12,6 +12,7 @@ import psutil
 from torch import nn
 
 from accel_trainer.config.tree import flatten, to_tree, without
+from accel_trainer.io.screen import WIDTH
 from accel_trainer.plan import Plan
 from accel_trainer.runtime.placement import count_parameters
 from accel_trainer.runtime.runtime import Runtime
@@ -50,27 +51,27 @@ def _version(package: str) -> str | None:
 
 
 def introduce(record: dict[str, Any], model: nn.Module) -> None:
-    log.info("Settings:\n%s", _settings_paragraph(record))
+    log.debug("Settings:\n%s", _settings_paragraph(record))
 
     lines = repr(model).splitlines()
     if len(lines) > MAX_MODEL_LINES:
         lines = [*lines[:MAX_MODEL_LINES], "  ..."]
-    log.info("Model: %s", "\n".join(lines))
+    log.debug("Model: %s", "\n".join(lines))
     parameters = count_parameters(model)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     log.info(f"{parameters:,} parameters, {trained:,} trained.")
 
     resolved = record["resolved"]
-    plan = (
-        "{total_steps:,} updates of {batch_size} examples = {world_size} process(es) x {accumulation} x "
-        "{micro_batch_size}, peak learning rate {lr:g}; {precision} on {hardware}, {threads} thread(s) each"
-    ).format(**resolved, batch_size=record["batch_size"])
+    hardware = "{precision} on {hardware}, {threads} thread(s) each".format(**resolved)
     extras = [how for how in ("sharded", "compiled") if resolved[how]]
-    log.info("%s.", ", ".join([plan, *extras]))
+    log.info("%s.", ", ".join([hardware, *extras]))
+    updates = "{total_steps:,} updates of {batch_size} examples".format(**resolved, batch_size=record["batch_size"])
+    division = "{world_size} process(es) x {accumulation} x {micro_batch_size}".format(**resolved)
+    log.info("%s = %s, peak learning rate %g.", updates, division, resolved["lr"])
 
 
 def _settings_paragraph(record: dict[str, Any]) -> str:
     settings = flatten(without(record, ("task", "resolved", "environment")))
     words = [f"{key}={value}".replace(", ", ",") for key, value in settings.items() if value not in (None, [])]
-    wrapper = textwrap.TextWrapper(110, "  ", "  ", break_long_words=False, break_on_hyphens=False)
+    wrapper = textwrap.TextWrapper(WIDTH, "  ", "  ", break_long_words=False, break_on_hyphens=False)
     return wrapper.fill(" ".join(words))

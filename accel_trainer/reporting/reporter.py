@@ -65,12 +65,14 @@ class Reporter:
         self._metrics: MetricsFile | None = None
         self._trackers: Trackers | None = None
         self._profiler: Profiler | None = None
+        self._transcript: Transcript | None = None
 
     def open(self, summary: dict[str, Any], run_id: str, transcript: Transcript) -> None:
         config = self.runtime.config
         step = summary["step"]
         self._resources.start()
         self.opened = True
+        self._transcript = transcript
         if self._writes:
             replace_file(self.folder / "config.json", to_json(self.record))
             transcript.write_to(self.folder / "train.log")
@@ -136,12 +138,12 @@ class Reporter:
         self._write({"step": step, **_prefixed("epoch", {"number": number, **means, "seconds": seconds})})
         epochs_per_line = math.ceil(self.plan.epoch.passed(self.plan.total_steps) / MAX_EPOCH_LINES)
         if number % epochs_per_line == 0:
-            log.info("epoch %d  mean %s  in %s", number, messages.listed(means), format_seconds(seconds))
+            log.info("%s", messages.metrics_line(f"epoch {number}  mean", means, f"in {format_seconds(seconds)}"))
 
     def scores(self, step: int, scores: Scores, is_best: bool = False) -> None:
         self._times.add_evaluation(scores)
         self._write({"step": step, **scores.metrics})
-        log.info("update %d  %s%s", step, messages.listed(scores.metrics), "  (best)" if is_best else "")
+        log.info("%s", messages.metrics_line(f"update {step}", scores.metrics, "(best)" if is_best else ""))
 
     def exhibit(self, step: int, exhibits: Exhibits) -> list[str]:
         """Returns the names of those that were written for the report to show: texts and PNGs."""
@@ -162,6 +164,7 @@ class Reporter:
                 replace_file(path, content)
                 if path.suffix == ".png":
                     self._trackers.show(step, path, text=None)
+                if path.suffix in (".png", ".txt"):
                     shown.append(name)
         return shown
 
@@ -217,6 +220,8 @@ class Reporter:
             self._write_summary(summary)
         if status not in ("failed", "diverged"):
             messages.log_ending(summary, self.folder if self._writes else None)
+        if self._transcript is not None:
+            self._transcript.repeat_warnings()
         if self._metrics is not None:
             self._metrics.close()
             self._metrics = None

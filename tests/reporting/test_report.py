@@ -2,8 +2,10 @@
 
 import base64
 import json
+import logging
 import re
 import shlex
+import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -20,7 +22,7 @@ from accel_trainer.reporting.html.history import History
 from accel_trainer.reporting.html.page import write_report
 
 TAGS = "html meta title style h1 h2 p strong b span table tr th td div figure figcaption"
-TAGS += " pre details summary img"
+TAGS += " pre details summary img picture source ul li a"
 
 
 class Page(HTMLParser):
@@ -54,7 +56,7 @@ def test_the_report_has_results_curves_marks_and_times(run):
     assert {"loss", "absolute", "learning rate", "gradient norm", "targets per second", "memory, MiB"} <= set(
         page.charts
     )
-    assert f"{summary(run)['metrics']['test/loss']:.5g}" in page.texts
+    assert f"{summary(run)['metrics']['test/loss']:#.4g}" in page.texts
     for words in (
         "resume at update 3",
         "rollback at update",
@@ -86,7 +88,7 @@ def test_several_runs_are_overlaid_with_the_settings_that_differ(run, reference)
     keys = re.findall(r'color: (#\w+)">■</b> (\w+)<', page.source.partition("</figcaption>")[0])
     assert [name for _, name in keys] == ["run", "reference"]
     for colour, _ in keys:  # A line for training and another for validation.
-        assert page.charts["loss"].count(f"fill: none; stroke: {colour}") == 2
+        assert page.charts["loss"].count(f"stroke: {colour}; stroke-width: 1.2") == 2
 
 
 def test_text_stays_text_and_only_the_runs_own_files_are_shown(tmp_path):
@@ -101,7 +103,7 @@ def test_text_stays_text_and_only_the_runs_own_files_are_shown(tmp_path):
     (run / "config.json").write_text(json.dumps(config))
     cli("report", run)
     page = Page(run / "report.html")
-    assert page.texts.count(nasty) == 3 and "7.25" in page.texts and "not for the page" not in page.source
+    assert page.texts.count(nasty) == 3 and "7.250" in page.texts and "not for the page" not in page.source
     (command,) = (text.split("\n")[1] for text in page.texts if text.startswith("cd "))
     assert shlex.split(command) == ["accel-trainer", "lm", "--stage", nasty]
 
@@ -162,4 +164,44 @@ def test_a_task_says_which_of_its_conclusions_the_report_shows(run):
 
     train(Concluding(ToyConfig(out=str(run))))
     texts = Page(run / "report.html").texts
-    assert {"guessing", "7.25", "What the model says", "all is well"} <= set(texts) and "not shown" not in texts
+    assert {"guessing", "7.250", "What the model says", "all is well"} <= set(texts) and "not shown" not in texts
+
+
+def test_results_come_first_and_the_machine_last(run):
+    class Showing(Toy):
+        highlights = Highlights(breakdown="animal")
+
+        def exhibits(self, model, moment):
+            if moment == "start":
+                logging.getLogger("accel_trainer").warning("A <b>column</b> is not used.")
+                return {"data_report.txt": b"row\n" * 1000, "first_batch.txt": "a batch"}
+            return {"sample.txt": "a sample"}
+
+        def conclude(self, model, metrics, folder):
+            return {"metrics": metrics | {"test/ap/cat": 0.123456, "test/ap/a/b": 0.5, "test/f1/cat": 12345.6}}
+
+    train(Showing(ToyConfig(out=str(run))))
+    page = Page(run / "report.html")
+    headings = re.findall(r"<h2.*?>(.*?)</h2>", page.source)
+    assert headings[:8] == [
+        *("Results of the best weights", "Results by animal", "Sample", "First batch", "Data report", "Warnings"),
+        *("By update", "Speed and memory"),
+    ]
+    cells = [text for text in page.texts if text]
+    start = cells.index("Results by animal") + 1
+    assert cells[start : start + 9] == ["test", "ap", "f1", "cat", "0.1235", "12,346", "a/b", "0.5000", "-"]
+    assert page.source.index("0.1235") < page.source.index("<details>")
+    assert "A <b>column</b> is not used." in cells and "940 more lines" in page.source
+    assert page.source.index("Speed and memory") < page.source.index("targets per second")
+
+
+def test_each_of_many_runs_has_its_own_colour_and_training_is_dashed(run):
+    toy(run)
+    copies = [shutil.copytree(run, f"copy{number}") for number in range(12)]
+    cli("report", *copies)
+    page = Page("comparison.html")
+    colours = set(re.findall(r'color: (#\w+)">■', page.source.partition("</figcaption>")[0]))
+    assert len(colours) == 12
+    for colour in colours:
+        styles = re.findall(rf'style="(fill: none;[^"]*stroke: {colour})', page.charts["loss"])
+        assert sorted("dasharray" in style for style in styles) == [False, True]

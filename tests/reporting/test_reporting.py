@@ -38,10 +38,11 @@ def test_the_run_folder_and_the_job_log_tell_the_whole_story(run):
     assert facts["parameters"] == facts["local_parameters"] == 8 * 16 + 16 + 32 + 2 * (16 * 16 + 16)
     assert 0 < facts["train_seconds"] < facts["usage"]["total_seconds"] and facts["epochs"] == 12 * 12 / 40
     assert json.loads((run / "config.json").read_text())["environment"]["torch"]
-    for text in (result.stdout, (run / "train.log").read_text()):
+    logged = (run / "train.log").read_text()
+    for detail in ("batch_size=12", "Net("):
+        assert detail in logged and detail not in result.stdout
+    for text in (result.stdout, logged):
         for phrase in (
-            "batch_size=12",
-            "Net(",
             "720 parameters",
             "update 12/12",
             "updates/s",
@@ -82,6 +83,7 @@ def test_a_terminal_gets_a_progress_bar(run):
 def test_debug_takes_a_few_updates_and_writes_nothing(run, tmp_path):
     result = toy(run, "--debug --duration 100ep --log.tensorboard", env=OFFLINE)
     assert "update 3/3" in result.stdout and result.stdout.count("update 3  val/loss") == 1
+    assert "batch_size=12" in result.stdout and "Net(" in result.stdout  # There is no log to hold them.
     assert not list(tmp_path.iterdir())
 
 

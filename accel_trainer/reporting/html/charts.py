@@ -1,5 +1,6 @@
 """Line charts of a run's metrics, drawn by matplotlib."""
 
+import colorsys
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from accel_trainer.reporting.html.history import LARGEST, Mark, Points
 
 COLOURS = ("#3b6fb6", "#e4572e", "#2a9d6f", "#9b5de5", "#c99700", "#17a2b8", "#d6336c", "#6c757d")
 MARK_COLOURS = {"resume": "#2a9d6f", "rollback": "#d6336c", "skip": "#c99700"}
+GOLDEN_TURN = 0.381966  # Of the colour wheel. No multiple of it comes back to the same hue.
 LEFT_MARGIN = 58  # Pixels.
 RIGHT_MARGIN = 18
 BOTTOM_MARGIN = 26
@@ -47,6 +49,7 @@ class Line(NamedTuple):
     colour: str
     points: Points
     is_validation: bool  # Then each point gets a dot.
+    dashed: bool = False
 
 
 @dataclass
@@ -67,6 +70,15 @@ class Chart:
     @property
     def mark_kinds(self) -> list[str]:
         return sorted({mark.kind for mark in self.marks})
+
+
+def colour_of(number: int) -> str:
+    """Another one for each number."""
+    if number < len(COLOURS):
+        return COLOURS[number]
+    lightness = 0.28 if number % 2 else 0.62
+    channels = colorsys.hls_to_rgb(number * GOLDEN_TURN % 1, lightness, 0.7)
+    return "#" + bytes(round(255 * channel) for channel in channels).hex()
 
 
 def as_svgs(charts: Sequence[Chart], size: Size) -> list[bytes]:
@@ -117,8 +129,8 @@ def _plot(chart: Chart, axes: Any) -> None:
     for line in chart.lines:
         steps, values = zip(*line.points, strict=True)
         dotted = len(steps) == 1 or (line.is_validation and len(steps) <= MAX_DOTS)
-        marker = "o" if dotted else ""
-        axes.plot(steps, values, color=line.colour, label=line.label, linewidth=1.2, marker=marker, markersize=3.5)
+        style = ("--" if line.dashed else "-") + ("o" if dotted else "")
+        axes.plot(steps, values, style, color=line.colour, label=line.label, linewidth=1.2, markersize=3.5)
     _set_scales(chart, axes)
     for kind in chart.mark_kinds:
         _plot_marks(kind, [mark.step for mark in chart.marks if mark.kind == kind], axes)

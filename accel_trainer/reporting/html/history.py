@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -65,7 +65,7 @@ class History:
     def baselines(self) -> dict[str, dict[str, Any]]:
         """Each baseline's metrics, named like test/mae."""
         baselines: dict[str, dict[str, Any]] = defaultdict(dict)
-        for split, key in self._highlights("baselines").items():
+        for split, key in self._highlights().get("baselines", {}).items():
             for name, metrics in (self.summary.get(key) or {}).items():
                 baselines[name] |= {f"{split}/{metric}": value for metric, value in metrics.items()}
         return baselines
@@ -73,14 +73,22 @@ class History:
     @property
     def texts(self) -> dict[str, Text]:
         """Those that the task concluded with, by their key in the summary."""
-        titles = self._highlights("texts")
+        titles = self._highlights().get("texts", {})
         return {key: Text(title, self.summary[key]) for key, title in titles.items() if self.summary.get(key)}
 
-    def _highlights(self, kind: str) -> dict[str, str]:
+    @property
+    def breakdown(self) -> str:
+        """What its metrics are broken down by, such as "class"."""
+        return str(self._highlights().get("breakdown", "part"))
+
+    def _highlights(self) -> dict[str, Any]:
         highlights = self.summary.get("highlights")
-        if not isinstance(highlights, dict):  # A user's task may have had the name for something else.
-            highlights = HIGHLIGHTS_IN_0_1
-        return highlights.get(kind, {})
+        # A user's task may have had the name for something else.
+        return highlights if isinstance(highlights, dict) else HIGHLIGHTS_IN_0_1
+
+
+#: By the name that each has on the page.
+Runs = Mapping[str, History]
 
 
 def _curves(path: Path) -> dict[str, Points]:

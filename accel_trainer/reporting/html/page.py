@@ -2,7 +2,7 @@
 
 import base64
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -11,18 +11,21 @@ from typing import Any, NamedTuple
 import jinja2
 
 from accel_trainer.config.durations import format_seconds
-from accel_trainer.config.tree import flatten, without
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import replace_file
-from accel_trainer.io.jsonl import headline
 from accel_trainer.io.marked import split_at_brackets
 from accel_trainer.io.ownership import is_a_run, refuse_overwriting
+from accel_trainer.io.tables import figure_text
 from accel_trainer.io.text import printable
-from accel_trainer.reporting.html.charts import COLOURS, MARK_COLOURS, Chart, Line, Size, as_png, as_svgs
-from accel_trainer.reporting.html.history import History
+from accel_trainer.reporting.html import tables
+from accel_trainer.reporting.html.charts import COLOURS, MARK_COLOURS, Chart, Line, Size, as_png, as_svgs, colour_of
+from accel_trainer.reporting.html.history import History, Runs
 from accel_trainer.reporting.messages import title_of
+from accel_trainer.reporting.warnings import Warnings
 
 MAX_EXHIBIT_BYTES = 2**23
+DATA_REPORT = "data_report.txt"
+DATA_REPORT_LINES = 60
 #: Near the start of every page that any version has written.
 PAGE_SIGN = b"""content="default-src 'none'; style-src 'unsafe-inline'; img-src data:\""""
 WIDE = Size(1060, 280)
@@ -34,6 +37,7 @@ TITLES = {
     "memory_mib": "memory, MiB",
     "gpu_memory_mib": "GPU memory, MiB",
 }
+MACHINE_TITLE_ENDINGS = ("per second", "MiB", "tflops", "share of peak")
 TIMES = {
     "update_seconds": "computing updates",
     "data_seconds": "waiting for data",
@@ -42,13 +46,10 @@ TIMES = {
     "saving_seconds": "saving",
 }
 
-#: By the name that each has on the page.
-Runs = Mapping[str, History]
 
-
-class Table(NamedTuple):
-    columns: list[str]
-    rows: dict[str, list[Any]]  # By their labels.
+class Drawn(NamedTuple):
+    chart: Chart
+    svg: bytes
 
 
 class TimeShare(NamedTuple):
@@ -109,24 +110,31 @@ def _named(runs: Sequence[History]) -> Runs:
 def _page(runs: Runs, charts: list[Chart]) -> bytes:
     first = next(iter(runs.values()))
     alone = len(runs) == 1
-    metrics = {name: run.summary.get("metrics") or {} for name, run in runs.items()}
-    main_metrics = _keys(headline(each) for each in metrics.values())
-    other_metrics = [key for key in _keys(metrics.values()) if key not in main_metrics]
-    svgs = as_svgs(charts[:1], WIDE) + as_svgs(charts[1:], SMALL)
+    drawn = [Drawn(chart, svg) for chart, svg in zip(charts, as_svgs(charts, SMALL), strict=True)]
+    (wide_loss,) = as_svgs(charts[:1], WIDE)
 
     page = _template().render(
         runs=runs,
         alone=alone,
-        results=_table(main_metrics, metrics, _before_training(runs), _baselines(runs)),
-        breakdown=_table(other_metrics, metrics, _before_training(runs)),
-        settings=_settings(runs),
-        charts=list(zip(charts, svgs, strict=True)),
+        colours={name: colour_of(number) for number, name in enumerate(runs)},
+        results=tables.results(runs),
+        breakdown=first.breakdown,
+        breakdowns=tables.breakdowns(runs),
+        settings=tables.settings(runs),
+        exhibits=_exhibits(first) if alone else [],
+        warnings={name: Warnings.from_log(run.folder / "train.log").lines() for name, run in runs.items()},
+        wide_loss=wide_loss,
+        curves=[each for each in drawn if not _is_of_the_machine(each.chart)],
+        machine_curves=[each for each in drawn if _is_of_the_machine(each.chart)],
         mark_colours=MARK_COLOURS,
         times={name: _time_shares(run.summary.get("usage") or {}) for name, run in runs.items()},
-        exhibits=_exhibits(first) if alone else [],
         commands=[_command(run.config) for run in runs.values()],
     )
     return page.encode(errors="backslashreplace")
+
+
+def _is_of_the_machine(chart: Chart) -> bool:
+    return chart.title.endswith(MACHINE_TITLE_ENDINGS)
 
 
 @cache
@@ -139,6 +147,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters["seconds"] = format_seconds
+    environment.filters["figure"] = lambda value: figure_text(value) if isinstance(value, float) else value
     environment.filters["pieces"] = split_at_brackets
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     return environment.get_template("report.html.jinja")
@@ -153,47 +162,9 @@ def _as_shown(value: Any) -> str:
     return f"{value:.5g}" if isinstance(value, float) else printable(str(value))
 
 
-def _keys(mappings: Iterable[Mapping[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(key for mapping in mappings for key in mapping))
-
-
-def _table(keys: list[str], *groups: Mapping[str, Mapping[str, Any]]) -> Table:
-    """A row for each key, and a column for each member of each group."""
-    names = [name for group in groups for name in group]
-    columns = [column for group in groups for column in group.values()]
-    return Table(names, {key: [column.get(key) for column in columns] for key in keys})
-
-
-def _before_training(runs: Runs) -> dict[str, Mapping[str, Any]]:
-    """The metrics of --eval.at-start, by the title of their column."""
-    columns = {}
-    for name, run in runs.items():
-        if initial := run.summary.get("initial_metrics"):
-            columns["before training" if len(runs) == 1 else f"{name} before training"] = initial
-    return columns
-
-
-def _baselines(runs: Runs) -> dict[str, Mapping[str, Any]]:
-    """Once if all runs have the same, and otherwise each run's under its name."""
-    first, *others = (run.baselines for run in runs.values())
-    if all(other == first for other in others):
-        return dict(first)
-    return {f"{name}: {title}": scores for name, run in runs.items() for title, scores in run.baselines.items()}
-
-
-def _settings(runs: Runs) -> Table:
-    """All of one run's; of several, those that differ."""
-    settings = {name: flatten(without(run.config, ["environment"])) for name, run in runs.items()}
-    table = _table(_keys(settings.values()), settings)
-    if len(runs) == 1:
-        return table
-    differing = {key: values for key, values in table.rows.items() if len(set(map(repr, values))) > 1}
-    return Table(table.columns, differing)
-
-
 def _charts(runs: Runs) -> list[Chart]:
     """The loss comes first, then whatever else was validated. Training and validation share a chart."""
-    curves = _keys(run.curves for run in runs.values())
+    curves = tables.keys_of(run.curves for run in runs.values())
     validated_first = sorted(curves, key=lambda name: not name.startswith("val/"))
     subjects = dict.fromkeys(["loss", *(name.partition("/")[2] for name in validated_first)])
 
@@ -209,9 +180,10 @@ def _charts(runs: Runs) -> list[Chart]:
 
 
 def _lines(runs: Runs, subject: str) -> list[Line]:
-    """For one run, a colour for each split; for several, a colour for each run."""
+    """For one run, a colour for each split. For several, a colour for each run, and training is dashed."""
     lines = []
     for number, (name, run) in enumerate(runs.items()):
+        is_validated = f"val/{subject}" in run.curves
         for kind in ("train", "val", "system"):
             points = run.curves.get(f"{kind}/{subject}")
             if not points:
@@ -220,7 +192,9 @@ def _lines(runs: Runs, subject: str) -> list[Line]:
             if len(runs) == 1:
                 lines.append(Line(kind, COLOURS[1 if is_validation else 0], points, is_validation))
             else:
-                lines.append(Line(name, COLOURS[number % len(COLOURS)], points, is_validation))
+                lines.append(
+                    Line(name, colour_of(number), points, is_validation, dashed=kind == "train" and is_validated)
+                )
     return lines
 
 
@@ -235,19 +209,29 @@ def _time_shares(usage: Mapping[str, Any]) -> list[TimeShare]:
 
 
 def _exhibits(run: History) -> list[Exhibit]:
-    """A text that the task concluded with takes the place of an exhibit of the same name."""
+    """A text that the task concluded with takes the place of an exhibit of the same name. The data report is last."""
     texts = run.texts
     exhibits = [Exhibit(title, text) for title, text in texts.values()]
-    for name in run.summary.get("exhibits") or ():
+    for name in sorted(run.summary.get("exhibits") or (), key=lambda name: name == DATA_REPORT):
         path = (run.folder / name).resolve()
         is_the_runs_own = run.folder.resolve() in path.parents
         if not is_the_runs_own or not path.is_file() or path.stat().st_size > MAX_EXHIBIT_BYTES:
             continue
         if path.suffix == ".png":
             exhibits.append(Exhibit(title_of(path), png=path.read_bytes()))
+        elif name == DATA_REPORT:
+            exhibits.append(Exhibit(title_of(path), _start_of_data_report(path)))
         elif path.stem not in texts:
             exhibits.append(Exhibit(title_of(path), path.read_text("utf-8", "replace")))
     return exhibits
+
+
+def _start_of_data_report(path: Path) -> str:
+    lines = path.read_text("utf-8", "replace").splitlines()
+    shown = lines[:DATA_REPORT_LINES]
+    if left_out := len(lines) - len(shown):
+        shown.append(f"... and {left_out:,} more lines in {DATA_REPORT}")
+    return "\n".join(shown)
 
 
 def _command(config: Mapping[str, Any]) -> str:

@@ -168,6 +168,13 @@ class DetectionConfig(Config):
     inherited = ("model", "data.size")
     paths = (*Config.paths, "data.path", "data.val_path", "data.test_path")
     required_paths = dict.fromkeys(("data.path", "data.val_path", "data.test_path"), WHAT_DATA_MAY_BE)
+    common_flags = {  # noqa: RUF012 (a class variable in Config)
+        "data.path": "images with COCO, YOLO or VOC labels; without it, synthetic shapes",
+        "data.size": "pixels along an image's longer side",
+        "model.name": "pico, nano, small, medium or large, or a transformers detector",
+        "model.backbone": "a pretrained timm model, in place of the built-in backbone",
+        **Config.common_flags,
+    }
 
     duration: Span = 1250
     """Updates (500) or epochs (3ep). The synthetic shapes take 500."""
@@ -182,6 +189,18 @@ class DetectionConfig(Config):
     model: DetectorConfig = field(default_factory=DetectorConfig)
     loss: DetectionLossConfig = field(default_factory=DetectionLossConfig)
     nms: NmsConfig = field(default_factory=NmsConfig)
+
+    @property
+    def usual_lr(self) -> float:
+        if self.model.is_from_transformers:
+            return {"muon": 4e-4, "sgd": 1e-2}.get(self.optim.name, 1e-4)
+        return {"muon": 0.03, "sgd": 0.02}.get(self.optim.name, 0.003)
+
+    def implied_settings(self) -> dict[str, object]:
+        implied: dict[str, object] = {"optim.lr": self.usual_lr}
+        if not self.model.is_from_transformers:  # Its size is in its own files.
+            implied["data.size"] = self.data.pixels
+        return implied
 
     def suited_defaults(self) -> dict[str, object]:
         suited: dict[str, object] = {"duration": 500} if self.data.path is None else {}

@@ -12,6 +12,7 @@ from accel_trainer import (
     Correction,
     Evaluator,
     Exhibits,
+    Highlights,
     Inspection,
     Loss,
     Moment,
@@ -58,6 +59,7 @@ class DetectionTask(Task[DetectionConfig]):
     weight_decay = 0.05
     scores_other_data = True
     written_names = ("predictions",)
+    highlights = Highlights(breakdown="class")
 
     def __init__(self, config: DetectionConfig) -> None:
         super().__init__(config)
@@ -168,9 +170,7 @@ class DetectionTask(Task[DetectionConfig]):
     # Optimisation
 
     def default_lr(self) -> float:
-        if self.config.model.is_from_transformers:
-            return {"muon": 4e-4, "sgd": 1e-2}.get(self.config.optim.name, 1e-4)
-        return {"muon": 0.03, "sgd": 0.02}.get(self.config.optim.name, 0.003)
+        return self.config.usual_lr
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
         return self.architecture.parameter_groups(model, super().parameter_groups(model))

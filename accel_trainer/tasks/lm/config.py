@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from accel_trainer import (
+    FINE_TUNING_LR,
+    FROM_SCRATCH_LR,
     BelowOne,
     Config,
     Count,
@@ -30,6 +32,10 @@ OF_VALIDATION_ALONE = ("choice_accuracy", "choice_accuracy_norm", "exact_match")
 HIGHER_IS_BETTER = ("reward_accuracy", "reward_margin", *OF_VALIDATION_ALONE)
 DEFAULT_SEPARATOR = "\n"
 BPE_BASE_TOKENS = 257  # The bytes and the end marker.
+
+DECODER_ADAM_LR = 0.004
+LORA_LR_SCALE = 6
+DPO_LR_SCALE = 0.2
 
 WHAT_DATA_MAY_BE = "Give a file, a folder, a quoted glob, or owner/name."
 _HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -232,6 +238,14 @@ class LanguageModelConfig(Config):
     paths = (*Config.paths, "data.path", "data.val_path", "data.test_path", "score.choices")
     required_paths = dict.fromkeys(("data.path", "data.val_path", "data.test_path"), WHAT_DATA_MAY_BE)
     operational = (*Config.operational, "activation_checkpointing", "sample")
+    common_flags = {  # noqa: RUF012 (a class variable in Config)
+        "data.path": "text, chats or preferences: a file, a folder or a hub data set",
+        "data.context": "the most tokens in an example; by default it suits the data",
+        "model.name": "the built-in decoder, or a transformers model's hub name or folder",
+        "model.lora_rank": "train LoRA adapters of this rank, and not all weights",
+        **Config.common_flags,
+        "optim.lr": "the peak learning rate; on preferences, the default is a fifth of the usual one",
+    }
 
     duration: Span = 900
     """Updates (500) or epochs (3ep). For a pretrained model the default is 1ep, with AdamW and batches of 8."""
@@ -254,6 +268,22 @@ class LanguageModelConfig(Config):
     @property
     def deciding_metric(self) -> str:
         return self.eval.metric.removeprefix("val/")
+
+    @property
+    def usual_lr(self) -> float:
+        """For this model and optimizer, under next-token prediction."""
+        optimizer = self.optim.name
+        if self.model.lora_rank:
+            return LORA_LR_SCALE * FINE_TUNING_LR[optimizer]
+        if self.model.has_weights:
+            return FINE_TUNING_LR[optimizer]
+        if self.model.kind == "decoder" and optimizer in ("adam", "adamw"):
+            return DECODER_ADAM_LR
+        return FROM_SCRATCH_LR[optimizer]
+
+    def implied_settings(self) -> dict[str, object]:
+        scale = DPO_LR_SCALE if self.objective == "dpo" else 1
+        return {"optim.lr": float(f"{scale * self.usual_lr:g}")}
 
     def suited_defaults(self) -> dict[str, object]:
         suited: dict[str, object] = {}

@@ -66,7 +66,11 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     name = "lm"
     weight_decay = 0.06
     scores_other_data = True
-    highlights = Highlights(texts={"mix": "The corpora, at the best weights", "sample": "Sample from the best weights"})
+    highlights = Highlights(
+        texts={"mix": "The corpora, at the best weights", "sample": "Sample from the best weights"}, breakdown="corpus"
+    )
+
+    _latest_sample = ""
 
     # The parts, each made when it is first needed
 
@@ -184,8 +188,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     # Optimisation
 
     def default_lr(self) -> float:
-        lr = self.adapter.default_lr()
-        return self.objective.lr_scale * (super().default_lr() if lr is None else lr)
+        return self.objective.lr_scale * self.adapter.default_lr()
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
         return self.adapter.parameter_groups(model, super().parameter_groups(model))
@@ -236,12 +239,19 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     def exhibits(self, model: nn.Module, moment: Moment) -> Exhibits:
         if moment == "start":
             self._sampler.prompts()  # So that one which cannot be used is refused now.
-            shown = self.inputs.description.first_example()
-            return {EXAMPLE_FILE: "\n\n".join(bracketed(side.pieces) for side in shown)} if shown else {}
+            return self._data_exhibits()
         if moment != "evaluation":
             return {}
-        sample = self._sampler.sample(model)
-        return {"sample.txt": sample} if sample else {}
+        self._latest_sample = self._sampler.sample(model)
+        return {"sample.txt": self._latest_sample} if self._latest_sample else {}
+
+    def _data_exhibits(self) -> Exhibits:
+        description = self.inputs.description
+        exhibits: dict[str, bytes | str] = {}
+        if shown := description.first_example():
+            exhibits[EXAMPLE_FILE] = "\n\n".join(bracketed(side.pieces) for side in shown)
+        exhibits["data_report.txt"] = description.report().encode(errors="replace")
+        return exhibits
 
     def conclude(self, model: nn.Module, metrics: dict[str, float], folder: Path | None) -> dict[str, Any]:
         if self._stream is not None:
@@ -253,6 +263,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
             log.info("The corpora, at the best weights:\n%s\n", results["mix"])
         if sample := self._sampler.sample(model):
             results["sample"] = sample
+        if sample and sample != self._latest_sample:
             log.info("Sample from the best weights:\n%s\n", sample)
         return results
 

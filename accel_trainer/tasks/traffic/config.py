@@ -174,6 +174,14 @@ class TrafficConfig(Config):
     added_to_presets = ("data.protocol", "data.days_before")
     paths = (*Config.paths, "data.path", "data.graph")
     required_paths = {"data.path": "Give a file of readings, or a folder of them."}  # noqa: RUF012 (a class variable in Config)
+    common_flags = {  # noqa: RUF012
+        "data.path": "a file of readings, or a folder of them; without it, a synthetic network",
+        "data.value_column": "the column of readings, if the file has other numbers too",
+        "data.horizon": "how many steps to forecast",
+        "data.holidays": "the country whose public holidays matter, such as US",
+        "model.quantiles": "0.1 0.9 gives an 80% interval",
+        **Config.common_flags,
+    }
 
     duration: Span = 2000
     """Updates (500) or epochs (3ep)."""
@@ -187,6 +195,18 @@ class TrafficConfig(Config):
     model: ForecasterConfig = field(default_factory=ForecasterConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
+
+    def usual_lr(self, is_refined: bool) -> float:
+        """`is_refined` holds for stid and mixer, outside the published protocol."""
+        if self.optim.name == "muon":
+            return 0.005 if is_refined else 0.015
+        return 0.001 if self.optim.name == "sgd" else 0.003
+
+    def implied_settings(self) -> dict[str, object]:
+        """Only for the default model: another's traits are in its own file, which imports torch."""
+        if self.model.name != ForecasterConfig.name or self.init_from:
+            return {}
+        return {"optim.lr": self.usual_lr(is_refined=self.data.protocol != "published")}
 
     def check(self) -> None:
         """What depends on a model's traits is checked by the task, since a model's file imports torch."""

@@ -59,7 +59,7 @@ def load_series(path: str | None, config: SeriesConfig, reading: Reading | None 
             piece[piece == 0] = np.nan
 
     log.info(
-        "%s: %d sensors (%s), %d channel(s), %s steps from %s to %s, every %s; %.2f%% missing.",
+        "%s: %d sensors (%s).\n%d channel(s), %s steps from %s to %s, every %s; %.2f%% missing.",
         path or "A synthetic road network",
         sensors,
         listed(series.sensors),

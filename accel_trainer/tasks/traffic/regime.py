@@ -48,9 +48,7 @@ class Regime:
         return max(1, min(wanted, self.training_windows // LEAST_EXAMPLES))
 
     def lr(self) -> float:
-        if self.config.optim.name == "muon":
-            return 0.005 if self._is_ours() else 0.015
-        return 0.001 if self.config.optim.name == "sgd" else 0.003
+        return self.config.usual_lr(is_refined=self._is_ours())
 
     def weight_decay(self) -> float:
         """Weights forget over about an epoch. A short series is seen many times, and would be learnt by heart."""

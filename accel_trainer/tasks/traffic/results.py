@@ -1,10 +1,9 @@
 """Tables of results."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
-from accel_trainer import text_table
+from accel_trainer import figure_text, text_table
 from accel_trainer.tasks.traffic.baselines import BaselineScores
 from accel_trainer.tasks.traffic.metrics import METRICS, PERCENTAGES
 from accel_trainer.tasks.traffic.predictions import SensorScores
@@ -17,13 +16,12 @@ def title_of(metric: str) -> str:
 
 
 def table(metrics: dict[str, Any], baselines: dict[str, BaselineScores], horizon: int) -> str:
-    """A column for each split of `baselines` and each metric; a row for each horizon, for all, and each baseline."""
-    columns = [(split, name) for split in baselines for name in METRICS]
-    rows = _by_horizon(metrics, [f"{split}/{name}" for split, name in columns], horizon)
-    first_split = next(iter(baselines))
-    for baseline in baselines[first_split]:
-        rows.append(_row(baseline, [baselines[split][baseline][name] for split, name in columns]))
-    return text_table(["", *(f"{split} {title_of(name)}" for split, name in columns)], rows)
+    """Of the test split, if there is one. A row for each horizon, for all, and for each baseline."""
+    split = "test" if "test" in baselines else "val"
+    rows = _by_horizon(metrics, [f"{split}/{name}" for name in METRICS], horizon)
+    for baseline, scores in baselines[split].items():
+        rows.append(_row(baseline, [scores[name] for name in METRICS]))
+    return text_table(["", *(f"{split} {title_of(name)}" for name in METRICS)], rows)
 
 
 def interval_table(metrics: dict[str, Any], horizon: int) -> str:
@@ -49,5 +47,4 @@ def _by_horizon(metrics: dict[str, Any], keys: list[str], horizon: int) -> list[
 
 
 def _row(label: str, values: Iterable[float | None]) -> list[str]:
-    numbers = [math.nan if value is None else value for value in values]
-    return [label, *(f"{number:.4f}" for number in numbers)]
+    return [label, *map(figure_text, values)]

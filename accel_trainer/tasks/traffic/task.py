@@ -78,7 +78,9 @@ class TrafficTask(Task[TrafficConfig]):
     scores_other_data = True
     written_names = ("predictions",)
     highlights = Highlights(
-        baselines={"val": "val_baselines", "test": "baselines"}, texts={"worst_sensors_table": "Worst sensors"}
+        baselines={"val": "val_baselines", "test": "baselines"},
+        texts={"worst_sensors_table": "Worst sensors"},
+        breakdown="step ahead",
     )
 
     def __init__(self, config: TrafficConfig) -> None:
@@ -298,7 +300,11 @@ class TrafficTask(Task[TrafficConfig]):
         return inspection(self.series, self.splits, self.data, self.network.design, examples)
 
     def exhibits(self, model: nn.Module, moment: Moment) -> Exhibits:
-        return self._plots
+        if moment != "start":
+            return self._plots
+        sections = self.inspect_data(examples=0).sections
+        report = "\n\n".join(f"{title}:\n{text}" for title, text in sections.items())
+        return {"data_report.txt": report.encode(errors="replace")}
 
     def conclude(self, model: nn.Module, metrics: dict[str, float], folder: Path | None) -> dict[str, Any]:
         baselines = self._score_baselines(metrics)

@@ -36,11 +36,19 @@ class Description:
     def log(self) -> None:
         for warning in self.warnings():
             log.warning("%s.", warning)
-        sizes = ", ".join(_size_in_words(part) for part in self.parts) or "none"
-        log.info("Text: %s, with a vocabulary of %s %ss.", sizes, f"{self.tokenizer.size:,}", self.tokenizer.kind)
+        log.info("%s", self._sizes())
         for part in self.parts:
             if part.layout.fields.kind == "preferences":
                 log.info("%s: picking the longer answer is right for %.1f%%.", part.title, 100 * _longer_share(part))
+
+    def report(self) -> str:
+        """For the run folder: the sizes, and how long the examples are."""
+        lengths = [f"{title}:\n{table}" for title, table in self.inspection(0).sections.items()]
+        return "\n\n".join([self._sizes(), *lengths])
+
+    def _sizes(self) -> str:
+        heading = f"Text, with a vocabulary of {self.tokenizer.size:,} {self.tokenizer.kind}s:"
+        return "\n  ".join([heading, *map(_size_in_words, self.parts)])
 
     def warnings(self) -> list[str]:
         warnings = []

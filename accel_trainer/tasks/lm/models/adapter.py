@@ -87,9 +87,8 @@ class ModelAdapter(ABC):
         """The most inputs in a row of a batch."""
         return self.inputs.context
 
-    def default_lr(self) -> float | None:
-        """None leaves the optimizer's usual one."""
-        return None
+    def default_lr(self) -> float:
+        return self.config.usual_lr
 
     @abstractmethod
     def build(self) -> nn.Module:

@@ -20,7 +20,6 @@ from accel_trainer.tasks.lm.models.decoding import DecoderDecoding, Decoding
 from accel_trainer.tasks.lm.models.flops import Flops
 from accel_trainer.tasks.lm.models.room import require_room
 
-ADAM_LR = 0.004
 CONVOLUTION_LR_SCALE = 3.0
 
 
@@ -28,9 +27,6 @@ class DecoderAdapter(ModelAdapter):
     def __init__(self, config: LanguageModelConfig, stored: Path | None, inputs: ModelInputs) -> None:
         super().__init__(config, stored, inputs)
         self._flops: Flops | None = None
-
-    def default_lr(self) -> float | None:
-        return ADAM_LR if self.config.optim.name in ("adam", "adamw") else None
 
     def build(self) -> nn.Module:
         vocab_size = self.inputs.tokenizer.size

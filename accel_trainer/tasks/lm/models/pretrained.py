@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accel_trainer import FINE_TUNING_LR, UsageError, sampled_digest
+from accel_trainer import UsageError, sampled_digest
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import TextBatch
 from accel_trainer.tasks.lm.export import check
@@ -42,7 +42,6 @@ from accel_trainer.tasks.lm.models.record import Record
 
 log = logging.getLogger(__name__)
 
-LORA_LR_SCALE = 6
 CAUSAL_REMEDY = 'Name a causal model. An encoder such as BERT becomes one with "is_decoder": true in its config.json.'
 
 
@@ -76,12 +75,6 @@ class TransformersAdapter(ModelAdapter):
         if self.stored is not None:
             return self._stored.token_limit
         return self._model_config.vocab_size if self.config.model.has_weights else None
-
-    def default_lr(self) -> float | None:
-        if not self.config.model.has_weights:
-            return None
-        lr = FINE_TUNING_LR[self.config.optim.name]
-        return lr * LORA_LR_SCALE if self.config.model.lora_rank else lr
 
     def build(self) -> nn.Module:
         return self._build(held=None)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel_trainer import Evaluator, Loss, Split, UsageError
-from accel_trainer.tasks.lm.config import LanguageModelConfig
+from accel_trainer.tasks.lm.config import DPO_LR_SCALE, LanguageModelConfig
 from accel_trainer.tasks.lm.data.datasets import PairBatch
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter
 from accel_trainer.tasks.lm.objectives.objective import Objective
@@ -29,7 +29,7 @@ NOISE_ATTRIBUTES = ("dropout", "dropout_p", "dropout_prob", "dropout_rate", "pdr
 class DpoObjective(Objective[PairBatch]):
     unit = "pairs"
     unit_label = "pairs"
-    lr_scale = 0.2
+    lr_scale = DPO_LR_SCALE
 
     def __init__(self, adapter: ModelAdapter, reference: Reference) -> None:
         self.adapter = adapter

@@ -1,0 +1,71 @@
+"""What a run shows on the screen."""
+
+import pytest
+from harness import cli, summary, toy
+
+from accel_trainer import figure_text
+from accel_trainer.io.screen import wrapped
+from accel_trainer.reporting.warnings import Warnings
+
+SHORT = "--duration 4 --batch-size 2 --eval.every 2 --out run"
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["lm --sample.tokens 20", "detection --model.name pico --data.size 64", "traffic --model.quantiles 0.1 0.9"],
+)
+def test_a_recipe_fits_100_columns_and_its_report_has_the_data(command, run):
+    printed = cli(command, SHORT).stdout
+    assert [line for line in printed.splitlines() if len(line) > 100] == []
+    assert "<h2>Data report</h2>" in (run / "report.html").read_text()
+
+
+def test_the_last_sample_is_shown_once(run):
+    printed = cli("lm --duration 2 --eval.every 0 --out run").stdout
+    assert printed.count(summary(run)["sample"]) == 1
+
+
+def test_the_ending_has_the_results_beside_the_start(run):
+    lines = toy(run, "--eval.at-start").stdout.partition("Finished")[2].splitlines()
+    facts = summary(run)
+    losses = [facts["initial_metrics"]["val/loss"], facts["metrics"]["val/loss"], facts["metrics"]["test/loss"]]
+    assert lines[1].split() == ["results", "val", "before", "val", "test"]
+    assert lines[2].split() == ["loss", *(f"{loss:#.4g}" for loss in losses)]
+
+
+def test_warnings_are_repeated_at_the_end_and_in_the_report(run):
+    flags = "--checkpoint.every 2 --guard.max-bad-updates 1 --guard.loss-limit 50"
+    before, _, after = toy(run, flags, faults={"wreck_at": 7, "wreck_by": 1e3}).stdout.partition("Finished")
+    warnings = [line.removeprefix("warning: ") for line in before.splitlines() if line.startswith("warning: ")]
+    assert any("Rolled back" in warning for warning in warnings)
+    for warning in warnings:
+        assert warning in after and warning in (run / "report.html").read_text()
+        assert (run / "train.log").read_text().count(warning) == 1
+
+
+def test_warnings_that_differ_only_in_numbers_are_counted(tmp_path):
+    stamp = "2026-01-02 03:04:05"
+    skips = [f"{stamp} warning: Update {step} skipped (loss {step}.5e+3)." for step in range(1, 1001)]
+    others = [
+        f"{stamp} warning: Two\n  lines.",
+        f"{stamp} Sample:\nwarning: not ours",
+        f"{stamp} warning: Two\n  lines.",
+    ]
+    (tmp_path / "train.log").write_text("\n".join([*skips, *others, ""]))
+    expected = ["Update 1 skipped (loss 1.5e+3). (999 more like it)", "Two\n  lines."]
+    assert Warnings.from_log(tmp_path / "train.log").lines() == expected
+
+
+def test_a_long_message_is_broken_between_words():
+    text = "short\n  Give --data.value-column for /a/long/path/to/some-file.csv now"
+    assert (
+        wrapped(text, 22)
+        == "short\n  Give\n    --data.value-column\n    for\n    /a/long/path/to/some-file.csv\n    now"
+    )
+    assert wrapped(text, None) == text
+
+
+def test_figures_have_four_significant_digits():
+    values = [0.59934, 13.7649, 999.96, 12345.6, -0.000012341, 0.0, 1e12, float("nan"), None]
+    expected = ["0.5993", "13.76", "1,000", "12,346", "-1.234e-05", "0", "1.000e+12", "nan", "-"]
+    assert list(map(figure_text, values)) == expected
