@@ -24,7 +24,7 @@ from accel_trainer.machine import Machine
 Moment = Literal["start", "evaluation", "end"]
 Batch = Any
 #: Files for the run folder, by their path in it. A PNG also goes to W&B and the report; so does a str, which is logged.
-#: A .txt file that is given as bytes goes to the report alone.
+#: data_report.txt goes to the report even as bytes, which keeps it off the screen.
 Exhibits = Mapping[str, bytes | str]
 ConfigT = TypeVar("ConfigT", bound=Config)
 

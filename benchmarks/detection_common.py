@@ -1,5 +1,6 @@
 """What the detection benchmarks share. Labels are read and scored here without any of the recipe's code."""
 
+import argparse
 import contextlib
 import io
 import os
@@ -105,3 +106,14 @@ def ultralytics_rows(model: Any, images: list[Path], classes: list[str], size: i
             box = [left, top, right - left, bottom - top]
             rows.append({"file_name": image.name, "category": classes[int(label)], "bbox": box, "score": score})
     return rows
+
+
+def add_parts(parser: argparse.ArgumentParser, *parts: str) -> None:
+    """The parts of a benchmark to run, by default all. argparse's `choices` would refuse that default."""
+
+    def known(word: str) -> str:
+        if word not in parts:
+            raise argparse.ArgumentTypeError(f"choose from {', '.join(parts)}")
+        return word
+
+    parser.add_argument("parts", nargs="*", type=known, default=parts)

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 import yaml
 from common import real_data, run_recipe, timed
-from detection_common import Rows, Truth, coco_scores, import_ultralytics, read_yolo, show, ultralytics_rows
+from detection_common import Rows, Truth, add_parts, coco_scores, import_ultralytics, read_yolo, show, ultralytics_rows
 from PIL import Image
 from torchvision.ops import box_convert, box_iou
 
@@ -109,9 +109,11 @@ def tiles(data: Path, run: Path, folder: Path, truth: Truth, classes: list[str])
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["preset", "tiles", "peer"])
+    add_parts(parser, "preset", "tiles", "peer")
     parser.add_argument("--out", type=Path)
     options = parser.parse_args()
+    if "preset" in options.parts and options.out and options.out.exists():
+        parser.error(f"{options.out} exists, and a resumed run's time would not be the preset's")
     data = real_data("detection/aquarium")
     classes = yaml.safe_load((data / "data.yaml").read_text())["names"]
     truth = read_yolo(data / "valid")

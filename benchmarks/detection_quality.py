@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from common import ROOT, real_data, run_recipe, timed
 from detection_common import BCCD_CLASSES as CLASSES
-from detection_common import coco_scores, import_ultralytics, read_voc, show, ultralytics_rows
+from detection_common import add_parts, coco_scores, import_ultralytics, read_voc, show, ultralytics_rows
 
 WIDTH, HEIGHT = 640, 480
 PRESET = ROOT / "recipes/configs/detection_small.toml"
@@ -97,7 +97,7 @@ def race(data: Path, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["peer", "preset", "pretrained"])
+    add_parts(parser, "peer", "preset", "pretrained")
     parser.add_argument("--peer", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     options, data = parser.parse_args(), real_data("detection/bccd")

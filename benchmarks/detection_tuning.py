@@ -17,7 +17,7 @@ import torch
 import transformers
 from common import real_data, run_recipe
 from detection_common import BCCD_CLASSES as CLASSES
-from detection_common import Truth, coco_scores, read_voc, show
+from detection_common import Truth, add_parts, coco_scores, read_voc, show
 from PIL import Image, ImageOps
 
 MODEL = "facebook/detr-resnet-50"
@@ -98,7 +98,7 @@ def peer(data: Path, updates: int, size: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["ours", "peer"])
+    add_parts(parser, "ours", "peer")
     parser.add_argument("--updates", type=int, default=320)
     parser.add_argument("--size", type=int, default=416)
     options = parser.parse_args()

@@ -55,19 +55,20 @@ def parse(kind: type[ConfigT], argv: Sequence[str], prog: str | None = None, sto
     if suited := config.suited_defaults():
         config = resolve(updated(defaults, suited))
     if wants_help:
-        _show_help(config, prog)
+        _show_help(config, prog, for_training=stored is None)
     check(config)
     _require_consent_to_code(config, argv)
     _warn_of_replaced_values(config, argv)
     return config
 
 
-def _show_help(config: Config, prog: str | None) -> NoReturn:
+def _show_help(config: Config, prog: str | None, for_training: bool) -> NoReturn:
     """The settings that the rest of the command line gives are shown as the defaults."""
     settings = flatten(dataclasses.asdict(config))
     implied = {key: value for key, value in config.implied_settings().items() if settings[key] is None}
     config = updated(config, implied)
-    print(common_help(config, prog), flush=True)
+    if for_training:
+        print(common_help(config, prog), flush=True)
     _apply_flags(config, ["--help"], prog)
     sys.exit()
 

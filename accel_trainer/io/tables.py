@@ -10,7 +10,7 @@ def figure_text(value: float | None) -> str:
     """Four significant digits, or all those before the point: 0.5993, 13.76, 12,345."""
     if value is None:
         return "-"
-    if 999.5 <= abs(value) < 1e9:
+    if 999.95 <= abs(value) < 1e9:
         return f"{value:,.0f}"
     return f"{value:#.4g}" if value else "0"
 

@@ -14,6 +14,8 @@ from accel_trainer.io.tables import figure_text, text_table
 
 log = logging.getLogger(__name__)
 
+#: The one text that is given as bytes, to keep it off the screen, and is still shown in the report.
+DATA_REPORT = "data_report.txt"
 SPEEDS = {
     "updates_per_second": "updates/s",
     "mean_train_step_ms": "ms a training step",
@@ -23,12 +25,12 @@ RESOURCES = {"cpu_percent": ("CPU", "%"), "memory_mib": ("memory", " MiB"), "gpu
 
 
 def metrics_line(label: str, metrics: Mapping[str, float | None], remark: str) -> str:
-    """What does not fit goes on in further lines, under the first metric."""
+    """What does not fit goes on in further lines, each with the label, so that grep finds whole facts."""
     items = [f"{name} {figure_text(value)}" for name, value in headline(metrics).items()]
     lines = [label]
     for item in filter(None, [*items, remark]):
         if len(f"{lines[-1]}  {item}") > WIDTH:
-            lines.append(" " * len(label))
+            lines.append(label)
         lines[-1] += f"  {item}"
     return "\n".join(lines)
 

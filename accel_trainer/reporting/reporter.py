@@ -164,7 +164,7 @@ class Reporter:
                 replace_file(path, content)
                 if path.suffix == ".png":
                     self._trackers.show(step, path, text=None)
-                if path.suffix in (".png", ".txt"):
+                if path.suffix == ".png" or name == messages.DATA_REPORT:
                     shown.append(name)
         return shown
 

@@ -5,6 +5,7 @@ from harness import cli, summary, toy
 
 from accel_trainer import figure_text
 from accel_trainer.io.screen import wrapped
+from accel_trainer.reporting.messages import metrics_line
 from accel_trainer.reporting.warnings import Warnings
 
 SHORT = "--duration 4 --batch-size 2 --eval.every 2 --out run"
@@ -69,3 +70,9 @@ def test_figures_have_four_significant_digits():
     values = [0.59934, 13.7649, 999.96, 12345.6, -0.000012341, 0.0, 1e12, float("nan"), None]
     expected = ["0.5993", "13.76", "1,000", "12,346", "-1.234e-05", "0", "1.000e+12", "nan", "-"]
     assert list(map(figure_text, values)) == expected
+
+
+def test_each_line_of_many_scores_has_its_update():
+    lines = metrics_line("update 7", {f"val/metric_{number}": 999.6 for number in range(9)}, "(best)").splitlines()
+    assert len(lines) == 3 and lines[-1].endswith("999.6  (best)")
+    assert all(line.startswith("update 7  val/") and len(line) <= 100 for line in lines)

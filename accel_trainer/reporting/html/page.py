@@ -20,11 +20,10 @@ from accel_trainer.io.text import printable
 from accel_trainer.reporting.html import tables
 from accel_trainer.reporting.html.charts import COLOURS, MARK_COLOURS, Chart, Line, Size, as_png, as_svgs, colour_of
 from accel_trainer.reporting.html.history import History, Runs
-from accel_trainer.reporting.messages import title_of
+from accel_trainer.reporting.messages import DATA_REPORT, title_of
 from accel_trainer.reporting.warnings import Warnings
 
 MAX_EXHIBIT_BYTES = 2**23
-DATA_REPORT = "data_report.txt"
 DATA_REPORT_LINES = 60
 #: Near the start of every page that any version has written.
 PAGE_SIGN = b"""content="default-src 'none'; style-src 'unsafe-inline'; img-src data:\""""

@@ -178,6 +178,7 @@ class DetectionTask(Task[DetectionConfig]):
     # Saving and resuming
 
     def identity(self) -> dict[str, Any]:
+        model = self.config.model
         return {
             "data": {
                 "train": self.data.images.digest("train"),
@@ -186,7 +187,7 @@ class DetectionTask(Task[DetectionConfig]):
                 "size": str(self.info.image_size),
                 "reading": READING,
             },
-            "model": {"name": self.config.model.name, "backbone": self.config.model.backbone},
+            "model": {"name": model.name, "backbone": model.backbone, "frozen_stride": model.frozen_stride},
         }
 
     def corrected_reading(self, stored_identity: dict[str, Any]) -> Correction | None:

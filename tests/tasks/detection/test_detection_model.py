@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import io
 import json
 
@@ -11,9 +12,9 @@ from hypothesis import strategies as st
 from labelled import CLASSES, picture, scenes
 from torchvision.ops import box_iou, generalized_box_iou
 
-from accel_trainer import Draw, Progress
+from accel_trainer import Draw, Progress, UsageError
 from accel_trainer.tasks.detection.boxes import generalised_iou, iou, nms
-from accel_trainer.tasks.detection.config import AugmentConfig, DetectionLossConfig, NmsConfig
+from accel_trainer.tasks.detection.config import AugmentConfig, DetectionConfig, DetectionLossConfig, NmsConfig
 from accel_trainer.tasks.detection.data.batches import LetterboxedImages, Targets, TrainingImages
 from accel_trainer.tasks.detection.data.images import GREY, ImageCache
 from accel_trainer.tasks.detection.data.resizing import Resizing
@@ -21,6 +22,7 @@ from accel_trainer.tasks.detection.data.samples import Sample
 from accel_trainer.tasks.detection.data.synthetic import Drawing
 from accel_trainer.tasks.detection.detections import Detections, to_xywh
 from accel_trainer.tasks.detection.metrics import coco_scores
+from accel_trainer.tasks.detection.models.built_in import BuiltInArchitecture
 from accel_trainer.tasks.detection.models.dense_decoding import BINS, FIRST_BIN, SIDE_CHANNELS, STRIDES, decode_maps
 from accel_trainer.tasks.detection.models.dense_loss import assign, dense_loss
 
@@ -251,3 +253,28 @@ def test_perfect_boxes_score_one_and_none_score_zero():
     nothing = Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))
     assert coco_scores(data, perfect, CLASSES).metrics["ap"] == pytest.approx(1)
     assert coco_scores(data, dict.fromkeys(perfect, nothing), CLASSES).metrics["ap"] == 0
+
+
+def detector_on(backbone, frozen_stride):
+    config = DetectionConfig()
+    config.model = dataclasses.replace(config.model, name="pico", backbone=backbone, frozen_stride=frozen_stride)
+    return BuiltInArchitecture(config, ["a"]).build(weights_follow=True)
+
+
+@pytest.mark.parametrize(
+    ("stride", "trained_stages", "warning"),
+    [(1, 6, "freezes nothing"), (4, 3, None), (32, 0, "freezes all")],
+)
+def test_a_frozen_stride_that_freezes_nothing_or_all_is_named(stride, trained_stages, warning, monkeypatch):
+    warnings = []
+    logger = "accel_trainer.tasks.detection.models.built_in.log.warning"
+    monkeypatch.setattr(logger, lambda text, *values: warnings.append(text % values))
+    body = detector_on("test_resnet", stride).backbone.body
+    trained = [stage for stage in body.children() if any(weight.requires_grad for weight in stage.parameters())]
+    assert len(trained) == trained_stages
+    assert [warning in text for text in warnings] == ([True] if warning else [])
+
+
+def test_a_backbone_for_one_image_size_is_refused_before_it_is_frozen():
+    with pytest.raises(UsageError, match="backbone maxvit_pico_rw_256"):
+        detector_on("maxvit_pico_rw_256", 4)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from accel_trainer import UsageError
 from accel_trainer.tasks.detection.models.dense_decoding import STRIDES
+from accel_trainer.tasks.detection.models.norms import keep_statistics
 
 # Transformers are built for one image size unless told otherwise, and each family is told in its own way.
 ANY_IMAGE_SIZE: list[dict[str, Any]] = [
@@ -40,6 +41,10 @@ class TimmBackbone(nn.Module):
             values = torch.tensor(settings.get(statistic, DEFAULT_STATISTIC))
             self.register_buffer(statistic, values.view(3, 1, 1))
 
+    @property
+    def strides(self) -> list[int]:
+        return sorted(set(self._reductions))
+
     def freeze_up_to(self, stride: int) -> None:
         """Freeze the weights that the features up to that stride depend on, which a trial's gradients show."""
         early_stages = [index for index, reduction in enumerate(self._reductions) if reduction <= stride]
@@ -54,9 +59,8 @@ class TimmBackbone(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in self.modules():
-            if self._keeps_statistics and isinstance(module, nn.BatchNorm2d):
-                module.eval()
+        if self._keeps_statistics:
+            keep_statistics(self)
         return self
 
     def forward(self, images: Tensor) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """The built-in detector, on its own backbone or on one from timm."""
 
+import logging
 from dataclasses import replace
 
 import torch
@@ -10,6 +11,8 @@ from accel_trainer.tasks.detection.models.architecture import Weights
 from accel_trainer.tasks.detection.models.backbones import TimmBackbone
 from accel_trainer.tasks.detection.models.dense import DenseArchitecture
 from accel_trainer.tasks.detection.models.detector import Detector, Head
+
+log = logging.getLogger(__name__)
 
 
 class BuiltInArchitecture(DenseArchitecture):
@@ -25,17 +28,30 @@ class BuiltInArchitecture(DenseArchitecture):
             backbone = self._timm_backbone(config.backbone, weights_follow)
             model = Detector(config.name, len(self.classes), backbone)
             self.check_maps(model, f"--model.backbone {config.backbone}")
+            if self.pretrained:
+                self._freeze(backbone)
         return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def _timm_backbone(self, name: str, weights_follow: bool) -> TimmBackbone:
-        config = self.config.model
-        if not config.pretrained:
+        if not self.pretrained:
             return TimmBackbone(name, download=False)
-        backbone = TimmBackbone(name, download=not weights_follow, keeps_statistics=config.frozen_norms)
+        return TimmBackbone(name, download=not weights_follow, keeps_statistics=self.config.model.frozen_norms)
+
+    def _freeze(self, backbone: TimmBackbone) -> None:
+        config = self.config.model
         if config.backbone_lr == 0:
-            return backbone.requires_grad_(False)
+            backbone.requires_grad_(False)
+            return
         backbone.freeze_up_to(config.frozen_stride)
-        return backbone
+        strides = backbone.strides
+        if config.frozen_stride and not strides[0] <= config.frozen_stride < strides[-1]:
+            log.warning(
+                "--model.frozen-stride %d freezes %s of %s, whose strides are %s.",
+                config.frozen_stride,
+                "nothing" if config.frozen_stride < strides[0] else "all",
+                config.backbone,
+                ", ".join(map(str, strides)),
+            )
 
     def adapt_weights(self, model: nn.Module, weights: Weights, stored_classes: list[str]) -> Weights:
         return keep_shared_classes(model, weights, stored_classes, self.classes)

@@ -13,6 +13,7 @@ from accel_trainer.tasks.detection.config import DetectionConfig, NmsConfig
 from accel_trainer.tasks.detection.data.batches import ImageBatch, Targets
 from accel_trainer.tasks.detection.data.resizing import Resizing
 from accel_trainer.tasks.detection.models.architecture import Architecture, Candidates, Weights
+from accel_trainer.tasks.detection.models.norms import keep_statistics
 from accel_trainer.tasks.detection.models.pretrained_loss import Labels, SummedLoss, labels_of
 from accel_trainer.tasks.detection.models.pretrained_source import FLAG, PretrainedSource, locate
 
@@ -45,11 +46,9 @@ class PretrainedDetector(nn.Module):
         self.register_buffer("std", torch.tensor(source.std).view(3, 1, 1), persistent=False)
 
     def train(self, mode: bool = True) -> Self:
-        """Batch norms keep what they learnt from large batches, which also makes images independent of each other."""
         super().train(mode)
-        for module in self.modules():
-            if self.keeps_statistics and isinstance(module, nn.BatchNorm2d):
-                module.eval()
+        if self.keeps_statistics:
+            keep_statistics(self)
         return self
 
     def forward(self, images: Tensor, labels: Labels | None = None) -> Queries:
