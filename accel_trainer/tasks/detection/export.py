@@ -115,7 +115,8 @@ def _description(info: ModelInfo, architecture: Architecture[Any], limits: NmsCo
     images = f"float32 {OUR_WORDS}. {_how_to_resize(architecture.resizing(info.image_size))}"
     if not architecture.exports_any_size:
         images = f"float32 {OUR_WORDS}. One image, stretched to {info.image_size} by {info.image_size}."
-    corners = "left, top, right and bottom in the input's pixels"
+    images += " Resize with Pillow's bilinear filter, which antialiases; another filter changes the scores."
+    corners = "left, top, right and bottom in the input's pixels, not clipped to the image"
     outputs = {
         "boxes": f"(batch, positions, 4): {corners}",
         "scores": "(batch, positions, classes), before the threshold and any non-maximum suppression",
@@ -127,7 +128,7 @@ def _description(info: ModelInfo, architecture: Architecture[Any], limits: NmsCo
             "labels": "(detections,): places in `classes`",
             "image_indices": "(detections,): places in the batch",
         }
-    nms = asdict(limits) | {"needed": architecture.needs_nms, "by_class": True, "included": with_nms}
+    nms = asdict(limits) | {"needed": architecture.needs_nms and not with_nms, "by_class": True, "included": with_nms}
     return info.as_dict() | {"images": images, **outputs, "threshold": limits.min_score, "nms": nms}
 
 

@@ -99,7 +99,7 @@ def confusion(mistakes: Mistakes, classes: Sequence[str], split: str) -> bytes:
     title = f"{split} split, score above {mistakes.threshold:g}"
     if len(wrong) > SHOWN_CLASSES:
         title += f": the {SHOWN_CLASSES} classes with the most mistakes"
-    axes.set(xlabel="predicted", ylabel="truth", title=title)
+    axes.set(xlabel="predicted; the shade is the share of the row", ylabel="truth", title=title)
     axes.grid(visible=False)
     return to_png(figure)
 

@@ -81,7 +81,7 @@ def box_sizes(training: TrainingImages) -> str:
     shorter = np.concatenate(sides)
     return (
         f"At --data.size {resizing.longer_side}, a training box's shorter side has {np.median(shorter):.0f} pixels at "
-        f"the median.\n{(shorter < TINY).mean():.0%} have under {TINY}, and are hard to find."
+        f"the median.\n{(shorter < TINY).mean():.0%} have under {TINY}, below which objects are hard to find."
     )
 
 

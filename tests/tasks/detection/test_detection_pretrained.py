@@ -13,6 +13,7 @@ from harness import assert_same_run, checkpoint, cli, series, summary
 from labelled import coco_set, picture, scenes
 from matplotlib import cbook
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from test_detection import weights_from_the_hub
 
 from accel_trainer import Draw, Progress, load, parse
@@ -199,3 +200,13 @@ def test_a_model_that_is_no_detector_is_refused(run):
     coco_set("set")
     transformers.ResNetConfig().save_pretrained("classifier")
     fine_tune(run, "classifier", ok=False).refused("none of transformers' own object detectors")
+
+
+def test_weights_that_are_missing_or_left_over_are_named():
+    path = Path(saved("detr"), "model.safetensors")
+    weights = load_file(path)
+    weights["spare"] = weights.pop("bbox_predictor.layers.0.bias")
+    save_file(weights, path)
+    output = cli("detection --model.name ./detr --data.size 64 --debug --data.path", coco_set("set")).output
+    assert "start at random: 1 in all, such as bbox_predictor.layers.0.bias." in output
+    assert "does not use: 1 in all, such as spare." in output and "LOAD REPORT" not in output

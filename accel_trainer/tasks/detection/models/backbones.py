@@ -1,5 +1,6 @@
 """Backbones from timm."""
 
+import logging
 from typing import Any, Self
 
 import torch
@@ -95,6 +96,7 @@ def _create(name: str, download: bool) -> nn.Module:
         options = _options_for_any_size(timm_name)
     except RuntimeError as error:
         raise UsageError(f"--model.backbone {name} cannot be used: {error}") from None
+    logging.getLogger("timm.models._builder").addFilter(_is_not_about_the_classifier)
     try:
         return timm.create_model(timm_name, pretrained=download, features_only=True, **options)
     except Exception as error:  # The hub's client has errors of its own for each cause.
@@ -103,6 +105,11 @@ def _create(name: str, download: bool) -> nn.Module:
             f"--model.backbone {name}: its weights could not be fetched ({cause}). "
             "Check the name and the network, or add --model.no-pretrained."
         ) from None
+
+
+def _is_not_about_the_classifier(record: logging.LogRecord) -> bool:
+    """timm warns that the classifier's weights are left over, which a backbone never uses."""
+    return not record.getMessage().startswith("Unexpected keys")
 
 
 def _options_for_any_size(timm_name: str) -> dict[str, Any]:

@@ -21,6 +21,10 @@ log = logging.getLogger(__name__)
 
 #: The layers that score classes learn so much faster, since they may be new.
 CLASS_LR_SCALE = 10.0
+LOADING_REMARKS = {
+    "missing_keys": "lacks weights, which start at random",
+    "unexpected_keys": "has weights that the model does not use",
+}
 #: Settings that tie a model to one size of image. Without them it works out the same values for any.
 FIXED_SIZES = ("anchor_image_size", "eval_size")
 
@@ -79,11 +83,7 @@ class PretrainedArchitecture(Architecture[Queries]):
         settings = self.config.model
         model = self._from_config(self.classes)
         if settings.pretrained and not weights_follow:
-            with from_transformers(FLAG, settings.name, "detection") as transformers:
-                config = self._config(transformers, self.source.classes)
-                loader = transformers.AutoModelForObjectDetection
-                original = loader.from_pretrained(locate(settings.name), config=config, dtype=torch.float32)
-            model.load_state_dict(self._with_our_classes(model, original.state_dict(), self.source.classes))
+            model.load_state_dict(self._with_our_classes(model, self._pretrained_weights(), self.source.classes))
             if self.classes != self.source.classes:
                 known = [
                     name for name, row in zip(self.classes, self._rows(self.source.classes), strict=True) if row >= 0
@@ -95,6 +95,25 @@ class PretrainedArchitecture(Architecture[Queries]):
             if _is_in_backbone(name) and settings.pretrained and settings.backbone_lr == 0:
                 parameter.requires_grad = False
         return PretrainedDetector(model, self.source, settings.pretrained).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def _pretrained_weights(self) -> Weights:
+        """What is missing or left over is named in a warning, in place of transformers' table."""
+        name = self.config.model.name
+        with from_transformers(FLAG, name, "detection") as transformers:
+            config = self._config(transformers, self.source.classes)
+            verbosity = transformers.logging.get_verbosity()
+            transformers.logging.set_verbosity_error()
+            try:
+                original, loading = transformers.AutoModelForObjectDetection.from_pretrained(
+                    locate(name), config=config, dtype=torch.float32, output_loading_info=True
+                )
+            finally:
+                transformers.logging.set_verbosity(verbosity)
+        for kind, remark in LOADING_REMARKS.items():
+            if keys := sorted(key for key in loading[kind] if not key.endswith("num_batches_tracked")):
+                log.warning("%s %s: %d in all, such as %s.", name, remark, len(keys), ", ".join(keys[:3]))
+        weights: Weights = original.state_dict()
+        return weights
 
     def _config(self, transformers: Any, classes: list[str]) -> Any:
         settings = copy.deepcopy(self.source.config)

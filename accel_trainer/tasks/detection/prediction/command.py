@@ -81,7 +81,7 @@ def predict(arguments: PredictArguments, finder: Finder, info: ModelInfo) -> Non
             problems.append(str(error))
         replace_file(folder / RESULTS_FILE, results_file(rows))
     if read := len(files) - len(problems):
-        beside = "labels" if arguments.labels else "pictures"
+        beside = "labels" if arguments.labels else "drawn copies"
         log.info(
             "%d object(s) with a score above %g in %d file(s): see %s and the %s beside it.",
             *(len(rows), finder.limits.min_score, read, folder / RESULTS_FILE, beside),
@@ -122,7 +122,7 @@ def _warn_of_shrinking(samples: Sequence[Sample], finder: Finder) -> None:
             "%d file(s) are shrunk a lot to fit the model's %d pixels: %s, of %dx%d, %.1f times. If small objects are "
             "missed, give %s or a larger --size.",
             *(len(shrunk), finder.resizing.longer_side, most.name, most.width, most.height, finder.shrinks_by(most)),
-            "a smaller --tile" if finder.tile else f"--tile {2 * finder.resizing.longer_side}",
+            "a smaller --tile" if finder.tile else "--tile, with about the size of the training photographs,",
         )
 
 
