@@ -87,7 +87,7 @@ def test_a_users_script_takes_every_command(run, capsys, monkeypatch):
         "metric",
         "value",
         "val/loss",
-        f"{load(run, Line).metrics['val/loss']:.4f}",
+        f"{load(run, Line).metrics['val/loss']:#.4g}",
     ]
     cli("evaluate run", ok=False).refused("python my_task.py evaluate RUN")
 

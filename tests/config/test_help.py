@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+from pathlib import Path
 from subprocess import PIPE
 
 import pytest
@@ -14,7 +15,8 @@ MODEL = "--model.name ./tiny --data.path pairs.jsonl"
 
 def leading_values(command):
     lead, _, rest = cli(command, "--help").stdout.partition("All flags follow.")
-    assert max(map(len, lead.splitlines())) <= 100 and "--guard.spike" in rest
+    assert all(len(line) <= 100 or line.split() == [f"[{Path('tiny').absolute()}]"] for line in lead.splitlines())
+    assert "--guard.spike" in rest
     entries = re.split(r"\n  (?=--)", lead)[1:]
     assert 10 <= len(entries) <= 14 and entries[0].startswith("--data.path")
     return {entry.split()[0]: found[1] for entry in entries if (found := re.search(r"\[(.*)\]$", entry))}

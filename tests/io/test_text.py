@@ -55,4 +55,4 @@ def test_the_callers_file_stays_open():
 
 def test_a_table_lines_up_wide_letters_and_reads_no_markup():
     table = text_table(["", "AP"], [["[bold]:cat:", "0.5"], ["猫", 10.25]])
-    assert table.splitlines() == ["                  AP", "[bold]:cat:      0.5", "猫             10.25"]
+    assert table.splitlines() == ["                AP", "[bold]:cat:    0.5", "猫           10.25"]

@@ -24,7 +24,8 @@ def test_validating_at_the_start_changes_nothing_else_and_survives_a_stop(run, r
     before = summary(Path("untrained"))["metrics"]["val/loss"]
     assert summary(run)["initial_metrics"]["val/loss"] == before
     assert series(run, "val/loss") == {0: before} | series(reference, "val/loss")
-    assert f"before   val/loss {before:.4f}" in output and "did not help" not in output
+    assert f"results val before val test loss {before:.4f}" in " ".join(output.split())
+    assert "did not help" not in output
     assert "before training" in (run / "report.html").read_text()
 
 

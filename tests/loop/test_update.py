@@ -101,7 +101,7 @@ def test_epochs_resolve_to_updates_and_show_every_example_once(run, tmp_path):
     assert all(sorted(epoch) == list(range(40)) for epoch in epochs) and epochs[0] != epochs[1]
     assert list(series(run, "val/loss")) == list(series(run, "epoch/loss")) == [4, 7, 10]
     assert (summary(run)["epochs"], summary(run)["examples_seen"]) == (3, 120)
-    assert "epoch 3  mean loss" in result.stdout
+    assert "epoch 3  mean  loss" in result.stdout
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp32", "float32"), ("bf16", "bfloat16"), ("fp16", "float16")])

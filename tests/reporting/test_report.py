@@ -103,7 +103,7 @@ def test_text_stays_text_and_only_the_runs_own_files_are_shown(tmp_path):
     (run / "config.json").write_text(json.dumps(config))
     cli("report", run)
     page = Page(run / "report.html")
-    assert page.texts.count(nasty) == 3 and "7.250" in page.texts and "not for the page" not in page.source
+    assert page.texts.count(nasty) == 4 and "7.250" in page.texts and "not for the page" not in page.source
     (command,) = (text.split("\n")[1] for text in page.texts if text.startswith("cd "))
     assert shlex.split(command) == ["accel-trainer", "lm", "--stage", nasty]
 

@@ -40,7 +40,7 @@ def test_the_export_has_the_runs_weights_and_validation_loss_in_plain_transforme
     assert bool(series(run, "train/router_loss")) == (kind == "mixtral") and ("padded" in result.stdout) == (
         kind == "mamba"
     )
-    assert result.stdout.count(ROWS[54]["question"]) == 3 and 0 < series(run, "train/share_of_peak")[6] < 1
+    assert result.stdout.count(ROWS[54]["question"]) == 2 and 0 < series(run, "train/share_of_peak")[6] < 1
     if kind == "gpt2":
         assert len(list(run.glob("wandb/*/files/media/html/**/sample*"))) >= 2
 

@@ -109,7 +109,9 @@ class Dcrnn(nn.Module):
             x = self.head(self._advance(self.decoder, x, states))
             outputs.append(x)
             if targets is not None and feeds_truth is not None:
-                truth = targets[:, ahead].transpose(0, 1)
+                truth = (
+                    targets[:, ahead].transpose(0, 1).contiguous()
+                )  # Or x would take its layout, and round otherwise.
                 x = torch.where(feeds_truth[ahead] & ~truth.isnan(), truth, x)
         return torch.stack(outputs).permute(2, 0, 1, 3)
 
