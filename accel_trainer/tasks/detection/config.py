@@ -129,6 +129,10 @@ class DetectorConfig:
     """Its batch norms keep the statistics that they came with, which suits small batches."""
 
     @property
+    def has_pretrained_backbone(self) -> bool:
+        return self.backbone is not None and self.pretrained
+
+    @property
     def is_from_transformers(self) -> bool:
         return self.name not in MODEL_SIZES and ":" not in self.name
 

@@ -141,8 +141,11 @@ class DetectionTask(Task[DetectionConfig]):
 
     def build_model(self) -> nn.Module:
         settings = self.config.model
-        has_pretrained_backbone = settings.backbone is not None and settings.pretrained
-        if (settings.frozen_stride or settings.frozen_norms) and not has_pretrained_backbone and self.run_mode.training:
+        if (
+            (settings.frozen_stride or settings.frozen_norms)
+            and not settings.has_pretrained_backbone
+            and self.run_mode.training
+        ):
             log.warning("--model.frozen-stride and --model.frozen-norms are only for a pretrained --model.backbone.")
         return self.architecture.build(weights_follow=self.run_mode.stored is not None)
 

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 class BuiltInArchitecture(DenseArchitecture):
     @property
     def pretrained(self) -> bool:
-        return self.config.model.backbone is not None and self.config.model.pretrained
+        return self.config.model.has_pretrained_backbone
 
     def build(self, weights_follow: bool) -> nn.Module:
         config = self.config.model

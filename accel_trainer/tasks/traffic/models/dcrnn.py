@@ -109,9 +109,8 @@ class Dcrnn(nn.Module):
             x = self.head(self._advance(self.decoder, x, states))
             outputs.append(x)
             if targets is not None and feeds_truth is not None:
-                truth = (
-                    targets[:, ahead].transpose(0, 1).contiguous()
-                )  # Or x would take its layout, and round otherwise.
+                # Contiguous, because x takes this layout, and a transposed one changes the products' rounding.
+                truth = targets[:, ahead].transpose(0, 1).contiguous()
                 x = torch.where(feeds_truth[ahead] & ~truth.isnan(), truth, x)
         return torch.stack(outputs).permute(2, 0, 1, 3)
 
