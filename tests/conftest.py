@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from harness import DRAWS_CHARTS
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -44,6 +45,10 @@ QUICK = (
 )
 
 
+# In these, the harness's processes draw their reports' charts. Processes that are started otherwise always do.
+WITH_CHARTS = ("reporting/", "test_each_device.py", "test_gpu.py", "test_public.py", "test_release.py")
+
+
 def pytest_itemcollected(item):
     if item.nodeid.removeprefix("tests/").startswith(QUICK):
         item.add_marker(pytest.mark.quick)
@@ -54,6 +59,8 @@ def _isolated(request, tmp_path, monkeypatch):
     """Each test has its own working folder, and all but the GPU tests run on the CPU on any machine."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ACCEL_TRAINER_CACHE", str(tmp_path / ".cache"))
+    if request.node.nodeid.removeprefix("tests/").startswith(WITH_CHARTS):
+        monkeypatch.setenv(DRAWS_CHARTS, "1")
     if request.node.get_closest_marker("gpu") is None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setenv("ACCELERATE_USE_CPU", "1")

@@ -1,8 +1,8 @@
-"""Real processes, started quickly: a server imports torch once, and each process is a fork of it."""
+"""Real processes, started quickly: a server runs warm.py once, and each process is a fork of it."""
 
-import gc
+import functools
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import re
 import socket
@@ -19,24 +19,19 @@ from safetensors.torch import load_file
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 TIMEOUT = 180
+DRAWS_CHARTS = "TEST_DRAWS_CHARTS"  # conftest.py sets this variable for the tests that look at reports.
 UNSTEADY = re.compile("second|_mib$|tflops|share_of_peak")
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "accel_trainer.loop.trainer",
-        "accel_trainer.config.flags",
-        "matplotlib.backends.backend_agg",
-        "matplotlib.backends.backend_svg",
-        "matplotlib.figure",
-        "pytest",
-        "s3fs",
-        "transformers.modeling_utils",
-        "transformers.models.auto.tokenization_auto",
-        "transformers.models.auto.modeling_auto",
-    ]
-)
+FORKS.set_forkserver_preload(["warm"])
+
+
+@functools.cache
+def start_server():
+    """Before Python 3.13 it does not get this process's path, on which warm.py is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+        multiprocessing.forkserver.ensure_running()
 
 
 def real_data(name):
@@ -62,13 +57,22 @@ def wait_until(condition, timeout=TIMEOUT):
         time.sleep(0.02)
 
 
+def _leave_charts_blank():
+    """The report is still written. Drawing its curves takes longer than most of these runs do."""
+    from accel_trainer.reporting.html import page
+
+    page.as_svgs = lambda charts, size: [b"" for _ in charts]
+    page.as_png = lambda chart, size: b""
+
+
 def _child(program, argv, environment, folder, cwd, before):
-    gc.freeze()  # Or collecting would touch, and so copy, all the memory that the fork shares with the server.
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_APPEND), descriptor)
+    if not environment.get(DRAWS_CHARTS):
+        _leave_charts_blank()
     if before is not None:
         before()
     if program == "toy":
@@ -100,6 +104,7 @@ class Result:
 class Job:
     def __init__(self, program, argv, processes=1, faults=None, env=None, before=None, nodes=None):
         """`nodes` gives each process's working folder, and makes each a machine of its own."""
+        start_server()
         self._folder = tempfile.TemporaryDirectory()
         for name in ("stdout", "stderr"):
             Path(self._folder.name, name).touch()

@@ -125,8 +125,10 @@ def _record_to_inherit_from(asked: Config) -> Path | None:
 
 def _apply_flags(config: ConfigT, argv: Sequence[str], prog: str | None) -> ConfigT:
     words = _as_tyro_spells_them(argv, config)
+    # Reading the flags' comments from the source takes longer than all the rest, and only --help shows them.
+    options = () if "--help" in words else (tyro.conf.HelptextFromCommentsOff,)
     with complaints_as_errors():
-        return tyro.cli(type(config), args=words, default=config, prog=prog, description="")
+        return tyro.cli(type(config), args=words, default=config, prog=prog, description="", config=options)
 
 
 def _as_tyro_spells_them(argv: Sequence[str], config: Config) -> list[str]:

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from harness import FORKS, free_port
+from harness import FORKS, free_port, start_server
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -114,6 +114,7 @@ def use_the_distributed_parts(rank, port):
 
 
 def test_the_store_the_broadcast_shards_and_timeouts_work_between_two_processes():
+    start_server()
     port = free_port()
     processes = [FORKS.Process(target=use_the_distributed_parts, args=(rank, port)) for rank in range(2)]
     for process in processes:

@@ -1,0 +1,57 @@
+"""What the harness's server does once, so that the thousands of processes forked from it need not."""
+
+import gc
+import importlib
+import pkgutil
+
+import torch
+
+import accel_trainer
+
+LIBRARIES = (
+    "datasets",
+    "pandas",
+    "peft",
+    "pytest",
+    "s3fs",
+    "timm",
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.fsdp",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
+)
+
+
+def import_everything():
+    for name in LIBRARIES:
+        importlib.import_module(name)
+    if torch.cuda.device_count() == 0:  # It would start CUDA, which a fork cannot then use.
+        importlib.import_module("bitsandbytes")
+    for module in pkgutil.walk_packages(accel_trainer.__path__, "accel_trainer."):
+        if module.name != "accel_trainer.__main__":
+            importlib.import_module(module.name)
+
+
+def fill_caches():
+    """Those of the flags' parser and validator, of matplotlib's fonts, and of the report's template."""
+    import toy
+
+    from accel_trainer.cli import RECIPES, load_recipe
+    from accel_trainer.reporting.html import charts, history, page
+
+    for kind in (toy.ToyConfig, *(load_recipe(recipe, "config") for recipe in RECIPES)):
+        accel_trainer.parse(kind, [])
+    line = charts.Line("train", "black", [history.Point(0, 1.0)], is_validation=False)
+    chart = charts.Chart("loss", [line], [], last_step=1)
+    charts.as_svgs([chart], page.SMALL)
+    charts.as_png(chart, page.LOSS_PNG)
+    page._template()
+
+
+import_everything()
+fill_caches()
+gc.freeze()  # Or collecting would touch, and so copy, all the memory that a fork shares with the server.
