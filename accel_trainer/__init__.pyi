@@ -62,6 +62,7 @@ from .io.retry import retried as retried
 from .io.splits import SPLITS as SPLITS
 from .io.splits import Split as Split
 from .io.splits import named_split as named_split
+from .io.tables import counted as counted
 from .io.tables import figure_text as figure_text
 from .io.tables import text_table as text_table
 from .io.text import BinaryFileError as BinaryFileError

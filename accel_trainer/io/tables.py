@@ -15,6 +15,14 @@ def figure_text(value: float | None) -> str:
     return f"{value:#.4g}" if value else "0"
 
 
+def counted(number: int, noun: str) -> str:
+    """As in "1 chat", "2,000 chats" and "2 processes"."""
+    if number == 1:
+        return f"1 {noun}"
+    ending = "es" if noun.endswith(("s", "x")) else "s"
+    return f"{number:,} {noun}{ending}"
+
+
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Labels in the first column and figures, aligned to the right, in the others. Cells are never read as markup."""
     from rich.console import Console

@@ -13,6 +13,7 @@ from torch import nn
 
 from accel_trainer.config.tree import flatten, to_tree, without
 from accel_trainer.io.screen import WIDTH
+from accel_trainer.io.tables import counted
 from accel_trainer.plan import Plan
 from accel_trainer.runtime.placement import count_parameters
 from accel_trainer.runtime.runtime import Runtime
@@ -62,11 +63,12 @@ def introduce(record: dict[str, Any], model: nn.Module) -> None:
     log.info(f"{parameters:,} parameters, {trained:,} trained.")
 
     resolved = record["resolved"]
-    hardware = "{precision} on {hardware}, {threads} thread(s) each".format(**resolved)
+    hardware = f"{resolved['precision']} on {resolved['hardware']}, {counted(resolved['threads'], 'thread')} each"
     extras = [how for how in ("sharded", "compiled") if resolved[how]]
     log.info("%s.", ", ".join([hardware, *extras]))
-    updates = "{total_steps:,} updates of {batch_size} examples".format(**resolved, batch_size=record["batch_size"])
-    division = "{world_size} process(es) x {accumulation} x {micro_batch_size}".format(**resolved)
+    updates = f"{counted(resolved['total_steps'], 'update')} of {counted(record['batch_size'], 'example')}"
+    processes = counted(resolved["world_size"], "process")
+    division = f"{processes} x {resolved['accumulation']} x {resolved['micro_batch_size']}"
     log.info("%s = %s, peak learning rate %g.", updates, division, resolved["lr"])
 
 

@@ -32,6 +32,7 @@ def leading_values(command):
         "detection --model.name pico",
         "traffic",
         "traffic --data.protocol published",
+        "traffic --model.name agcrn --batch-size 1 --data.input-length 2 --data.horizon 1",
     ],
 )
 def test_the_values_shown_are_those_that_a_run_uses(command, run):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accel_trainer import BinaryFileError, UsageError, decode, text_table
+from accel_trainer import BinaryFileError, UsageError, counted, decode, text_table
 from accel_trainer.io import text
 
 
@@ -56,3 +56,8 @@ def test_the_callers_file_stays_open():
 def test_a_table_lines_up_wide_letters_and_reads_no_markup():
     table = text_table(["", "AP"], [["[bold]:cat:", "0.5"], ["猫", 10.25]])
     assert table.splitlines() == ["                AP", "[bold]:cat:    0.5", "猫           10.25"]
+
+
+def test_a_count_agrees_with_its_noun():
+    shown = [counted(1, "chat"), counted(0, "chat"), counted(2000, "chat"), counted(2, "process")]
+    assert shown == ["1 chat", "0 chats", "2,000 chats", "2 processes"]

@@ -15,6 +15,11 @@ from accel_trainer.tasks.detection.readers.loading import LoadedData
 SHOWN_TABLE_LINES = 100
 NO_FIGURE = "-"
 TINY = 8  # Pixels.
+ABSENT_CLASSES = {
+    "train": "classes with no training boxes, which cannot be learnt",
+    "val": "classes with no validation boxes, which the validation AP leaves out",
+    "test": "classes with no test boxes, which the test AP leaves out",
+}
 
 
 @dataclass
@@ -34,10 +39,10 @@ def describe_data(data: LoadedData, brief: bool) -> str:
     table = text_table(["images / boxes", *counts], _count_rows(list(counts.values()), classes))
 
     notes = dict(data.findings.places)
-    if "train" in counts:
-        unused = [classes[label] for label in np.flatnonzero(counts["train"].boxes_by_class == 0)]
-        if unused:
-            notes["classes with no training boxes, which cannot be learnt"] = unused
+    for split, own in counts.items():
+        absent = [classes[label] for label in np.flatnonzero(own.boxes_by_class == 0)]
+        if absent:
+            notes[ABSENT_CLASSES[split]] = absent
 
     text = f"Data: {data.source}"
     text += listed(table.splitlines(), SHOWN_TABLE_LINES if brief else None)

@@ -203,10 +203,14 @@ class TrafficConfig(Config):
         return 0.001 if self.optim.name == "sgd" else 0.003
 
     def implied_settings(self) -> dict[str, object]:
-        """Only for the default model: another's traits are in its own file, which imports torch."""
-        if self.model.name != ForecasterConfig.name or self.init_from:
+        if self.model.name not in FORECASTERS or self.init_from:
             return {}
-        return {"optim.lr": self.usual_lr(is_refined=self.data.protocol != "published")}
+        is_refined = self.data.protocol != "published"
+        if self.model.name != ForecasterConfig.name:  # Only then, because a model's file imports torch.
+            from accel_trainer.tasks.traffic.models.forecaster import find_forecaster
+
+            is_refined = is_refined and find_forecaster(self.model.name).refined_by_default
+        return {"optim.lr": self.usual_lr(is_refined)}
 
     def check(self) -> None:
         """What depends on a model's traits is checked by the task, since a model's file imports torch."""

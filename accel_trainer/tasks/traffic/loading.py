@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from accel_trainer import UsageError, read_json, user_path
+from accel_trainer import UsageError, counted, read_json, user_path
 from accel_trainer.tasks.traffic.config import FileConfig, SeriesConfig
 from accel_trainer.tasks.traffic.network import Network
 from accel_trainer.tasks.traffic.readers import read_series
@@ -59,11 +59,11 @@ def load_series(path: str | None, config: SeriesConfig, reading: Reading | None 
             piece[piece == 0] = np.nan
 
     log.info(
-        "%s: %d sensors (%s).\n%d channel(s), %s steps from %s to %s, every %s; %.2f%% missing.",
+        "%s: %s (%s).\n%s, %s steps from %s to %s, every %s; %.2f%% missing.",
         path or "A synthetic road network",
-        sensors,
+        counted(sensors, "sensor"),
         listed(series.sensors),
-        channels,
+        counted(channels, "channel"),
         f"{steps:,}",
         show_time(series.clock[0]),
         show_time(series.clock[-1]),

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -381,6 +382,16 @@ def test_onnx_with_the_suppression_returns_what_predict_does(trained):
         assert (described["classes"][label], image + 1) == (row["category"], row["image_id"])
         xywh = to_xywh(box[None].clip(0, (96, 64, 96, 64)))[0]
         assert [*xywh, score] == pytest.approx([*row["bbox"], row["score"]], abs=0.02)
+
+
+def test_the_data_report_names_each_splits_format_and_the_classes_that_it_lacks():
+    all_blue = {name: (size, [("blue", 5, 5, 30, 30)]) for name, (size, _) in scenes(seed=7).items()}
+    images(Path("held_out"), all_blue)
+    voc(Path("held_out"), all_blue)
+    shown = cli("inspect detection --data.val-path held_out --data.path", coco_set("set")).stdout
+    assert re.search(r"set \(COCO.*val: held_out \(.*VOC", shown)
+    assert "classes with no validation boxes, which the validation AP leaves out (2)" in shown
+    assert "no training boxes" not in shown
 
 
 def test_inspect_counts_and_draws_only_when_asked():

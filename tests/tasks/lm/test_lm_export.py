@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +23,7 @@ from accel_trainer import RunError, UsageError, parse
 from accel_trainer.checkpoint.weights import StoredWeights
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.export import transformers_forms
+from accel_trainer.tasks.lm.export.folder import ExportFolder
 from accel_trainer.tasks.lm.task import LanguageModelTask
 
 ROWS = [{"prompt": f"What is {n} and 1?", "response": f"<sum>{n + 1}"} for n in range(8)]
@@ -236,3 +238,17 @@ def test_the_card_of_a_later_stage_names_the_data_of_the_earlier():
     shutil.rmtree("first")
     export("out")
     assert "its data is not known" in Path("out/README.md").read_text()
+
+
+def killed_before_moving_in():
+    ExportFolder._move_in = lambda self, aside: os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_the_next_export_removes_what_a_killed_one_left():
+    save()
+    lm(LORA)
+    cli("export run --to out", before=killed_before_moving_in, ok=False)
+    (left,) = Path("out").iterdir()
+    Path("out/.partial-mine").mkdir()
+    export("out")
+    assert not left.exists() and Path("out/.partial-mine").exists() and Path("out/config.json").exists()

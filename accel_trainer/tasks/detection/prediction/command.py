@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import tyro
 
-from accel_trainer import UsageError, refuse_overwriting, replace_file, user_path, walk
+from accel_trainer import UsageError, counted, refuse_overwriting, replace_file, user_path, walk
 from accel_trainer.tasks.detection import pictures
 from accel_trainer.tasks.detection.data.images import SUFFIXES, load, probe
 from accel_trainer.tasks.detection.data.samples import Sample
@@ -83,8 +83,12 @@ def predict(arguments: PredictArguments, finder: Finder, info: ModelInfo) -> Non
     if read := len(files) - len(problems):
         beside = "labels" if arguments.labels else "drawn copies"
         log.info(
-            "%d object(s) with a score above %g in %d file(s): see %s and the %s beside it.",
-            *(len(rows), finder.limits.min_score, read, folder / RESULTS_FILE, beside),
+            "%s with a score above %g in %s: see %s and the %s beside it.",
+            counted(len(rows), "object"),
+            finder.limits.min_score,
+            counted(read, "file"),
+            folder / RESULTS_FILE,
+            beside,
         )
     if problems:
         raise UsageError(f"{len(problems)} of {len(files)} file(s) could not be read:{listed(problems)}")

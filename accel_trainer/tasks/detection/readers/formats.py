@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from accel_trainer import UsageError, user_path
 from accel_trainer.tasks.detection.config import WHAT_DATA_MAY_BE, ImagesConfig
@@ -15,6 +16,15 @@ from accel_trainer.tasks.detection.readers.manifest import YAML_SUFFIXES, Manife
 from accel_trainer.tasks.detection.readers.paths import fold
 
 _HUB_NAME = re.compile(r"[\w-]+/[\w-][\w.-]*")
+
+
+class _Signs(NamedTuple):
+    """The kinds of labels that a folder seems to hold."""
+
+    table: bool
+    coco_files: list[Path]
+    xml: bool
+    txt: bool
 
 
 def read_path(written: str, config: ImagesConfig, findings: Findings) -> Reading:
@@ -39,27 +49,19 @@ def _refuse_fractions_for_pixels(reading: Reading) -> None:
 def _read_folder(folder: Path, config: ImagesConfig, findings: Findings) -> Reading:
     """In the format that its boxes are in. A side file, such as a list of names, never decides that."""
     layout = Layout(folder)
-    is_table = config.format == "datasets" or config.subset or (config.format == "auto" and tables.holds_table(layout))
-    coco_files = coco.annotation_files(layout) if config.format in ("auto", "coco") else []
-    has_xml = config.format == "auto" and layout.has_label_files(".xml")
-    has_txt = layout.has_label_files(".txt")
-    has_other_labels = bool(layout.images and (coco_files or has_xml)) or is_table
-    if config.format == "yolo" or (config.format == "auto" and (has_txt or not has_other_labels)):
-        manifest = find_manifest(layout, findings)
-        if manifest is not None:
-            return _read_by_manifest(manifest, findings)
+    signs = _signs_of_labels(layout, config)
+    if _may_be_yolo(layout, signs, config) and (manifest := find_manifest(layout, findings)):
+        return _read_by_manifest(manifest, findings)
 
-    if config.format in ("auto", "coco") and not (is_table or coco_files or has_xml or has_txt):
-        # Nothing else has labels, so what is wrong with these files is worth telling.
-        coco_files = coco.annotation_files(layout, doubtful_too=True)
-        is_table = config.format == "auto" and tables.holds_table(layout, doubtful_too=True)
-    if is_table:
+    if not any(signs):  # Nothing else has labels, so what is wrong with the doubtful files is worth telling.
+        signs = _signs_of_labels(layout, config, doubtful_too=True)
+    if signs.table:
         return tables.read_table(str(folder), layout, config, findings)
     for file in layout.with_suffix(".json", ".jsonl", ".parquet"):
-        if file not in coco_files:
+        if file not in signs.coco_files:
             findings.note("files that are not read", file)
-    if coco_files:
-        return coco.read_coco(layout, coco_files, findings)
+    if signs.coco_files:
+        return coco.read_coco(layout, signs.coco_files, findings)
     if config.format == "coco":
         raise UsageError(f"--data.format coco: {folder} has no JSON file with `images` and `annotations`.")
 
@@ -67,6 +69,27 @@ def _read_folder(folder: Path, config: ImagesConfig, findings: Findings) -> Read
     above = Layout(folder.parent, folder.parent.glob("data.yaml"))
     labels = _read_label_files(layout, find_manifest(above, Findings()), config, findings)
     return assign_splits(layout, labels, None, findings)
+
+
+def _signs_of_labels(layout: Layout, config: ImagesConfig, doubtful_too: bool = False) -> _Signs:
+    is_auto = config.format == "auto"
+    is_said_to_be_a_table = config.format == "datasets" or bool(config.subset)
+    return _Signs(
+        table=is_said_to_be_a_table or (is_auto and tables.holds_table(layout, doubtful_too)),
+        coco_files=coco.annotation_files(layout, doubtful_too) if is_auto or config.format == "coco" else [],
+        xml=is_auto and layout.has_label_files(".xml"),
+        txt=layout.has_label_files(".txt"),
+    )
+
+
+def _may_be_yolo(layout: Layout, signs: _Signs, config: ImagesConfig) -> bool:
+    """With no .txt labels here, a data.yaml may still point to some elsewhere, unless the images have others."""
+    if config.format != "auto":
+        return config.format == "yolo"
+    if signs.txt:
+        return True
+    images_have_other_labels = bool(layout.images) and (signs.xml or bool(signs.coco_files))
+    return not signs.table and not images_have_other_labels
 
 
 def _read_file(file: Path, config: ImagesConfig, findings: Findings) -> Reading:

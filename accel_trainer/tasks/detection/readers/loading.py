@@ -31,21 +31,23 @@ def read_images(config: ImagesConfig, classes: list[str] | None = None, all_as_v
         return LoadedData("synthetic shapes, since no --data.path was given", synthetic.shapes(), findings)
 
     reading = read_path(config.path, config, findings)
+    source = f"{config.path} ({reading.kind})"
     if all_as_val:
         for entry in reading.entries:
             entry.split = "val"
     else:
         _settle_splits(reading.entries, findings)
-        if config.val_path is not None:
-            _replace_split(reading, "val", read_path(config.val_path, config, findings))
-        if config.test_path is not None:
-            _replace_split(reading, "test", read_path(config.test_path, config, findings))
+        own_paths: dict[Split, str | None] = {"val": config.val_path, "test": config.test_path}
+        for split, path in own_paths.items():
+            if path is not None:
+                other = read_path(path, config, findings)
+                _replace_split(reading, split, other)
+                source += f"; {split}: {path} ({other.kind})"
 
     classes = classes or list(dict.fromkeys(reading.classes))
     entries = sorted((entry for entry in reading.entries if entry.split), key=_sort_key)
     images = LabelledImages(classes, _to_samples(entries, classes, reading.first_id, findings))
     _report_problems(entries, config.skip_bad, findings)
-    source = f"{config.path} ({reading.kind})"
     _require_boxes(images, "val" if all_as_val else "train", source, findings)
 
     if "val" not in images.splits and config.val_fraction:

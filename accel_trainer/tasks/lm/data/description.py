@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from accel_trainer import SPLITS, Inspection, Piece, text_table
+from accel_trainer import SPLITS, Inspection, Piece, counted, text_table
 from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example, Packer
 from accel_trainer.tasks.lm.data.splits import Part, dataset_of
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer, unknown_characters
@@ -159,7 +159,7 @@ def _size_in_words(part: Part) -> str:
     tokens = f"{content.token_count:,} {part.title} tokens"
     if fields.kind == "text":
         return tokens
-    rows = f"{tokens} in {len(content.rows):,} {fields.kind}"
+    rows = f"{tokens} in {counted(len(content.rows), fields.kind.removesuffix('s'))}"
     return f"{rows} ({content.target_count:,} trained on)" if fields.keeps_rows_whole else rows
 
 

@@ -12,6 +12,7 @@ from accel_trainer import UsageError, read_json
 
 CARD = "README.md"
 LISTING = "export.json"
+ASIDE_PREFIX = ".accel-trainer-partial-"
 #: Beside any of these, transformers might load another model than the one that is written.
 MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors", "pytorch_model*.bin", CARD)
 
@@ -32,12 +33,17 @@ class ExportFolder:
     def written_aside(self) -> Iterator[Path]:
         """Gives an empty folder. What it holds at the end is moved into place, unless there was an error."""
         self.path.mkdir(parents=True, exist_ok=True)
+        self._remove_what_a_killed_export_left()
         # Within the folder, which may be a file system of its own.
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.path) as temporary:
+        with tempfile.TemporaryDirectory(prefix=ASIDE_PREFIX, dir=self.path) as temporary:
             aside = Path(temporary, "export")
             aside.mkdir()
             yield aside
             self._move_in(aside)
+
+    def _remove_what_a_killed_export_left(self) -> None:
+        for folder in self.path.glob(f"{ASIDE_PREFIX}*/"):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _earlier_export(self) -> set[str]:
         if not (self.path / LISTING).is_file():
