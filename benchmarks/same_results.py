@@ -91,7 +91,7 @@ def results_in(checkout: Path, inputs: Path, names: list[str]) -> dict[str, Any]
     """From a new process, which imports the package of `checkout`."""
     output = inputs.with_name("results.json")
     call = f"import same_results as s; s.record(s.Path({str(inputs)!r}), {names!r}, s.Path({str(output)!r}))"
-    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    environment = os.environ | {"PYTHONPATH": str(checkout), harness.DRAWS_CHARTS: "1"}
     subprocess.run([sys.executable, "-c", call], cwd=ROOT / "benchmarks", env=environment, check=True)
     return json.loads(output.read_text())
 

@@ -134,6 +134,7 @@ def test_the_manuals_commands_run(page):
         line = re.sub(r"^(?:accelerate launch|launch/cpu.sh 2) recipes/(\w+).py", r"accel-trainer \1", line)
         if found := re.fullmatch(r"accel-trainer (lm|detection|traffic)(.*)", line):
             line = f"accel-trainer {found[1]} --duration 2 --eval.every 0 --batch-size 2 {found[2]}"
+        line = re.sub(r"^accel-trainer (sweep )?lm", r"\g<0> --sample.tokens 4", line)
         program, *words = shlex.split(line, comments=True)
         assert program in ("accel-trainer", "make", "pip"), line
         if program == "accel-trainer":

@@ -10,12 +10,14 @@ import accel_trainer
 
 LIBRARIES = (
     "datasets",
+    "onnxscript.function_libs.torch_lib.ops",
     "pandas",
     "peft",
     "pytest",
     "s3fs",
     "timm",
     "torch._dynamo",
+    "torch._inductor.compile_fx",
     "torch.distributed.checkpoint.state_dict",
     "torch.distributed.fsdp",
     "transformers.modeling_utils",

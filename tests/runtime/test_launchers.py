@@ -15,7 +15,7 @@ from harness import BIN, ROOT, TIMEOUT, free_port, series, steps_saved, summary,
 from accel_trainer.runtime.launcher import _cores
 
 TOY, LM = ROOT / "tests/toy.py", ROOT / "recipes/lm.py"
-SMALL_LM = ["--duration", "4", "--model.layers", "1", "--model.width", "16", "--eval.max-examples", "8"]
+SMALL_LM = ["--duration=4", "--model.layers=1", "--model.width=16", "--eval.max-examples=8", "--sample.tokens=4"]
 
 
 def launcher(name):
