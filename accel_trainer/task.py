@@ -401,7 +401,10 @@ class Task(ABC, Generic[ConfigT]):
     def score_on(self, path: str) -> None:
         """Make all the data at `path` the only split to score, for `accel-trainer evaluate RUN --data.path`."""
         if not self.scores_other_data:
-            raise UsageError(f"The {self.name} task cannot be scored on other data.")
+            raise UsageError(
+                f"The {self.name} task cannot be scored on other data. For that, its class must set "
+                "`scores_other_data = True`, and its `dataset` must read `self.run_mode.other_data`."
+            )
         self.run_mode = replace(self.run_mode, other_data=path)
 
     def infer(self, model: nn.Module, input: Any, **options: Any) -> Any:
@@ -409,7 +412,7 @@ class Task(ABC, Generic[ConfigT]):
         words = [input] if isinstance(input, str) else input
         are_words = isinstance(words, list) and all(isinstance(word, str) for word in words)
         if are_words and type(self).predict is not Task.predict:
-            return self.predict(model, words)  # type: ignore[func-returns-value]
+            return self.predict(model, words)
         device = next(model.parameters()).device
 
         def placed(value: Any) -> Any:
@@ -419,8 +422,8 @@ class Task(ABC, Generic[ConfigT]):
             return model(**{name: placed(value) for name, value in input.items()}, **options)
         return model(placed(input), **options)
 
-    def predict(self, model: nn.Module, argv: list[str]) -> None:
-        """`accel-trainer predict RUN ...`: parse the rest of the command line, and print or write predictions."""
+    def predict(self, model: nn.Module, argv: list[str]) -> Any:
+        """`accel-trainer predict RUN ...`: parse `argv`, and print or write predictions. A result is printed too."""
         raise UsageError(f"The {self.name} task has no predict command.")
 
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:

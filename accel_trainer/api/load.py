@@ -75,7 +75,7 @@ class LoadedRun:
 
     def run_predict_command(self, argv: list[str]) -> None:
         with inference(self.model):
-            result: object = self.task.predict(self.model, argv)  # type: ignore[func-returns-value]
+            result = self.task.predict(self.model, argv)
         if result is not None:
             print(printable(str(result)))
 

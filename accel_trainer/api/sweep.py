@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 MAX_TRIALS = 1000
 MAX_NAME_LENGTH = 100
+RESULT = "sweep.json"
 COMPARISON = "comparison.html"
 
 
@@ -62,12 +63,13 @@ class Outline(NamedTuple):
     key: str  # One that this file always has.
 
 
-SWEEP = Outline("sweep", "accel-trainer sweep RECIPE --try NAME=VALUE,VALUE...", "sweep.json", "ranked_by")
+def sweep(recipe: Recipe, flags: list[str], tried: list[str], prog: str) -> dict[str, Any]:
+    """Returns the content of sweep.json, or nothing if it was stopped.
 
-
-def sweep(recipe: Recipe, flags: list[str], tried: list[str]) -> dict[str, Any]:
-    """Each of `tried` is NAME=VALUE,VALUE... Returns the content of sweep.json, or nothing if it was stopped."""
-    ended = run_trials(recipe, flags, tried, SWEEP)
+    Each of `tried` is NAME=VALUE,VALUE... `prog` is the command, as --help shows it.
+    """
+    outline = Outline("sweep", f"{prog} --try NAME=VALUE,VALUE...", RESULT, "ranked_by")
+    ended = run_trials(recipe, flags, tried, outline)
     return {} if ended is None else _conclude(*ended)
 
 
@@ -194,7 +196,7 @@ def _conclude(folder: Path, trials: list[Trial], summaries: list[dict[str, Any]]
 
     start_logging(is_main=launcher.rank() == 0)
     if launcher.rank() == 0:
-        replace_file(folder / SWEEP.result, to_json(ranking))
+        replace_file(folder / RESULT, to_json(ranking))
         write_comparison([Path(row["folder"]) for row in rows], folder / COMPARISON)
     header = ["rank", *trials[0].values, metric, "status"]
     log.info("\n%s\n", text_table(header, [_cells(rank, row) for rank, row in enumerate(rows, 1)]))
@@ -203,7 +205,8 @@ def _conclude(folder: Path, trials: list[Trial], summaries: list[dict[str, Any]]
     if rows[0]["score"] is None:
         log.warning("No trial has a %s, so the order means nothing. Give the sweep validation data.", metric)
     else:
-        log.info("The best is %s.", rows[0]["folder"])
+        extreme = "lowest" if settings.mode == "min" else "highest"
+        log.info("The best is %s, with the %s %s.", rows[0]["folder"], extreme, metric)
     log.info("%s compares them.", folder / COMPARISON)
     return ranking
 

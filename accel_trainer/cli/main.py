@@ -49,6 +49,10 @@ RUN is a run folder or, except for `report`, its best/, last/ or one of its chec
 `inspect` takes a run too. `evaluate` and `predict` also take a pretrained model's name or folder.
 For the flags: `accel-trainer lm --help`, `predict RUN --help` and `export RUN --help`.
 `accel-trainer --version` prints the version."""
+OWN_TASK_HELP = f"""\
+With flags alone this script trains. Its first word may also be one of accel-trainer's commands:
+  {", ".join(SUBCOMMANDS)}
+"""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -70,6 +74,8 @@ def run(task: type[Any], config: type[Any] | None = None, argv: Sequence[str] | 
             from accel_trainer.cli import subcommands
 
             return subcommands.dispatch(words, recipe)
+        if any(word in HELP_FLAGS for word in words):
+            print(OWN_TASK_HELP)
         settings = _settings(recipe, words)
         from accel_trainer.loop.trainer import train
 

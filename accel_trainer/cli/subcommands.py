@@ -161,7 +161,7 @@ class Inspect:
             self._inspect_run(user_path(first), flags, own)
             return
         recipe, flags = _recipe_and_flags("inspect", words, own)
-        config = parse(recipe.config, flags, "accel-trainer inspect RECIPE")
+        config = parse(recipe.config, flags, _usage("inspect", own))
         require_paths(config)
         from accel_trainer.cli.inspection import inspect_task
 
@@ -186,7 +186,7 @@ class Plan:
         recipe, flags = _recipe_and_flags("plan", words, own)
 
         def task_with(further_flags: list[str]) -> Any:
-            config = parse(recipe.config, [*flags, *" ".join(further_flags).split()], "accel-trainer plan RECIPE")
+            config = parse(recipe.config, [*flags, *" ".join(further_flags).split()], _usage("plan", own))
             require_paths(config)
             return recipe.task(config)
 
@@ -208,7 +208,7 @@ class Sweep:
         from accel_trainer.api.sweep import sweep
 
         recipe, flags = _recipe_and_flags("sweep", words, own)
-        return sweep(recipe, flags, self.tried)
+        return sweep(recipe, flags, self.tried, _usage("sweep", own))
 
 
 @dataclass
@@ -219,6 +219,10 @@ class Backtest:
         from accel_trainer.cli.backtest import backtest
 
         return backtest(flags[1:] if flags[:1] == ["traffic"] else flags, self.folds)
+
+
+def _usage(command: str, own: Recipe | None) -> str:
+    return f"accel-trainer {command} RECIPE" if own is None else f"{Path(sys.argv[0]).name} {command}"
 
 
 def _recipe_and_flags(command: str, words: list[str], own: Recipe | None) -> tuple[Recipe, list[str]]:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,6 +23,10 @@ log = logging.getLogger(__name__)
 
 #: The prefix of test metrics taken during training, which keeps them from passing for the result.
 TRACKED = "tracked_test"
+_USUALLY_MAXIMISED = re.compile(
+    r"(^|[_/])(accuracy|acc|f1|auc|auroc|precision|recall|m?iou|dice|m?ap|bleu|rouge|exact_match|r2|psnr|ssim)[\d_]*$",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -110,6 +115,13 @@ class Selection:
             self._deciding_value("val", scores)  # So that a wrong name is refused before any training.
             self.state.initial_metrics = scores.metrics
         return scores
+
+    def warn_of_a_doubtful_direction(self) -> None:
+        if self.config.mode == "min" and _USUALLY_MAXIMISED.search(self.config.metric):
+            log.warning(
+                "The weights with the lowest %s will be kept as the best. If higher is better, give --eval.mode max.",
+                self.config.metric,
+            )
 
     def warn_if_worse_than_at_start(self, final: Mapping[str, float]) -> None:
         name = self._metric_name("val")

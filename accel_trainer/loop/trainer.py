@@ -210,6 +210,7 @@ class Trainer:
             self.selection.note_best_on_disk(self.checkpointer)
         if not self.setup.held_out.val:
             log.warning("There is no validation data, so there are no best weights; the last ones are the result.")
+        self.selection.warn_of_a_doubtful_direction()
         self._exhibit("start")
 
     # Training
@@ -400,7 +401,7 @@ class Trainer:
             scores = self.setup.evaluation.score("test", test_data, self.plan.progress(step))
             if scores is None:
                 return Next.STOP
-            self.reporter.scores(step, scores)
+            self.reporter.test_scores(step, scores)
             self.summary.set_metrics(self.summary.metrics | scores.metrics)
 
         self.selection.warn_if_worse_than_at_start(self.summary.metrics)

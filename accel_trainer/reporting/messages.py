@@ -54,7 +54,10 @@ def log_skip(step: int, measurement: Measurement, reason: str) -> None:
 
 def log_ending(summary: Mapping[str, Any], folder: Path | None) -> None:
     status = summary["status"].replace("_", " ").capitalize()
-    log.info("%s at update %d (%s).", status, summary["step"], summary["stop_reason"])
+    ending = f"{status} at update {summary['step']} ({summary['stop_reason']})."
+    if summary.get("best_step") not in (None, summary["step"]):
+        ending += f" The results are of the best weights, from update {summary['best_step']}."
+    log.info("%s", ending)
     if summary["metrics"]:
         table = _results_table(summary["metrics"], summary.get("initial_metrics") or {})
         log.info("%s", textwrap.indent(table, "  "))

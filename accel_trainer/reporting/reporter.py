@@ -141,9 +141,16 @@ class Reporter:
             log.info("%s", messages.metrics_line(f"epoch {number}  mean", means, f"in {format_seconds(seconds)}"))
 
     def scores(self, step: int, scores: Scores, is_best: bool = False) -> None:
+        self._scores(step, scores, f"update {step}", remark="(best)" if is_best else "")
+
+    def test_scores(self, step: int, scores: Scores) -> None:
+        """They are recorded at the last update, but may be of earlier weights."""
+        self._scores(step, scores, "result", remark="")
+
+    def _scores(self, step: int, scores: Scores, label: str, remark: str) -> None:
         self._times.add_evaluation(scores)
         self._write({"step": step, **scores.metrics})
-        log.info("%s", messages.metrics_line(f"update {step}", scores.metrics, "(best)" if is_best else ""))
+        log.info("%s", messages.metrics_line(label, scores.metrics, remark))
 
     def exhibit(self, step: int, exhibits: Exhibits) -> list[str]:
         """Returns the names of those that were written for the report to show: texts and PNGs."""

@@ -187,3 +187,11 @@ def test_a_file_that_a_users_script_leaves_open_is_flushed():
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     subprocess.run([sys.executable, "mine.py"], env=environment, check=True, capture_output=True)
     assert Path("rows.csv").read_text() == "kept"
+
+
+def test_a_users_scripts_help_names_its_commands_and_itself(capsys):
+    for words, expected in ((["--help"], "evaluate, predict"), (["sweep", "--help"], "usage: mine.py sweep --try")):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+            patch.setattr(sys, "argv", ["mine.py", *words])
+            accel_trainer.run(Line)
+        assert expected in capsys.readouterr().out

@@ -1,5 +1,8 @@
 """What a run shows on the screen."""
 
+import re
+
+import numpy as np
 import pytest
 from harness import cli, summary, toy
 
@@ -32,6 +35,30 @@ def test_the_ending_has_the_results_beside_the_start(run):
     losses = [facts["initial_metrics"]["val/loss"], facts["metrics"]["val/loss"], facts["metrics"]["test/loss"]]
     assert lines[1].split() == ["results", "val", "before", "val", "test"]
     assert lines[2].split() == ["loss", *(f"{loss:#.4g}" for loss in losses)]
+
+
+def test_the_ending_and_the_report_name_the_update_of_the_best_weights(run):
+    printed = toy(run, "--eval.mode max --eval.every 2").stdout
+    best = summary(run)["best_step"]
+    assert best < summary(run)["step"]
+    assert f"best weights, from update {best}." in printed and "\nresult  test/loss" in printed
+    assert f"best weights, from update {best}</h2>" in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("metric", "mode", "warns"),
+    [
+        ("accuracy", "min", True),
+        ("val/macro_F1", "min", True),
+        ("ap50", "min", True),
+        ("accuracy", "max", False),
+        ("iou_loss", "min", False),
+        ("mape", "min", False),
+    ],
+)
+def test_minimising_what_is_usually_maximised_gets_a_warning(run, metric, mode, warns):
+    printed = toy(run, "--eval.metric", metric, "--eval.mode", mode, ok=False).stdout
+    assert ("give --eval.mode max" in printed) == warns
 
 
 def test_warnings_are_repeated_at_the_end_and_in_the_report(run):
@@ -76,3 +103,13 @@ def test_each_line_of_many_scores_has_its_update():
     lines = metrics_line("update 7", {f"val/metric_{number}": 999.6 for number in range(9)}, "(best)").splitlines()
     assert len(lines) == 3 and lines[-1].endswith("999.6  (best)")
     assert all(line.startswith("update 7  val/") and len(line) <= 100 for line in lines)
+
+
+def test_a_forecasts_ending_is_short_and_explains_a_huge_mape_and_the_uncalibrated_coverage(run):
+    readings = np.random.default_rng(0).uniform(50, 60, (400, 2))
+    readings[::9] = 0.01
+    np.save("flow.npy", readings)
+    printed = cli("traffic --data.path flow.npy --model.quantiles 0.1 0.9", SHORT).stdout
+    assert re.findall(r"^horizon (\d+)", printed, re.MULTILINE) == ["1", "3", "6", "12"] * 2
+    for words in ("because some truths are near zero", "from before calibration"):
+        assert words in printed and words in (run / "report.html").read_text()

@@ -172,4 +172,4 @@ def _short(value: float) -> str:
         return f"{value / 1e6:.5g}M"
     if 1e4 <= abs(value) < 1e6:
         return f"{value / 1e3:.5g}k"
-    return f"{value:.5g}"
+    return f"{value:.5g}".replace("e-0", "e-")  # Or 2.05e-05 would not fit the margin.

@@ -117,6 +117,7 @@ def _page(runs: Runs, charts: list[Chart]) -> bytes:
         alone=alone,
         colours={name: colour_of(number) for number, name in enumerate(runs)},
         results=tables.results(runs),
+        best_step=first.summary.get("best_step") if alone else None,
         breakdown=first.breakdown,
         breakdowns=tables.breakdowns(runs),
         settings=tables.settings(runs),

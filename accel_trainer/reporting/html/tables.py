@@ -64,6 +64,7 @@ def settings(runs: Runs) -> Table:
     if len(runs) == 1:
         return table
     differing = {key: values for key, values in table.rows.items() if len(set(map(repr, values))) > 1}
+    differing.pop("out", None)  # It names the columns.
     return Table(table.columns, differing)
 
 

@@ -249,7 +249,9 @@ class LanguageModelTask(Task[LanguageModelConfig]):
         description = self.inputs.description
         exhibits: dict[str, bytes | str] = {}
         if shown := description.first_example():
-            exhibits[EXAMPLE_FILE] = "\n\n".join(bracketed(side.pieces) for side in shown)
+            texts = [bracketed(side.pieces) for side in shown]
+            is_a_pair = len(texts) == 2
+            exhibits[EXAMPLE_FILE] = "Chosen:\n{}\n\nRejected:\n{}".format(*texts) if is_a_pair else texts[0]
         exhibits["data_report.txt"] = description.report().encode(errors="replace")
         return exhibits
 

@@ -11,6 +11,7 @@ from accel_trainer.tasks.traffic.splits import truth_steps
 
 LISTED_SENSORS = 20
 SHOWN_SENSORS = 4
+SHOWN_STEPS = 3  # On each side of the moment of the forecast.
 
 
 def inspection(
@@ -25,7 +26,7 @@ def inspection(
         sections["Covariates"] = _covariates(series, design)
     sections["A forecast needs"] = describe_needs(data, design, series.interval)
     for number, start in enumerate(_spread_out(series, splits["train"], data, examples)):
-        sections[f"Example {number + 1}"] = _window(series, data, start)
+        sections[f"Example {number + 1}, its last inputs and first truths"] = _window(series, data, start)
     facts = {
         "sensors": series.sensors,
         "steps": len(series.values),
@@ -66,7 +67,7 @@ def _splits(series: Series, splits: dict[Split, range], data: SeriesConfig) -> s
     for split, starts in splits.items():
         clock = series.clock[truth_steps(starts, data)]
         rows.append([split, f"{len(starts):,}", show_time(clock[0]), show_time(clock[-1])])
-    return text_table(["split", "windows", "first forecast", "last"], rows)
+    return text_table(["split", "windows", "first truth", "last truth"], rows)
 
 
 def _covariates(series: Series, design: Design) -> str:
@@ -83,8 +84,9 @@ def _covariates(series: Series, design: Design) -> str:
 def _window(series: Series, data: SeriesConfig, start: int) -> str:
     """The first output channel of the first sensors, and the first one's covariates."""
     rows = []
-    for step in range(start, start + data.input_length + data.horizon):
-        is_input = step < start + data.input_length
+    first_truth = start + data.input_length
+    for step in range(max(start, first_truth - SHOWN_STEPS), first_truth + min(data.horizon, SHOWN_STEPS)):
+        is_input = step < first_truth
         cells = [_shown(value) for value in series.values[step, :SHOWN_SENSORS, data.output_channels[0]]]
         for name, (values, categories) in series.covariates.items():
             value = values[step, 0] if is_input or name in data.future_columns else np.nan

@@ -51,6 +51,17 @@ def warn_of_untrained_sensors(series: Series, is_trained: NDArray[np.bool_]) -> 
         )
 
 
+def warn_if_small_truths_rule_mape(metrics: dict[str, float]) -> None:
+    for split in ("val", "test"):
+        mape = metrics.get(f"{split}/mape") or 0
+        wape = metrics.get(f"{split}/wape") or 0
+        if mape > max(100, 5 * wape):
+            log.warning(
+                f"{split}/mape is {mape:,.0f}% because some truths are near zero. Go by {split}/wape, which is "
+                f"{wape:.1f}%, or leave them out with --metrics.mape-threshold."
+            )
+
+
 def _longest_gap(series: Series, is_observed: NDArray[np.bool_]) -> str:
     bounds = np.concatenate([[-1], np.flatnonzero(is_observed), [len(is_observed)]])
     longest = np.diff(bounds).argmax()

@@ -58,7 +58,7 @@ class Predictor:
         """As the training file was, but for its clock. If that fails, it may have another layout."""
         needs = describe_needs(self.trained, self.network.design, self.network.interval)
         request = _parse_request(argv, dataclasses.replace(self.trained, start=None, interval=None), needs)
-        log.info("This model needs: %s", needs)
+        log.info("This model needs %s", needs)
         try:
             series = self._load(request)
         except UsageError:
@@ -108,7 +108,7 @@ def _parse_request(argv: list[str], defaults: SeriesConfig, needs: str) -> Reque
         """Write the CSV here, and not to standard output."""
         data: FileConfig = field(default_factory=lambda: reading)
 
-    Arguments.__doc__ = f"Forecast the steps after a file's last. This model needs: {needs}"
+    Arguments.__doc__ = f"Forecast the steps after a file's last. This model needs {needs}"
     given = parse_arguments(Arguments, argv, "accel-trainer predict RUN")
     return Request(given.recent, given.to, dataclasses.replace(defaults, **dataclasses.asdict(given.data)))
 

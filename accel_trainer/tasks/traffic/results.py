@@ -1,5 +1,6 @@
 """Tables of results."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,7 +17,7 @@ def title_of(metric: str) -> str:
 
 
 def table(metrics: dict[str, Any], baselines: dict[str, BaselineScores], horizon: int) -> str:
-    """Of the test split, if there is one. A row for each horizon, for all, and for each baseline."""
+    """Of the test split, if there is one. Rows for some horizons, for all together, and for each baseline."""
     split = "test" if "test" in baselines else "val"
     rows = _by_horizon(metrics, [f"{split}/{name}" for name in METRICS], horizon)
     for baseline, scores in baselines[split].items():
@@ -27,7 +28,8 @@ def table(metrics: dict[str, Any], baselines: dict[str, BaselineScores], horizon
 def interval_table(metrics: dict[str, Any], horizon: int) -> str:
     keys: list[str] = [key for key in ("test/pinball", "test/coverage", "test/interval_width") if key in metrics]
     titles = [key.replace("/", " ").replace("_", " ") for key in keys]
-    return text_table(["", *titles], _by_horizon(metrics, keys, horizon))
+    calibrated = text_table(["", *titles], _by_horizon(metrics, keys, horizon))
+    return f"{calibrated}\nThe val/ figures of the quantiles are from before calibration, so go by these."
 
 
 def worst_sensors(scores: SensorScores) -> SensorScores:
@@ -40,9 +42,9 @@ def sensor_table(scores: SensorScores) -> str:
 
 
 def _by_horizon(metrics: dict[str, Any], keys: list[str], horizon: int) -> list[list[str]]:
-    rows = [
-        _row(f"horizon {ahead}", [metrics.get(f"{key}/{ahead}") for key in keys]) for ahead in range(1, horizon + 1)
-    ]
+    """For 12 steps these are 1, 3, 6 and 12, as in papers. The report has them all."""
+    shown = sorted({1, math.ceil(horizon / 4), math.ceil(horizon / 2), horizon})
+    rows = [_row(f"horizon {ahead}", [metrics.get(f"{key}/{ahead}") for key in keys]) for ahead in shown]
     return [*rows, _row("pooled", [metrics.get(key) for key in keys])]
 
 

@@ -43,7 +43,12 @@ from accel_trainer.tasks.traffic.models.forecaster import find_forecaster
 from accel_trainer.tasks.traffic.models.head import WithHead
 from accel_trainer.tasks.traffic.models.shape import Shape
 from accel_trainer.tasks.traffic.network import Network
-from accel_trainer.tasks.traffic.outcome import check_splits, has_readings, warn_of_untrained_sensors
+from accel_trainer.tasks.traffic.outcome import (
+    check_splits,
+    has_readings,
+    warn_if_small_truths_rule_mape,
+    warn_of_untrained_sensors,
+)
 from accel_trainer.tasks.traffic.predict import Predictor
 from accel_trainer.tasks.traffic.predictions import write_predictions
 from accel_trainer.tasks.traffic.regime import Regime
@@ -79,7 +84,7 @@ class TrafficTask(Task[TrafficConfig]):
     written_names = ("predictions",)
     highlights = Highlights(
         baselines={"val": "val_baselines", "test": "baselines"},
-        texts={"worst_sensors_table": "Worst sensors"},
+        texts={"quantiles_table": "Calibrated quantiles", "worst_sensors_table": "Worst sensors"},
         breakdown="step ahead",
     )
 
@@ -310,9 +315,11 @@ class TrafficTask(Task[TrafficConfig]):
         baselines = self._score_baselines(metrics)
         if baselines:
             log.info("Errors in raw units:\n%s", results.table(metrics, baselines, self.data.horizon))
-        if "test/pinball" in metrics:
-            log.info("Calibrated quantiles:\n%s", results.interval_table(metrics, self.data.horizon))
+        warn_if_small_truths_rule_mape(metrics)
         conclusion: dict[str, Any] = {"baselines": baselines.get("test", {}), "val_baselines": baselines.get("val", {})}
+        if "test/pinball" in metrics:
+            conclusion["quantiles_table"] = results.interval_table(metrics, self.data.horizon)
+            log.info("Calibrated quantiles:\n%s", conclusion["quantiles_table"])
         test = self.dataset("test")
         if folder is None or test is None:
             return conclusion

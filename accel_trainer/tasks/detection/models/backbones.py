@@ -11,6 +11,8 @@ from accel_trainer import UsageError
 from accel_trainer.tasks.detection.models.dense_decoding import STRIDES
 from accel_trainer.tasks.detection.models.norms import keep_statistics
 
+log = logging.getLogger(__name__)
+
 # Transformers are built for one image size unless told otherwise, and each family is told in its own way.
 ANY_IMAGE_SIZE: list[dict[str, Any]] = [
     {"dynamic_img_size": True, "dynamic_img_pad": True},
@@ -98,13 +100,16 @@ def _create(name: str, download: bool) -> nn.Module:
         raise UsageError(f"--model.backbone {name} cannot be used: {error}") from None
     logging.getLogger("timm.models._builder").addFilter(_is_not_about_the_classifier)
     try:
-        return timm.create_model(timm_name, pretrained=download, features_only=True, **options)
+        body = timm.create_model(timm_name, pretrained=download, features_only=True, **options)
     except Exception as error:  # The hub's client has errors of its own for each cause.
         cause = str(error).strip().splitlines()[0]
         raise UsageError(
             f"--model.backbone {name}: its weights could not be fetched ({cause}). "
             "Check the name and the network, or add --model.no-pretrained."
         ) from None
+    if download:
+        log.info("The backbone has the pretrained weights of timm/%s.", timm_name)
+    return body
 
 
 def _is_not_about_the_classifier(record: logging.LogRecord) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from accel_trainer import UsageError
+from accel_trainer import UsageError, counted
 from accel_trainer.tasks.traffic.config import interval_ms
 from accel_trainer.tasks.traffic.readers.reading import Reading
 from accel_trainer.tasks.traffic.readers.timestamps import Place, parse_times
@@ -81,7 +81,7 @@ def _check_gaps(present: Integers, first_rows: Integers, clock: Integers, interv
         )
     absent = present[-1] + 1 - len(present)
     if absent:
-        log.info("%d time step(s) have no row, and count as missing.", absent)
+        log.info("There is no row for %s, whose readings count as missing.", counted(absent, "time step"))
 
 
 def _origin(instants: Integers, steps: Integers, interval: int) -> int:
