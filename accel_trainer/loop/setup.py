@@ -95,7 +95,7 @@ def _set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: Stop
     model = training_mode(task.build_model())
     if earlier_stage:
         task.load_weights(model, earlier_stage.tensors_for(model))
-        log.info("Stage '%s' begins from the weights in %s.", resume.stage_name(config), earlier_stage.folder)
+        log.info("This stage begins from the weights in %s.", earlier_stage.folder)
     identity = resume.identity(task, model, len(train_data))
     correction = resume.require_same_run(checkpoint, identity, task) if checkpoint else None
     if checkpoint and starting_pass:

@@ -1,5 +1,6 @@
 """A job's plan, as facts for a program and as text for a person."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,6 +10,8 @@ from accel_trainer.machine import GIB
 from accel_trainer.planning.gpus import Gpus
 from accel_trainer.planning.rehearsal import Needs, rehearse
 from accel_trainer.planning.remedies import Remedy, TaskWith, find_remedy
+
+log = logging.getLogger(__name__)
 
 LIBRARIES_BYTES = 1.5 * GIB  # Python, torch and CUDA, in each process.
 MFU_RANGE = (0.5, 0.25)
@@ -28,6 +31,7 @@ class Estimate:
     @classmethod
     def of(cls, task_with: TaskWith, gpus: Gpus) -> Self:
         task = task_with([])
+        log.info("Rehearsing one update and one evaluation. For a large model that takes a minute or two.")
         needs = rehearse(task, gpus)
         fits = needs.peak_bytes <= gpus.usable_bytes
         return cls(task.config, gpus, needs, None if fits else find_remedy(task_with, task.config, gpus, needs))
@@ -86,7 +90,7 @@ class Estimate:
         }
         peaks = (self.needs.training, self.needs.evaluation)
         rows = [(title, *(f"{getattr(peak, kind) / GIB:,.2f}" for peak in peaks)) for title, kind in kinds.items()]
-        return text_table(["GiB on each GPU", "training", "evaluation"], rows)
+        return text_table(["GiB on each GPU, at the peak", "training", "evaluation"], rows)
 
     def _other_needs(self) -> str:
         lines = [
@@ -97,7 +101,9 @@ class Estimate:
             lines.append("Time: not known. It needs a GPU by name, and 16-bit precision.")
         else:
             least, most = map(_duration, self.hours)
-            lines.append(f"Time: {least} to {most}, at an MFU of {MFU_RANGE[0]:.0%} to {MFU_RANGE[1]:.0%}.")
+            lines.append(
+                f"Time for those updates: {least} to {most}, at an MFU of {MFU_RANGE[0]:.0%} to {MFU_RANGE[1]:.0%}."
+            )
         return "\n".join(lines)
 
     def _verdict(self) -> str:
@@ -110,10 +116,12 @@ class Estimate:
         if remedy.flags:
             about = "" if remedy.was_rehearsed else "about "
             lines.append(f"It would need {about}{remedy.peak_bytes / GIB:,.1f} GiB with: {' '.join(remedy.flags)}")
+            if any(flag.startswith("--batch-size") for flag in remedy.flags):
+                lines.append("That batch size gives each GPU an equal share, and changes the result.")
         else:
             lines.append("More GPUs would not help. It needs smaller examples, a smaller model, or larger GPUs.")
         if others := self.config.memory_savers().with_another_result:
-            lines.append(f"Much less is also needed with {' or '.join(others)}, which changes what is trained.")
+            lines.append(f"Or use {' or '.join(others)}, which needs much less, but changes what is trained.")
         return "\n".join(lines)
 
 

@@ -11,6 +11,8 @@ from accel_trainer.planning.gpus import Gpus
 from accel_trainer.planning.rehearsal import Needs, rehearse
 from accel_trainer.task import Task
 
+log = logging.getLogger(__name__)
+
 MOST_GPUS = 1024
 
 #: The job's task, with these further flags.
@@ -28,6 +30,7 @@ def find_remedy(task_with: TaskWith, config: Config, gpus: Gpus, needs: Needs) -
     """Among the flags that leave the result as it is. They are tried together, since each trial takes a while."""
     flags = _lossless_flags(config, gpus, needs)
     if flags:
+        log.info("That does not fit. Rehearsing again with %s.", " ".join(flags))
         logging.disable(logging.WARNING)  # It has all been said once.
         try:
             needs = rehearse(task_with(flags), gpus)

@@ -101,6 +101,13 @@ class Trackers:
     def _surviving_wandb(self, name: str = "W&B") -> Iterator[None]:
         try:
             yield
+        except ConnectionError:
+            log.warning(
+                "W&B's own process has ended, perhaps by a signal to the whole job. A resume sends it the rest."
+            )
+            self._wandb = None
+            with contextlib.suppress(Exception):  # Otherwise this is tried as Python exits, and prints a traceback.
+                sys.modules["wandb"].teardown()
         except Exception as error:
             _warn_of_failure(name, error)
             self._wandb = None

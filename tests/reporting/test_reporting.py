@@ -9,8 +9,9 @@ import subprocess
 import sys
 import threading
 
+import psutil
 import pytest
-from harness import ROOT, events, rows, series, summary, toy
+from harness import ROOT, TIMEOUT, events, rows, series, summary, toy, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -153,6 +154,23 @@ def test_metrics_and_wandb_continue_as_one_run_after_a_stop_and_a_kill(run):
     assert len({path.name for path in files}) == 1
     assert list(wandb_losses(resumed)) == list(range(4, 21))
     assert wandb_losses(stopped) | wandb_losses(resumed) == losses
+
+
+def test_a_signal_that_also_ends_wandbs_process_gives_no_traceback_and_loses_no_row(run):
+    command = [sys.executable, ROOT / "tests/toy.py", "--out", run, "--duration", "60"]
+    environment = {key: value for key, value in (os.environ | OFFLINE).items() if value is not None}
+    environment["TOY_FAULTS"] = json.dumps({"sleep": 0.1})
+    job = psutil.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    wait_until(lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size)
+    for process in [*job.children(recursive=True), job]:
+        process.terminate()
+    output, _ = job.communicate(timeout=TIMEOUT)
+    assert summary(run)["status"] == "preempted" and "Traceback" not in output, output
+    assert "own process has ended" in output
+
+    toy(run, "--duration 60", env=OFFLINE)
+    _, resumed = sorted(run.glob("wandb/offline-run-*/*.wandb"))
+    assert wandb_losses(resumed) == series(run, "train/loss")
 
 
 def test_wandb_online_without_a_login_goes_offline_without_a_prompt(run):

@@ -56,7 +56,9 @@ class History:
     @classmethod
     def read(cls, folder: Path) -> Self:
         if not (folder / "summary.json").exists():
-            raise UsageError(f"{folder} is not a run folder: it has no summary.json.")
+            comparison = folder / "comparison.html"
+            hint = f" The runs in it are compared in {comparison}." if comparison.exists() else ""
+            raise UsageError(f"{folder} is not a run folder: it has no summary.json.{hint}")
         summary = read_json(folder / "summary.json")
         config = read_json(folder / "config.json")
         return cls(folder, summary, config, _curves(folder / "metrics.jsonl"), _marks(folder / "metrics.jsonl"))

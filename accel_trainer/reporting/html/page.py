@@ -128,7 +128,7 @@ def _page(runs: Runs, charts: list[Chart]) -> bytes:
         machine_curves=[each for each in drawn if _is_of_the_machine(each.chart)],
         mark_colours=MARK_COLOURS,
         times={name: _time_shares(run.summary.get("usage") or {}) for name, run in runs.items()},
-        commands=[_command(run.config) for run in runs.values()],
+        commands=dict.fromkeys(_command(run.config) for run in runs.values()),  # A sweep's runs share theirs.
     )
     return page.encode(errors="backslashreplace")
 

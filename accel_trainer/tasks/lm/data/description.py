@@ -160,7 +160,7 @@ def _size_in_words(part: Part) -> str:
     if fields.kind == "text":
         return tokens
     rows = f"{tokens} in {counted(len(content.rows), fields.kind.removesuffix('s'))}"
-    return f"{rows} ({content.target_count:,} trained on)" if fields.keeps_rows_whole else rows
+    return f"{rows} ({content.target_count:,} tokens trained on)" if fields.keeps_rows_whole else rows
 
 
 def _longer_share(part: Part) -> float:

@@ -28,7 +28,7 @@ DECODER_SETTINGS = ("model.layers", "model.width", "model.heads")
 NOT_PATHS = ("data.new_tokens",)
 
 MAX_STAGES = 20  # A run may have been moved to where the one that it began from was.
-LAST_STAGE = " Those updates, the data and the scores are its last stage's, and the earlier stages follow below."
+LAST_STAGE = " It was trained in stages. This card describes the last, and lists the earlier ones at the end."
 IN_NF4 = (
     "The base model was rounded to 4 bits (NF4) for training. The scores below, those before training too, are with "
     "the rounded weights, and so is a merged model."
@@ -59,10 +59,10 @@ def model_card(stored: Path, form: ExportForm, dtype: str, difference: Differenc
         "## Use\n\n" + _usage(form),
         "## Data\n\n" + (_settings_table(config, DATA_SETTINGS) or "The language reference that comes with Python."),
         "## Training\n\n" + _settings_table(config, settings),
-        *_earlier_stages(config),
         "## Scores\n\n" + _scores(_initial_metrics(stored), record["metrics"]),
         f"The weights are stored in {dtype}. Loaded again, they gave logits within {difference.largest:.2g} of the "
         "run's on a short text.",
+        *_earlier_stages(config),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -162,6 +162,7 @@ def _initial_metrics(stored: Path) -> dict[str, Any]:
 def _scores(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
     if not after:
         return "These weights were not validated."
+    before = {name: value for name, value in before.items() if name != "val/reward_accuracy"}  # All pairs tie then.
     columns = {"Before training": before, "After": after} if before else {"After training": after}
     rows = [[_code(name), *(_number(scores.get(name)) for scores in columns.values())] for name in after]
     return _table(["Metric", *columns], rows)

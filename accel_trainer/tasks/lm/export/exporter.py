@@ -122,11 +122,11 @@ class Exporter:
         rounding = Difference.between(reloaded[:length], of_the_run[:length])
         if rounding.mean > MUCH_LOST * learnt.mean:
             log.warning(
-                "%s rounds away much of what was learnt: training moved the logits by %.2g on average, and rounding "
-                "by %.2g. --dtype fp32 keeps it all.",
+                "%s rounds away much of what was learnt, so replies may differ from the run's: on average, rounding "
+                "moves the logits by %.2g, and all the training by only %.2g. --dtype fp32 keeps it all.",
                 self.dtype,
-                learnt.mean,
                 rounding.mean,
+                learnt.mean,
             )
 
     def _base_model(self) -> Any:
