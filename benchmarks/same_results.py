@@ -79,6 +79,9 @@ def as_released(case: Case) -> Case:
 
 
 def record(inputs: Path, names: list[str], output: Path) -> None:
+    # The harness's short cuts go by today's modules, and this may be another commit.
+    harness.FORKS.set_forkserver_preload(["torch._dynamo", "transformers.modeling_utils", "matplotlib.figure", "peft"])
+    os.environ[harness.DRAWS_CHARTS] = "1"
     results = {}
     for name in names:
         with tempfile.TemporaryDirectory() as folder, chdir(shutil.copytree(inputs, Path(folder, "work"))):
@@ -91,7 +94,7 @@ def results_in(checkout: Path, inputs: Path, names: list[str]) -> dict[str, Any]
     """From a new process, which imports the package of `checkout`."""
     output = inputs.with_name("results.json")
     call = f"import same_results as s; s.record(s.Path({str(inputs)!r}), {names!r}, s.Path({str(output)!r}))"
-    environment = os.environ | {"PYTHONPATH": str(checkout), harness.DRAWS_CHARTS: "1"}
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
     subprocess.run([sys.executable, "-c", call], cwd=ROOT / "benchmarks", env=environment, check=True)
     return json.loads(output.read_text())
 

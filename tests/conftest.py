@@ -46,7 +46,15 @@ QUICK = (
 
 
 # In these, the harness's processes draw their reports' charts. Processes that are started otherwise always do.
-WITH_CHARTS = ("reporting/", "test_each_device.py", "test_gpu.py", "test_public.py", "test_release.py")
+WITH_CHARTS = (
+    "api/test_sweep.py::test_a_sweep_resumes_passes_a_diverged_trial",
+    "loop/test_divergence.py",
+    "reporting/",
+    "test_each_device.py",
+    "test_gpu.py",
+    "test_public.py",
+    "test_release.py",
+)
 
 
 def pytest_itemcollected(item):

@@ -28,7 +28,7 @@ FORKS.set_forkserver_preload(["warm"])
 
 @functools.cache
 def start_server():
-    """Before Python 3.13 it does not get this process's path, on which warm.py is."""
+    """Before Python 3.13 the server does not get this process's sys.path, and so would not find warm.py."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
         multiprocessing.forkserver.ensure_running()

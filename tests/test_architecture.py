@@ -4,10 +4,11 @@ import copy
 import inspect
 import json
 import re
+import sys
 
 import pytest
-from conftest import QUICK
-from harness import ROOT, assert_same_run, real_data, rows, summary, toy
+from conftest import QUICK, WITH_CHARTS
+from harness import ROOT, assert_same_run, cli, real_data, rows, summary, toy
 from toy import Toy, ToyConfig
 
 from accel_trainer import OptimConfig, RunMode, Task, train
@@ -75,8 +76,8 @@ def test_a_task_that_has_its_own_use_for_the_newer_names_still_resumes(run):
     assert train(task)["resumed_from"] == 2 and task.run_mode == "fast"
 
 
-def test_each_entry_of_the_quick_tier_exists():
-    for entry in QUICK:
+def test_each_entry_of_the_lists_of_tests_exists():
+    for entry in (*QUICK, *WITH_CHARTS):
         path, _, test = entry.partition("::")
         assert (ROOT / "tests" / path).exists(), entry
         assert not test or f"def {test}" in (ROOT / "tests" / path).read_text(), entry
@@ -105,3 +106,12 @@ def test_real_data_that_was_offered_and_is_missing_is_a_failure(monkeypatch, tmp
     monkeypatch.setenv("ACCEL_TRAINER_DATA", str(tmp_path))
     with pytest.raises(AssertionError, match="is not under"):
         real_data("text/tinyshakespeare.txt")
+
+
+def require_a_warm_server():
+    assert "warm" in sys.modules
+
+
+def test_the_server_gets_to_the_end_of_its_warming():
+    """It passes over an ImportError in silence, and the tests then take half as long again."""
+    cli("--version", before=require_a_warm_server)

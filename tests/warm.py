@@ -3,8 +3,7 @@
 import gc
 import importlib
 import pkgutil
-
-import torch
+import shutil
 
 import accel_trainer
 
@@ -31,7 +30,7 @@ LIBRARIES = (
 def import_everything():
     for name in LIBRARIES:
         importlib.import_module(name)
-    if torch.cuda.device_count() == 0:  # It would start CUDA, which a fork cannot then use.
+    if shutil.which("nvidia-smi") is None:  # bitsandbytes starts CUDA, after which no fork can use a GPU.
         importlib.import_module("bitsandbytes")
     for module in pkgutil.walk_packages(accel_trainer.__path__, "accel_trainer."):
         if module.name != "accel_trainer.__main__":

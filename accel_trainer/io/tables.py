@@ -15,12 +15,11 @@ def figure_text(value: float | None) -> str:
     return f"{value:#.4g}" if value else "0"
 
 
-def counted(number: int, noun: str) -> str:
-    """As in "1 chat", "2,000 chats" and "2 processes"."""
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    """As in "1 chat" and "2,000 chats". Give `plural` unless it is the noun with an s."""
     if number == 1:
         return f"1 {noun}"
-    ending = "es" if noun.endswith(("s", "x")) else "s"
-    return f"{number:,} {noun}{ending}"
+    return f"{number:,} {plural or noun + 's'}"
 
 
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

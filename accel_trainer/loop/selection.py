@@ -23,10 +23,12 @@ log = logging.getLogger(__name__)
 
 #: The prefix of test metrics taken during training, which keeps them from passing for the result.
 TRACKED = "tracked_test"
-_USUALLY_MAXIMISED = re.compile(
-    r"(^|[_/])(accuracy|acc|f1|auc|auroc|precision|recall|m?iou|dice|m?ap|bleu|rouge|exact_match|r2|psnr|ssim)[\d_]*$",
-    re.IGNORECASE,
-)
+#: Words in a metric's name that tell which way it improves. The second kind overrules the first.
+_HIGHER_IS_BETTER = {
+    *("accuracy", "acc", "top", "f", "auc", "auroc", "precision", "recall", "iou", "miou", "dice", "ap", "map"),
+    *("bleu", "rouge", "rougel", "match", "psnr", "ssim"),
+}
+_LOWER_IS_BETTER = {"loss", "error", "err", "minus", "neg", "negative"}
 
 
 @dataclass
@@ -117,7 +119,9 @@ class Selection:
         return scores
 
     def warn_of_a_doubtful_direction(self) -> None:
-        if self.config.mode == "min" and _USUALLY_MAXIMISED.search(self.config.metric):
+        words = set(re.findall("[a-z]+", self.config.metric.lower()))
+        seems_a_score = words & _HIGHER_IS_BETTER and not words & _LOWER_IS_BETTER
+        if self.config.mode == "min" and seems_a_score and self.data.val:
             log.warning(
                 "The weights with the lowest %s will be kept as the best. If higher is better, give --eval.mode max.",
                 self.config.metric,

@@ -67,7 +67,7 @@ def introduce(record: dict[str, Any], model: nn.Module) -> None:
     extras = [how for how in ("sharded", "compiled") if resolved[how]]
     log.info("%s.", ", ".join([hardware, *extras]))
     updates = f"{counted(resolved['total_steps'], 'update')} of {counted(record['batch_size'], 'example')}"
-    processes = counted(resolved["world_size"], "process")
+    processes = counted(resolved["world_size"], "process", "processes")
     division = f"{processes} x {resolved['accumulation']} x {resolved['micro_batch_size']}"
     log.info("%s = %s, peak learning rate %g.", updates, division, resolved["lr"])
 

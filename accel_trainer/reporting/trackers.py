@@ -101,15 +101,10 @@ class Trackers:
     def _surviving_wandb(self, name: str = "W&B") -> Iterator[None]:
         try:
             yield
-        except ConnectionError:
-            log.warning(
-                "W&B's own process has ended, perhaps by a signal to the whole job. A resume sends it the rest."
-            )
-            self._wandb = None
-            with contextlib.suppress(Exception):  # Otherwise this is tried as Python exits, and prints a traceback.
-                sys.modules["wandb"].teardown()
         except Exception as error:
             _warn_of_failure(name, error)
+            if self._wandb is not None and isinstance(error, ConnectionError):
+                _forget_wandbs_process()
             self._wandb = None
 
     @contextlib.contextmanager
@@ -123,7 +118,13 @@ class Trackers:
 
 def _warn_of_failure(tracker: str, error: Exception) -> None:
     first_line = str(error).partition("\n")[0]
-    log.warning("%s failed, and the run goes on without it: %s", tracker, first_line[:200])
+    log.warning("%s failed, which does not harm the run, and gets no more rows: %s", tracker, first_line[:200])
+
+
+def _forget_wandbs_process() -> None:
+    """It has ended, as when a whole job is signalled. W&B would call it at exit, and print a traceback."""
+    with contextlib.suppress(Exception):
+        sys.modules["wandb"].teardown()
 
 
 def _start_wandb(config: WandbConfig, mode: str, folder: Path, run_id: str, record: dict[str, Any]) -> Any:

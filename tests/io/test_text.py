@@ -59,5 +59,5 @@ def test_a_table_lines_up_wide_letters_and_reads_no_markup():
 
 
 def test_a_count_agrees_with_its_noun():
-    shown = [counted(1, "chat"), counted(0, "chat"), counted(2000, "chat"), counted(2, "process")]
+    shown = [counted(1, "chat"), counted(0, "chat"), counted(2000, "chat"), counted(2, "process", "processes")]
     assert shown == ["1 chat", "0 chats", "2,000 chats", "2 processes"]

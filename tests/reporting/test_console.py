@@ -50,15 +50,18 @@ def test_the_ending_and_the_report_name_the_update_of_the_best_weights(run):
     [
         ("accuracy", "min", True),
         ("val/macro_F1", "min", True),
-        ("ap50", "min", True),
+        ("mAP50-95", "min", True),
+        ("roc_auc_score", "min", True),
+        ("loss_dice", "min", False),
         ("accuracy", "max", False),
         ("iou_loss", "min", False),
         ("mape", "min", False),
     ],
 )
 def test_minimising_what_is_usually_maximised_gets_a_warning(run, metric, mode, warns):
-    printed = toy(run, "--eval.metric", metric, "--eval.mode", mode, ok=False).stdout
-    assert ("give --eval.mode max" in printed) == warns
+    result = toy(run, "--eval.metric", metric, "--eval.mode", mode, ok=False)
+    assert ("give --eval.mode max" in result.stdout) == warns
+    result.refused("is not one of the task's")  # Which shows that it came as far as a validation.
 
 
 def test_warnings_are_repeated_at_the_end_and_in_the_report(run):

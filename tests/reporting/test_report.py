@@ -22,7 +22,7 @@ from accel_trainer.reporting.html.history import History
 from accel_trainer.reporting.html.page import write_report
 
 TAGS = "html meta title style h1 h2 p strong b span table tr th td div figure figcaption"
-TAGS += " pre details summary img picture source ul li a"
+TAGS += " pre details summary img picture source ul li a wbr"
 
 
 class Page(HTMLParser):

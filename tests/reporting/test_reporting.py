@@ -166,7 +166,7 @@ def test_a_signal_that_also_ends_wandbs_process_gives_no_traceback_and_loses_no_
         process.terminate()
     output, _ = job.communicate(timeout=TIMEOUT)
     assert summary(run)["status"] == "preempted" and "Traceback" not in output, output
-    assert "own process has ended" in output
+    assert "W&B failed" in output
 
     toy(run, "--duration 60", env=OFFLINE)
     _, resumed = sorted(run.glob("wandb/offline-run-*/*.wandb"))

@@ -39,8 +39,12 @@ def describe_data(data: LoadedData, brief: bool) -> str:
     table = text_table(["images / boxes", *counts], _count_rows(list(counts.values()), classes))
 
     notes = dict(data.findings.places)
+    is_trained = counts["train"].boxes_by_class > 0 if "train" in counts else True
     for split, own in counts.items():
-        absent = [classes[label] for label in np.flatnonzero(own.boxes_by_class == 0)]
+        is_absent = own.boxes_by_class == 0
+        if split != "train":  # What training lacks has been named.
+            is_absent &= is_trained
+        absent = [classes[label] for label in np.flatnonzero(is_absent)]
         if absent:
             notes[ABSENT_CLASSES[split]] = absent
 

@@ -24,7 +24,6 @@ from accel_trainer import (
     StartingPass,
     Task,
     UsageError,
-    bracketed,
     read_json,
 )
 from accel_trainer.tasks.lm.config import LanguageModelConfig, ModelKind
@@ -248,10 +247,8 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     def _data_exhibits(self) -> Exhibits:
         description = self.inputs.description
         exhibits: dict[str, bytes | str] = {}
-        if shown := description.first_example():
-            texts = [bracketed(side.pieces) for side in shown]
-            is_a_pair = len(texts) == 2
-            exhibits[EXAMPLE_FILE] = "Chosen:\n{}\n\nRejected:\n{}".format(*texts) if is_a_pair else texts[0]
+        if example := description.first_example():
+            exhibits[EXAMPLE_FILE] = example
         exhibits["data_report.txt"] = description.report().encode(errors="replace")
         return exhibits
 

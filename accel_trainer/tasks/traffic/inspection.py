@@ -24,7 +24,7 @@ def inspection(
     }
     if series.covariates:
         sections["Covariates"] = _covariates(series, design)
-    sections["A forecast needs"] = describe_needs(data, design, series.interval)
+    sections["Forecasting"] = f"The model needs {describe_needs(data, design, series.interval)}"
     for number, start in enumerate(_spread_out(series, splits["train"], data, examples)):
         sections[f"Example {number + 1}, its last inputs and first truths"] = _window(series, data, start)
     facts = {

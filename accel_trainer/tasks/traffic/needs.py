@@ -1,6 +1,5 @@
 """What a forecast needs of a file."""
 
-from accel_trainer import counted
 from accel_trainer.tasks.traffic.config import SeriesConfig
 from accel_trainer.tasks.traffic.design import Design
 from accel_trainer.tasks.traffic.series import DAY_MS, show_interval
@@ -14,7 +13,8 @@ def steps_of_history(data: SeriesConfig, design: Design, interval: int) -> int:
 def describe_needs(data: SeriesConfig, design: Design, interval: int) -> str:
     text = f"the last {data.input_length} steps, one every {show_interval(interval)}"
     if design.days_before:
-        days = counted(max(design.days_before), "day")
+        furthest = max(design.days_before)
+        days = "day" if furthest == 1 else f"{furthest} days"
         steps = steps_of_history(data, design, interval)
         text += f", and for the best forecast the {days} before those: {steps:,} steps in all"
     text += "."

@@ -29,7 +29,7 @@ def interval_table(metrics: dict[str, Any], horizon: int) -> str:
     keys: list[str] = [key for key in ("test/pinball", "test/coverage", "test/interval_width") if key in metrics]
     titles = [key.replace("/", " ").replace("_", " ") for key in keys]
     calibrated = text_table(["", *titles], _by_horizon(metrics, keys, horizon))
-    return f"{calibrated}\nThe val/ figures of the quantiles are from before calibration, so go by these."
+    return f"{calibrated}\nGo by this table: the val/ figures of the quantiles are from before calibration."
 
 
 def worst_sensors(scores: SensorScores) -> SensorScores:

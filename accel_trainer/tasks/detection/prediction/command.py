@@ -91,7 +91,7 @@ def predict(arguments: PredictArguments, finder: Finder, info: ModelInfo) -> Non
             beside,
         )
     if problems:
-        raise UsageError(f"{len(problems)} of {len(files)} file(s) could not be read:{listed(problems)}")
+        raise UsageError(f"{len(problems)} of {counted(len(files), 'file')} could not be read:{listed(problems)}")
 
 
 def objects_in(image: Any, finder: Finder, info: ModelInfo) -> list[dict[str, Any]]:

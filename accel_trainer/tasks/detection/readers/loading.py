@@ -31,7 +31,7 @@ def read_images(config: ImagesConfig, classes: list[str] | None = None, all_as_v
         return LoadedData("synthetic shapes, since no --data.path was given", synthetic.shapes(), findings)
 
     reading = read_path(config.path, config, findings)
-    source = f"{config.path} ({reading.kind})"
+    sources = [f"{config.path} ({reading.kind})"]
     if all_as_val:
         for entry in reading.entries:
             entry.split = "val"
@@ -42,18 +42,18 @@ def read_images(config: ImagesConfig, classes: list[str] | None = None, all_as_v
             if path is not None:
                 other = read_path(path, config, findings)
                 _replace_split(reading, split, other)
-                source += f"; {split}: {path} ({other.kind})"
+                sources.append(f"{split}: {path} ({other.kind})")
 
     classes = classes or list(dict.fromkeys(reading.classes))
     entries = sorted((entry for entry in reading.entries if entry.split), key=_sort_key)
     images = LabelledImages(classes, _to_samples(entries, classes, reading.first_id, findings))
     _report_problems(entries, config.skip_bad, findings)
-    _require_boxes(images, "val" if all_as_val else "train", source, findings)
+    _require_boxes(images, "val" if all_as_val else "train", sources[0], findings)
 
     if "val" not in images.splits and config.val_fraction:
         hold_out(images, config, findings)
     note_shared_images(images, findings)
-    return LoadedData(source, images, findings)
+    return LoadedData("; ".join(sources), images, findings)
 
 
 def _settle_splits(entries: list[Entry], findings: Findings) -> None:

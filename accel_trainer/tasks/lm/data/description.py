@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from accel_trainer import SPLITS, Inspection, Piece, counted, text_table
+from accel_trainer import SPLITS, Inspection, Piece, bracketed, counted, text_table
 from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example, Packer
 from accel_trainer.tasks.lm.data.splits import Part, dataset_of
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer, unknown_characters
@@ -60,11 +60,14 @@ class Description:
             warnings.append(f"{shared:,} validation prompt(s) are in the training data too, which flatters the scores")
         return warnings
 
-    def first_example(self) -> list[Shown]:
+    def first_example(self) -> str:
         """Shortened, for the log and the report. Running text has nothing to show, as all of it is trained on."""
         whole = [part for part in self.parts if part.layout.fields.keeps_rows_whole]
         first = next((shown for part in whole for shown in self._rows_of(part)), [])
-        return [shown._replace(pieces=_shortened(shown.pieces)) for shown in first]
+        texts = [bracketed(_shortened(shown.pieces)) for shown in first]
+        if len(texts) == len(SIDES):
+            texts = [f"{side.capitalize()}:\n{text}" for side, text in zip(SIDES, texts, strict=True)]
+        return "\n\n".join(texts)
 
     def inspection(self, count: int) -> Inspection:
         examples = [shown for row in itertools.islice(self._rows(), count) for shown in row]

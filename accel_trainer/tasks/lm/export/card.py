@@ -27,6 +27,7 @@ DECODER_SETTINGS = ("model.layers", "model.width", "model.heads")
 #: Their values are the user's own text, in which a slash is no sign of a path.
 NOT_PATHS = ("data.new_tokens",)
 
+MEANINGLESS_AT_THE_START = ("val/reward_accuracy",)  # Before DPO's first update, all pairs tie.
 MAX_STAGES = 20  # A run may have been moved to where the one that it began from was.
 LAST_STAGE = " It was trained in stages. This card describes the last, and lists the earlier ones at the end."
 IN_NF4 = (
@@ -162,7 +163,7 @@ def _initial_metrics(stored: Path) -> dict[str, Any]:
 def _scores(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
     if not after:
         return "These weights were not validated."
-    before = {name: value for name, value in before.items() if name != "val/reward_accuracy"}  # All pairs tie then.
+    before = {name: value for name, value in before.items() if name not in MEANINGLESS_AT_THE_START}
     columns = {"Before training": before, "After": after} if before else {"After training": after}
     rows = [[_code(name), *(_number(scores.get(name)) for scores in columns.values())] for name in after]
     return _table(["Metric", *columns], rows)
