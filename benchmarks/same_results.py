@@ -103,7 +103,7 @@ def differences(before: Any, now: Any, place: str) -> list[str]:
     """A key or a file that only the present code has is no difference."""
     if isinstance(before, dict) and isinstance(now, dict):
         return [line for key in before for line in differences(before[key], now.get(key), f"{place}/{key}")]
-    if place.endswith("/files"):
+    if place.endswith(("/files", "/exhibits")):
         return [f"{place}: {file} is gone" for file in before if file not in now]
     if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
         return differences(dict(enumerate(before)), dict(enumerate(now)), place)

@@ -104,6 +104,25 @@ def allow_unused_parameters(sharded_model: nn.Module) -> None:
         cast(Any, sharded_model).set_reduce_scatter_unused_params(True)
 
 
+@contextmanager
+def integers_as_parameters() -> Iterator[None]:
+    """torch 2.11's FSDP makes each shard a trainable parameter at first, which fails for packed 4-bit weights.
+
+    This can go when the oldest torch that we support passes `requires_grad` on, as 2.14 does.
+    """
+    plain_new = nn.Parameter.__new__
+
+    def new(kind: Any, data: Tensor | None = None, requires_grad: bool = True) -> Any:
+        is_packed = data is not None and data.dtype == torch.uint8
+        return plain_new(kind, data, requires_grad and not is_packed)
+
+    nn.Parameter.__new__ = staticmethod(new)  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        nn.Parameter.__new__ = staticmethod(plain_new)  # type: ignore[method-assign,assignment]
+
+
 def pin_memory(batch: Any) -> Any:
     """Pin each tensor of a nested batch, as a DataLoader does. It can go when torch exports the function."""
     return _pin_memory(batch)

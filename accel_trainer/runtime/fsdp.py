@@ -36,7 +36,8 @@ def shard(model: nn.Module, device: torch.device, mesh: Any, gathers_in_bf16: bo
     if gathers_in_bf16:  # Inputs keep their type: rotary tables, for one, need their 32 bits.
         policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
-    with placement.on_meta_meanwhile(model, device) if is_deferred(model) else nullcontext():
+    without_values = placement.on_meta_meanwhile(model, device) if is_deferred(model) else nullcontext()
+    with without_values, compat.integers_as_parameters():
         for parameter in model.parameters():
             if not parameter.is_contiguous():
                 parameter.data = parameter.data.contiguous()

@@ -124,6 +124,14 @@ def test_the_store_the_broadcast_shards_and_timeouts_work_between_two_processes(
     assert [process.exitcode for process in processes] == [0, 0]
 
 
+def test_packed_weights_become_frozen_parameters_for_a_while():
+    packed = torch.zeros(2, dtype=torch.uint8)
+    with compat.integers_as_parameters():
+        assert not nn.Parameter(packed).requires_grad and nn.Parameter(torch.zeros(2)).requires_grad
+    with pytest.raises(RuntimeError, match="floating point"):
+        nn.Parameter(packed)
+
+
 def test_pinning_reaches_each_tensor_of_a_nested_batch(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *device: "pinned")
     assert compat.pin_memory({"a": [torch.ones(1), 3], "b": torch.ones(1)}) == {"a": ["pinned", 3], "b": "pinned"}

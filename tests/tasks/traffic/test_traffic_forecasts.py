@@ -123,7 +123,7 @@ def test_predict_gives_the_runs_own_forecast_and_says_what_it_needs(trained):
     assert list(table.index) == list(counts().index[-HORIZON:])
     np.testing.assert_allclose(table[IDS], forecast[-1], rtol=1e-4)
     np.testing.assert_allclose(table[[f"{sensor}_q0.9" for sensor in IDS]], quantiles[-1, ..., 2], rtol=1e-4)
-    assert "348 in all" in result.stderr and "works, which must go on for 6 steps" in result.stderr
+    assert "348 steps in all" in result.stderr and "works, which must go on for 6 steps" in result.stderr
 
     up_to_the_last_origin()[-30:].to_csv("short.csv")
     assert "better with 348" in cli("predict", trained, "short.csv").stderr

@@ -47,7 +47,7 @@ def on_the_grid(
             taken = "mean" if categories is None else "first in the alphabet"
             log.warning("%s has several values for one time in %d cases. The %s is used.", name, differing, taken)
         grid = np.full(shape, np.nan, np.float32)
-        grid.flat[merged.index] = merged.to_numpy()
+        grid.flat[merged.index.to_numpy()] = merged.to_numpy()
         covariates[name] = Covariate(grid, categories)
     return covariates
 
