@@ -184,7 +184,8 @@ def test_results_come_first_and_the_machine_last(run):
     page = Page(run / "report.html")
     headings = re.findall(r"<h2.*?>(.*?)</h2>", page.source)
     assert headings[:8] == [
-        *("Results of the best weights", "Results by animal", "Sample", "First batch", "Data report", "Warnings"),
+        f"Results of the best weights, from update {summary(run)['best_step']}",
+        *("Results by animal", "Sample", "First batch", "Data report", "Warnings"),
         *("By update", "Speed and memory"),
     ]
     cells = [text for text in page.texts if text]
