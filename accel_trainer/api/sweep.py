@@ -25,6 +25,7 @@ from accel_trainer.io.ownership import is_a_run, refuse_overwriting
 from accel_trainer.io.statuses import ENDED
 from accel_trainer.io.tables import text_table
 from accel_trainer.reporting.console import start_logging
+from accel_trainer.reporting.html.history import COMPARISON
 from accel_trainer.runtime import launcher
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,6 @@ log = logging.getLogger(__name__)
 MAX_TRIALS = 1000
 MAX_NAME_LENGTH = 100
 RESULT = "sweep.json"
-COMPARISON = "comparison.html"
 
 
 class Trial(NamedTuple):

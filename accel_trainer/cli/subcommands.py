@@ -119,6 +119,7 @@ class Report:
     to: Path | None = None
 
     def execute(self, more_runs: list[str], own: Recipe | None) -> None:
+        from accel_trainer.reporting.html.history import COMPARISON
         from accel_trainer.reporting.html.page import rebuild_report, write_comparison
 
         runs = [user_path(run) for run in (*self.runs, *more_runs)]
@@ -128,7 +129,7 @@ class Report:
             rebuild_report(runs[0])
             print(runs[0] / "report.html")
         else:
-            page = user_path(self.to or "comparison.html")
+            page = user_path(self.to or COMPARISON)
             write_comparison(runs, page)
             print(page)
 

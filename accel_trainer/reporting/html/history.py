@@ -25,6 +25,9 @@ HIGHLIGHTS_IN_0_1 = {
     "texts": {"sample": "Sample from the best weights"},
 }
 
+#: The page that compares several runs, such as those of a sweep.
+COMPARISON = "comparison.html"
+
 
 class Point(NamedTuple):
     step: float
@@ -56,7 +59,7 @@ class History:
     @classmethod
     def read(cls, folder: Path) -> Self:
         if not (folder / "summary.json").exists():
-            comparison = folder / "comparison.html"
+            comparison = folder / COMPARISON
             hint = f" The runs in it are compared in {comparison}." if comparison.exists() else ""
             raise UsageError(f"{folder} is not a run folder: it has no summary.json.{hint}")
         summary = read_json(folder / "summary.json")

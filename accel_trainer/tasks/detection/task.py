@@ -141,11 +141,8 @@ class DetectionTask(Task[DetectionConfig]):
 
     def build_model(self) -> nn.Module:
         settings = self.config.model
-        if (
-            (settings.frozen_stride or settings.frozen_norms)
-            and not settings.has_pretrained_backbone
-            and self.run_mode.training
-        ):
+        asks_to_freeze = settings.frozen_stride or settings.frozen_norms
+        if asks_to_freeze and not settings.has_pretrained_backbone and self.run_mode.training:
             log.warning("--model.frozen-stride and --model.frozen-norms are only for a pretrained --model.backbone.")
         return self.architecture.build(weights_follow=self.run_mode.stored is not None)
 
