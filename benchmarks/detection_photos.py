@@ -1,4 +1,4 @@
-"""Detection on Aquarium's photographs: the preset, Ultralytics from scratch in the same time, and tiling.
+"""Detection on Aquarium's photographs: the preset, Ultralytics from scratch for half an hour, and tiling.
 
     python detection_photos.py [preset] [tiles] [peer] [--out RUN]
 
