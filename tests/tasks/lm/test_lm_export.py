@@ -112,6 +112,9 @@ def test_the_type_is_the_base_models_and_losing_the_training_to_it_is_said(caplo
     assert "differ from the run's by at most 0," in caplog.text and "rounds away" not in caplog.text
     export("usual")
     assert "bf16 rounds away much" in caplog.text
+    caveat = "The scores were measured before the weights were rounded"
+    assert caveat in Path("usual/README.md").read_text()
+    assert caveat not in Path("exact/README.md").read_text()
 
     shutil.rmtree("base")
     export("later")

@@ -34,6 +34,10 @@ IN_NF4 = (
     "The base model was rounded to 4 bits (NF4) for training. The scores below, those before training too, are with "
     "the rounded weights, and so is a merged model."
 )
+IN_16_BITS = (
+    "The scores were measured before the weights were rounded for this export. After a short training, that rounding "
+    "can undo much of the gain."
+)
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -63,6 +67,7 @@ def model_card(stored: Path, form: ExportForm, dtype: str, difference: Differenc
         "## Scores\n\n" + _scores(_initial_metrics(stored), record["metrics"]),
         f"The weights are stored in {dtype}. Loaded again, they gave logits within {difference.largest:.2g} of the "
         "run's on a short text.",
+        *([IN_16_BITS] if dtype != "fp32" and record["metrics"] else []),
         *_earlier_stages(config),
     ]
     return "\n\n".join(sections) + "\n"
