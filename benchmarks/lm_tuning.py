@@ -194,10 +194,29 @@ def preferences(run: Path, further_flags: list[str]) -> None:
     data = real_data("text/pandalm_pairs.jsonl")
     flags = ["--model.name", SMOL, "--data.path", data, "--data.val-fraction", 0.2, "--eval.every", "25%"]
     run_recipe("lm", run, *flags, "--sample.tokens", 0, *further_flags)
-    names = ("loss", "reward_accuracy", "reward_margin", "longer_accuracy")
     for row in read_rows(run / "metrics.jsonl"):
         if "val/loss" in row:
-            print(f"update {row['step']:3}", *(f"{name} {row[f'val/{name}']:.3f}" for name in names), sep="  ")
+            print_preference_scores(f"update {row['step']:3}", row)
+    print_preference_scores("the best, rounded to bf16", scores_after_rounding(run))
+
+
+def scores_after_rounding(run: Path) -> Row:
+    """Of the run's best weights as an export in bf16 holds them."""
+    from accel_trainer import load
+    from accel_trainer.checkpoint.weights import StoredWeights
+
+    class RoundedWeights(StoredWeights):
+        def tensors_for(self, model: Any) -> Row:
+            return {name: tensor.bfloat16().to(tensor.dtype) for name, tensor in self.tensors().items()}
+
+    loaded = load(run)
+    loaded.weights = RoundedWeights.open(run)
+    return loaded.evaluate()
+
+
+def print_preference_scores(label: str, scores: Row) -> None:
+    names = ("loss", "reward_accuracy", "reward_margin", "longer_accuracy")
+    print(label, *(f"{name} {scores[f'val/{name}']:.3f}" for name in names), sep="  ")
 
 
 def main() -> None:
