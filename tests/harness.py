@@ -1,5 +1,6 @@
 """Real processes, started quickly: a server runs warm.py once, and each process is a fork of it."""
 
+import contextlib
 import functools
 import json
 import multiprocessing.forkserver
@@ -12,6 +13,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -55,6 +57,13 @@ def wait_until(condition, timeout=TIMEOUT):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
+
+
+def signal_each(processes, number):
+    """As a scheduler does. A process may end before its turn, as when its parent has had the signal."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def _leave_charts_blank():

@@ -4,6 +4,7 @@ import http.server
 import json
 import os
 import pty
+import signal
 import struct
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import threading
 
 import psutil
 import pytest
-from harness import ROOT, TIMEOUT, events, rows, series, summary, toy, wait_until
+from harness import ROOT, TIMEOUT, events, rows, series, signal_each, summary, toy, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -162,8 +163,7 @@ def test_a_signal_that_also_ends_wandbs_process_gives_no_traceback_and_loses_no_
     environment["TOY_FAULTS"] = json.dumps({"sleep": 0.1})
     job = psutil.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     wait_until(lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size)
-    for process in [*job.children(recursive=True), job]:
-        process.terminate()
+    signal_each([*job.children(recursive=True), job], signal.SIGTERM)
     output, _ = job.communicate(timeout=TIMEOUT)
     assert summary(run)["status"] == "preempted" and "Traceback" not in output, output
     assert "W&B failed" in output

@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 import psutil
 import pytest
-from harness import BIN, ROOT, TIMEOUT, free_port, series, steps_saved, summary, wait_until
+from harness import BIN, ROOT, TIMEOUT, free_port, series, signal_each, steps_saved, summary, wait_until
 
 from accel_trainer.runtime.launcher import _cores
 
@@ -47,8 +47,7 @@ def launched(command, log, **variables):
         yield process
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
-            for member in [*process.children(recursive=True), process]:
-                member.kill()
+            signal_each([*process.children(recursive=True), process], signal.SIGKILL)
 
 
 def finish(command, log, **variables):
@@ -111,8 +110,7 @@ def test_stopping_the_launcher_saves_the_run_and_leaves_no_process(run, tmp_path
         try:
             wait_until(lambda: not any(map(alive, [process, *family])), 90)
         finally:
-            for member in filter(alive, family):
-                member.kill()
+            signal_each(family, signal.SIGKILL)
     assert (summary(run)["status"], summary(run)["stop_reason"]) == ("preempted", reason), (
         tmp_path / "log"
     ).read_text()

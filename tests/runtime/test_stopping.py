@@ -6,7 +6,18 @@ import time
 
 import psutil
 import pytest
-from harness import assert_same_run, checkpoint, series, start_toy, steps_saved, summary, toy, traced, wait_until
+from harness import (
+    assert_same_run,
+    checkpoint,
+    series,
+    signal_each,
+    start_toy,
+    steps_saved,
+    summary,
+    toy,
+    traced,
+    wait_until,
+)
 
 
 @pytest.mark.parametrize(("name", "rank"), [("SIGTERM", 1), ("SIGUSR1", 0), ("SIGINT", 1)])
@@ -23,8 +34,7 @@ def test_a_signal_that_also_reaches_the_loader_workers_does_not_spoil_the_save(r
     process = psutil.Process(job.processes[0].pid)
     family = [*process.children(), process]
     assert len(family) == 3
-    for member in family:
-        member.terminate()
+    signal_each(family, signal.SIGTERM)
     result = job.wait()
     assert result.codes == [0] and "Traceback" not in result.output
     assert summary(run)["status"] == "preempted" and steps_saved(run)[-1] == summary(run)["step"]
