@@ -11,7 +11,7 @@ GIB = 2**30
 #: Weights of this many bytes are built, evaluated and stored in pieces. Smaller ones are quicker to handle whole.
 LARGE_BYTES = 2**29
 #: The fewest tensors of a weight's size that each optimizer keeps.
-OPTIMIZER_STATES = {"adamw": 2, "adam": 2, "muon": 1, "sgd": 0}
+OPTIMIZER_STATES = {"adamw": 2, "adamw8bit": 0.5, "adam": 2, "muon": 1, "sgd": 0}
 
 
 class Sized(Protocol):

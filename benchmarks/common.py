@@ -64,4 +64,6 @@ def check_out(commit: str, folder: str | Path) -> None:
 
 def spread(values: list[float], digits: int = 2) -> str:
     """The median, and the range."""
+    if len(values) == 1:
+        return f"{values[0]:.{digits}f}"
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"

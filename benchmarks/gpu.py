@@ -1,119 +1,233 @@
-"""For a machine with a GPU. Neither needs the network.
+"""For a short time on a machine with a GPU. It runs from a checkout that is not installed, and needs no network.
 
-python gpu.py check                the GPU tests, and a table of memory and speed; sized for ten minutes on an H100
-python gpu.py papers --out DIR     the published AGCRN, STG-NCDE and DCRNN presets on PEMS08; again, it resumes
+The parts, most valuable first. Each is stopped after eight minutes, and writes each result as soon as it is known.
 
-With --tiny, either runs at a size for a CPU, which shows only that the script works.
+python gpu.py tests      the GPU tests
+python gpu.py 1b         a Llama of 1.1B parameters: tokens/s, MFU and GPU memory, against Trainer and a compiled loop
+python gpu.py gpt2       the same for GPT-2 small
+python gpu.py memory     planned memory against measured, with each way of saving it
+python gpu.py recipes    each recipe's examples per second
+python gpu.py check      all of those in turn
+
+python gpu.py wheels     beforehand, with a network: put into .wheels/ what an image for PyTorch usually lacks
+python gpu.py papers     the published AGCRN, STG-NCDE and DCRNN presets on PEMS08, with no time limit; again, it resumes
+
+With --tiny they run at a size for the pretend GPU or a CPU, which shows only that the script works.
 """
 
 import argparse
+import contextlib
+import importlib.util
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterator
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from common import ROOT, measured, real_data, run_recipe
-from size import plan, write_config
+import psutil
+from common import ROOT, real_data
 
-from accel_trainer import text_table
-
-Row = tuple[str, str]
+BENCHMARKS = Path(__file__).parent
+PART_SECONDS = 8 * 60 - 10
+WHEELS = ROOT / ".wheels"
+SMALL_LIBRARIES = ("pydantic", "pydantic_core", "annotated-types", "typing-inspection", "typing_extensions")
+SMALL_LIBRARIES += ("tyro", "typeguard", "docstring_parser", "faster-coco-eval")
 
 FORECASTERS = ("mixer", "stid", "agcrn", "stgncde", "dcrnn")
 BRIEFLY = "--log.every 1 --eval.every 0 --eval.max-examples 16"
 TINY_PAPER = "--duration 1 --batch-size 2 --model.width 4 --eval.every 0 --data.split 500 1 1"
 #: Test MAE, RMSE and MAPE on PEMS08. The first two are as STIDGCN quotes their papers, and DCRNN's is BasicTS's.
 PUBLISHED = {"agcrn": "15.95 / 25.22 / 10.09", "stgncde": "15.45 / 24.81 / 9.92", "dcrnn": "15.23 / 24.17 / 10.21"}
+HARDWARE = """
+import accelerate, torch, transformers
+name = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}, Accelerate {accelerate.__version__}")
+"""
 
 
-def gpu_tests(scratch: Path, tiny: bool) -> Iterator[Row]:
-    """Among them are all three recipes in bf16 and fp16."""
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", "0" if tiny else "10"]
-    files = ["tests/test_gpu.py", "tests/test_each_device.py"]
-    output = subprocess.run([*command, *files], cwd=ROOT, capture_output=True, text=True, check=False).stdout
-    print(output)
-    yield "GPU tests", output.splitlines()[-1]
+class FailedError(Exception):
+    pass
 
 
-def examples_per_second(recipe: str, flags: str, out: Path, updates: int) -> str:
-    summary = run_recipe(recipe, out, *f"{flags} {BRIEFLY} --duration {updates} --wandb.mode disabled".split())
-    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    speeds = [row["train/examples_per_second"] for row in rows if "train/examples_per_second" in row]
-    return f"{statistics.median(speeds[len(speeds) // 2 :]):,.0f} examples/s, {summary['skipped_updates']} skipped"
+class Part:
+    """Runs Python in other processes until its time is up, and notes the results."""
+
+    def __init__(self, name: str, out: Path, scratch: Path, tiny: bool, seconds: float) -> None:
+        self.name = name
+        self.out = out
+        self.scratch = scratch
+        self.tiny = tiny
+        self.deadline = time.monotonic() + seconds
+        self.has_failed = False
+
+    def note(self, what: str, result: str) -> None:
+        print(f"{self.name}: {what}: {result}", flush=True)
+        with (self.out / "results.jsonl").open("a") as file:
+            print(json.dumps({"part": self.name, "what": what, "result": result}), file=file)
+
+    @contextlib.contextmanager
+    def trying(self, what: str) -> Iterator[None]:
+        """After a failure, the other results are still wanted."""
+        try:
+            yield
+        except FailedError as error:
+            self.has_failed = True
+            self.note(what, f"FAILED: {error}")
+
+    def lines(self, *arguments: object) -> Iterator[str]:
+        """What the command prints, as it comes. All of it also goes to the part's log."""
+        if time.monotonic() >= self.deadline:
+            raise FailedError("there was no time left")
+        command = [sys.executable, *map(str, arguments)]
+        process = psutil.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        timer = threading.Timer(min(self.deadline - time.monotonic(), threading.TIMEOUT_MAX), end, [process])
+        timer.start()
+        last = ""
+        try:
+            with (self.out / f"{self.name}.log").open("a", buffering=1) as log:
+                for line in process.stdout:
+                    log.write(line)
+                    last = line.strip() or last
+                    yield line.rstrip()
+            status = process.wait()
+        finally:
+            timer.cancel()
+            end(process)
+        if status:
+            raise FailedError("time ran out" if time.monotonic() >= self.deadline else f"{last} (see {self.name}.log)")
+
+    def last_line(self, *arguments: object) -> str:
+        return list(self.lines(*arguments))[-1]
+
+    def train(self, recipe: str, flags: str, run: Path) -> dict[str, Any]:
+        self.last_line("-m", "accel_trainer", recipe, *flags.split(), "--out", run)
+        return json.loads((run / "summary.json").read_text())
 
 
-def recipes(scratch: Path, tiny: bool) -> Iterator[Row]:
+def end(process: psutil.Process) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for each in [*process.children(recursive=True), process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+
+
+def tests(part: Part) -> None:
+    workers = min(6, os.cpu_count() or 1)
+    options = ["-q", "-n", workers, "-p", "at_once", "-p", "no:cacheprovider", "--tb=short"]
+    for line in part.lines("-m", "pytest", "tests/gpu", *options):
+        if line.startswith("result: "):
+            part.note(*line.removeprefix("result: ").rsplit(": ", 1))
+
+
+def language_model(part: Part) -> None:
+    case = "tiny" if part.tiny else {"1b": "1b", "gpt2": "gpt2-small"}[part.name]
+    for line in part.lines(BENCHMARKS / "lm_speed.py", case, "--rounds", 1 if case == "1b" or part.tiny else 2):
+        if "tokens/s" in line:
+            part.note(*line.split(": ", 1))
+    part.note("goal", "1.5 times Trainer's speed, and 50% of an H100's peak")
+
+
+def memory(part: Part) -> None:
+    """Under --debug, since writing the checkpoints would take most of the time."""
+    model = "--model.width 64" if part.tiny else "--model.width 2048 --model.layers 16 --model.heads 16"
+    common = f"{model} --data.context {64 if part.tiny else 2048} --data.tokenizer byte --batch-size 4"
+    common += " --optim.name adamw --sample.tokens 0"
+    code = "import sys, torch; from accel_trainer.cli import main; main(sys.argv[1:])"
+    code += "; print(torch.cuda.max_memory_allocated() / 2**30)"
+    recomputing = "--activation-checkpointing"
+    for saver in ("", recomputing, f"{recomputing} --cpu-offload", f"{recomputing} --optim.name adamw8bit"):
+        flags = f"lm {common} {saver}".split()
+        with part.trying(saver or "plain"):
+            if "8bit" in saver and not importlib.util.find_spec("bitsandbytes"):
+                part.note(saver, "skipped, without bitsandbytes")
+                continue
+            planned = json.loads(part.last_line("-m", "accel_trainer", "plan", *flags, "--json"))
+            peak = max(planned["training_gib"], planned["evaluation_gib"])
+            measured = float(part.last_line("-c", code, *flags, "--debug"))
+            part.note(saver or "plain", f"{peak:.3f} GiB planned, {measured:.3f} measured")
+
+
+def recipes(part: Part) -> None:
     """On their synthetic data, or Python's manual."""
     jobs = [(recipe, f"--precision {precision}") for recipe in ("lm", "detection") for precision in ("bf16", "fp16")]
     jobs += [("traffic", "--precision fp16"), *(("traffic", f"--model.name {name}") for name in FORECASTERS)]
-    for number, (recipe, flags) in enumerate(jobs[-4:-3] if tiny else jobs):
-        yield f"{recipe} {flags}", examples_per_second(recipe, flags, scratch / f"recipe-{number}", 2 if tiny else 30)
+    for number, (recipe, flags) in enumerate(jobs[:6:2] if part.tiny else jobs):
+        with part.trying(f"{recipe} {flags}"):
+            run = part.scratch / f"recipe-{number}"
+            length = "--duration 2 --batch-size 2" if part.tiny else "--duration 30"
+            summary = part.train(recipe, f"{flags} {BRIEFLY} {length}", run)
+            rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+            speeds = [row["train/examples_per_second"] for row in rows if "train/examples_per_second" in row]
+            speed = statistics.median(speeds[len(speeds) // 2 :])
+            peak = summary["usage"].get("peak_gpu_memory_mib", 0)
+            result = f"{speed:,.0f} examples/s, {peak:,.0f} MiB on the GPU, {summary['skipped_updates']} skipped"
+            part.note(f"{recipe} {flags}", result)
 
 
-def planned_memory(scratch: Path, tiny: bool) -> Iterator[Row]:
-    model = "--model.width 16" if tiny else f"--model.name {write_config('1b', scratch / '1b')} --data.context 2048"
-    flags = f"{model} --data.tokenizer byte --batch-size 4 --optim.name adamw --activation-checkpointing"
-    planned = plan(flags)["training_gib"]
-    short = f"{flags} {BRIEFLY} --duration 3 --sample.tokens 0 --wandb.mode disabled"
-    usage = run_recipe("lm", scratch / "planned", *short.split())["usage"]
-    yield "plan for a 1B Llama", f"{planned:.2f} GiB planned, {usage.get('peak_gpu_memory_mib', 0) / 1024:.2f} measured"
-
-
-def language_models(scratch: Path, tiny: bool) -> Iterator[Row]:
-    for case in ["tiny"] if tiny else ["gpt2-small", "1b"]:
-        output, _, _ = measured(Path(__file__).with_name("lm_speed.py"), case, "--rounds", 1)
-        for line in output.splitlines():
-            loop, _, result = line.partition(": ")
-            if "tokens/s" in result:
-                yield f"{case}, {loop}", result
-
-
-def check(tiny: bool) -> None:
-    parts: list[Callable[[Path, bool], Iterator[Row]]] = [gpu_tests, planned_memory, language_models, recipes]
-    began = time.monotonic()
-    rows = []
-    with tempfile.TemporaryDirectory() as scratch:
-        for part in parts:
-            try:
-                for row in part(Path(scratch), tiny):
-                    print(*row, sep=": ", flush=True)
-                    rows.append(row)
-            except SystemExit as failure:  # The other parts are still wanted.
-                print(failure)
-                rows.append((part.__name__, "FAILED"))
-    print(text_table(["what", "result"], [*rows, ("in all", f"{time.monotonic() - began:.0f} s")]))
-
-
-def papers(out: Path, tiny: bool) -> None:
-    data = ["--data.path", real_data("traffic/pems08/PEMS08.npz")]
-    small = TINY_PAPER.split() if tiny else []
-    rows = []
+def papers(part: Part) -> None:
+    data = f"--data.path {real_data('traffic/pems08/PEMS08.npz')} {TINY_PAPER if part.tiny else ''}"
     for name, published in PUBLISHED.items():
-        own = []
-        if name == "dcrnn":  # Its preset has METR-LA's split.
-            own = ["--data.graph", real_data("traffic/pems08/PEMS08.csv"), "--data.split", "6", "2", "2"]
-        summary = run_recipe("traffic", out / name, "--config", f"traffic_{name}", *data, *own, *small)
+        # DCRNN's preset has METR-LA's split.
+        own = f"--data.graph {real_data('traffic/pems08/PEMS08.csv')} --data.split 6 2 2" if name == "dcrnn" else ""
+        summary = part.train("traffic", f"--config traffic_{name} {own} {data}", part.out / name)
         if summary["status"] == "preempted":
-            sys.exit(f"{name} was stopped at update {summary['step']}. The same command goes on.")
+            raise FailedError(f"{name} was stopped at update {summary['step']}. The same command goes on.")
         ours = " / ".join(f"{summary['metrics'][f'test/{metric}']:.2f}" for metric in ("mae", "rmse", "mape"))
-        rows.append((name, ours, published, f"{summary['epochs']:.0f}", f"{summary['train_seconds'] / 60:.0f}"))
-    print(text_table(["model", "test MAE / RMSE / MAPE", "published", "epochs", "minutes"], rows))
+        effort = f"{summary['epochs']:.0f} epochs in {summary['train_seconds'] / 60:.0f} minutes"
+        part.note(name, f"test MAE / RMSE / MAPE {ours}, published {published}; {effort}")
+
+
+SHORT_PARTS = {"tests": tests, "1b": language_model, "gpt2": language_model, "memory": memory, "recipes": recipes}
+
+
+def download_wheels(python: str) -> None:
+    platforms = [f"--platform=manylinux{kind}_x86_64" for kind in ("_2_28", "_2_17", "2014")]
+    options = ["--no-deps", "--only-binary=:all:", f"--python-version={python}", *platforms, f"--dest={WHEELS}"]
+    pins = f"--constraint={ROOT / 'constraints.txt'}"
+    subprocess.run([sys.executable, "-m", "pip", "download", *options, pins, *SMALL_LIBRARIES], check=True)
+
+
+def set_variables(scratch: Path) -> None:
+    """For the other processes: the checkout and the wheels on their path, and no network."""
+    for wheel in WHEELS.glob("*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(scratch / "wheels")
+    paths = [ROOT, BENCHMARKS, scratch / "wheels", os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+    os.environ |= {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=("check", "papers"))
-    parser.add_argument("--out", type=Path, default=Path("runs/papers"))
+    parser.add_argument("part", choices=(*SHORT_PARTS, "check", "wheels", "papers"))
+    parser.add_argument("--out", type=Path, help="for results.jsonl and the logs; default: runs/gpu, or runs/papers")
+    parser.add_argument("--python", default="3.12", help="for `wheels`: the version on the machine with the GPU")
+    parser.add_argument("--seconds", type=float, default=PART_SECONDS, help="the time for each part")
     parser.add_argument("--tiny", action="store_true")
     options = parser.parse_args()
-    if options.part == "check":
-        check(options.tiny)
-    else:
-        papers(options.out, options.tiny)
+    if options.part == "wheels":
+        return download_wheels(options.python)
+
+    is_long = options.part == "papers"
+    out = (options.out or Path("runs/papers" if is_long else "runs/gpu")).absolute()
+    out.mkdir(parents=True, exist_ok=True)
+    has_failed = False
+    with tempfile.TemporaryDirectory() as scratch:
+        set_variables(Path(scratch))
+        for name in SHORT_PARTS if options.part == "check" else [options.part]:
+            part = Part(name, out, Path(scratch), options.tiny, float("inf") if is_long else options.seconds)
+            with part.trying("the part"):
+                part.note("hardware", part.last_line("-c", HARDWARE))
+                SHORT_PARTS.get(name, papers)(part)
+            has_failed = has_failed or part.has_failed
+    sys.exit(int(has_failed))
 
 
 if __name__ == "__main__":

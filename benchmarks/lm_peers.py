@@ -121,11 +121,13 @@ def validate(model: Any, rows: list[dict[str, list[int]]]) -> float | None:
 
 def main() -> None:
     job = json.loads(Path(sys.argv[2]).read_text())
-    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32).train()
+    options = {"dtype": torch.float32, "use_kernels": False}  # Those would come from the hub.
+    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], **options).train()
     peers = {"Trainer": trainer, "Lightning": lightning, "bare": bare, "compiled": lambda *a: bare(*a, compiled=True)}
     peers[sys.argv[1]](model.to("cuda" if CUDA else "cpu"), job)
     seconds = torch.tensor(marks, dtype=torch.float64).diff().tolist()
-    print(json.dumps({"seconds": seconds, "loss": float(losses[-1]), "val": validate(model, job["val"])}))
+    found = {"seconds": seconds, "loss": float(losses[-1]), "gpu_mib": torch.cuda.max_memory_allocated() / 2**20}
+    print(json.dumps(found | {"val": validate(model, job["val"])}))
 
 
 if __name__ == "__main__":

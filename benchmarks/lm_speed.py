@@ -4,11 +4,14 @@ python lm_speed.py 16m          a Llama of 16M parameters with 50,257 tokens, on
 python lm_speed.py gsm8k        fine-tuning distilgpt2, each loop with its own defaults
 python lm_speed.py gpt2-small   for a GPU: it needs no network
 python lm_speed.py 1b           the same for a Llama of 1.1B parameters
-python lm_speed.py tiny         the same at a size for a test
+python lm_speed.py tiny         the same at a size for the pretend GPU
+
+On a GPU the memory is the GPU's. Each turn's result is printed as it comes, and then the medians.
 """
 
 import argparse
 import json
+import shutil
 import statistics
 import tempfile
 from pathlib import Path
@@ -38,7 +41,7 @@ CASES = {
     "16m": Case("llama", LLAMA | {"tie_word_embeddings": True}, 256, 8, 7, 2, 3, ("Trainer", "Lightning", "bare")),
     "gpt2-small": Case("gpt2", NO_DROPOUT, 1024, 16, 60, 10, 2, ("Trainer", "compiled")),
     "1b": Case("llama", LLAMA_1B, 2048, 4, 16, 6, 2, ("Trainer", "compiled")),
-    "tiny": Case("gpt2", NO_DROPOUT | TINY, 16, 2, 4, 1, 1, ("Trainer", "bare")),
+    "tiny": Case("gpt2", NO_DROPOUT | TINY, 16, 2, 4, 1, 1, ("Trainer", "compiled")),
     "gsm8k": Case("", {}, 512, 8, 7, 1, 2, ("Trainer",)),
 }
 LR = 1e-3
@@ -114,41 +117,60 @@ def main() -> None:
             flags = synthetic(case, folder) + ["--compile", "on"] * ("compiled" in case.peers)
         flags += f"--duration {case.updates} --batch-size {case.batch_size} --data.context {case.context}".split()
         flags += ["--log.every", "1", "--eval.every", "0", "--sample.tokens", "0", "--wandb.mode", "disabled"]
+        flags += ["--log.peak-tflops", "0.0001"] * (options.case == "tiny")  # The pretend GPU has none.
         job = job_for(flags, folder)
         (folder / "job.json").write_text(json.dumps(job))
         timed_rows = job["train"][case.warm_up * case.batch_size :]
         tokens = sum(label != -100 for row in timed_rows for label in row["labels"][1:])
 
         results: dict[str, list[dict[str, Any]]] = {name: [] for name in ("ours", *case.peers)}
-        for turn in range(options.rounds or case.rounds):
-            out = folder / f"run-{turn}"
-            _, _, memory = measured(ROOT / "recipes/lm.py", *flags, "--out", out)
-            rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-            steps = [row for row in rows if "train/loss" in row][case.warm_up :]
-            seconds = sum(case.batch_size / row["train/examples_per_second"] for row in steps)
-            val = next((row["val/loss"] for row in reversed(rows) if "val/loss" in row), None)
-            results["ours"].append(
-                {"speed": tokens / seconds, "memory": memory, "loss": steps[-1]["train/loss"], "val": val}
-            )
-            for peer in case.peers:
-                output, _, memory = measured(Path(__file__).with_name("lm_peers.py"), peer, folder / "job.json")
-                found = json.loads(output.splitlines()[-1])
-                results[peer].append(
-                    found | {"speed": tokens / sum(found["seconds"][case.warm_up - 1 :]), "memory": memory}
-                )
-
-    share = statistics.median(row.get("train/share_of_peak", 0) for row in steps) / results["ours"][-1]["speed"]
+        for turn in range(1, 1 + (options.rounds or case.rounds)):
+            for name, turns in results.items():
+                found = ours(flags, folder / "run", case) if name == "ours" else peer(name, folder / "job.json", case)
+                turns.append(found | {"speed": tokens / found["seconds"]})
+                print(f"{name}, turn {turn}: {described([turns[-1]], results['ours'][-1:])}", flush=True)
     for name, turns in results.items():
-        speeds, pairs = [turn["speed"] for turn in turns], list(zip(results["ours"], turns, strict=True))
-        line = f"{name}: {spread(speeds, 0)} tokens/s, {spread([turn['memory'] for turn in turns], 0)} MiB"
-        line += f", {100 * share * statistics.median(speeds):.0f}% of peak" * bool(share)
-        line += f", last loss {turns[-1]['loss']:.4f}" + (
-            f", validation {turns[-1]['val']:.4f}" if turns[-1]["val"] else ""
-        )
-        if name != "ours":
-            line += f"; ours has {spread([a['speed'] / b['speed'] for a, b in pairs])} of its speed"
-            line += f" in {spread([a['memory'] / b['memory'] for a, b in pairs])} of its memory"
-        print(line)
+        print(f"{name}: {described(turns, results['ours'])}")
+
+
+def ours(flags: list[str], out: Path, case: Case) -> dict[str, Any]:
+    _, _, host_memory = measured(ROOT / "recipes/lm.py", *flags, "--out", out)
+    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    usage = json.loads((out / "summary.json").read_text())["usage"]
+    shutil.rmtree(out)
+    steps = [row for row in rows if "train/loss" in row][case.warm_up :]
+    seconds = [case.batch_size / row["train/examples_per_second"] for row in steps]
+    shares = [row.get("train/share_of_peak", 0) for row in steps]
+    return {
+        "seconds": sum(seconds),
+        "share_of_peak": statistics.fmean(shares, seconds),
+        "memory": usage.get("peak_gpu_memory_mib", host_memory),
+        "loss": steps[-1]["train/loss"],
+        "val": next((row["val/loss"] for row in reversed(rows) if "val/loss" in row), None),
+    }
+
+
+def peer(name: str, job: Path, case: Case) -> dict[str, Any]:
+    output, _, host_memory = measured(Path(__file__).with_name("lm_peers.py"), name, job)
+    found = json.loads(output.splitlines()[-1])
+    return found | {"seconds": sum(found["seconds"][case.warm_up - 1 :]), "memory": found["gpu_mib"] or host_memory}
+
+
+def described(turns: list[dict[str, Any]], own_turns: list[dict[str, Any]]) -> str:
+    """A peer does the same arithmetic for each token, so its share of the peak (MFU) follows from its speed."""
+    pairs = list(zip(own_turns, turns, strict=True))
+    line = (
+        f"{spread([turn['speed'] for turn in turns], 0)} tokens/s, {spread([turn['memory'] for turn in turns], 0)} MiB"
+    )
+    if share := statistics.median(own["share_of_peak"] * turn["speed"] / own["speed"] for own, turn in pairs):
+        line += f", {share:.0%} of peak"
+    line += f", last loss {turns[-1]['loss']:.4f}"
+    if turns[-1]["val"]:
+        line += f", validation {turns[-1]['val']:.4f}"
+    if turns != own_turns:
+        line += f"; ours has {spread([own['speed'] / turn['speed'] for own, turn in pairs])} of its speed"
+        line += f" in {spread([own['memory'] / turn['memory'] for own, turn in pairs])} of its memory"
+    return line
 
 
 if __name__ == "__main__":

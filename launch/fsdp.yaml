@@ -1,4 +1,4 @@
-# The same as ddp.yaml with the recipe's --parallel fsdp. Accelerate's own fsdp_* settings have no effect.
+# The same as ddp.yaml with the recipe's --parallel fsdp. docs/launcher.md lists the fsdp_* settings that you can add.
 #   accelerate launch --config_file launch/fsdp.yaml --num_processes 4 recipes/lm.py FLAGS...
 compute_environment: LOCAL_MACHINE
 distributed_type: 'FSDP'

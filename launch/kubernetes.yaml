@@ -65,7 +65,13 @@ spec:
             - {name: ACCEL_TRAINER_CACHE, value: /shared/cache}
             - {name: HF_HOME, value: /shared/huggingface}
           resources:
+            # Without requests a pod is the first to be evicted, and may get almost no CPU. `accel-trainer plan` tells the
+            # host memory, and /dev/shm counts towards it.
+            requests:
+              cpu: "32"
+              memory: 256Gi
             limits:
+              memory: 256Gi
               nvidia.com/gpu: 8
           volumeMounts:
             - {name: shared, mountPath: /shared}

@@ -3,6 +3,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import pretend_gpu
 import pytest
 import torch
 from harness import DRAWS_CHARTS
@@ -50,8 +51,6 @@ WITH_CHARTS = (
     "api/test_sweep.py::test_a_sweep_resumes_passes_a_diverged_trial",
     "loop/test_divergence.py",
     "reporting/",
-    "test_each_device.py",
-    "test_gpu.py",
     "test_public.py",
     "test_release.py",
 )
@@ -60,6 +59,20 @@ WITH_CHARTS = (
 def pytest_itemcollected(item):
     if item.nodeid.removeprefix("tests/").startswith(QUICK):
         item.add_marker(pytest.mark.quick)
+
+
+def _give_gpus(monkeypatch, count=1):
+    """Real ones if the machine has any, or else pretend ones. Either way there is no hub, as on a cluster's node."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    if torch.cuda.is_available():
+        if torch.cuda.device_count() < count:
+            pytest.skip(f"needs {count} GPUs")
+        return
+    if reason := pretend_gpu.obstacle():
+        pytest.skip(reason)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name, value in pretend_gpu.variables().items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture(autouse=True)
@@ -72,8 +85,8 @@ def _isolated(request, tmp_path, monkeypatch):
     if request.node.get_closest_marker("gpu") is None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setenv("ACCELERATE_USE_CPU", "1")
-    elif not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    else:
+        _give_gpus(monkeypatch, *request.node.get_closest_marker("gpu").args)
     yield
     for process in multiprocessing.active_children():  # Those of a test that failed before it had waited for them.
         process.kill()

@@ -25,15 +25,23 @@ DRAWS_CHARTS = "TEST_DRAWS_CHARTS"  # conftest.py sets this variable for the tes
 UNSTEADY = re.compile("second|_mib$|tflops|share_of_peak")
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["warm"])
 
 
 @functools.cache
-def start_server():
-    """Before Python 3.13 the server does not get this process's sys.path, and so would not find warm.py."""
+def _server(preloaded):
+    """One for each LD_PRELOAD, since the pretend GPU can only be had from a process's start."""
+    server = multiprocessing.forkserver.ForkServer()
+    server.set_forkserver_preload(["warm"])
+    # Before Python 3.13 the server does not get this process's sys.path, and so would not find warm.py.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
-        multiprocessing.forkserver.ensure_running()
+        server.ensure_running()
+    return server
+
+
+def start_server():
+    """The next processes of FORKS come from the server that suits this test."""
+    multiprocessing.forkserver.connect_to_new_process = _server(os.environ.get("LD_PRELOAD")).connect_to_new_process
 
 
 def real_data(name):
@@ -165,6 +173,26 @@ def toy(out, *flags, ok=True, **options):
 
 def cli(*argv, ok=True, **options):
     return _finish(Job("cli", _words(argv), **options), ok)
+
+
+def in_a_process(function, *arguments):
+    """For what must not change this one, or needs a GPU."""
+    start_server()
+    process = FORKS.Process(target=_call, args=(function, arguments, dict(os.environ), Path.cwd()))
+    process.start()
+    process.join(TIMEOUT)
+    assert process.exitcode == 0, Path(".output").read_text()
+
+
+def _call(function, arguments, environment, cwd):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd)
+    output = os.open(".output", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    _leave_charts_blank()
+    function(*arguments)
 
 
 def stop_soon():

@@ -58,7 +58,7 @@ def test_the_public_api_and_the_flags_are_as_frozen():
     assert sorted(public()) == sorted(FROZEN.read_text().splitlines())
 
 
-@pytest.mark.parametrize("name", ["flags", "api"])
+@pytest.mark.parametrize("name", ["flags", "api", "launcher"])
 def test_the_generated_reference_is_up_to_date(name):
     assert runpy.run_path(ROOT / f"docs/{name}.py")["page"]() == (ROOT / f"docs/{name}.md").read_text()
 

@@ -129,7 +129,7 @@ class Toy(Task):
     def build_model(self):
         world = int(os.environ.get("WORLD_SIZE", 1))
         if world > 1:  # Several processes that each think they are alone would pass many tests.
-            ones = torch.ones(1, device="cuda" if dist.get_backend() == "nccl" else "cpu")
+            ones = torch.ones(1, device="cuda" if torch.cuda.is_initialized() else "cpu")
             dist.all_reduce(ones)
             assert dist.get_world_size() == ones.item() == world
         assert torch.get_num_threads() == (self.config.threads or torch.get_num_threads())

@@ -1,9 +1,10 @@
 """What the harness's server does once, so that the thousands of processes forked from it need not."""
 
 import gc
-import importlib
+import importlib.util
 import pkgutil
 import shutil
+import sys
 
 import accel_trainer
 
@@ -29,11 +30,14 @@ LIBRARIES = (
 
 def import_everything():
     for name in LIBRARIES:
-        importlib.import_module(name)
-    if shutil.which("nvidia-smi") is None:  # bitsandbytes starts CUDA, after which no fork can use a GPU.
-        importlib.import_module("bitsandbytes")
+        if importlib.util.find_spec(name.partition(".")[0]):  # A machine with a GPU may have only some.
+            importlib.import_module(name)
+    left_out = ["accel_trainer.__main__"]
+    # bitsandbytes starts CUDA, after which no fork can use a GPU.
+    if shutil.which("nvidia-smi") or "pretend_gpu" in sys.modules or not importlib.util.find_spec("bitsandbytes"):
+        left_out.append("accel_trainer.optim.adamw8bit")
     for module in pkgutil.walk_packages(accel_trainer.__path__, "accel_trainer."):
-        if module.name != "accel_trainer.__main__":
+        if module.name not in left_out:
             importlib.import_module(module.name)
 
 

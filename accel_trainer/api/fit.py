@@ -141,11 +141,12 @@ def _takes_over(folder: Path, digest: str) -> bool:
 
 @contextmanager
 def _restoring_forward(model: nn.Module) -> Iterator[None]:
-    """Accelerate gives the instance a `forward` that autocasts."""
-    own = vars(model).get("forward")
+    """For autocast, compiling and activation checkpointing, modules are given a `forward` of their own."""
+    before = [(vars(module), vars(module).get("forward")) for module in model.modules()]
     try:
         yield
     finally:
-        vars(model).pop("forward", None)
-        if own is not None:
-            vars(model)["forward"] = own
+        for attributes, own in before:
+            attributes.pop("forward", None)
+            if own is not None:
+                attributes["forward"] = own

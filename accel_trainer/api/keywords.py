@@ -35,6 +35,7 @@ OURS = {
     ("resume_from_checkpoint", "ckpt_path"): "the same `out`, which resumes by itself",
     ("fp16", "bf16"): 'precision="bf16" or "fp16"',
     ("dataloader_num_workers", "num_workers"): "`workers`",
+    ("gradient_checkpointing",): "activation_checkpointing=True",
     ("torch_compile",): 'compile="on"',
     ("fsdp", "strategy"): 'parallel="fsdp"',
     ("use_cpu", "accelerator"): "`device`",

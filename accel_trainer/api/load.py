@@ -24,6 +24,7 @@ from accel_trainer.config.flags import parse
 from accel_trainer.config.schema import Config
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import user_path, writing
+from accel_trainer.io.hub import without_hub_layers
 from accel_trainer.io.ownership import is_a_run
 from accel_trainer.io.text import printable
 from accel_trainer.machine import Machine
@@ -59,14 +60,18 @@ class LoadedRun:
     def model(self) -> nn.Module:
         """In evaluation mode, on the device. It is built when it is first asked for."""
         runtime = self.runtime
-        model = self.task.build_model()
+        model = without_hub_layers(self.task.build_model(), self.config.trust_code)
         load_weights(self.task, model, self.weights)
         runtime.prepare(model)
         return model.eval()
 
     @cached_property
     def runtime(self) -> Runtime:
-        return Runtime(replace(self.config, compile="off", parallel="ddp"))
+        return Runtime(replace(self._for_inference, parallel="ddp", cpu_offload=False))
+
+    @property
+    def _for_inference(self) -> Config:
+        return replace(self.config, compile="off", activation_checkpointing=False)
 
     def predict(self, input: Any, **options: Any) -> Any:
         """Text or messages to text, an image to boxes, a DataFrame to a DataFrame; or as the task's `infer` says."""
@@ -82,7 +87,7 @@ class LoadedRun:
     def evaluate(self, data: str | Path | None = None) -> dict[str, float]:
         """The metrics on the validation and test splits, or on all of `data`. All processes call this together."""
         is_the_users_module = isinstance(self._unused_task, ModelTask)  # Which must not be left sharded.
-        runtime = self.runtime if is_the_users_module else Runtime(replace(self.config, compile="off"))
+        runtime = self.runtime if is_the_users_module else Runtime(self._for_inference)
         task = self._task_for(runtime.machine(), None if data is None else str(data))
         return score_splits(task, self.weights, runtime)
 

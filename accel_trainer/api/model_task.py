@@ -18,6 +18,7 @@ from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json
 from accel_trainer.io.splits import Split
 from accel_trainer.optim.replayed import ReplayedScheduler
+from accel_trainer.runtime.dtensor import computing_device
 from accel_trainer.task import Batch, Correction, Dataset, Evaluator, Loss, Progress, Task
 
 OwnOptimizer = torch.optim.Optimizer | Callable[[Any], torch.optim.Optimizer]
@@ -95,7 +96,7 @@ class ModelTask(Task[Config]):
 
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
         if isinstance(self.parts.call.loss, nn.Module):  # It may hold class weights.
-            self.parts.call.loss.to(next(model.parameters()).device)
+            self.parts.call.loss.to(computing_device(model))
         optimizer = self.parts.optimizer or getattr(self.parts.schedule, "optimizer", None)
         return optimizer(model.parameters()) if callable(optimizer) else optimizer
 

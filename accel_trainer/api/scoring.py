@@ -9,6 +9,7 @@ from torch import nn
 from accel_trainer.checkpoint.weights import StoredWeights
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json
+from accel_trainer.io.hub import without_hub_layers
 from accel_trainer.loop.evaluation import Evaluation, parts_of
 from accel_trainer.loop.starting_pass import PassRunner, pending_pass, weights_digest
 from accel_trainer.runtime.failures import FailureWatch
@@ -53,7 +54,7 @@ def _prepare_evaluation(task: Task[Any], weights: StoredWeights | None, runtime:
     if starting_pass is not None:
         _run_starting_pass(task, starting_pass, runtime, batch_size)
         gc.collect()  # Its model is held by cycles, and two may not fit.
-    model = task.build_model()
+    model = without_hub_layers(task.build_model(), task.config.trust_code)
     load_weights(task, model, weights)
     runtime.prepare(model)
     return Evaluation(task, model, runtime, batch_size)
@@ -84,7 +85,7 @@ def _starting_model(task: Task[Any], starting_pass: StartingPass) -> nn.Module:
                 "Name it with --init-from."
             ) from None
     seed_globals(derive_seed(task.config.seed, "model"))  # As in training, for any weights that were drawn.
-    model = task.build_model()
+    model = without_hub_layers(task.build_model(), task.config.trust_code)
     starting_pass.restore_weights(model, None if earlier_stage is None else earlier_stage.tensors_for(model))
     return model
 

@@ -20,6 +20,7 @@ from accel_trainer.data.loader import MicroBatch
 from accel_trainer.data.order import example_seeds
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import user_path
+from accel_trainer.io.hub import without_hub_layers
 from accel_trainer.loop.guard import Guard
 from accel_trainer.loop.step import Step
 from accel_trainer.optim.optimizer import Optimizer
@@ -72,14 +73,16 @@ class Stepper:
         precision: str = "auto",
         device: str = "auto",
         seed: int = 0,
+        trust_code: bool = False,
     ) -> None:
         settings = {"precision": precision, "device": device, "seed": seed, "optim.clip": clip}
         config = updated(Config(), settings, "Stepper")
         runtime = Runtime(config)
+        runtime.launcher.log_unused()
         if runtime.sharded:
             raise UsageError("Stepper does not shard. Launch it without FSDP, or use `fit`.")
         task = _SteppedTask(config, Parts(model, ModelCall(model, loss, count), {}, optimizer))
-        wrapped = runtime.prepare(model)
+        wrapped = runtime.prepare(without_hub_layers(model, trust_code))
         updater = Optimizer.for_task(task, model, runtime.has_fast_bf16, runtime.world_size)
 
         self.model = model

@@ -12,12 +12,17 @@ from accel_trainer.io.files import read_json, user_path
 
 #: Version 0.1 took settings of these names as operational in any task, and users' tasks have runs named that way.
 OPERATIONAL_IN_0_1 = ("activation_checkpointing", "sample")
+#: A user's task may have had settings of its own by these names, which were then in its runs' names.
+SHARED_SINCE_0_2 = ("activation_checkpointing", "cpu_offload")
 
 
 def run_path(task_name: str, config: Config) -> Path:
     if config.out:
         return _of_this_trial(user_path(config.out), config)
     path = _hashed(task_name, config, config.operational)
+    as_with_their_own = _hashed(task_name, config, set(config.operational) - set(SHARED_SINCE_0_2))
+    if as_with_their_own.exists():
+        return as_with_their_own
     unhashed = (*OPERATIONAL_IN_0_1, *config.added_to_presets)
     older_path = _hashed(task_name, config, (*config.operational, *unhashed))
     if older_path != path and _was_begun_with(older_path, config, unhashed):

@@ -18,8 +18,8 @@ Share = Annotated[float, Ge(0), Le(1)]
 BelowOne = Annotated[float, Ge(0), Lt(1)]
 
 #: Peak learning rates by optimizer: for new weights, and for all the weights of a pretrained model.
-FROM_SCRATCH_LR = {"adamw": 1e-3, "adam": 1e-3, "muon": 0.02, "sgd": 0.05}
-FINE_TUNING_LR = {"adamw": 5e-5, "adam": 5e-5, "muon": 2e-4, "sgd": 1e-3}
+FROM_SCRATCH_LR = {"adamw": 1e-3, "adamw8bit": 1e-3, "adam": 1e-3, "muon": 0.02, "sgd": 0.05}
+FINE_TUNING_LR = {"adamw": 5e-5, "adamw8bit": 5e-5, "adam": 5e-5, "muon": 2e-4, "sgd": 1e-3}
 
 _CREDENTIALS = re.compile(r"://([^/:@]*:.*@|.*\?)")
 
@@ -28,8 +28,8 @@ _CREDENTIALS = re.compile(r"://([^/:@]*:.*@|.*\?)")
 class OptimConfig:
     """The optimizer."""
 
-    name: Literal["adamw", "adam", "sgd", "muon"] = "adamw"
-    """Muon takes the hidden matrices, and leaves embeddings, the output layer and vectors to AdamW."""
+    name: Literal["adamw", "adam", "sgd", "muon", "adamw8bit"] = "adamw"
+    """Muon takes the hidden matrices, and leaves the rest to AdamW. adamw8bit keeps a quarter of AdamW's state."""
     lr: NonNegative | None = None
     """Peak learning rate. The default suits the optimizer and the task."""
     adam_lr: NonNegative | None = 0.003
@@ -185,7 +185,7 @@ class Config:
     operational: ClassVar[tuple[str, ...]] = (
         *("out", "micro_batch_size", "compile", "parallel", "device", "threads", "workers", "deterministic"),
         *("time_limit", "timeout", "trust_code", "debug", "profile", "checkpoint", "log", "wandb"),
-        *("tf32", "eval.at_start"),
+        *("tf32", "eval.at_start", "activation_checkpointing", "cpu_offload"),
     )
     #: The settings that --help leads with, each with a few words on it.
     common_flags: ClassVar[Mapping[str, str]] = {
@@ -232,7 +232,7 @@ class Config:
     stage: str | None = None
     """This stage's name in the results. Default: train, or finetune with --init-from."""
     trust_code: bool = False
-    """Allow a `module:factory` model that is named in a file and not on the command line, and remote code."""
+    """Allow a `module:factory` model that is named in a file and not on the command line, and code from a hub."""
     debug: bool = False
     """Take a few updates and one short evaluation, and write nothing."""
     profile: bool = False
@@ -250,6 +250,10 @@ class Config:
     # Later settings come last, since programs may give those above by position.
     tf32: bool = True
     """On a GPU, let fp32 matrix products round their inputs to 10 bits, which is several times as fast."""
+    activation_checkpointing: bool = field(default=False, kw_only=True)
+    """Keep only each block's input, and compute the rest again in the backward pass."""
+    cpu_offload: bool = field(default=False, kw_only=True)
+    """Keep weights, gradients and optimizer state in the host's memory, sharded as by FSDP. It is much slower."""
 
     def suited_defaults(self) -> dict[str, object]:
         """Defaults that follow from other settings, by dotted name. Files and flags still override them."""

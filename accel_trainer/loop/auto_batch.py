@@ -54,7 +54,7 @@ def fitting_micro_batch(step: Step, data: Dataset, plan: Plan) -> int:
     capacity = memory.capacity()
     if capacity is None:
         return plan.micro_batch_size
-    weight_bytes = sum(local(parameter).nbytes for parameter in step.optimizer.parameters)
+    weight_bytes = 0 if runtime.offloads else sum(local(parameter).nbytes for parameter in step.optimizer.parameters)
     room = USABLE * capacity - STATES * weight_bytes
     sizes = _possible_sizes(step, plan.share)
 
@@ -117,5 +117,5 @@ def dry_run(step: Step, data: Dataset, plan: Plan, size: int, accumulation: int)
 def remedy_for(plan: Plan) -> str:
     """What to change when an update runs out of memory."""
     if plan.micro_batch_size == 1:
-        return "Use --parallel fsdp on more GPUs"
+        return "Use --activation-checkpointing, --cpu-offload, or --parallel fsdp on more GPUs"
     return f"Give a smaller --micro-batch-size than {plan.micro_batch_size}, or auto"

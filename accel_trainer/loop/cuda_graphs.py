@@ -26,9 +26,10 @@ def would_pay(step: Step, plan: Plan) -> bool:
     """A graph's gradients are overwritten by its next replay, so they can be neither accumulated nor left to DDP."""
     runtime = step.runtime
     is_compiled_whole = runtime.compiled and step.wrapped is not step.model
-    has_one_pass = runtime.world_size == 1 and plan.accumulation == 1
+    has_one_pass = runtime.world_size == 1 and not runtime.sharded and plan.accumulation == 1
     is_small = size_in_bytes(step.model.parameters()) < SMALL_BYTES
-    return runtime.device.type == "cuda" and is_compiled_whole and has_one_pass and is_small
+    is_left_to_us = not runtime.launcher.compiling().options
+    return runtime.device.type == "cuda" and is_compiled_whole and has_one_pass and is_small and is_left_to_us
 
 
 def try_out(step: Step, data: Dataset, plan: Plan) -> None:

@@ -14,6 +14,7 @@ from accel_trainer.checkpoint.train_state import TrainState
 from accel_trainer.checkpoint.weights import StoredWeights
 from accel_trainer.data.loader import get_dataset
 from accel_trainer.errors import UsageError
+from accel_trainer.io.hub import without_hub_layers
 from accel_trainer.loop import cuda_graphs
 from accel_trainer.loop.auto_batch import fitting_micro_batch
 from accel_trainer.loop.evaluation import Evaluation
@@ -23,7 +24,6 @@ from accel_trainer.loop.step import Step
 from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.optim.schedule import Schedule
 from accel_trainer.plan import Plan
-from accel_trainer.runtime import launcher
 from accel_trainer.runtime.modes import training_mode
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import derive_seed, seed_globals
@@ -87,12 +87,12 @@ def _set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: Stop
     if train_data is None:
         raise UsageError("The training data set is empty.")
     held_out = HeldOut.of(task)
-    plan = Plan(config, len(train_data), runtime.world_size, launcher.accumulation())
+    plan = Plan(config, len(train_data), runtime.world_size, runtime.launcher.accumulation)
     runtime.wait_for_all()  # Without a timeout, since preparing the data may take one process much longer.
 
     # The model
     seed_globals(derive_seed(config.seed, "model"), runtime.device)
-    model = training_mode(task.build_model())
+    model = training_mode(without_hub_layers(task.build_model(), config.trust_code))
     if earlier_stage:
         task.load_weights(model, earlier_stage.tensors_for(model))
         log.info("This stage begins from the weights in %s.", earlier_stage.folder)

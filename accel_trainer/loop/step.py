@@ -36,7 +36,8 @@ class Step:
         self._parameters = list(model.parameters())
         self._buffers = Buffers(model)
         self._buffers_before = [buffer.clone() for buffer in self._buffers.tensors()]
-        self._one = torch.ones((), device=runtime.device)
+        self._one = torch.ones((), device=runtime.weights_device)
+        self.scaler.scale(self._one)  # The scale lives where it is first used, and must be with the gradients.
         model.zero_grad()
 
     def forward_backward(
@@ -73,14 +74,14 @@ class Step:
                 count_so_far = torch.where(sums[0] > 0, sums[0], 1.0)
                 estimate = (count_so_far * (accumulation / number)).float()
                 if earlier_estimate is not None:
-                    compat.foreach_mul_(self._gradients(), earlier_estimate / estimate)
+                    compat.foreach_mul_(self._gradients(), (earlier_estimate / estimate).to(runtime.weights_device))
                 earlier_estimate = estimate
                 # DDP and FSDP average over processes, and a sum is wanted.
                 self.scaler.scale(loss.total * (runtime.world_size / estimate)).backward()
 
         self._unscale_gradients()
         norm_and_scale = torch.stack([self._gradient_norm(), self.scaler.scale(self._one)])
-        results = torch.cat([sums, norm_and_scale])
+        results = torch.cat([sums, norm_and_scale.to(sums.device)])
         asked_at = time.perf_counter()
         meanwhile()
         if results.is_cuda and torch.cuda.current_stream().query():  # The GPU has been left idle.

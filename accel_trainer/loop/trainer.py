@@ -20,6 +20,7 @@ from accel_trainer.counters import Measurement
 from accel_trainer.data.loader import FetchingAhead, MicroBatch, load, training_draws, with_stand_ins
 from accel_trainer.errors import DivergedError, RunError, UsageError, out_of_memory
 from accel_trainer.io import ownership
+from accel_trainer.io.hub import hub_kernels_only_if
 from accel_trainer.loop.auto_batch import remedy_for
 from accel_trainer.loop.guard import Fault, Guard
 from accel_trainer.loop.selection import Selection, Validation
@@ -73,12 +74,15 @@ def _run(task: Task[Any], is_a_trial: bool) -> Outcome:
     require_libraries(task.config)
     run_folder = RunFolder(run_path(task.name, task.config), task.written_names)
     runtime = Runtime(_shortened(task.config) if task.config.debug else task.config)
+    runtime.launcher.config.check()  # The launcher's settings may not go with the task's.
+    runtime.launcher.log_unused()
     try:
         with StopRequests(runtime, run_folder.path, task.config.time_limit) as stop, FailureWatch(runtime) as watch:
             trainer = Trainer(task, runtime, run_folder, stop)
             watch.record = trainer.record_failure
             try:
-                summary = trainer.run(transcript)
+                with hub_kernels_only_if(task.config.trust_code):
+                    summary = trainer.run(transcript)
             except DivergedError as error:  # All processes raise it together.
                 if not is_a_trial:
                     raise

@@ -1,5 +1,6 @@
 """An exponential moving average of a model's weights and buffers."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -47,15 +48,17 @@ class Ema:
         decay = self.config.decay
         if self.config.warmup:
             decay = min(decay, (1 + self.updates) / (10 + self.updates))
-        averages = []
-        values = []
+        # Offloaded weights are on the host, and the buffers are not.
+        averages = defaultdict(list)
+        values = defaultdict(list)
         for name, value in self._live().items():
             if value.is_floating_point():
-                averages.append(local(self.averages[name]))
-                values.append(local(value))
+                averages[value.device].append(local(self.averages[name]))
+                values[value.device].append(local(value))
             else:
                 self.averages[name].copy_(value)
-        compat.foreach_lerp_(averages, values, 1 - decay)
+        for device in averages:
+            compat.foreach_lerp_(averages[device], values[device], 1 - decay)
 
     def weights(self) -> dict[str, Tensor]:
         """The model's state dict with averages in place of values, under every name of a tied weight."""

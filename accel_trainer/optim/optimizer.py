@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_trainer.config.schema import OptimConfig
-from accel_trainer.errors import UsageError
+from accel_trainer.errors import UsageError, require_extra
 from accel_trainer.optim.muon import Muon
 from accel_trainer.runtime import compat
 from accel_trainer.runtime.dtensor import is_sharded, local
@@ -75,7 +75,7 @@ class Optimizer:
             _move_state_to_the_weights(own)
             return cls(model, [own])
         config = task.config.optim
-        if config.weight_decay is None and config.name in ("adamw", "muon"):
+        if config.weight_decay is None and config.name in ("adamw", "adamw8bit", "muon"):
             config = replace(config, weight_decay=task.weight_decay)
         lr = task.default_lr() if config.lr is None else config.lr
         return cls.configured(model, task.parameter_groups(model), config, lr, bf16, processes)
@@ -148,6 +148,16 @@ def _sgd_or_adam(groups: list[TorchGroup], config: OptimConfig) -> torch.optim.O
         nesterov = config.nesterov and config.momentum > 0
         fused = not is_sharded(groups[0]["params"][0])  # torch has no fused SGD for sharded tensors.
         return torch.optim.SGD(groups, momentum=config.momentum, nesterov=nesterov, fused=fused)
+    if config.name == "adamw8bit":
+        if is_sharded(groups[0]["params"][0]):
+            raise UsageError(
+                "--optim.name adamw8bit cannot go with FSDP or CPU offload: its blocks of state would change with the "
+                "number of processes. Use --optim.name adamw, whose state is sharded, or DDP."
+            )
+        require_extra("--optim.name adamw8bit", "nf4", "bitsandbytes")
+        from accel_trainer.optim.adamw8bit import AdamW8bit
+
+        return AdamW8bit(groups, betas=config.betas, eps=config.eps)
     adam = compat.Adam if config.name == "adam" else compat.AdamW
     return adam(groups, betas=config.betas, eps=config.eps, fused=True)
 

@@ -42,7 +42,7 @@ class Estimate:
         needs = self.needs
         processes = self.gpus.in_a_machine
         saving = needs.checkpoint_bytes * min(1, processes / needs.shards)
-        return processes * LIBRARIES_BYTES + max(processes * needs.loading_bytes, saving)
+        return processes * (LIBRARIES_BYTES + needs.training.offloaded) + max(processes * needs.loading_bytes, saving)
 
     @property
     def hours(self) -> list[float] | None:
@@ -77,7 +77,8 @@ class Estimate:
         return (
             f"{needs.parameters:,} parameters, {needs.trained_parameters:,} trained, computing in {needs.precision}.\n"
             f"{plan.total_steps:,} updates of {plan.batch_size} examples = {self.gpus.count} x {self.gpus.name} x "
-            f"{plan.accumulation} x {plan.micro_batch_size}{', sharded' if needs.shards > 1 else ''}."
+            f"{plan.accumulation} x {plan.micro_batch_size}{', sharded' if needs.shards > 1 else ''}"
+            f"{', offloaded to the host' if needs.training.offloaded else ''}."
         )
 
     def _memory_table(self) -> str:
@@ -120,6 +121,8 @@ class Estimate:
                 lines.append("That batch size gives each GPU an equal share, and changes the result.")
         else:
             lines.append("More GPUs would not help. It needs smaller examples, a smaller model, or larger GPUs.")
+        if self.needs.training.state > self.needs.training.activations and self.config.optim.name != "adamw8bit":
+            lines.append("Or use --cpu-offload, which is much slower, to keep weights and optimizer state on the host.")
         if others := self.config.memory_savers().with_another_result:
             lines.append(f"Or use {' or '.join(others)}, which needs much less, but changes what is trained.")
         return "\n".join(lines)

@@ -14,6 +14,7 @@ from accel_trainer.checkpoint.weights import StoredWeights
 from accel_trainer.data.loader import MicroBatch, get_dataset, load
 from accel_trainer.data.order import example_seeds
 from accel_trainer.errors import RunError, UsageError
+from accel_trainer.io.hub import without_hub_layers
 from accel_trainer.io.splits import Split
 from accel_trainer.loop.step import Step
 from accel_trainer.machine import are_large, size_in_bytes
@@ -30,6 +31,7 @@ from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.hardware import cpu_standing_for_a_gpu
 from accel_trainer.runtime.modes import training_mode
 from accel_trainer.runtime.placement import count_parameters
+from accel_trainer.runtime.recomputing import recomputable_parts
 from accel_trainer.runtime.seeding import derive_seed, seed_globals
 from accel_trainer.task import Dataset, Draw, Task, change_mode
 
@@ -44,6 +46,7 @@ class Peak:
     gradients: int
     optimizer: int  # With any moving average.
     total: int
+    offloaded: int = 0  # Kept on the host, and not in the others.
 
     @property
     def state(self) -> int:
@@ -66,6 +69,7 @@ class Needs:
     trained_parameters: int
     training: Peak
     evaluation: Peak
+    could_recompute: bool  # Whether activation checkpointing is still to be had.
     loading_bytes: int  # Of the host's memory, in each process.
     checkpoint_bytes: int
     flops: float  # Of one update, on all processes.
@@ -108,7 +112,7 @@ class _Rehearsal:
         self.eval_batch_size = self.config.eval.batch_size or task.eval_batch_size(self.plan.micro_batch_size)
 
     def run(self, is_fake: bool) -> Needs:
-        model = training_mode(self.task.build_model())
+        model = training_mode(without_hub_layers(self.task.build_model(), self.config.trust_code))
         has_no_values = is_deferred(model) and are_large(model.parameters())
         training_batch = self._batch("train", self.train_data, self.plan.micro_batch_size)
         val_data = get_dataset(self.task, "val")
@@ -157,17 +161,19 @@ class _Rehearsal:
 
             def peak_now() -> Peak:
                 gradients = [weight.grad for weight in optimizer.parameters if weight.grad is not None]
-                return Peak(
+                peak = Peak(
                     weights=size_in_bytes(map(local, model.parameters())),
                     gradients=meter.bytes_at_peak([*gradients, *buckets]),
                     optimizer=size_in_bytes(map(local, kept)),
                     total=meter.peak_bytes,
                 )
+                return Peak(0, 0, 0, peak.activations, offloaded=peak.state) if runtime.offloads else peak
 
             meter.start_again()
             measurement = step.forward_backward(iter([training_batch]), accumulation=1)
             flops_of_a_pass = measurement.flops or meter.flops
-            optimizer.step(lr_factor=0.0)
+            if not runtime.offloads:  # There the host takes the step.
+                optimizer.step(lr_factor=0.0)
             training = peak_now()
             step.discard(measurement)
 
@@ -185,6 +191,7 @@ class _Rehearsal:
                 trained_parameters=sum(weight.numel() for weight in optimizer.parameters),
                 training=training,
                 evaluation=evaluation,
+                could_recompute=not runtime.config.activation_checkpointing and bool(recomputable_parts(model)),
                 loading_bytes=loading_bytes,
                 checkpoint_bytes=size_in_bytes([*model.state_dict().values(), *kept]),
                 flops=flops_of_a_pass * self.plan.accumulation * runtime.world_size,
@@ -196,7 +203,8 @@ class _Rehearsal:
             weight.grad = torch.zeros_like(weight)
         optimizer.step(lr_factor=0.0)
         uses_ddp = self.runtime.world_size > 1 and not self.runtime.sharded
-        if self.plan.accumulation > 1:
+        # Offloaded gradients are there from the start, so that all that the host holds is the same throughout.
+        if self.plan.accumulation > 1 or self.runtime.offloads:
             return _zeros_like(optimizer.parameters) if uses_ddp else []
         if uses_ddp:  # Each gradient moves into its bucket as soon as it is made.
             return [weight.grad for weight in optimizer.parameters if weight.grad is not None]

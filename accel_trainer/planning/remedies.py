@@ -54,6 +54,8 @@ def find_remedy(task_with: TaskWith, config: Config, gpus: Gpus, needs: Needs) -
 
 def _lossless_flags(config: Config, gpus: Gpus, needs: Needs) -> list[str]:
     flags = list(config.memory_savers().with_the_same_result)
+    if needs.could_recompute:
+        flags.append("--activation-checkpointing")
     if needs.shards < gpus.count:
         flags.append("--parallel fsdp")
     micro_batch_size = needs.plan.micro_batch_size

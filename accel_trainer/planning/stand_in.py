@@ -14,6 +14,7 @@ from accel_trainer.errors import UsageError
 from accel_trainer.machine import Machine
 from accel_trainer.planning.gpus import Gpus
 from accel_trainer.runtime import compat, fsdp, placement
+from accel_trainer.runtime.launcher_settings import LauncherSettings, given_settings
 from accel_trainer.runtime.runtime import Runtime
 
 T = TypeVar("T")
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 class StandIn(Runtime):
     def __init__(self, config: Config, gpus: Gpus) -> None:
+        config = LauncherSettings(given_settings(), config).config
         on_the_gpu = "bf16" if gpus.has_bf16 else "fp16"
         precision: Any = on_the_gpu if config.precision == "auto" else config.precision
         super().__init__(replace(config, device="cpu", precision=precision, compile="off"))
@@ -32,8 +34,10 @@ class StandIn(Runtime):
             )
         self.has_fast_bf16 = precision == "bf16"
         self.world_size = gpus.count
-        self.shards = {"ddp": 1, "fsdp": gpus.count, "hsdp": gpus.in_a_machine}[config.parallel]
-        self.sharded = self.shards > 1
+        self.offloads = config.cpu_offload
+        under_ddp = gpus.count if self.offloads else 1
+        self.shards = {"ddp": under_ddp, "fsdp": gpus.count, "hsdp": gpus.in_a_machine}[config.parallel]
+        self.sharded = self.shards > 1 or self.offloads
         #: Within which the model's weights, and all that is computed, are made.
         self.tensors: AbstractContextManager[Any] = nullcontext()
         self.is_fake = False
@@ -55,7 +59,7 @@ class StandIn(Runtime):
         with self.tensors:
             placement.replace_parameters(model, lambda weight: torch.empty(weight.shape, dtype=weight.dtype))
             if self.sharded:
-                fsdp.shard(model, self.device, mesh, gathers_in_bf16)
+                fsdp.shard(model, self.device, mesh, gathers_in_bf16, self.sharding)
 
     def reducing_gradients(self, model: nn.Module, enabled: bool) -> AbstractContextManager[None]:
         return nullcontext()

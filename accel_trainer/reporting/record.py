@@ -64,7 +64,8 @@ def introduce(record: dict[str, Any], model: nn.Module) -> None:
 
     resolved = record["resolved"]
     hardware = f"{resolved['precision']} on {resolved['hardware']}, {counted(resolved['threads'], 'thread')} each"
-    extras = [how for how in ("sharded", "compiled") if resolved[how]]
+    ways = ("sharded", "offloaded", "activation_checkpointing", "compiled")
+    extras = [how.replace("_", " ") for how in ways if resolved[how]]
     log.info("%s.", ", ".join([hardware, *extras]))
     updates = f"{counted(resolved['total_steps'], 'update')} of {counted(record['batch_size'], 'example')}"
     processes = counted(resolved["world_size"], "process", "processes")

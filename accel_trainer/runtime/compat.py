@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import DynamoBackend, TorchDynamoPlugin
 from torch import Tensor, nn
 from torch.utils import _python_dispatch, _pytree
 from torch.utils.data._utils.pin_memory import pin_memory as _pin_memory
@@ -58,19 +57,9 @@ def enable_fp16_on_cpu(accelerator: Accelerator) -> None:
     accelerator.scaler = torch.amp.GradScaler("cpu")
 
 
-def compiles(accelerator: Accelerator) -> bool:
-    """Whether `prepare_model` will compile. It can go with `set_compile_backend`."""
-    return bool(accelerator.state.dynamo_plugin.backend != DynamoBackend.NO)
-
-
-def compile_backend(accelerator: Accelerator) -> str:
-    """By torch's name for it."""
-    return str(accelerator.state.dynamo_plugin.backend.value).lower()
-
-
-def set_compile_backend(accelerator: Accelerator, backend: str) -> None:
-    """Whether compiling pays is known only once the data is. It can go when `prepare_model` takes a backend."""
-    accelerator.state.dynamo_plugin = TorchDynamoPlugin(backend=backend)
+def use_expandable_segments() -> None:
+    """Unlike the variable, this works after CUDA has started. It can go when torch has a public setter."""
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def cpu_has_amx() -> bool:

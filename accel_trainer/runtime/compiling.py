@@ -3,7 +3,7 @@
 import functools
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -41,14 +41,14 @@ def always_compiled(function: Callable[..., Any], dynamic: bool | None = None) -
     return call
 
 
-def compile_block(block: nn.Module, backend: str) -> None:
+def compile_block(block: nn.Module, options: Mapping[str, Any]) -> None:
     """In training. Blocks of one class share a graph, and checkpointing and FSDP's hooks stay outside it."""
     plain = block.forward
-    compiled = torch.compile(plain, backend=backend)
+    compiled = torch.compile(plain, **options)
 
     @functools.wraps(plain)
-    def forward(*inputs: Any, **options: Any) -> Any:
-        return compiled(*inputs, **options) if block.training else plain(*inputs, **options)
+    def forward(*inputs: Any, **keywords: Any) -> Any:
+        return compiled(*inputs, **keywords) if block.training else plain(*inputs, **keywords)
 
     block.forward = forward
 

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from accel_trainer.runtime import compat
 
@@ -17,6 +18,13 @@ def is_sharded(tensor: Tensor) -> bool:
 def local(tensor: Any) -> Tensor:
     """This process's rows, sharing memory with the tensor."""
     return compat.local_shard(tensor) if is_sharded(tensor) else tensor
+
+
+def computing_device(model: nn.Module) -> torch.device:
+    """Where the model's inputs belong. Offloaded weights are elsewhere until they are gathered."""
+    weight: Any = next(model.parameters())
+    is_offloaded = is_sharded(weight) and weight.device_mesh.device_type != weight.device.type
+    return torch.device("cuda", torch.cuda.current_device()) if is_offloaded else weight.device
 
 
 def shard_group(tensor: Any) -> Any:

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import nn
@@ -14,8 +15,39 @@ from accel_trainer.runtime import compat, placement
 from accel_trainer.runtime.deferred import is_deferred
 from accel_trainer.runtime.dtensor import SHARD_AXIS
 from accel_trainer.runtime.gatherer import Gatherer
+from accel_trainer.runtime.hardware import kernels_for_any_shape
+from accel_trainer.runtime.modes import evaluation_mode
 
 _GATHERERS: WeakKeyDictionary[nn.Module, Gatherer] = WeakKeyDictionary()
+#: The groups that are sharded again after their forward pass.
+_RESHARDING: WeakSet[nn.Module] = WeakSet()
+
+
+@dataclass(frozen=True)
+class Sharding:
+    reshards: bool = True  # Whether a block is gathered again for its backward pass, or stays so until then.
+    offloads: bool = False  # Whether the shards and their gradients are on the host.
+    class_names: tuple[str, ...] = ()  # Of the modules that are gathered on their own. Default: the blocks.
+    least_parameters: float = 0  # A smaller block is gathered with the rest of the model.
+
+    def units_of(self, model: nn.Module) -> list[nn.Module]:
+        """The modules that are gathered on their own."""
+        if not self.class_names:
+            return [block for block in blocks_of(model) if placement.count_parameters(block) >= self.least_parameters]
+        if missing := set(self.class_names) - {type(module).__name__ for module in model.modules()}:
+            blocks = ", ".join(sorted({type(block).__name__ for block in blocks_of(model)}))
+            raise UsageError(
+                f"The launcher's fsdp_transformer_layer_cls_to_wrap names {', '.join(sorted(missing))}, which this "
+                f"model does not have. Leave it out, and its blocks are used{f' ({blocks})' if blocks else ''}."
+            )
+        return list(self._outermost_named(model))
+
+    def _outermost_named(self, module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            if type(child).__name__ in self.class_names:
+                yield child
+            else:
+                yield from self._outermost_named(child)
 
 
 def make_mesh(device: torch.device, world_size: int, shards: int) -> Any:
@@ -27,26 +59,33 @@ def make_mesh(device: torch.device, world_size: int, shards: int) -> Any:
     return init_device_mesh(device.type, (world_size // shards, shards), mesh_dim_names=("replica", SHARD_AXIS))
 
 
-def shard(model: nn.Module, device: torch.device, mesh: Any, gathers_in_bf16: bool) -> None:
+def shard(model: nn.Module, device: torch.device, mesh: Any, gathers_in_bf16: bool, sharding: Sharding) -> None:
     """Each block is unsharded only while it computes, and the rest of the model from forward to backward."""
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
     _require_shardable(model)
     policy = MixedPrecisionPolicy()
     if gathers_in_bf16:  # Inputs keep their type: rotary tables, for one, need their 32 bits.
         policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy}
+    weights_device = device
+    if sharding.offloads and device.type != "cpu":
+        options["offload_policy"] = CPUOffloadPolicy()
+        weights_device = torch.device("cpu")
 
-    without_values = placement.on_meta_meanwhile(model, device) if is_deferred(model) else nullcontext()
+    without_values = placement.on_meta_meanwhile(model, weights_device, device) if is_deferred(model) else nullcontext()
     with without_values, compat.integers_as_parameters():
         for parameter in model.parameters():
             if not parameter.is_contiguous():
                 parameter.data = parameter.data.contiguous()
         uses_in_model = _parameter_uses(model)
-        for block, uses in [(block, _parameter_uses(block)) for block in blocks_of(model)]:
+        for block, uses in [(block, _parameter_uses(block)) for block in sharding.units_of(model)]:
             tied_to_the_outside = any(count != uses_in_model[key] for key, count in uses.items())
             if uses and not tied_to_the_outside:  # A weight cannot be in two groups.
-                fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
-        fully_shard(model, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
+                fully_shard(block, reshard_after_forward=sharding.reshards, **options)
+        fully_shard(model, reshard_after_forward=False, **options)
+    if sharding.reshards:
+        _RESHARDING.update(_groups(model)[1:])
     compat.allow_unused_parameters(model)
 
 
@@ -96,21 +135,12 @@ def _callable_at_will(model: nn.Module) -> Iterator[None]:
     with nullcontext() if gatherer is None else gatherer.on_demand():
         yield  # After an error there is nothing to put back: all processes end.
     for group in held:
-        group.set_reshard_after_forward(group is not model, recurse=False)
+        group.set_reshard_after_forward(group in _RESHARDING, recurse=False)
         group.reshard()
 
 
 @contextmanager
 def inference(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, without gradients. All processes must enter together.
-
-    Afterwards each module has its own mode back, so that a frozen BatchNorm stays frozen.
-    """
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad(), _callable_at_will(model):
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+    """Evaluation mode, without gradients. All processes must enter together."""
+    with evaluation_mode(model), torch.no_grad(), kernels_for_any_shape(), _callable_at_will(model):
+        yield

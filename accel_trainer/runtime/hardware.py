@@ -16,6 +16,8 @@ from accel_trainer.runtime.malloc import keep_freed_memory
 
 log = logging.getLogger(__name__)
 
+ALLOCATOR_VARIABLES = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
+
 _cpu_stands_for_a_gpu = False
 
 
@@ -24,8 +26,6 @@ def choose_device_type(config: Config) -> str:
     if config.device == "cuda" and not torch.cuda.is_available():
         raise UsageError("--device cuda: torch finds no CUDA device. Use --device cpu or auto.")
     if config.device == "cpu":
-        return "cpu"
-    if config.device == "auto" and launcher.wants_cpu():
         return "cpu"
     if not torch.cuda.is_available():
         _name_the_unused_device()
@@ -68,11 +68,8 @@ def cpu_standing_for_a_gpu() -> Iterator[None]:
 
 
 def choose_precision(config: Config, cuda: bool) -> str:
-    asked = launcher.precision() if config.precision == "auto" else config.precision
-    if asked not in (None, "fp32", "bf16", "fp16"):
-        raise UsageError(f"The launcher asks for {asked}, which is not supported. Use bf16, fp16 or no.")
-    if asked:
-        return asked
+    if config.precision != "auto":
+        return config.precision
     if cuda:
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     # Without matrix units, bf16 on a CPU is slower than fp32, by up to 30 times.
@@ -85,10 +82,24 @@ def configure_kernels(config: Config, cuda: bool) -> None:
     if config.deterministic != torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(config.deterministic)
     if cuda:
-        if "PYTORCH_ALLOC_CONF" not in os.environ:  # Batches of many shapes would otherwise fragment the memory.
-            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+        if not os.environ.keys() & ALLOCATOR_VARIABLES:
+            compat.use_expandable_segments()  # Batches of many shapes would otherwise fragment the memory.
         torch.backends.cuda.matmul.allow_tf32 = config.tf32
         torch.backends.cudnn.allow_tf32 = config.tf32
         torch.backends.cudnn.benchmark = not config.deterministic
     else:
         keep_freed_memory()
+
+
+@contextmanager
+def kernels_for_any_shape() -> Iterator[None]:
+    """cuDNN plans its attention, and searches for convolutions, anew for each shape. That pays only in training."""
+    plans_attention = torch.backends.cuda.cudnn_sdp_enabled()
+    searches = torch.backends.cudnn.benchmark
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.backends.cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(plans_attention)
+        torch.backends.cudnn.benchmark = searches

@@ -1,12 +1,16 @@
 """What the launcher, if there is one, has told this process. Importing this does not import torch."""
 
 import contextlib
-import functools
-import itertools
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+
+#: The programs and modules that are `accelerate launch`, without that last word and with it.
+ACCELERATE = ("accelerate", "accelerate.commands.accelerate_cli", "accelerate_cli.py")
+ACCELERATE_LAUNCH = ("accelerate-launch", "accelerate.commands.launch")
+TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 
 # Read early, so that a launcher that dies while torch loads is still noticed.
 _parent = os.getppid()
@@ -45,20 +49,6 @@ def died() -> bool:
     return launched() and os.getppid() != _parent
 
 
-def wants_cpu() -> bool:
-    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
-
-
-@functools.cache
-def wants_fsdp() -> bool:
-    """The variable is taken away, or Accelerate and transformers would each set up their own idea of FSDP."""
-    return os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true"
-
-
-def wants_deepspeed() -> bool:
-    return os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
-
-
 def status_file() -> str | None:
     """Where launch/node.sh, if it started this process, looks for how the run ended. torchrun hides that."""
     return os.environ.get("ACCEL_TRAINER_STATUS_FILE") or None
@@ -70,39 +60,51 @@ def leave_status(status: int) -> None:
             Path(path).write_text(str(status))
 
 
-def accumulation() -> int:
-    value = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS") or option("gradient_accumulation_steps") or ""
-    return max(int(value), 1) if value.isdigit() else 1
+class Command(NamedTuple):
+    arguments: list[str]
+    folder: Path  # In which it was typed.
 
 
-def option(name: str) -> str | None:
-    """A flag on the launcher's own command line. Its variables cannot tell `no` or `1` from a flag left out."""
-    if not launched():
+def accelerate_command() -> Command | None:
+    """What follows `accelerate launch`, if that started this process."""
+    if "ACCELERATE_DYNAMO_MODE" not in os.environ:
         return None
-    try:
-        command = psutil.Process(_parent).cmdline()
-    except psutil.Error:
-        return None
-    words = [part for word in command for part in word.split("=", 1)]
-    spellings = (f"--{name}", f"--{name.replace('_', '-')}")
-    return next((value for word, value in itertools.pairwise(words) if word in spellings), None)
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process().parents():
+            if (arguments := _launch_arguments(process.cmdline())) is not None:
+                return Command(arguments, Path(process.cwd()))
+    return None
 
 
-def precision() -> str | None:
-    """The precision that the launcher was asked for, if any."""
-    value = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
-    if value != "no":
-        return value
-    return "fp32" if option("mixed_precision") == "no" else None
+def _launch_arguments(words: list[str]) -> list[str] | None:
+    for place, word in enumerate(words):
+        rest = words[place + 1 :]
+        if Path(word).name in ACCELERATE_LAUNCH:
+            return rest
+        if Path(word).name in ACCELERATE and rest[:1] == ["launch"]:
+            return rest[1:]
+    return None
 
 
 def threads() -> int:
-    """OMP_NUM_THREADS, unless it is the 1 that launchers set unasked; then this process's share of the cores."""
-    value = os.environ.get("OMP_NUM_THREADS", "")
-    unasked = value == "1" and launched() and option("num_cpu_threads_per_process") is None
-    if value.isdigit() and int(value) > 0 and not unasked:
+    """The user's own OMP_NUM_THREADS, or else this process's share of the cores."""
+    value = _users_own_variables().get("OMP_NUM_THREADS", "")
+    if value.isdecimal() and int(value) > 0:
         return int(value)
     return max(1, _cores() // local_world_size())
+
+
+def _users_own_variables() -> dict[str, str]:
+    """Those that the launcher was started with, since it sets some unasked."""
+    if not launched():
+        return dict(os.environ)
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process().parents():
+            words = process.cmdline()
+            if _launch_arguments(words) is not None or any(Path(word).name in TORCHRUN for word in words):
+                return process.environ()
+        return psutil.Process(_parent).environ()  # A program that calls the launcher itself, as a notebook does.
+    return {}
 
 
 def _cores() -> int:

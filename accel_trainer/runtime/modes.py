@@ -1,4 +1,7 @@
-"""Putting a model into training mode, without thawing what its owner has frozen."""
+"""Training and evaluation mode, without thawing what a model's owner has frozen."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch import nn
 
@@ -11,9 +14,27 @@ def training_mode(model: nn.Module) -> nn.Module:
             kept += [child for child in parent.children() if not child.training and _was_set_apart(child)]
     modes = [(module, module.training) for part in kept for module in part.modules()]
     model.train()
-    for module, training in modes:
-        module.training = training
+    _put_back(modes)
     return model
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module has its own mode back, so that a frozen BatchNorm stays frozen."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        _put_back(modes)
+
+
+def _put_back(modes: list[tuple[nn.Module, bool]]) -> None:
+    """Parents come before their children. It goes through `train`, in which a module may change more than its flag."""
+    for module, training in modes:
+        if module.training != training:
+            module.train(training)
+            module.training = training
 
 
 def _is_a_frozen_norm(module: nn.Module) -> bool:

@@ -37,17 +37,21 @@ def compute_other_tensors(model: nn.Module) -> None:
 
 
 @contextmanager
-def on_meta_meanwhile(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """For sharding within. Afterwards each process has computed its own rows of each weight."""
+def on_meta_meanwhile(model: nn.Module, weights_device: torch.device, device: torch.device) -> Iterator[None]:
+    """For sharding within. Afterwards each process has computed its own rows of each weight.
+
+    Buffers go to `device`, where the model computes, even if the weights are kept on the host.
+    """
     compute_other_tensors(model)
     weights = dict(model.named_parameters())
     replace_parameters(model, lambda weight: torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
     yield
 
     buffers = dict(model.named_buffers(remove_duplicate=False))
-    model.to_empty(device=device)
+    model.to_empty(device=weights_device)
     for name, buffer in buffers.items():
-        model.get_buffer(name).copy_(buffer)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, buffer.to(device))
     for name, weight in weights.items():
         sharded = model.get_parameter(name)
         local(sharded).copy_(computed(weight, Rows(own_rows(sharded))))

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,8 @@ from accel_trainer.runtime import compat, fsdp, hardware, launcher, malloc, plac
 from accel_trainer.runtime.compiling import compile_block
 from accel_trainer.runtime.deferred import is_deferred
 from accel_trainer.runtime.gatherer import Gatherer
+from accel_trainer.runtime.launcher_settings import LauncherSettings, given_settings
+from accel_trainer.runtime.recomputing import checkpoint_activations
 from accel_trainer.runtime.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
@@ -35,16 +37,18 @@ PATIENT_TIMEOUT = timedelta(days=7)
 
 class Runtime:
     def __init__(self, config: Config) -> None:
-        if launcher.wants_deepspeed():
-            raise UsageError("The launcher asks for DeepSpeed, which is not supported. Use --parallel fsdp.")
         self.config = config
-        cuda = hardware.choose_device_type(config) == "cuda"
-        self.precision = hardware.choose_precision(config, cuda)
+        self.launcher = LauncherSettings(given_settings(), config)
+        settings = self.launcher.config
+        cuda = hardware.choose_device_type(settings) == "cuda"
+        hardware.configure_kernels(settings, cuda)
+        self.precision = hardware.choose_precision(settings, cuda)
         self.has_fast_bf16 = self.precision == "bf16" and (cuda or compat.cpu_has_amx())
-        self.threads = config.threads or launcher.threads()
+        self.threads = settings.threads or launcher.threads()
         self.timeout = parse_seconds(config.timeout)
-        hardware.configure_kernels(config, cuda)
-        self.parallel = "fsdp" if launcher.wants_fsdp() and config.parallel == "ddp" else config.parallel
+        self.parallel = settings.parallel
+        self.sharding = self.launcher.sharding()
+        self.offloads = settings.cpu_offload and cuda
 
         # Besides allowing unused parameters, this keeps DDP from regrouping gradients after its first update.
         # Regrouping changes the order of sums, so a resumed run on three processes would not be bit-identical.
@@ -53,6 +57,8 @@ class Runtime:
         torch.set_num_threads(self.threads)  # Only now, because Accelerate may have set its own number.
 
         self.device: torch.device = self.accelerator.device if cuda else torch.device("cpu")
+        #: Where the weights, their gradients and the optimizer's state are kept.
+        self.weights_device = torch.device("cpu") if self.offloads else self.device
         self.scaler: torch.amp.GradScaler = self.accelerator.scaler or torch.amp.GradScaler("cpu", enabled=False)
         self.rank: int = self.accelerator.process_index
         self.world_size: int = self.accelerator.num_processes
@@ -65,15 +71,17 @@ class Runtime:
         self._patient_group = self._control_group(PATIENT_TIMEOUT)
         self._voting_group = self._control_group(timedelta(seconds=self.timeout)) if cuda else None
         self.shards = self._count_shards()
-        self.sharded = self.shards > 1
+        self.sharded = self.shards > 1 or self.offloads
         self.model_was_deferred = False
 
     def _count_shards(self) -> int:
+        if self.launcher.shards is not None:
+            return self.launcher.shards
         if self.parallel == "hsdp":
             if len(set(self.gather(launcher.local_world_size()))) > 1:
                 raise UsageError("--parallel hsdp needs the same number of processes on each machine.")
             return launcher.local_world_size()
-        return self.world_size if self.parallel == "fsdp" else 1
+        return self.world_size if self.parallel == "fsdp" or self.offloads else 1
 
     def _control_group(self, timeout: timedelta) -> Any:
         return dist.new_group(backend="gloo", timeout=timeout) if self.world_size > 1 else None
@@ -83,21 +91,25 @@ class Runtime:
             precision=self.precision,
             has_fast_bf16=self.has_fast_bf16,
             shards=self.shards,
-            memory_bytes=hardware.memory_bytes(self.device),
-            wants_fixed_shapes=self.device.type == "cuda" or self.config.compile == "on",
+            memory_bytes=hardware.memory_bytes(self.weights_device),
+            wants_fixed_shapes=self.device.type == "cuda" or self.launcher.config.compile == "on",
         )
 
     def _start_accelerator(self, cuda: bool) -> Accelerator:
         compat.reset_accelerate()
         if cuda:
             os.environ.pop("ACCELERATE_USE_CPU", None)
+        backend = "cpu:gloo,cuda:nccl" if self.offloads else "nccl" if cuda else "gloo"
         if launcher.world_size() > 1 and "MASTER_ADDR" in os.environ and not dist.is_initialized():
-            rendezvous.join("nccl" if cuda else "gloo", self.timeout)
+            rendezvous.join(backend, self.timeout)
+        elif launcher.world_size() == 1 and self.offloads and not dist.is_initialized():
+            rendezvous.stand_alone(backend)
         warnings.filterwarnings("ignore", "OMP_NUM_THREADS/MKL_NUM_THREADS unset|`broadcast_buffers` is deprecated")
         accelerator = Accelerator(
             cpu=not cuda,
             mixed_precision="no" if self.precision == "fp32" else self.precision,
             kwargs_handlers=[self._ddp],
+            dynamo_backend="no",  # Whether compiling pays is known only once the data is, so `prepare` does it.
         )
         if self.precision == "fp16" and not cuda:
             compat.enable_fp16_on_cpu(accelerator)
@@ -109,11 +121,6 @@ class Runtime:
                 f"WORLD_SIZE is {launcher.world_size()}, but {self.world_size} process(es) joined. "
                 "Start the run with torchrun, `accelerate launch` or launch/cpu.sh."
             )
-        if self.world_size > 1:
-            return
-        asked = launcher.option("num_processes")
-        if asked not in (None, "1"):
-            log.warning("The launcher started 1 process, not %s. For CPU processes use launch/cpu.sh %s.", asked, asked)
 
     def describe(self) -> dict[str, Any]:
         cuda = self.device.type == "cuda"
@@ -122,6 +129,9 @@ class Runtime:
             "hardware": torch.cuda.get_device_name(self.device) if cuda else f"{platform.machine()} CPU",
             "world_size": self.world_size,
             "sharded": self.sharded,
+            "shards": self.shards,
+            "offloaded": self.offloads,
+            "activation_checkpointing": self.launcher.config.activation_checkpointing,
             "threads": self.threads,
             "precision": self.precision,
             "compiled": self.compiled,
@@ -133,10 +143,17 @@ class Runtime:
         """Move `model` to the device and make it autocast; return it wrapped or sharded, and compiled, as asked."""
         is_large = are_large(model.parameters())
         self.model_was_deferred = is_deferred(model)
-        self._choose_compile_backend(total_steps, COMPILE_LARGE_FROM_STEPS if is_large else COMPILE_FROM_STEPS)
-        self.compiled = compat.compiles(self.accelerator)
-        if self.compiled and (by_block or self.sharded):
-            self._compile_blocks(model)
+        self.compiled = self._compiles(total_steps, COMPILE_LARGE_FROM_STEPS if is_large else COMPILE_FROM_STEPS)
+        compiling = self.launcher.compiling()
+        recomputes = self.launcher.config.activation_checkpointing
+        by_block = by_block or compiling.by_block or self.sharded or recomputes
+        compiled_blocks = list(fsdp.blocks_of(model)) if self.compiled and by_block else []
+        if compiled_blocks:
+            compat.compile_blocks_whole()
+        for block in compiled_blocks:
+            compile_block(block, compiling.options)
+        if recomputes:
+            checkpoint_activations(model)
         if self.sharded or is_large:  # The cache would come to hold a 16-bit copy of the whole model.
             self.accelerator.autocast_handler = AutocastKwargs(cache_enabled=False)
         stored = set(model.state_dict())
@@ -152,13 +169,16 @@ class Runtime:
                 self._gatherer = fsdp.gather_on_demand(model, self._least_of_all)
             needs_ddp = self.world_size > 1 and not self.sharded
             # Accelerate's "evaluation mode" only means that it does not wrap for DDP.
-            return self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=not needs_ddp)
+            wrapped = self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=not needs_ddp)
+        if self.compiled and not compiled_blocks:
+            return cast(nn.Module, torch.compile(wrapped, **compiling.options))
+        return wrapped
 
     def _place(self, model: nn.Module) -> None:
         if self.sharded:
             if are_large(model.parameters()) and not is_deferred(model):
                 log.info("Each process has built the whole model. Within `deferred_weights()` it would build its part.")
-            fsdp.shard(model, self.device, self._mesh(), self._gathers_in_bf16(model))
+            fsdp.shard(model, self.device, self._mesh(), self._gathers_in_bf16(model), self.sharding)
         else:
             placement.compute_weights(model, self.device)
             model.to(self.device)
@@ -174,21 +194,9 @@ class Runtime:
         """Other models may have layers, such as BatchNorm, that need their weights in fp32."""
         return self.precision == "bf16" and is_deferred(model)
 
-    def _choose_compile_backend(self, total_steps: int, pays_from: int) -> None:
-        """A backend that the launcher names stays, unless compiling is turned off."""
-        pays = self.device.type == "cuda" and total_steps >= pays_from
-        if self.config.compile == "off":
-            compat.set_compile_backend(self.accelerator, "no")
-        elif (self.config.compile == "on" or pays) and not compat.compiles(self.accelerator):
-            compat.set_compile_backend(self.accelerator, "inductor")
-
-    def _compile_blocks(self, model: nn.Module) -> None:
-        """In place of the whole model, if it has any."""
-        if blocks := list(fsdp.blocks_of(model)):
-            compat.compile_blocks_whole()
-            for block in blocks:
-                compile_block(block, compat.compile_backend(self.accelerator))
-            compat.set_compile_backend(self.accelerator, "no")
+    def _compiles(self, total_steps: int, pays_from: int) -> bool:
+        asked = self.launcher.config.compile
+        return asked == "on" or (asked == "auto" and self.device.type == "cuda" and total_steps >= pays_from)
 
     def reducing_gradients(self, model: nn.Module, enabled: bool) -> AbstractContextManager[None]:
         """FSDP always reduces, since it could otherwise only keep unsharded gradients."""

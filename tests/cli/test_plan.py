@@ -120,3 +120,18 @@ def test_a_mixture_of_experts_is_planned_without_values():
 )
 def test_mistakes_are_refused(flags, words):
     cli("plan lm --data.path book.txt", flags, ok=False).refused(words)
+
+
+def test_offloading_moves_the_state_to_the_host_and_eight_bits_shrink_it():
+    flags = f"{LARGE} --micro-batch-size 1 --activation-checkpointing"
+    plain, offloaded, in_8_bits = (plan(flags, more) for more in ("", "--cpu-offload", "--optim.name adamw8bit"))
+    weights = 4 * plain["parameters"] / GIB
+    assert offloaded["training_gib"] < plain["training_gib"] - 2.5 * weights
+    assert offloaded["host_gib"] == pytest.approx(plain["host_gib"] + 4 * weights, rel=0.01)
+    assert in_8_bits["checkpoint_gib"] == pytest.approx(1.5 * weights, rel=0.02)
+
+
+def test_activation_checkpointing_is_offered_to_a_recipe_that_has_blocks():
+    flags = "traffic --model.name staeformer --batch-size 64 --gpu 1.001"
+    assert "--activation-checkpointing" in cli("plan", flags).output
+    assert plan(flags, "--activation-checkpointing")["training_gib"] < 0.5 * plan(flags)["training_gib"]

@@ -56,16 +56,6 @@ def test_fp16_on_a_cpu_casts_and_scales_only_once_it_is_enabled():
     assert computes_in() == torch.float16 and accelerator.scaler.scale(torch.ones(())) == 2**16
 
 
-@pytest.mark.usefixtures("_fresh_accelerate")
-def test_the_compile_backend_can_be_chosen_late():
-    accelerator = Accelerator(cpu=True)
-    for backend, compiled in (("eager", True), ("no", False)):
-        compat.set_compile_backend(accelerator, backend)
-        model = nn.Linear(2, 2)
-        assert compat.compiles(accelerator) == compiled == (accelerator.prepare_model(model) is not model)
-        assert compat.compile_backend(accelerator) == backend
-
-
 def test_amx_is_claimed_only_by_a_cpu_that_lists_it():
     with open("/proc/cpuinfo") as info:  # noqa: PTH123
         listed = "amx_tile" in info.read()

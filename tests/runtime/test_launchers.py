@@ -77,11 +77,11 @@ def test_threads_are_as_asked_when_torchrun_starts_one_process(run, tmp_path):
 
 
 def test_the_launchers_own_flags_are_honoured(run, tmp_path):
-    flags = "--cpu --num_processes 2 --mixed_precision fp16 --gradient_accumulation_steps 3 --dynamo_backend eager"
+    flags = "--cpu --mixed_precision fp16 --gradient_accumulation_steps 3 --dynamo_backend eager"
     command = [*launcher("accelerate"), *flags.split(), "--num_cpu_threads_per_process", "1", TOY, "--out", run]
     command += ["--precision", "auto"]
     code, output = finish(command, tmp_path / "log")
-    assert code == 0 and "started 1 process, not 2" in output, output
+    assert code == 0, output
     assert [resolved(run)[key] for key in ("precision", "accumulation", "threads", "compiled")] == ["fp16", 3, 1, True]
 
 

@@ -1,8 +1,11 @@
 """Several machines on loopback, restarts, the files in launch/, and memory."""
 
+import ctypes
 import json
 import os
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -172,6 +175,7 @@ def test_the_kubernetes_job_fits_its_schema_and_itself():
     assert job["spec"]["completions"] == job["spec"]["parallelism"] == int(variables["NODES"])
     assert variables["MASTER_ADDR"] == f"{name}-0.{service['metadata']['name']}" == f"{name}-0.{pod['subdomain']}"
     assert int(variables["SAVE_SECONDS"]) < pod["terminationGracePeriodSeconds"]
+    assert {"cpu", "memory"} <= pod["containers"][0]["resources"]["requests"].keys()
     assert volume["spec"]["accessModes"] == ["ReadWriteMany"]
     assert all(f"${{{key}:-" in (ROOT / "launch/node.sh").read_text() for key in ("NODES", "NODE_RANK", "SAVE_SECONDS"))
 
@@ -180,6 +184,45 @@ def test_the_dockerfile_copies_what_exists():
     lines = [line.split() for line in (ROOT / "launch/Dockerfile").read_text().splitlines()]
     copied = [name for words in lines if words[:1] == ["COPY"] for name in words[1:-1]]
     assert "accel_trainer" in copied and all((ROOT / name).exists() for name in copied)
+    (install,) = [words for words in lines if words[:2] == ["RUN", "pip"]]
+    assert install[install.index("--constraint") + 1] in copied
+    assert "Python 3.11" in (ROOT / "constraints.txt").read_text() and ["FROM", "python:3.11-slim"] in lines
+
+
+@pytest.fixture
+def two_machines():
+    """Network namespaces, joined by a cable of their own."""
+    names = [f"at{os.getpid()}{side}" for side in "ab"]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], check=False).returncode:
+        pytest.skip("needs iproute2, and the right to make network namespaces")
+    steps = [f"netns add {names[1]}", f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}"]
+    for number, name in enumerate(names, 1):
+        steps += [f"-n {name} address add 10.77.0.{number}/24 dev cable"]
+        steps += [f"-n {name} link set {link} up" for link in ("lo", "cable")]
+    try:
+        for step in steps:
+            subprocess.run(["ip", *step.split()], check=True)
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], check=False)
+
+
+def move_to_a_machine_whose_name_is_loopback():
+    """As Debian sets one up. The first machine then takes MASTER_ADDR for loopback too."""
+    network, host_name = 0x40000000, 0x04000000
+    libc = ctypes.CDLL(None)
+    rank = int(os.environ["RANK"])
+    assert libc.setns(os.open(f"/run/netns/{os.environ['MACHINES'].split()[rank]}", os.O_RDONLY), network) == 0
+    assert libc.unshare(host_name) == 0
+    socket.sethostname("localhost")
+    os.environ["MASTER_ADDR"] = ("127.0.0.1", "10.77.0.1")[rank]
+
+
+def test_machines_find_each_other_although_their_names_are_loopback(run, two_machines):
+    variables = {"MACHINES": " ".join(two_machines), "GLOO_SOCKET_IFNAME": None}
+    toy(run, "--timeout 20s", processes=2, nodes=HERE, env=variables, before=move_to_a_machine_whose_name_is_loopback)
+    assert (summary(run)["status"], summary(run)["world_size"]) == ("finished", 2)
 
 
 def pretend_a_gpu():

@@ -57,8 +57,8 @@ def cluster():
         slurm("scancel", "--user", "root")
 
 
-def submit(run, faults, nodes=1, duration=12):
-    variables = {"LAUNCH": str(ROOT / "launch"), "PYTHON": sys.executable, "PROCESSES_PER_NODE": "1"}
+def submit(run, faults, nodes=1, duration=12, python=sys.executable):
+    variables = {"LAUNCH": str(ROOT / "launch"), "PYTHON": str(python), "PROCESSES_PER_NODE": "1"}
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "TOY_FAULTS": json.dumps(faults)}
     flags = "--out", run, "--duration", duration, "--stage", "two words", "--guard.max-rollbacks", 0, "--threads", 1
     return slurm("sbatch", "--parsable", "--nodes", nodes, ROOT / "launch/slurm.sbatch", TOY, *flags, **variables)
@@ -99,6 +99,14 @@ def test_a_warned_job_saves_is_requeued_and_finishes_with_the_uninterrupted_weig
 )
 def test_a_run_that_failed_or_diverged_is_not_requeued(run, faults, status):
     assert (ended(submit(run, faults)), summary(run)["status"]) == (("FAILED", 0), status)
+
+
+@pytest.mark.parametrize("broken", [0, 1])
+def test_a_node_that_dies_before_joining_ends_the_job(run, tmp_path, broken):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\n[ "$SLURM_NODEID" = {broken} ] && exit 1\nexec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    assert ended(submit(run, {}, nodes=2, python=python)) == ("FAILED", 0)
 
 
 @pytest.mark.parametrize(("how", "ending"), [("STOP", "COMPLETED"), ("scancel", "CANCELLED")])

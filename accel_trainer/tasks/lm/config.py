@@ -237,7 +237,7 @@ class LanguageModelConfig(Config):
     inherited = ("model", "data.tokenizer", "data.context")
     paths = (*Config.paths, "data.path", "data.val_path", "data.test_path", "score.choices")
     required_paths = dict.fromkeys(("data.path", "data.val_path", "data.test_path"), WHAT_DATA_MAY_BE)
-    operational = (*Config.operational, "activation_checkpointing", "sample")
+    operational = (*Config.operational, "sample")
     common_flags = {  # noqa: RUF012 (a class variable in Config)
         "data.path": "text, chats or preferences: a file, a folder or a hub data set",
         "data.context": "the most tokens in an example; by default it suits the data",
@@ -253,8 +253,6 @@ class LanguageModelConfig(Config):
     """Examples per update, over all processes."""
     objective: Literal["auto", "sft", "dpo"] = "auto"
     """auto: DPO if the rows have chosen and rejected answers, and otherwise next-token prediction (sft)."""
-    activation_checkpointing: bool = False
-    """Keep only each block's input, and compute the rest again in the backward pass."""
     optim: OptimConfig = field(
         default_factory=lambda: OptimConfig("muon", adam_lr=None, betas=(0.8, 0.95), momentum=0.85)
     )
@@ -277,7 +275,7 @@ class LanguageModelConfig(Config):
             return LORA_LR_SCALE * FINE_TUNING_LR[optimizer]
         if self.model.has_weights:
             return FINE_TUNING_LR[optimizer]
-        if self.model.kind == "decoder" and optimizer in ("adam", "adamw"):
+        if self.model.kind == "decoder" and optimizer in ("adam", "adamw", "adamw8bit"):
             return DECODER_ADAM_LR
         return FROM_SCRATCH_LR[optimizer]
 
@@ -307,13 +305,12 @@ class LanguageModelConfig(Config):
 
     def memory_savers(self) -> MemorySavers:
         model = self.model
-        may_checkpoint = model.kind != "own" and not self.activation_checkpointing
         with_another_result = []
         if model.kind == "transformers" and model.pretrained and not model.lora_rank:
             with_another_result.append("--model.lora-rank 16")
         if model.lora_rank and model.dtype != "nf4":
             with_another_result.append("--model.dtype nf4")
-        return MemorySavers(["--activation-checkpointing"] if may_checkpoint else [], with_another_result)
+        return MemorySavers([], with_another_result)
 
     def check(self) -> None:
         super().check()
@@ -352,8 +349,6 @@ class LanguageModelConfig(Config):
                 f"--model.dtype {model.dtype} is for frozen weights, and without LoRA there are none. "
                 "Add --model.lora-rank, or use --precision to compute in 16 bits."
             )
-        if model.kind == "own" and self.activation_checkpointing:
-            raise UsageError("--activation-checkpointing cannot reach into your own model. Use torch's, inside it.")
 
     def _check_data(self) -> None:
         data = self.data

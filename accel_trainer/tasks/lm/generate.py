@@ -33,25 +33,24 @@ def generate(decoding: Decoding, vocab_size: int, sampling: Sampling, stop: Coll
 
 def stream(decoding: Decoding, vocab_size: int, sampling: Sampling, stop: Collection[int] = ()) -> Iterator[int]:
     """The same, each as soon as it is chosen."""
-    generator = torch.Generator().manual_seed(sampling.seed)
+    generator = torch.Generator(decoding.device).manual_seed(sampling.seed)
     for _ in range(sampling.max_tokens):
-        logits = decoding.next_logits()[:vocab_size].double().cpu()
-        token = _choose(logits, sampling, generator)
+        logits = decoding.next_logits()[:vocab_size].double()
+        token = int(_choose(logits, sampling, generator))  # The one wait for the device.
         if token in stop:
             return
         decoding.tokens.append(token)
         yield token
 
 
-def _choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
-    is_greedy = sampling.temperature == 0 or sampling.top_k == 1
-    if is_greedy or not logits.max().isfinite():
-        return int(logits.argmax())
+def _choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
+    if sampling.temperature == 0 or sampling.top_k == 1:
+        return logits.argmax()
     candidates = min(sampling.top_k or len(logits), len(logits))
-    best = logits.topk(candidates)
+    best = logits.nan_to_num().topk(candidates)  # A run that has diverged still gives a sample.
     below_peak = best.values - best.values[0]  # So that a tiny temperature does not overflow.
     probabilities = (below_peak / sampling.temperature).softmax(0)
-    return int(best.indices[torch.multinomial(probabilities, 1, generator=generator)])
+    return best.indices[torch.multinomial(probabilities, 1, generator=generator)]
 
 
 def generate_greedily(

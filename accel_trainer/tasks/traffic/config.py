@@ -218,9 +218,9 @@ class TrafficConfig(Config):
         name = self.model.name
         if name not in FORECASTERS and not is_users_own(name):
             raise UsageError(f"--model.name {name}: expected {', '.join(FORECASTERS)}, or your own as module:factory.")
-        if self.loss.weight_penalty and self.parallel != "ddp":
+        if self.loss.weight_penalty and (self.parallel != "ddp" or self.cpu_offload):
             raise UsageError(
-                "--loss.weight-penalty needs whole weights, so it cannot go with --parallel fsdp. Use ddp."
+                "--loss.weight-penalty needs whole weights, so it cannot go with --parallel fsdp or --cpu-offload."
             )
         if not self.data.input_channels or not self.data.output_channels:
             raise UsageError("--data.input-channels and --data.output-channels each need at least one channel.")

@@ -144,7 +144,7 @@ def test_the_loss_is_transformers_own_of_each_image_however_the_batch_is_split(f
 
     batch, ours = loss_of(2)
     model.model.loss_function = model.model.loss_function.own_loss
-    labels = labels_of(batch.targets, *batch.pixels.shape[1:3])
+    labels = labels_of(batch)
     theirs = model.model((batch.inputs() - model.mean) / model.std, labels=labels).loss
     assert (ours.total / ours.count).item() == pytest.approx(theirs.item(), rel=1e-4)
 

@@ -31,6 +31,7 @@ class ImageBatch(NamedTuple):
     pixels: Tensor  # (batch, height, width, 3), in bytes.
     targets: Targets
     indices: Tensor  # (batch,), into the split's samples.
+    object_counts: Sequence[int] = ()  # Of each image's real targets. Plain numbers need no wait for the device.
 
     def inputs(self) -> Tensor:
         """(batch, 3, height, width) from 0 to 1, laid out channels-last."""
@@ -142,4 +143,4 @@ def _collate(pixels: Pixels, objects: list[Objects], indices: list[int]) -> Imag
         real=torch.from_numpy(real),
         ignored=torch.from_numpy(ignored),
     )
-    return ImageBatch(torch.from_numpy(pixels), targets, torch.tensor(indices))
+    return ImageBatch(torch.from_numpy(pixels), targets, torch.tensor(indices), real.sum(1).tolist())

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -43,6 +44,8 @@ class PretrainedDetector(nn.Module):
 
     def __init__(self, model: Any, source: PretrainedSource, keeps_statistics: bool) -> None:
         super().__init__()
+        # Its checks of its own shapes would each wait for the device.
+        os.environ.setdefault("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")
         self.model = model
         self.keeps_statistics = keeps_statistics
         model.loss_function = SummedLoss(model.loss_function)
@@ -105,7 +108,7 @@ class PretrainedArchitecture(Architecture[Queries]):
             transformers.logging.set_verbosity_error()
             try:
                 original, loading = transformers.AutoModelForObjectDetection.from_pretrained(
-                    locate(name), config=config, dtype=torch.float32, output_loading_info=True
+                    locate(name), config=config, dtype=torch.float32, output_loading_info=True, use_kernels=False
                 )
             finally:
                 transformers.logging.set_verbosity(verbosity)
@@ -179,8 +182,7 @@ class PretrainedArchitecture(Architecture[Queries]):
         return model(images)
 
     def forward_with_loss(self, model: nn.Module, batch: ImageBatch) -> tuple[Queries, Loss]:
-        images = batch.inputs()
-        outputs = model(images, labels_of(batch.targets, *images.shape[2:]))
+        outputs = model(batch.inputs(), labels_of(batch))
         return outputs, self.loss(outputs, batch.targets)
 
     def loss(self, outputs: Queries, targets: Targets) -> Loss:

@@ -101,7 +101,8 @@ class Exporter:
         options: dict[str, Any] = {"trust_remote_code": self.form.trust_code}
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(str(folder), **options)
-            logits = check.logits_of(loader.from_pretrained(str(folder), dtype=torch.float32, **options), tokens)
+            model = loader.from_pretrained(str(folder), dtype=torch.float32, use_kernels=False, **options)
+            logits = check.logits_of(model, tokens)
         except Exception as error:  # Each loader has errors of its own.
             raise RunError(f"Nothing was exported: {self.form.loader} cannot load what was written: {error}") from error
         check.require_same_tokens(tokenizer, self.inputs.tokenizer)
@@ -131,7 +132,11 @@ class Exporter:
 
     def _base_model(self) -> Any:
         form = self.form
-        with from_transformers("--model.name", form.base_name) as transformers:
+        with from_transformers("--model.name", form.base_name, trust_code=form.trust_code) as transformers:
             return transformers.AutoModelForCausalLM.from_pretrained(
-                form.base_name, revision=form.base_commit, dtype=torch.float32, trust_remote_code=form.trust_code
+                form.base_name,
+                revision=form.base_commit,
+                dtype=torch.float32,
+                trust_remote_code=form.trust_code,
+                use_kernels=False,
             )

@@ -36,7 +36,7 @@ class DecoderAdapter(ModelAdapter):
         require_room(self.config, mode, parameters)
         is_drawn = not mode.resuming and not mode.machine.is_planned
         with deferred_weights(is_drawn) if mode.machine.defers(parameters) else nullcontext():
-            model = Decoder(sizes, vocab_size, self.inputs.context, self.config.activation_checkpointing)
+            model = Decoder(sizes, vocab_size, self.inputs.context)
         if self.inputs.context >= SHORTEST_FOR_BLOCKS:
             model.packed_attention = partial(block_attention, head_width=sizes.width // sizes.heads)
         attention_width = sum(module.out.in_features for module in model.modules() if isinstance(module, Attention))
@@ -52,9 +52,6 @@ class DecoderAdapter(ModelAdapter):
 
     def decoding(self, model: nn.Module, prompt: list[int]) -> Decoding:
         return DecoderDecoding(model, prompt, self.inputs.context)
-
-    def compiles_by_block(self) -> bool:
-        return self.config.activation_checkpointing
 
     def may_pack(self) -> bool:
         return self.config.data.pack

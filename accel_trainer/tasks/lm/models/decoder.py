@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from accel_trainer.tasks.lm.config import DecoderConfig
 from accel_trainer.tasks.lm.models.head import mean_cross_entropy, target_log_probs
@@ -155,11 +154,8 @@ class Decoder(nn.Module):
     cos: Tensor
     sin: Tensor
 
-    def __init__(
-        self, config: DecoderConfig, vocab_size: int, context: int, activation_checkpointing: bool = False
-    ) -> None:
+    def __init__(self, config: DecoderConfig, vocab_size: int, context: int) -> None:
         super().__init__()
-        self.activation_checkpointing = activation_checkpointing
         #: Given the positions in packed rows, it may offer a quicker attention than by a mask.
         self.packed_attention: Callable[[Tensor], Attend | None] | None = None
         self.embedding = nn.Embedding(vocab_size, config.width)
@@ -201,10 +197,7 @@ class Decoder(nn.Module):
         x = self._embed(input_ids, all_ids, position_ids)
         positions = self._positions(past_ids.shape[1], all_ids.shape[1], position_ids)
         for block in self.blocks:
-            if self.activation_checkpointing and self.training:
-                x = checkpoint(block, x, positions, cache, use_reentrant=False)
-            else:
-                x = block(x, positions, cache)
+            x = block(x, positions, cache)
         if labels is None:
             return {"logits": self.head(norm(x))}
         if per_target:

@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from accel_trainer import replace_parameters, require_extra, transformed
 
 log = logging.getLogger(__name__)
-# peft imports bitsandbytes, which on some CPUs asks the user to trust a kernel from the hub. We never use that.
-logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 Held = Literal["fp32", "bf16", "nf4"]
 
@@ -100,8 +98,7 @@ def hold_frozen(model: Any, held: Held, precision: str) -> None:
     if held == "fp32":
         return
     if held == "nf4":
-        require_extra("--model.dtype nf4", "nf4", "bitsandbytes")
-        import bitsandbytes  # noqa: F401 (it registers the operations)
+        require_extra("--model.dtype nf4", "nf4", "bitsandbytes")  # Adding the adapters has imported it.
 
     tables = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
     packed: dict[Tensor, Tensor] = {}

@@ -58,7 +58,7 @@ def accept_targets(
         if has_router:
             options["output_router_logits"] = model.training
         if masks is not None:
-            options["attention_mask"] = masks.of(options.get("position_ids"), targets.device)
+            options |= masks.arguments(options.get("position_ids"), targets.device)
         bypass.on = True
         try:
             # With a cache, transformers would not look for packed examples, and they would attend to each other.

@@ -1,5 +1,6 @@
 """LoRA through peft, with a state dict that holds only what trains."""
 
+import importlib.util
 import logging
 import warnings
 from collections.abc import Iterable, Sequence
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from accel_trainer import UsageError, hide_frozen_weights, require_extra
+from accel_trainer import UsageError, from_transformers, hide_frozen_weights, require_extra
 from accel_trainer.tasks.lm.config import DecoderConfig
 from accel_trainer.tasks.lm.models.token_rows import TokenRows
 
@@ -120,9 +121,13 @@ class Lora:
 
     def _add_adapters(self, whole_modules: list[str], **options: Any) -> Any:
         """The layers in `whole_modules`, which train in full, get none."""
-        import peft
-
         config = self._config
+        with from_transformers("--model.lora-rank", config.lora_rank):  # Which keeps these from fetching a kernel.
+            import peft
+
+            if importlib.util.find_spec("bitsandbytes"):  # peft would import it later.
+                importlib.import_module("bitsandbytes")
+
         alpha: Any = config.lora_alpha or 2 * config.lora_rank  # peft declares an int, and takes any number.
         excluded = [name for name, _ in self._model.named_modules() if _is_within(name, whole_modules)]
         settings = peft.LoraConfig(

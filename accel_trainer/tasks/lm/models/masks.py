@@ -5,40 +5,49 @@ knows only dense masks.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from accel_trainer.tasks.lm.models.attention import BlockAttention, block_attention, dense_mask
+from accel_trainer.tasks.lm.models.attention import dense_mask
+
+#: From queries, keys, values and a scale to the values' mixture.
+Attend = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
 
 
 class ReadyMasks:
-    def __init__(self, head_width: int | None) -> None:
-        """With no `head_width`, masks are always dense."""
-        self._head_width = head_width
+    def __init__(self, packed_attention: Callable[[Tensor], Attend | None] | None = None) -> None:
+        """Given the positions in packed rows, `packed_attention` may offer a quicker way than a dense mask."""
+        self._packed_attention = packed_attention
         _extend_attention()
 
-    def of(self, position_ids: Tensor | None, device: torch.device) -> Any:
-        """transformers hands on any mask of four axes as it is. An empty one stands for plain causal attention."""
+    def arguments(self, position_ids: Tensor | None, device: torch.device) -> dict[str, Any]:
+        """For the model's call. It hands on any mask of four axes as it is, and keywords that it does not know.
+
+        An empty mask stands for plain causal attention. The mask is always a tensor, since many models look at it.
+        """
+        no_mask = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device)
         if position_ids is None:
-            return torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device)
-        blocks = block_attention(position_ids, self._head_width) if self._head_width else None
-        return dense_mask(position_ids) if blocks is None else blocks.mask
+            return {"attention_mask": no_mask}
+        attend = None if self._packed_attention is None else self._packed_attention(position_ids)
+        if attend is None:
+            return {"attention_mask": dense_mask(position_ids)}
+        return {"attention_mask": no_mask, "packed_attention": attend}
 
 
 @functools.cache
 def _extend_attention() -> None:
-    """Teach transformers' usual attention those two further kinds of mask. It treats all others as before."""
+    """Teach transformers' usual attention the empty mask and `packed_attention`. It treats other calls as before."""
     from transformers import AttentionInterface
 
     usual = AttentionInterface()["sdpa"]
 
-    def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> Any:
-        if attention_mask is None or isinstance(attention_mask, Tensor):
-            is_given = attention_mask is not None and attention_mask.numel() > 0
-            return usual(module, q, k, v, attention_mask if is_given else None, **options)
-        mixed = BlockAttention(attention_mask)(q, k, v, options.get("scaling"))
-        return mixed.transpose(1, 2).contiguous(), None
+    def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any) -> Any:
+        if packed_attention := options.get("packed_attention"):
+            return packed_attention(q, k, v, options.get("scaling")).transpose(1, 2).contiguous(), None
+        is_given = attention_mask is not None and attention_mask.numel() > 0
+        return usual(module, q, k, v, attention_mask if is_given else None, **options)
 
     AttentionInterface.register("sdpa", attend)

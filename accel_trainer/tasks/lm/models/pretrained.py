@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from accel_trainer.tasks.lm.models.adapter import (
     once_built,
     packing_arguments,
 )
+from accel_trainer.tasks.lm.models.attention import block_attention
 from accel_trainer.tasks.lm.models.decoding import Decoding, TransformersDecoding
 from accel_trainer.tasks.lm.models.flops import Flops
 from accel_trainer.tasks.lm.models.frozen import Held, hold_frozen
@@ -103,8 +104,6 @@ class TransformersAdapter(ModelAdapter):
             lora = self._add_lora(model, first_new_token) if config.model.lora_rank else None
         if not config.model.lora_rank:  # The stored weights are then all there is, and the config must fit them.
             model_config.text.vocab_size = model.config.get_text_config().vocab_size
-        if config.activation_checkpointing:
-            self._enable_activation_checkpointing(model)
         accept_targets(model, behaviour.softcap, model_config.has_router, lora, self._ready_masks(behaviour))
 
         record = Record(
@@ -272,7 +271,8 @@ class TransformersAdapter(ModelAdapter):
             return None
         if not settings.attends_to_all_before(self.inputs.context):
             return None
-        return ReadyMasks(None if settings.has_attention_dropout else settings.head_width)
+        may_skip_blocks = behaviour.takes_packed_attention and not settings.has_attention_dropout
+        return ReadyMasks(partial(block_attention, head_width=settings.head_width) if may_skip_blocks else None)
 
     def _checked_digest(self, model: nn.Module) -> str:
         found = sampled_digest(model.parameters())
@@ -289,12 +289,3 @@ class TransformersAdapter(ModelAdapter):
                 raise UsageError(message)
             log.warning("%s", message)  # An earlier version let it pass, and the stored weights must still open.
         return lora
-
-    def _enable_activation_checkpointing(self, model: Any) -> None:
-        try:
-            if hasattr(model, "activation_checkpointing_enable"):  # transformers has renamed it.
-                model.activation_checkpointing_enable()
-            else:
-                model.gradient_checkpointing_enable()
-        except ValueError:
-            raise UsageError(f"{self.name} cannot use --activation-checkpointing. Leave it out.") from None

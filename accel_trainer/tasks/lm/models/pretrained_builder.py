@@ -84,12 +84,13 @@ class Builder:
 
     def _from_pretrained(self) -> Any:
         config = copy.deepcopy(self._model_config)  # Loading and growing the model change its own.
-        with from_transformers("--model.name", self._name) as transformers:
-            loader = transformers.AutoModelForCausalLM
-            return loader.from_pretrained(self._name, config=config, revision=self._revision, **self._options).eval()
+        # With `use_kernels`, the model would fetch layers from the hub as soon as it is on a GPU.
+        options = self._options | {"config": config, "revision": self._revision, "use_kernels": False}
+        with from_transformers("--model.name", self._name, trust_code=self._config.trust_code) as transformers:
+            return transformers.AutoModelForCausalLM.from_pretrained(self._name, **options).eval()
 
     def _from_config(self, config: Any) -> Any:
-        with from_transformers("--model.name", self._name) as transformers:
+        with from_transformers("--model.name", self._name, trust_code=self._config.trust_code) as transformers:
             return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), **self._options).eval()
 
     @property

@@ -14,7 +14,7 @@ class TransformersConfig:
     def __init__(self, config: LanguageModelConfig, stored: dict[str, Any], revision: str | None) -> None:
         """`stored` is what `to_dict` gave in an earlier run, or empty."""
         name = config.model.name
-        with from_transformers("--model.name", name) as transformers:
+        with from_transformers("--model.name", name, trust_code=config.trust_code) as transformers:
             model_type = stored.get("model_type")
             has_remote_code = "auto_map" in stored
             if model_type in transformers.CONFIG_MAPPING and not has_remote_code:

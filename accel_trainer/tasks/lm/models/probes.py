@@ -3,11 +3,13 @@
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from accel_trainer.tasks.lm.models.attention import dense_mask
 from accel_trainer.tasks.lm.models.causality import Verdict, probe_logits, without_zero_weights
 from accel_trainer.tasks.lm.models.head import LogitSoftcap
-from accel_trainer.tasks.lm.models.masks import ReadyMasks
+from accel_trainer.tasks.lm.models.masks import Attend, ReadyMasks
 
 # Outputs of the head that show the scale, where a cap is still a straight line, and the cap, where it is flat.
 SMALL = 2.0**-10
@@ -22,6 +24,7 @@ class Behaviour(NamedTuple):
     causality: Verdict
     keeps_examples_apart: bool
     takes_ready_masks: bool
+    takes_packed_attention: bool
     softcap: LogitSoftcap | None
 
 
@@ -30,8 +33,9 @@ def probe(model: Any) -> Behaviour:
     with without_zero_weights(model):
         verdict = causality(model)
         packs = keeps_examples_apart(model)
-        takes_masks = packs and takes_ready_masks(model)
-    return Behaviour(verdict, packs, takes_masks, find_softcap(model))
+        takes_masks = packs and takes_ready_masks(model, ReadyMasks())
+        takes_attention = takes_masks and takes_ready_masks(model, ReadyMasks(_attention_by_a_dense_mask))
+    return Behaviour(verdict, packs, takes_masks, takes_attention, find_softcap(model))
 
 
 @torch.no_grad()
@@ -87,20 +91,25 @@ def keeps_examples_apart(model: Any) -> bool:
 
 
 @torch.no_grad()
-def takes_ready_masks(model: Any) -> bool:
+def takes_ready_masks(model: Any, masks: ReadyMasks) -> bool:
     """Whether they give the logits that its own masks do, in a packed row and in a plain one."""
     tokens = _some_tokens(model, count=8)
-    masks = ReadyMasks(head_width=None)
     for positions in (None, torch.arange(8)[None] % 5):
         own = model(tokens, position_ids=positions, use_cache=False).logits
         try:
-            mask = masks.of(positions, tokens.device)
-            logits = model(tokens, position_ids=positions, attention_mask=mask, use_cache=False).logits
+            ready = masks.arguments(positions, tokens.device)
+            logits = model(tokens, position_ids=positions, use_cache=False, **ready).logits
         except Exception:  # It does something of its own with the mask.
             return False
         if not (logits - own).abs().max() <= PACKING_TOLERANCE * own.std(-1).mean():
             return False
     return True
+
+
+def _attention_by_a_dense_mask(position_ids: Tensor) -> Attend:
+    """It reaches the layers in the same way as the quick attention on a GPU, which cannot be tried here."""
+    mask = dense_mask(position_ids)
+    return lambda q, k, v, scale: F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
 
 
 def causality(model: Any) -> Verdict:

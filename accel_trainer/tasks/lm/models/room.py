@@ -10,7 +10,7 @@ FP32_BYTES = 4
 def require_room(config: LanguageModelConfig, mode: RunMode, parameters: int, held: Held = "fp32") -> None:
     remedy = "Use --parallel fsdp on more processes"
     if config.model.lora_rank or not mode.training:
-        bytes_each = BYTES_PER_WEIGHT[held]
+        bytes_each: float = BYTES_PER_WEIGHT[held]
         remedy += ", or --model.dtype nf4" if config.model.lora_rank and held != "nf4" else ""
     else:
         weight_and_gradient = 2
