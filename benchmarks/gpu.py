@@ -10,7 +10,7 @@ python gpu.py recipes    each recipe's examples per second
 python gpu.py check      all of those in turn
 
 python gpu.py wheels     beforehand, with a network: put into .wheels/ what an image for PyTorch usually lacks
-python gpu.py papers     the published AGCRN, STG-NCDE and DCRNN presets on PEMS08, with no time limit; again, it resumes
+python gpu.py papers     the published AGCRN, STG-NCDE and DCRNN presets on PEMS08, with no time limit. It resumes
 
 With --tiny they run at a size for the pretend GPU or a CPU, which shows only that the script works.
 """
@@ -48,7 +48,7 @@ PUBLISHED = {"agcrn": "15.95 / 25.22 / 10.09", "stgncde": "15.45 / 24.81 / 9.92"
 HARDWARE = """
 import accelerate, torch, transformers
 name = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}, Accelerate {accelerate.__version__}")
+print(name, *(f"{each.__name__} {each.__version__}" for each in (torch, transformers, accelerate)), sep=", ")
 """
 
 

@@ -11,6 +11,7 @@ On a GPU the memory is the GPU's. Each turn's result is printed as it comes, and
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import tempfile
@@ -101,6 +102,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int)
     options = parser.parse_args()
     case = CASES[options.case]
+    # With more than one GPU in sight, Trainer would use them all.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if options.case == "gsm8k":
@@ -117,7 +120,7 @@ def main() -> None:
             flags = synthetic(case, folder) + ["--compile", "on"] * ("compiled" in case.peers)
         flags += f"--duration {case.updates} --batch-size {case.batch_size} --data.context {case.context}".split()
         flags += ["--log.every", "1", "--eval.every", "0", "--sample.tokens", "0", "--wandb.mode", "disabled"]
-        flags += ["--log.peak-tflops", "0.0001"] * (options.case == "tiny")  # The pretend GPU has none.
+        flags += ["--log.peak-tflops", "0.001"] * (options.case == "tiny")  # The pretend GPU has none.
         job = job_for(flags, folder)
         (folder / "job.json").write_text(json.dumps(job))
         timed_rows = job["train"][case.warm_up * case.batch_size :]

@@ -5,6 +5,9 @@ import importlib.util
 import pkgutil
 import shutil
 import sys
+from unittest.mock import patch
+
+import torch  # noqa: F401 (the pretend GPU comes with it)
 
 import accel_trainer
 
@@ -29,12 +32,15 @@ LIBRARIES = (
 
 
 def import_everything():
+    has_gpus = bool(shutil.which("nvidia-smi")) or "pretend_gpu" in sys.modules
+    # Once this process has asked CUDA anything, no fork can use a GPU. torch 2.11's compiler asks as it is imported.
+    with patch("torch.cuda.is_available", lambda: has_gpus):
+        importlib.import_module("torch._inductor.runtime.benchmarking")
     for name in LIBRARIES:
         if importlib.util.find_spec(name.partition(".")[0]):  # A machine with a GPU may have only some.
             importlib.import_module(name)
     left_out = ["accel_trainer.__main__"]
-    # bitsandbytes starts CUDA, after which no fork can use a GPU.
-    if shutil.which("nvidia-smi") or "pretend_gpu" in sys.modules or not importlib.util.find_spec("bitsandbytes"):
+    if has_gpus or not importlib.util.find_spec("bitsandbytes"):  # It starts CUDA too.
         left_out.append("accel_trainer.optim.adamw8bit")
     for module in pkgutil.walk_packages(accel_trainer.__path__, "accel_trainer."):
         if module.name not in left_out:

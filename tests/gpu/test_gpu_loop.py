@@ -8,7 +8,7 @@ import tiny_models
 import torch
 import transformers
 from harness import assert_same_run, assert_same_tensors, events, in_a_process, series, toy, weights
-from watching import assert_as_on_the_cpu, resolved, updates, watch, watching
+from watching import assert_as_on_the_cpu, resolved, skip_without_bitsandbytes, updates, watch, watching
 
 from accel_trainer import fit
 
@@ -35,8 +35,7 @@ def test_overflow_and_nan_are_skipped(run):
     ],
 )
 def test_a_deterministic_resume_is_bit_identical(run, reference, flags):
-    if "8bit" in flags:
-        pytest.importorskip("bitsandbytes")
+    skip_without_bitsandbytes(flags)
     flags += f" --deterministic --duration 8 {AWKWARD}"
     toy(reference, flags, **watching(reference))
     toy(run, flags, faults={"signal_at": 5})

@@ -10,7 +10,7 @@ import torch
 from harness import Word, cli, series, stop_soon, summary
 from labelled import coco_set
 from test_detection_pretrained import saved
-from watching import assert_as_on_the_cpu, noting_waits, resolved, updates, watch, watching
+from watching import assert_as_on_the_cpu, noting_waits, resolved, skip_without_bitsandbytes, updates, watch, watching
 
 pytestmark = pytest.mark.gpu
 
@@ -35,6 +35,7 @@ def _files(_isolated):
 
 
 def on_the_cpu(reference, *flags):
+    skip_without_bitsandbytes(*flags)
     cli(*flags, "--device cpu --precision fp32 --out", reference, **watching(reference))
 
 
@@ -57,8 +58,6 @@ RECIPES = {
 @pytest.mark.parametrize("name", RECIPES)
 def test_with_default_settings_it_trains_resumes_predicts_and_exports(run, reference, name):
     flags, to_predict = RECIPES[name]
-    if name == "qlora":
-        pytest.importorskip("bitsandbytes")
     on_the_cpu(reference, flags, SHORT)
     cli(flags, SHORT, "--out", run, **watching(run) | {"before": stop_soon_and_watch})
     cli(flags, SHORT, "--out", run, **watching(run))

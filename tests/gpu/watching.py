@@ -1,5 +1,6 @@
 """What a test sees of a run's updates, from within its processes: which weights get gradients, and the waits."""
 
+import importlib.util
 import json
 import os
 import re
@@ -71,6 +72,11 @@ def watch():
 def watching(run, **variables):
     """The options of `cli` or `toy` for that."""
     return {"before": watch, "env": {"WATCHED": f"{run}.watched", **variables}}
+
+
+def skip_without_bitsandbytes(*flags):
+    if re.search("nf4|adamw8bit", " ".join(flags)) and not importlib.util.find_spec("bitsandbytes"):
+        pytest.skip("needs bitsandbytes")
 
 
 def updates(run):
