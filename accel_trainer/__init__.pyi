@@ -87,7 +87,6 @@ from .runtime.hardware import on_gpu as on_gpu
 from .runtime.placement import replace_parameters as replace_parameters
 from .task import Batch as Batch
 from .task import BatchDataset as BatchDataset
-from .task import Correction as Correction
 from .task import Dataset as Dataset
 from .task import Draw as Draw
 from .task import Evaluator as Evaluator

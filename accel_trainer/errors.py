@@ -21,6 +21,10 @@ class UsageError(RunError):
     exit_status = 2
 
 
+class AnotherRunError(UsageError):
+    """The run folder holds a run with other data, code or settings."""
+
+
 class TransientError(RunError):
     """A fault of a network, a file system or a lock, after which the same command may well succeed."""
 

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
@@ -90,6 +90,8 @@ class Stream(BatchDataset):
     """
 
     ENDLESS = 2**62
+    #: Whether it may be asked for an earlier position after all. A resume can then check that it is the same data.
+    can_rewind: ClassVar[bool] = False
 
     def __len__(self) -> int:
         return self.ENDLESS
@@ -200,14 +202,6 @@ class StartingPass(ABC):
 
 
 @dataclass(frozen=True)
-class Correction:
-    """An earlier version misread the data of a run that is being resumed, and this one reads the same data rightly."""
-
-    explanation: str  # What changed, for a warning.
-    keys: Collection[str]  # Those of the run's identity that may differ for that reason, by dotted name.
-
-
-@dataclass(frozen=True)
 class Inspection:
     """What `accel-trainer inspect` shows."""
 
@@ -231,6 +225,8 @@ class Task(ABC, Generic[ConfigT]):
     weight_decay: ClassVar[float] = 0.01
     #: Whether `dataset` heeds `run_mode.other_data`.
     scores_other_data: ClassVar[bool] = False
+    #: Whether `identity` has a digest of all the data. If not, a resume compares a sample of each split.
+    digests_its_data: ClassVar[bool] = False
     highlights: ClassVar[Highlights | None] = None
     #: The files and folders that `conclude` writes. A new run refuses a folder in which they are someone else's.
     written_names: ClassVar[tuple[str, ...]] = ()
@@ -335,10 +331,6 @@ class Task(ABC, Generic[ConfigT]):
         settings = asdict(self.config)
         return {section: settings[section] for section in ("data", "model") if section in settings}
 
-    def corrected_reading(self, stored_identity: dict[str, Any]) -> Correction | None:
-        """Asked when a resume finds another identity. None, which refuses it, unless the data itself is unchanged."""
-        return None
-
     def state_dict(self) -> dict[str, Any]:
         """Values to keep in checkpoints: tensors, arrays and plain data, nested at will. Process 0's are kept."""
         return {}
@@ -436,8 +428,7 @@ class Task(ABC, Generic[ConfigT]):
 
 
 def change_mode(task: Task[Any], **changes: Any) -> None:
-    if isinstance(task.run_mode, RunMode):  # A task written for version 0.1 may use the name for something else.
-        task.run_mode = replace(task.run_mode, **changes)
+    task.run_mode = replace(task.run_mode, **changes)
 
 
 def _is_thin(matrix: Tensor) -> bool:

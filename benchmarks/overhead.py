@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from accel_trainer import Draw, Loss, Progress, Task, parse, train
-from accel_trainer.cli import load_recipe
+from accel_trainer.api.recipes import load_recipe
 from accel_trainer.optim.optimizer import Optimizer
 
 TURN = 10

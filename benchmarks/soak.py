@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NamedTuple
@@ -45,6 +46,8 @@ CASES = {
     "dpo": Case(f"{TUNING} --data.path preferences.jsonl", 30),
     "traffic": Case("traffic --data.path speeds.npy", 40),
     "detection": Case("detection --data.path images --data.size 64 --model.name pico --batch-size 2", 30),
+    "fit": Case("fit", 20),
+    "fit-stream": Case("fit-stream", 20, processes=2),
     "mirror": Case(f"{DECODER} --checkpoint.mirror {{out}}-mirror", 40, loses_its_disk=True),
 }
 # Forks of a process that has imported torch, so that the signals fall on the trainer's work and not on imports.
@@ -84,7 +87,33 @@ def work(argv: list[str], environment: dict[str, str], folder: Path) -> None:
     with Path(f"{argv[-1]}.log").open("a") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
-    main(argv)
+    if argv[0].startswith("fit"):
+        fit_as_a_script(argv)
+    else:
+        main(argv)
+
+
+def fit_as_a_script(argv: list[str]) -> None:
+    """With dropout, augmentation, its own optimizer and a ReduceLROnPlateau, on a weighted sampler or a stream."""
+    import torch
+    from torch import nn
+    from torch.utils import data
+
+    from accel_trainer import Config, fit, parse
+
+    torch.manual_seed(0)
+    x = torch.randn(200, 4)
+    rows = data.TensorDataset(x, x[:, :3].argmax(1))
+
+    class Augmented(data.IterableDataset):
+        def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+            return ((x[index] + 0.1 * torch.randn(4), rows[index][1]) for index in torch.randperm(200))
+
+    weighted = data.DataLoader(rows, 24, sampler=data.WeightedRandomSampler(x[:, 0].abs(), 200))
+    model = nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.2), nn.Tanh(), nn.Linear(16, 3))
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(torch.optim.Adam(model.parameters(), 0.05), "min", 0.7, 0, 0.2)
+    own = {"loss": nn.CrossEntropyLoss(), "schedule": plateau, "config": parse(Config, argv[1:])}
+    fit(model, weighted if argv[0] == "fit" else Augmented(), rows, **own)
 
 
 def start(case: Case, out: Path, updates: int) -> list[BaseProcess]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from accel_trainer.cli import RECIPES, load_recipe
+from accel_trainer.api.recipes import RECIPES, load_recipe
 from accel_trainer.config.schema import Config
 from accel_trainer.config.tree import flag
 

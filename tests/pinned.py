@@ -1,12 +1,13 @@
 """Tiny runs of the real recipes on synthetic data, whose results a release has pinned.
 
-To pin a release, with its checkout at RELEASE and a format version N that has no fixtures yet:
+To pin a release, with its checkout at RELEASE:
 
-    PYTHONPATH=RELEASE python tests/pinned.py tests/fixtures/version-N
+    PYTHONPATH=RELEASE python tests/pinned.py tests/fixtures/COMMIT
 """
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -16,11 +17,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from harness import ROOT, cli, rows, summary
-from labelled import coco_set
+import torch
+from harness import ROOT, cli, in_a_process, rows, summary
+from torch import nn
 
-VERSION_1 = ROOT / "tests/fixtures/version-1"
+FIXTURES = ROOT / "tests/fixtures"
+#: What 5e1b1fa stored. It also has the inputs, and the golden curves.
+VERSION_1 = FIXTURES / "version-1"
+RELEASES = (VERSION_1, FIXTURES / "0fe0f81")
 # A run stores absolute paths, and is named after them. This one means the working folder, wherever that is.
 HERE = "/proc/self/cwd"
 UPDATES, STOP_AFTER = 8, 4
@@ -49,6 +53,12 @@ STOPPED = {
     "detection": Case(f"{DETECTION} --optim.lr 0.003", "shapes/test --min-score 0.001"),
     "traffic": Case(f"{TRAFFIC} --data.gain-jitter 0.05", "flows.csv"),
 }
+#: The later release has these too, and a finished run of each.
+STORED = STOPPED | {
+    "dpo": Case(f"{FINE_TUNING} --data.path {HERE}/preferences.jsonl --model.lora-rank 1 --optim.lr 0.001", PROMPT),
+}
+MIRRORED = Case(f"{STOPPED['decoder'].flags} --checkpoint.mirror {HERE}/mirror", PROMPT)
+SWEEP = f"sweep traffic {SHARED} {TRAFFIC.removeprefix('traffic')} --try optim.lr=0.01,0.02"
 CASES = STOPPED | {
     name: Case(f"{TRAFFIC} --model.name {name} --data.graph {HERE}/roads.csv", "flows.csv")
     for name in ("mixer", "agcrn", "stgncde", "dcrnn")
@@ -82,7 +92,7 @@ def prediction(run, case):
 
 def stop_in_the_middle(recipe):
     """As `before`: the run is sent SIGTERM once it has validated for the first time."""
-    from accel_trainer.cli import load_recipe
+    from accel_trainer.api.recipes import load_recipe
 
     task = load_recipe(recipe, "task")
     exhibits = task.exhibits
@@ -95,50 +105,96 @@ def stop_in_the_middle(recipe):
     task.exhibits = signalling
 
 
-def write_inputs():
-    import tiny_models
+def fit_a_line(out, stop=False, slope=2.0):
+    """As a user's script. It leaves its result in result.json."""
+    from accel_trainer import fit
 
-    pairs = tiny_models.pairs(40)
-    lines = [f"{pair['question']} {pair['answer']}" for pair in pairs]
-    Path("sums.txt").write_text("\n".join(lines))
-    tiny_models.write_rows("documents.jsonl", [{"text": line} for line in lines])
-    turns = [[("user", pair["question"]), ("assistant", pair["answer"])] for pair in pairs]
-    chats = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns]
-    tiny_models.write_rows("chats.jsonl", chats)
-    tiny_models.save("llama")
-    coco_set("shapes", [("train", 6), ("val", 3), ("test", 2)])
+    torch.manual_seed(0)
+    x = torch.linspace(-1, 1, 40)[:, None]
+    train_data, val_data = (torch.utils.data.TensorDataset(each, slope * each) for each in (x, x[::5] + 0.01))
+    model = nn.Sequential(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1))
 
-    noise = np.random.RandomState(0).rand(120, 3)
-    flows = (60 + 40 * np.sin(np.arange(120)[:, None] / 4 + np.arange(3)) + 10 * noise).round() * (noise > 0.04)
-    times = np.datetime64("2024-03-04T00:00") + np.arange(120) * np.timedelta64(1, "h")
-    table = [f"{time},{a:g},{b:g},{c:g}\n" for time, (a, b, c) in zip(times, flows, strict=True)]
-    Path("flows.csv").write_text("time,north,east,south\n" + "".join(table))
-    Path("roads.csv").write_text("from,to,weight\nnorth,east,0.5\neast,south,0.8\n")
+    def on_evaluation(step, metrics):
+        if os.environ["STOP"] == "True":
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    os.environ["STOP"] = str(stop)
+    settings = {"duration": UPDATES, "batch_size": 4, "eval": {"every": STOP_AFTER}, "log": {"every": 1}, "threads": 1}
+    settings |= {"precision": "fp32", "checkpoint": {"keep": 1}, "out": out, "on_evaluation": on_evaluation}
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    result = fit(model, train_data, val_data, loss=nn.MSELoss(), optimizer=optimizer, **settings)
+    Path("result.json").write_text(json.dumps(result))
+
+
+def copy_inputs(folder):
+    shutil.copytree(VERSION_1 / "inputs", folder, dirs_exist_ok=True)
+    pairs = [{"prompt": f"What is {n}?", "chosen": f"It is {n}.", "rejected": "Say."} for n in range(20)]
+    Path(folder, "preferences.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    return folder
+
+
+def shown_in_the_manual():
+    """The names, flags, presets and examples in the manual of the release that is imported."""
+    import accel_trainer
+
+    release = Path(accel_trainer.__file__).parent.parent
+    pages = {page.name: page.read_text() for page in [release / "README.md", *sorted(release.glob("docs/*.md"))]}
+    text = "".join(pages.values())
+    headings = re.findall(r"^####? ([\w.]+)\n(?:\n```text\n(.*?)```)?", pages["api.md"], re.DOTALL | re.MULTILINE)
+    tables = re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", pages["flags.md"], re.DOTALL | re.MULTILINE)
+    return {
+        "names": {name: re.findall(r"(?:^    |[(,] ?)(\w+)(?::| =)", code, re.MULTILINE) for name, code in headings},
+        "flags": {title: re.findall(r"^\| `(--[\w.-]+)`", table, re.MULTILINE) for title, table in tables},
+        "presets": sorted(path.stem for path in release.glob("recipes/configs/*.toml") if path.stem in text),
+        "commands": sorted(set(re.findall(r"^accel-trainer ([a-z]+)", text, re.MULTILINE))),
+        "examples": {
+            f"{name} {language}": found
+            for name, page in pages.items()
+            for language in ("python", "py", "sh")
+            if (found := re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL))
+        },
+    }
 
 
 def pin(fixtures):
+    """Each case is stopped and stored, and then finished and stored again."""
+
+    def store(name, folder="runs"):
+        rebuilt = shutil.ignore_patterns(".lock", "*.html", "*.png", "pictures")
+        shutil.copytree(folder, fixtures / name / folder, ignore=rebuilt)
+
+    def expect(name, **values):
+        (fixtures / name / "expected.json").write_text(json.dumps(values, indent=1) + "\n")
+
     def workspace():
-        return shutil.copytree(fixtures / "inputs", Path(tempfile.mkdtemp(), "work"))
+        return chdir(copy_inputs(tempfile.mkdtemp()))
 
-    (fixtures / "inputs").mkdir(parents=True)
-    with chdir(fixtures / "inputs"):
-        write_inputs()
-
-    golden = {}
-    for name, case in CASES.items():
-        with chdir(workspace()):
-            run = train(case)
-            golden[name] = {"losses": losses(run), "metrics": summary(run)["metrics"]}
-    (fixtures / "golden.json").write_text(json.dumps(golden, indent=1) + "\n")
-
-    for name, case in STOPPED.items():
-        with chdir(workspace()):
+    for name, case in (STORED | {"mirror": MIRRORED}).items():
+        with workspace():
             run = train(case, before=partial(stop_in_the_middle, case.flags.split()[0]))
             assert (summary(run)["status"], summary(run)["step"]) == ("preempted", STOP_AFTER)
-            rebuilt = shutil.ignore_patterns(".lock", "report.html", "*.png", "pictures")
-            shutil.copytree("runs", fixtures / name / "runs", ignore=rebuilt)
-            expected = {"scores": scores(run), "prediction": prediction(run, case)}
-            (fixtures / name / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+            folder = "mirror" if name == "mirror" else "runs"
+            store(name, folder)
+            expect(name, scores=scores(run), prediction=prediction(run, case))
+            train(case)
+            store(f"{name}-finished", folder)
+            expect(f"{name}-finished", scores=scores(run), prediction=prediction(run, case), losses=losses(run))
+
+    (fixtures / "manual.json").write_text(json.dumps(shown_in_the_manual(), indent=1) + "\n")
+    with workspace():
+        cli(SWEEP, before=partial(stop_in_the_middle, "traffic"))
+        store("sweep")
+        cli(SWEEP)
+        store("sweep-finished")
+
+    for name, out in (("fit-with-out", "runs/line"), ("fit", None)):
+        with workspace():
+            in_a_process(fit_a_line, out, True)
+            store(name)
+            in_a_process(fit_a_line, out)
+            store(f"{name}-finished")
+            (run,) = Path("runs").iterdir()
+            expect(f"{name}-finished", losses=losses(run))
 
 
 if __name__ == "__main__":

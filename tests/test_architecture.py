@@ -69,13 +69,6 @@ def test_a_tasks_methods_are_called_in_the_documented_order(run):
     assert task.run_mode == RunMode(stored=stored, resuming=True, machine=task.run_mode.machine, validation=validation)
 
 
-def test_a_task_that_has_its_own_use_for_the_newer_names_still_resumes(run):
-    toy(run, faults={"signal_at": 2})
-    task = Toy(ToyConfig(out=str(run)))
-    task.run_mode, task.highlights = "fast", ["a"]
-    assert train(task)["resumed_from"] == 2 and task.run_mode == "fast"
-
-
 def test_each_entry_of_the_lists_of_tests_exists():
     for entry in (*QUICK, *WITH_CHARTS):
         path, _, test = entry.partition("::")

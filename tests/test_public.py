@@ -2,7 +2,9 @@
 
 import dataclasses
 import inspect
+import json
 import math
+import operator
 import os
 import re
 import runpy
@@ -18,44 +20,45 @@ import transformers
 from harness import BIN, ROOT, Word, cli, summary
 from labelled import coco_set
 from PIL import Image
+from pinned import RELEASES
 
 import accel_trainer
-from accel_trainer.cli import RECIPES, RUN_COMMANDS, load_recipe
+from accel_trainer.api.recipes import RECIPES, load_recipe
 from accel_trainer.config.tree import flag, flatten
 
-FROZEN = ROOT / "tests/fixtures/public.txt"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RELEASED = json.loads((RELEASES[-1] / "manual.json").read_text())
+#: What the released manual shows and is gone. The changelog has the upgrade step for each.
+REMOVED = ("Correction", "Task.corrected_reading")
 
 
-def signature(function):
-    def shown(p):
-        plain = isinstance(p.default, str | int | float | None)
-        return p.replace(annotation=p.empty, default=p.default if plain or p.default is p.empty else ...)
-
-    return str(inspect.Signature(list(map(shown, inspect.signature(function).parameters.values()))))
+def flags_of(config):
+    return {flag(key) for key in flatten(dataclasses.asdict(config()))}
 
 
-def public():
-    for name in sorted(accel_trainer.__all__):
-        value = getattr(accel_trainer, name)
-        yield name + (signature(value) if inspect.isfunction(value) else "")
-        if inspect.isclass(value) and value.__module__.startswith("accel_trainer"):
-            if dataclasses.is_dataclass(value):
-                yield from (f"{name}.{field.name} is field {n}" for n, field in enumerate(dataclasses.fields(value)))
-            for member, content in vars(value).items():
-                wanted = not member.startswith("_") or (member == "__init__" and not dataclasses.is_dataclass(value))
-                if wanted and (inspect.isfunction(content) or isinstance(content, property)) and name != "Dataset":
-                    yield f"{name}.{member}" + (signature(content) if inspect.isfunction(content) else "")
-    yield from (f"accel-trainer {command}" for command in RUN_COMMANDS)
-    for recipe in RECIPES:
-        defaults = flatten(dataclasses.asdict(load_recipe(recipe, "config")()))
-        yield from (f"accel-trainer {recipe} {flag(key)} {value!r}" for key, value in defaults.items())
-    yield from (f"--config {preset.stem}" for preset in sorted(ROOT.glob("recipes/configs/*.toml")))
+def test_the_public_api_has_every_name_and_argument_that_the_released_manual_shows():
+    assert len(RELEASED["names"]) > 150
+    assert all(name.rpartition(".")[2] in (ROOT / "CHANGELOG.md").read_text() for name in REMOVED)
+    for name, parts in RELEASED["names"].items():
+        if name in REMOVED:
+            continue
+        value = operator.attrgetter(name)(accel_trainer)
+        if inspect.isfunction(value):
+            present = list(inspect.signature(value).parameters)
+            assert [part for part in present if part in parts] == [part for part in parts if part != "self"], name
+        elif dataclasses.is_dataclass(value):  # Programs may give the fields by position.
+            fields = [field.name for field in dataclasses.fields(value) if field.name in parts]
+            assert fields == [part for part in parts if part in fields], name
+            assert all(part in fields or hasattr(value, part) for part in parts), name
 
 
-def test_the_public_api_and_the_flags_are_as_frozen():
-    """A line that goes or changes breaks someone's program. `python tests/test_public.py` adds the new ones."""
-    assert sorted(public()) == sorted(FROZEN.read_text().splitlines())
+def test_the_public_api_has_every_released_flag_preset_and_command():
+    for title, flags in RELEASED["flags"].items():
+        recipe = title.strip("`").split()[-1]
+        config = load_recipe(recipe, "config") if recipe in RECIPES else accel_trainer.Config
+        assert flags and set(flags) <= flags_of(config), title
+    assert all((ROOT / f"recipes/configs/{preset}.toml").exists() for preset in RELEASED["presets"])
+    assert all(cli(command, "--help").stdout for command in RELEASED["commands"])
 
 
 @pytest.mark.parametrize("name", ["flags", "api", "launcher"])
@@ -64,7 +67,7 @@ def test_the_generated_reference_is_up_to_date(name):
 
 
 def test_the_manual_names_only_flags_and_files_that_exist():
-    known = set(re.findall(r"--[\w.-]+", FROZEN.read_text()))
+    known = set().union(*(flags_of(load_recipe(recipe, "config")) for recipe in RECIPES))
     for page in PAGES:
         text = page.read_text()
         assert {name.replace(".no-", ".") for name in re.findall(r"--[a-z]+\.[a-z][a-z-]+", text)} <= known, page
@@ -93,18 +96,29 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_the_manuals_python_runs(page):
-    if "from_pretrained" in page.read_text():
+def examples(language):
+    """Each page's, and those of the released manual unless today's page still has them all."""
+    found = {page.name: blocks(page, language) for page in PAGES if blocks(page, language)}
+    for title, released in RELEASED["examples"].items():
+        name, its_language = title.split()
+        if its_language == language and not set(released) <= set(found.get(name, ())):
+            found[f"released {name}"] = released
+    return [pytest.param("\n".join(each), id=name) for name, each in found.items()]
+
+
+@pytest.mark.parametrize("code", examples("python"))
+def test_the_manuals_python_runs(code):
+    if "from_pretrained" in code:
         classifiers_and_their_data()
-    Path("example.py").write_text("\n".join(blocks(page, "python")))
+    Path("example.py").write_text(code)
     result = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True, check=False)
     assert result.returncode == 0 and "Finished at update" in result.stdout, result.stderr
 
 
-def test_the_manuals_worked_task_trains_and_predicts():
+@pytest.mark.parametrize("code", [each for each in examples("py") if "WaveTask" in each.values[0]])
+def test_the_manuals_worked_task_trains_and_predicts(code):
     page = ROOT / "docs/own-task.md"
-    Path("wave_task.py").write_text(*blocks(page, "py"))
+    Path("wave_task.py").write_text(code)
     train, _, predict = re.findall(r"^python (wave_task.py .*)", page.read_text(), re.MULTILINE)
     subprocess.run([sys.executable, *train.split()], check=True)
     printed = subprocess.run([sys.executable, *predict.split()], check=True, capture_output=True).stdout
@@ -112,8 +126,8 @@ def test_the_manuals_worked_task_trains_and_predicts():
     assert summary(Path("runs/wave"))["metrics"]["test/worst_error"] < 0.1
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name)
-def test_the_manuals_commands_run(page):
+@pytest.mark.parametrize("commands", examples("sh"))
+def test_the_manuals_commands_run(commands):
     """On small synthetic files of the names that it uses, for two updates. test_launchers.py covers the launchers."""
     for name in ("book.txt", "another.txt"):
         Path(name).write_text("ROMEO: Once upon a time, and so on.\n" * 40)
@@ -130,7 +144,7 @@ def test_the_manuals_commands_run(page):
     tiny_models.write_rows("preferences.jsonl", preferences)
     tiny_models.save("llama", "HuggingFaceTB/SmolLM2-135M-Instruct")
     ran = 0
-    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+    for line in filter(None, commands.replace("\\\n", " ").splitlines()):
         line = re.sub(r"^(?:accelerate launch|launch/cpu.sh 2) recipes/(\w+).py", r"accel-trainer \1", line)
         if found := re.fullmatch(r"accel-trainer (lm|detection|traffic)(.*)", line):
             line = f"accel-trainer {found[1]} --duration 2 --eval.every 0 --batch-size 2 {found[2]}"
@@ -155,9 +169,3 @@ def test_the_wheel_trains_outside_the_checkout_without_any_extra(run):
     assert result.returncode == 0 and summary(run)["parameters"] < 250_000, result.stderr
     result = subprocess.run([sys.executable, "-m", "accel_trainer", "detection"], **options, check=False)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1) and "'PATH_TO_IT[detection]'" in result.stderr
-
-
-if __name__ == "__main__":
-    frozen = FROZEN.read_text().splitlines()
-    added = [line for line in public() if line not in frozen]
-    FROZEN.write_text("".join(f"{line}\n" for line in frozen + added))

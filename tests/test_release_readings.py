@@ -54,36 +54,34 @@ def stopped_run(name):
     return run
 
 
-def resumed(name):
+def resumed(name, *flags):
     run = stopped_run(name)
-    assert pinned.train(CASE) == run
+    assert pinned.train(CASE._replace(flags=" ".join([CASE.flags, *flags]))) == run
     assert (summary(run)["status"], summary(run)["resumed_from"]) == ("finished", STOP_AFTER)
     assert pinned.scores(run)["val/loss"] == pytest.approx(summary(run)["metrics"]["val/loss"], rel=1e-5)
-    return run, (run / "train.log").read_text()
+    return run
 
 
-@pytest.mark.parametrize("name", ["pairs", "alpaca_with_text", "calls"])
-def test_a_run_keeps_its_reading_where_a_default_has_changed_or_the_data_is_now_refused(name):
-    run, log = resumed(name)
+@pytest.mark.parametrize("name", ["pairs", "alpaca_with_text"])
+def test_a_run_keeps_what_its_reader_decided_where_a_default_has_changed(name):
     expected = json.loads((STORED / "losses.json").read_text())[name]
-    assert pinned.losses(run) == {curve: pytest.approx(values, rel=1e-3) for curve, values in expected.items()}
-    assert "misread" not in log and ("cannot write tool calls" in log) == (name == "calls")
+    assert pinned.losses(resumed(name)) == {curve: pytest.approx(each, rel=1e-3) for curve, each in expected.items()}
 
 
 @pytest.mark.parametrize("name", ["weights", "preferences"])
-def test_a_misread_run_goes_on_with_the_right_reading_and_a_warning(name):
-    run, log = resumed(name)
-    assert "misread this run's data" in log
+def test_rows_that_were_misread_are_changed_data(name):
+    run = stopped_run(name)
+    cli("lm", pinned.SHARED, CASE.flags.removeprefix("lm"), ok=False).refused("train_text", "--accept-changes")
+    shutil.rmtree("runs")
+    resumed(name, "--accept-changes")
     example = (run / "example_with_trained_spans.txt").read_text()
     assert example.count("⟦") == 1 and "⟦It is 0." in example
-    assert "misread" not in cli("lm", pinned.SHARED, CASE.flags.removeprefix("lm"), "--duration 9 --out", run).stdout
 
 
-@pytest.mark.parametrize("name", ["weights", "calls"])
-def test_changed_data_does_not_pass_for_a_corrected_reading(name):
-    stopped_run(name)
-    write_inputs(name, count=31)
-    cli("lm", pinned.SHARED, CASE.flags.removeprefix("lm"), ok=False).refused("other data", "train_text")
+def test_rows_that_the_template_cannot_write_are_refused_and_the_weights_still_serve():
+    run = stopped_run("calls")
+    cli("lm", pinned.SHARED, CASE.flags.removeprefix("lm"), ok=False).refused("tool calls")
+    assert cli("predict", run, pinned.PROMPT).stdout
 
 
 def store():

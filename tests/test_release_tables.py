@@ -25,7 +25,7 @@ TIMES = pd.date_range("2024-10-11", periods=120, freq="h", name="time")
 FLOWS = pd.DataFrame({"flow": 50.0 + np.arange(120) % 24}, TIMES)
 #: Each table, the flags that it is read with, and whether it is read otherwise now.
 TABLES = {
-    "weather": (FLOWS.assign(sky=["rain", "sun"] * 60), "--data.value-column flow", True),
+    "weather": (FLOWS.assign(sky=["rain", "sun"] * 60), "--data.value-column flow", False),
     "absent_hour": (FLOWS.drop(pd.Timestamp("2024-10-13 02:00")), "", True),
     "codes": (FLOWS.mask(FLOWS == 60, -1), "", True),
     "published_preset": (FLOWS, "--config traffic_stid --model.dropout 0", False),
@@ -40,13 +40,28 @@ def case_of(name):
 
 
 @pytest.mark.parametrize("name", TABLES)
-def test_the_same_command_resumes_with_the_reading_that_it_began_with(name):
+def test_the_same_command_resumes_unless_the_table_was_misread(name):
     (run,) = Path(shutil.copytree(STORED / name, "runs")).iterdir()
-    assert pinned.train(case_of(name)) == run
+    case = case_of(name)
+    if TABLES[name][2]:
+        cli("traffic", pinned.SHARED, case.flags.removeprefix("traffic"), ok=False).refused("--accept-changes")
+        assert pinned.train(case._replace(flags=f"{case.flags} --accept-changes")) == run
+    else:
+        assert pinned.train(case) == run
+        expected = json.loads((STORED / "losses.json").read_text())[name]
+        assert pinned.losses(run) == {curve: pytest.approx(values, rel=1e-3) for curve, values in expected.items()}
     assert (summary(run)["status"], summary(run)["resumed_from"]) == ("finished", STOP_AFTER)
-    expected = json.loads((STORED / "losses.json").read_text())[name]
-    assert pinned.losses(run) == {curve: pytest.approx(values, rel=1e-3) for curve, values in expected.items()}
-    assert ("may have misread" in (run / "train.log").read_text()) == TABLES[name][2]
+
+
+def test_an_old_run_and_its_later_stages_take_a_code_in_a_new_file_for_a_gap():
+    (run,) = Path(shutil.copytree(STORED / "own_preset", "runs")).iterdir()
+    FLOWS.to_csv("flows.csv")
+    cli("traffic", pinned.SHARED, TRAFFIC.removeprefix("traffic"), "--model.width 1 --out stage --init-from", run)
+    is_late = np.isin(np.arange(120), (30, 60, 118))[:, None]
+    FLOWS.mask(is_late, 9999).to_csv("coded.csv")
+    FLOWS.mask(is_late).to_csv("empty.csv")
+    for each in (run, "stage"):
+        assert cli("predict", each, "coded.csv").stdout == cli("predict", each, "empty.csv").stdout
 
 
 def test_such_a_run_warns_of_a_late_reading():

@@ -71,6 +71,12 @@ def save(kind, folder=None, seed=0, **sizes):
     return Path(folder or kind)
 
 
+def name_the_base(adapter, base):
+    """As an adapter's config does if its base is on the hub."""
+    config = Path(adapter, "adapter_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": base}))
+
+
 def plain_loss(folder, rows):
     """What transformers computes for the answers, one row at a time."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)

@@ -51,7 +51,7 @@ def fill_caches():
     """Those of the flags' parser and validator, of matplotlib's fonts, and of the report's template."""
     import toy
 
-    from accel_trainer.cli import RECIPES, load_recipe
+    from accel_trainer.api.recipes import RECIPES, load_recipe
     from accel_trainer.reporting.html import charts, history, page
 
     for kind in (toy.ToyConfig, *(load_recipe(recipe, "config") for recipe in RECIPES)):

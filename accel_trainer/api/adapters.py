@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from accel_trainer.runtime.deferred import computed
+from accel_trainer.runtime.dtensor import local
 
 BASE_FILE = "base.txt"
 SAMPLED_WEIGHTS = 4096  # Of each tensor.
@@ -21,8 +22,13 @@ def sampled_digest(weights: Iterable[Tensor]) -> str:
     """Of a spread of each tensor's values: any training changes nearly all of them."""
     digest = hashlib.sha256()
     for weight in weights:
-        digest.update(computed(weight, _spread).float().cpu().numpy().tobytes())
+        digest.update(spread_of(weight).numpy().tobytes())
     return digest.hexdigest()[:12]
+
+
+def spread_of(weight: Tensor) -> Tensor:
+    """Some evenly spaced values, in fp32 on the CPU."""
+    return computed(local(weight), _spread).detach().float().cpu()
 
 
 def _spread(weight: Tensor) -> Tensor:

@@ -1,40 +1,44 @@
 """Training a model that you already have, in one call."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader, default_collate
 
-from accel_trainer.api.call_digest import call_digest
-from accel_trainer.api.fingerprint import fingerprint
+from accel_trainer.api.adapters import frozen_names, has_adapters
+from accel_trainer.api.fit_folders import Call, earlier_runs, new_folder, remove_if_unused
 from accel_trainer.api.given_data import GivenSplit
+from accel_trainer.api.iterated import Iterated
 from accel_trainer.api.keywords import refuse_foreign_keywords
 from accel_trainer.api.model_call import ModelCall
 from accel_trainer.api.model_task import ModelTask, OwnOptimizer, OwnSchedule, Parts
 from accel_trainer.api.user_metrics import check_metrics
-from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.train_state import copy_weights, sharded_rows
 from accel_trainer.checkpoint.weights import StoredWeights
-from accel_trainer.config.naming import run_path
+from accel_trainer.config.naming import default_folder, run_path
 from accel_trainer.config.schema import Config
 from accel_trainer.config.validation import updated
-from accel_trainer.io.files import replace_file
+from accel_trainer.errors import UsageError
 from accel_trainer.io.splits import Split
 from accel_trainer.io.statuses import CONCLUDED
-from accel_trainer.loop.trainer import train
+from accel_trainer.loop.trainer import train, train_if_it_is_the_same_run
+from accel_trainer.optim.optimizer import hand_back
 from accel_trainer.reporting.console import start_logging
 from accel_trainer.runtime import launcher
+from accel_trainer.runtime.deferred import is_deferred
+from accel_trainer.runtime.dtensor import is_sharded
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.task import Batch, Dataset, Loss
 
 log = logging.getLogger(__name__)
-
-CALL_FILE = ".call"  # In a folder that version 0.1 named: the digest of the call that has taken it over.
 
 
 def fit(
@@ -46,6 +50,7 @@ def fit(
     loss: Callable[[Any, Any], Tensor | Loss] | None = None,
     optimizer: OwnOptimizer | None = None,
     schedule: OwnSchedule | Mapping[str, Any] | None = None,
+    schedule_by: Literal["update", "epoch"] | None = None,
     collate: Callable[[list[Any]], Batch] | None = None,
     count: Callable[[Batch], Tensor | float] | None = None,
     config: Config | None = None,
@@ -67,6 +72,8 @@ def fit(
     if isinstance(schedule, Mapping):
         settings["schedule"] = schedule
         schedule = None
+    if isinstance(schedule, ReduceLROnPlateau) and config is None:  # As a script steps it.
+        settings["eval"] = {"every": settings.pop("eval.every", "1ep"), **settings.get("eval", {})}
     config = _settings(config, settings, train_data)
 
     given: dict[Split, Any] = {"train": train_data, "val": val_data, "test": test_data}
@@ -76,18 +83,14 @@ def fit(
         for split, each in given.items()
         if each is not None
     }
-    parts = Parts(model, ModelCall(model, loss, count), data, optimizer, schedule, metrics, on_evaluation)
-    folder = str(
-        run_path(ModelTask.name, config) if config.out else _default_folder(config, parts, given, usual_collate)
-    )
-
-    task = ModelTask(replace(config, out=folder), parts)
-    with _restoring_forward(model), task.changes_to_the_model:
-        summary = train(task)
-        # If the run had finished earlier, the trainer has left best/ alone, since its reader sets a damaged one aside.
-        if not task.model_was_called:
-            copy_weights(model, StoredWeights.open(folder).in_pieces(sharded_rows(model)))
-    return summary | {"folder": folder}
+    parts = Parts(model, ModelCall(model, loss, count), data, optimizer, schedule, metrics, on_evaluation, schedule_by)
+    _check_schedule(parts, config)
+    task = ModelTask(config, parts)
+    _refuse_data_that_is_split_already(task)
+    if config.out or config.debug:
+        folder = run_path(task.name, config) if config.out else default_folder(task.name, config)
+        return _train_in(folder, task, train)
+    return _train_in_its_own_folder(task)
 
 
 def _settings(config: Config | None, settings: dict[str, Any], train_data: Any) -> Config:
@@ -100,43 +103,109 @@ def _settings(config: Config | None, settings: dict[str, Any], train_data: Any) 
     return config
 
 
-def _default_folder(config: Config, parts: Parts, given: Mapping[Split, Any], collate: object) -> Path:
-    """Named after all that the call was given, so that no other call takes its result."""
-    functions = [parts.call.loss, parts.call.count, parts.optimizer, parts.schedule, collate]
-    datasets = {split: data.dataset if isinstance(data, DataLoader) else data for split, data in given.items()}
-    sampled = fingerprint(parts.model, functions, datasets)  # It reads some examples, which may come from files.
-    older_folder = run_path(f"{ModelTask.name}-{sampled}", config)
-    # Several processes may each have drawn their own weights and data, and would draw others on a resume.
-    is_alone = launcher.world_size() == 1
+def _check_schedule(parts: Parts, config: Config) -> None:
+    schedule = parts.schedule
+    if parts.schedule_by not in (None, "update", "epoch"):
+        raise UsageError(f'schedule_by is {parts.schedule_by!r}. Give "update" or "epoch".')
+    if schedule is None:
+        if parts.schedule_by is not None:
+            raise UsageError("schedule_by is for a `schedule` of your own: a torch scheduler or a function.")
+        return
+    if config.schedule != type(config)().schedule:
+        raise UsageError(
+            "The schedule's settings would have no effect beside a `schedule` of your own. Give one of them."
+        )
+    if isinstance(schedule, LRScheduler) and parts.optimizer not in (None, schedule.optimizer):
+        raise UsageError("`schedule` belongs to another optimizer than `optimizer`.")
+    if isinstance(schedule, ReduceLROnPlateau) and ("val" not in parts.data or parts.schedule_by == "update"):
+        raise UsageError("A ReduceLROnPlateau is stepped after each validation. Give `val_data`, and no schedule_by.")
 
-    def choose() -> Path:
-        digest = call_digest([parts.model, given, functions, parts.metrics, parts.on_evaluation], is_alone)
-        if _takes_over(older_folder, digest):
-            return older_folder
-        folder = older_folder.with_name(f"{older_folder.name}-{digest}")
-        similar = sorted(older_folder.parent.glob(f"{older_folder.name}*"))
-        if similar and not folder.exists():
-            log.warning(
-                "%s holds the run of a like call, but a value that this one refers to may differ, so a new run "
-                "begins. To go on with that one, give it as `out`.",
-                similar[0],
+
+def _refuse_data_that_is_split_already(task: ModelTask) -> None:
+    """Each process takes its own share of an IterableDataset, and so would pass over most of one that was split."""
+    iterated = [dataset for dataset in task.datasets.values() if isinstance(dataset, Iterated)]
+    if not iterated or launcher.world_size() == 1:
+        return
+    runtime = Runtime(task.config)
+    for dataset in iterated:
+        first, *others = runtime.gather(dataset.first_examples())
+        if not all(map(first.matches, others)):
+            raise UsageError(
+                f"The processes have different {dataset.split} data. Give each the whole IterableDataset, without "
+                "splitting it by rank: `fit` does that."
             )
-        if not is_alone and folder.exists():
-            log.warning("%s is taken for this call's run, without comparing tensors. Give `out` to be sure.", folder)
-        return folder
-
-    return choose() if is_alone else Runtime(config).on_main(choose)
 
 
-def _takes_over(folder: Path, digest: str) -> bool:
-    """Version 0.1 named a folder after less. A stopped run of its goes to the first call that matches that."""
-    if (folder / CALL_FILE).exists():
-        return (folder / CALL_FILE).read_text() == digest
-    run = RunFolder(folder)
-    if not run.steps() or run.summary().get("status") in CONCLUDED:
-        return False
-    replace_file(folder / CALL_FILE, digest.encode())
-    return True
+def _train_in_its_own_folder(task: ModelTask) -> dict[str, Any]:
+    def on_main(function: Callable[[], Any]) -> Any:
+        return function() if launcher.world_size() == 1 else Runtime(task.config).on_main(function)
+
+    call = Call.of(task)
+    for run in on_main(lambda: earlier_runs(task, call)):
+        if result := _train_in(run, task, train_if_it_is_the_same_run):
+            return result
+        log.info("%s holds the run of a call that differs from this one.", run)
+    folder = on_main(lambda: new_folder(task, call))
+    try:
+        return _train_in(folder, task, train)
+    finally:
+        if launcher.rank() == 0:
+            remove_if_unused(folder)
+
+
+def _train_in(folder: Path, unused: ModelTask, trainer: Callable[[ModelTask], dict[str, Any] | None]) -> dict[str, Any]:
+    """Empty if `trainer` finds another run there."""
+    task = copy.copy(unused)
+    task.config = replace(task.config, out=str(folder))
+    parts = task.parts
+    may_load = any(folder.glob("checkpoints/step-*")) or bool(task.config.checkpoint.mirror)
+    with _restoring_forward(parts.model), task.changes_to_the_model:
+        as_given = _AsGiven(parts, with_weights=may_load)
+        try:
+            summary = trainer(task)
+            if summary is None:
+                as_given.restore()
+                return {}
+            if task.replayed is not None:
+                task.replayed(summary["step"])  # A later call goes on from here, as a script would.
+        except UsageError:
+            as_given.restore()
+            raise
+        finally:
+            if isinstance(parts.own_optimizer, torch.optim.Optimizer):
+                hand_back(parts.own_optimizer)
+        if summary["status"] in CONCLUDED and not task.config.debug:  # It may have finished in an earlier call.
+            copy_weights(parts.model, StoredWeights.open(folder).in_pieces(sharded_rows(parts.model)))
+    return summary | {"folder": str(folder)}
+
+
+class _AsGiven:
+    """A run is loaded before it is known to be the call's own. If it is not, the user's objects are put back."""
+
+    def __init__(self, parts: Parts, with_weights: bool) -> None:
+        self._model = parts.model
+        self._weights = {}
+        if with_weights and not is_deferred(parts.model):
+            never_stored = frozen_names(parts.model) if has_adapters(parts.model) else set()
+            state = [(name, value) for name, value in parts.model.state_dict().items() if name not in never_stored]
+            self._weights = {name: value.to("cpu", copy=True) for name, value in state if _has_values(value)}
+        own = parts.own_optimizer
+        self._groups = [(group, dict(group)) for group in getattr(own, "param_groups", ())]
+        self._scheduler = parts.schedule if isinstance(parts.schedule, LRScheduler) else None
+        self._scheduler_state = None if self._scheduler is None else copy.deepcopy(self._scheduler.state_dict())
+
+    def restore(self) -> None:
+        if not any(map(is_sharded, self._model.parameters())):
+            self._model.load_state_dict(self._weights, strict=False)
+        for group, settings in self._groups:
+            group.clear()
+            group.update(settings)
+        if self._scheduler is not None and self._scheduler_state is not None:
+            self._scheduler.load_state_dict(self._scheduler_state)
+
+
+def _has_values(value: object) -> bool:
+    return isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and not is_sharded(value)
 
 
 @contextmanager

@@ -1,22 +1,27 @@
 """What `fit` takes as a split: a data set, a DataLoader or a `datasets.Dataset`. All that it specifies is honoured."""
 
+import hashlib
 import inspect
 import logging
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
+from accel_trainer.api.iterated import Iterated
 from accel_trainer.api.model_call import TARGET_KEYS
 from accel_trainer.data.loader import fetch_examples
 from accel_trainer.errors import UsageError
 from accel_trainer.io.splits import Split
-from accel_trainer.runtime.seeding import own_randomness
+from accel_trainer.runtime.seeding import derive_seed, own_randomness
 from accel_trainer.task import Batch, BatchDataset, Draw
 
 log = logging.getLogger(__name__)
@@ -27,18 +32,37 @@ TRIED_EXAMPLES = 16
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """What a WeightedRandomSampler draws in each epoch."""
+
+    weights: NDArray[np.float64]
+    count: int
+    with_replacement: bool
+
+    def digest(self) -> str:
+        shares = (self.weights / self.weights.sum()).astype(np.float32)
+        return hashlib.sha256(shares.tobytes() + bytes([self.with_replacement])).hexdigest()[:12]
+
+    def drawn(self, seed: int) -> NDArray[np.int64]:
+        random = np.random.RandomState(seed % 2**32)  # Its numbers are the same in every version of NumPy.
+        if self.with_replacement:
+            return random.choice(len(self.weights), self.count, p=self.weights / self.weights.sum())
+        with np.errstate(divide="ignore"):
+            arrivals = random.standard_exponential(len(self.weights)) / self.weights
+        return np.argsort(arrivals, kind="stable")[: self.count]
+
+
+@dataclass(frozen=True)
 class GivenSplit:
     examples: Any
     collate: Collate
     batch_size: int | None = None  # A DataLoader's.
-    has_a_sampler: bool = False  # One that chose some of the examples.
+    sampling: Sampling | None = None
 
     @classmethod
     def of(cls, split: Split, data: Any, collate: Collate | None, otherwise: Collate) -> Self:
         """`collate` was asked for. `otherwise` is for data that has none of its own."""
         examples = data.dataset if isinstance(data, DataLoader) else data
-        if isinstance(examples, IterableDataset):
-            raise UsageError(f"The {split} data is an IterableDataset, which cannot be resumed. Give one with indices.")
         if not isinstance(data, DataLoader):
             return cls(examples, collate or otherwise)
 
@@ -46,26 +70,40 @@ class GivenSplit:
             log.warning("The %s loader's worker_init_fn is not used. Each example is seeded by its place.", split)
         if data.drop_last and split != "train":
             log.warning("The %s loader's drop_last is not used: every example is scored.", split)
+        if data.batch_size is None:
+            raise UsageError(
+                f"The {split} loader has a batch_sampler, or no batch_size, and a run must make its own batches to "
+                "resume them. Give it a batch_size, or give a BatchDataset."
+            )
+        given = cls(examples, collate or data.collate_fn, data.batch_size)
+        if isinstance(examples, IterableDataset):
+            return given
+        if sampling := _sampling_of(split, data.sampler):
+            return replace(given, sampling=sampling)
         chosen = _chosen_indices(split, data)
-        if chosen is not None:
-            examples = Subset(examples, chosen)
-        return cls(examples, collate or data.collate_fn, data.batch_size, has_a_sampler=chosen is not None)
+        return given if chosen is None else replace(given, examples=Subset(examples, chosen))
 
     def for_model(self, split: Split, model: nn.Module) -> Self:
         """A `datasets.Dataset` loses the columns that the model does not take."""
         table = self.examples.dataset if isinstance(self.examples, Subset) else self.examples
         datasets = sys.modules.get("datasets")
-        if datasets is None or not isinstance(table, datasets.Dataset) or not len(self.examples):
+        if datasets is None or not isinstance(table, datasets.Dataset | datasets.IterableDataset):
             return self
         with own_randomness(0):
-            tried = [self.examples[index] for index in range(min(TRIED_EXAMPLES, len(self.examples)))]
+            tried = list(islice(self.examples, TRIED_EXAMPLES))
+            if not tried:
+                return self
             collate = _ForModel(self.collate, _arguments_of(model))
             unused = collate.settle(tried)
         if unused:
             log.warning("The model does not take these columns of the %s data: %s.", split, ", ".join(unused))
         return replace(self, collate=collate)
 
-    def as_dataset(self) -> Any:
+    def as_dataset(self, split: Split, seed: int) -> Any:
+        if isinstance(self.examples, IterableDataset):
+            return Iterated(self.examples, self.collate, split, seed)
+        if self.sampling is not None:
+            return _Sampled(self.examples, self.collate, self.sampling, seed)
         is_ours = isinstance(self.examples, BatchDataset) or not hasattr(self.examples, "__len__")
         return self.examples if is_ours else _Collated(self.examples, self.collate)
 
@@ -84,14 +122,49 @@ class _Collated(BatchDataset):
         return self.collate(fetch_examples(self.examples, draw))
 
 
+class _Sampled(_Collated):
+    """Each epoch has its own draw, which depends on the seed alone."""
+
+    def __init__(self, examples: Any, collate: Collate, sampling: Sampling, seed: int) -> None:
+        super().__init__(examples, collate)
+        self.sampling = sampling
+        self.seed = seed
+        self._drawn: dict[int, NDArray[np.int64]] = {}  # By epoch, for the latest batch.
+
+    def __len__(self) -> int:
+        return self.sampling.count
+
+    def batch(self, draw: Draw) -> Batch:
+        epochs = draw.epochs.tolist()
+        self._drawn = {epoch: self._drawn_in(epoch) for epoch in set(epochs)}
+        indices = [self._drawn[epoch][place] for epoch, place in zip(epochs, draw.indices, strict=True)]
+        return super().batch(replace(draw, indices=np.array(indices)))
+
+    def _drawn_in(self, epoch: int) -> NDArray[np.int64]:
+        if epoch in self._drawn:
+            return self._drawn[epoch]
+        return self.sampling.drawn(derive_seed(self.seed, "sampler", epoch))
+
+
+def _sampling_of(split: Split, sampler: Any) -> Sampling | None:
+    """None unless it draws other examples in each epoch."""
+    if type(sampler) is torch_data.WeightedRandomSampler:
+        weights = sampler.weights.cpu().numpy()
+    elif type(sampler) is torch_data.RandomSampler and (sampler.replacement or len(sampler) < len(sampler.data_source)):
+        weights = np.ones(len(sampler.data_source))
+    else:
+        return None
+    if split != "train":
+        raise UsageError(f"The {split} loader draws at random, and a score is of each example once. Drop its sampler.")
+    needed = 1 if sampler.replacement else len(sampler)
+    if not np.isfinite(weights).all() or (weights < 0).any() or (weights > 0).sum() < needed:
+        raise UsageError(f"The sampler's weights must be finite and not negative, with at least {needed} above zero.")
+    return Sampling(weights, len(sampler), sampler.replacement)
+
+
 def _chosen_indices(split: Split, loader: DataLoader[Any]) -> list[int] | None:
     """Those that its sampler gives, or None if that is each example once. Their order is the run's."""
     sampler = loader.sampler
-    if loader.batch_size is None:
-        raise UsageError(
-            f"The {split} loader has a batch_sampler, or no batch_size, and a run must make its own batches to resume "
-            "them. Give it a batch_size, or give a BatchDataset."
-        )
     if type(sampler) is torch_data.SubsetRandomSampler:
         return [int(index) for index in sampler.indices]
     if isinstance(sampler, list | tuple | range):

@@ -30,7 +30,7 @@ from accel_trainer.io.text import printable
 from accel_trainer.machine import Machine
 from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.runtime import Runtime
-from accel_trainer.task import RunMode, Task, change_mode
+from accel_trainer.task import Task, change_mode
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,7 @@ class LoadedRun:
         self.weights = weights
         self.metrics: dict[str, float] = {} if weights is None else weights.metrics()
         self._unused_task = task
+        self._is_a_diverged_run = weights is not None and weights.of_a_diverged_run
         self._step = None if weights is None else weights.record["step"]
 
     @cached_property
@@ -96,6 +97,8 @@ class LoadedRun:
         folder = user_path(folder)
         if self.weights is None:
             raise UsageError("That is no run folder, and a pretrained model needs no export. Give a run folder.")
+        if self._is_a_diverged_run:
+            raise UsageError(f"This run diverged. To export its weights all the same, name {self.weights.folder}.")
         if folder.is_file() or (folder / MANIFEST).exists() or is_a_run(folder):
             raise UsageError(f"--to {folder} is a file, or holds a run's own files. Name another folder.")
         task = self._task_for(Machine())
@@ -132,8 +135,7 @@ def _as_if_unused(task: Task[Any]) -> Task[Any]:
     """A copy without what it has worked out, since the user may have trained with it."""
     fresh = copy.copy(task)
     for name in list(vars(fresh)):
-        is_the_mode = name == "run_mode" and isinstance(fresh.run_mode, RunMode)
-        if is_the_mode or isinstance(getattr(type(fresh), name, None), cached_property):
+        if name == "run_mode" or isinstance(getattr(type(fresh), name, None), cached_property):
             delattr(fresh, name)
     return fresh
 

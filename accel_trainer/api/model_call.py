@@ -1,11 +1,12 @@
 """Getting a Loss out of an ordinary model and batch."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from accel_trainer.api.counting import Counting, watching_the_loss
 from accel_trainer.errors import UsageError
 from accel_trainer.task import Batch, Loss
 
@@ -30,6 +31,7 @@ class ModelCall:
     plain_model: Any  # Not wrapped for DDP or compiled.
     loss: Callable[[Any, Any], Tensor | Loss] | None = None
     count: Callable[[Batch], Tensor | float] | None = None
+    _counting: Counting | None = None  # Once the loss has been watched.
 
     def __post_init__(self) -> None:
         if isinstance(self.loss, nn.Module):
@@ -47,6 +49,22 @@ class ModelCall:
         arguments = self._arguments(batch)
         if self.loss is not None and arguments.targets is None:
             raise UsageError(f"`loss` needs targets: a batch's last item, or its key {', '.join(TARGET_KEYS)}.")
+        if self._counting is None and self.count is None and _are_classes(arguments.targets):
+            with watching_the_loss() as watch:
+                output, value = self._output_and_loss(model, arguments)
+            self._counting = watch.counting(arguments.targets)
+            if isinstance(ignored := getattr(self.loss, "ignore_index", None), int):
+                self._counting = replace(self._counting, ignored=ignored)
+        else:
+            output, value = self._output_and_loss(model, arguments)
+        if isinstance(value, Loss):
+            return Called(value, output)
+        if not isinstance(value, Tensor):
+            raise UsageError(f"The loss is a {type(value).__name__}, and has no gradient. Return the tensor itself.")
+        count = self.count(batch) if self.count else self._count(arguments)
+        return Called(Loss(self._total(value, count, arguments.targets), count), output)
+
+    def _output_and_loss(self, model: nn.Module, arguments: _Arguments) -> tuple[Any, Any]:
         try:
             output = model(*arguments.positional, **arguments.keywords)
         except TypeError as error:
@@ -54,14 +72,7 @@ class ModelCall:
                 raise
             advice = "A model is given the whole batch; if it takes no targets, pass `loss`."
             raise UsageError(f"{error}. {advice}") from None
-
-        value = _own_loss(output) if self.loss is None else self.loss(output, arguments.targets)
-        if isinstance(value, Loss):
-            return Called(value, output)
-        if not isinstance(value, Tensor):
-            raise UsageError(f"The loss is a {type(value).__name__}, and has no gradient. Return the tensor itself.")
-        count = self.count(batch) if self.count else self._count(arguments)
-        return Called(Loss(self._total(value, count, arguments.targets), count), output)
+        return output, _own_loss(output) if self.loss is None else self.loss(output, arguments.targets)
 
     def _arguments(self, batch: Batch) -> _Arguments:
         model_takes_targets = self.loss is None
@@ -97,11 +108,8 @@ class ModelCall:
     def _count_classes(self, targets: Tensor) -> Tensor:
         if _is_causal_language_model(self.plain_model):
             targets = targets[..., 1:]  # transformers shifts the labels itself.
-        counted = (targets >= 0) & (targets != getattr(self.loss, "ignore_index", -1))
-        if isinstance(self.loss, nn.CrossEntropyLoss | nn.NLLLoss) and self.loss.weight is not None:
-            weights = self.loss.weight[targets.where(counted, 0)]
-            return (weights * counted).sum()
-        return counted.sum()
+        assert self._counting is not None
+        return self._counting.count(targets)
 
 
 def _are_classes(targets: Any) -> bool:

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,15 +13,18 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from accel_trainer.api import adapters
 from accel_trainer.api.given_data import GivenSplit
+from accel_trainer.api.iterated import Iterated
 from accel_trainer.api.model_call import ModelCall
+from accel_trainer.api.schedulers import Plateau, ReplayedScheduler
 from accel_trainer.api.user_metrics import Metrics, MetricsEvaluator
 from accel_trainer.config.schema import FINE_TUNING_LR, Config
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json
 from accel_trainer.io.splits import Split
-from accel_trainer.optim.replayed import ReplayedScheduler
+from accel_trainer.plan import Every
 from accel_trainer.runtime.dtensor import computing_device
-from accel_trainer.task import Batch, Correction, Dataset, Evaluator, Loss, Progress, Task
+from accel_trainer.runtime.modes import keep_teachers_in_evaluation_mode
+from accel_trainer.task import Batch, Dataset, Evaluator, Loss, Progress, Task
 
 OwnOptimizer = torch.optim.Optimizer | Callable[[Any], torch.optim.Optimizer]
 OwnSchedule = LRScheduler | Callable[[int], float]
@@ -36,6 +41,11 @@ class Parts:
     schedule: OwnSchedule | None = None
     metrics: Metrics | None = None
     on_evaluation: Callable[[int, dict[str, float]], object] | None = None
+    schedule_by: Literal["update", "epoch"] | None = None
+
+    @property
+    def own_optimizer(self) -> OwnOptimizer | None:
+        return self.optimizer or getattr(self.schedule, "optimizer", None)
 
 
 class ModelTask(Task[Config]):
@@ -44,33 +54,54 @@ class ModelTask(Task[Config]):
     def __init__(self, config: Config, parts: Parts) -> None:
         super().__init__(config)
         self.parts = parts
-        self.model_was_called = False
         #: Closing it takes back what `build_model` did to the user's model.
         self.changes_to_the_model = ExitStack()
         self._base_digest: str | None = None  # Of the frozen weights, if they are not stored.
+        schedule = parts.schedule
+        self._plateau = Plateau(schedule, config.eval) if isinstance(schedule, ReduceLROnPlateau) else None
+        self.replayed: ReplayedScheduler | None = None
 
     def build_model(self) -> nn.Module:
         model = self.parts.model
+        if not self.run_mode.training:
+            return model
+        optimizer = self.parts.own_optimizer
+        groups = optimizer.param_groups if isinstance(optimizer, torch.optim.Optimizer) else None
+        trained = None if groups is None else {weight for group in groups for weight in group["params"]}
+        keep_teachers_in_evaluation_mode(model, trained)
         stored = self.run_mode.stored
-        began_with_all_weights = self.run_mode.resuming and stored and not (stored / adapters.BASE_FILE).exists()
-        if self.run_mode.training and adapters.has_adapters(model) and not began_with_all_weights:
+        stores_all_weights = self.run_mode.resuming and stored and not (stored / adapters.BASE_FILE).exists()
+        if adapters.has_adapters(model) and not stores_all_weights:
             self._base_digest = adapters.base_digest(model)
             for hook in adapters.hide_frozen_weights(model):
                 self.changes_to_the_model.enter_context(hook)
         return model
 
     def dataset(self, split: Split) -> Dataset | None:
-        given = self.parts.data.get(split)
-        return None if given is None else given.as_dataset()
+        return self.datasets.get(split)
+
+    @cached_property
+    def datasets(self) -> dict[Split, Dataset]:
+        found = {split: given.as_dataset(split, self.config.seed) for split, given in self.parts.data.items()}
+        for split, dataset in found.items():
+            if isinstance(dataset, Iterated):
+                dataset.first_examples()
+                if split != "train" or self._counts_epochs():
+                    dataset.count()
+        return found
+
+    def _counts_epochs(self) -> bool:
+        config = self.config
+        spans = [config.duration, config.eval.every, config.log.every, config.checkpoint.every]
+        spans += [config.schedule.warmup, config.schedule.decay, *config.schedule.milestones]
+        return self.parts.schedule_by == "epoch" or any(str(span).endswith("ep") for span in spans)
 
     def loss(self, model: nn.Module, batch: Batch, progress: Progress) -> Loss:
-        self.model_was_called = True
         return self.parts.call(model, batch).loss
 
     def evaluator(self, split: Split, progress: Progress) -> Evaluator:
         if self.parts.metrics is None:
             return super().evaluator(split, progress)
-        self.model_was_called = True
         return MetricsEvaluator(self.parts.call, self.parts.metrics)
 
     def eval_batch_size(self, micro_batch_size: int) -> int:
@@ -78,12 +109,14 @@ class ModelTask(Task[Config]):
         return min(filter(None, held_out), default=micro_batch_size)
 
     def ends_run_early(self, progress: Progress, metrics: dict[str, float]) -> bool:
+        if self._plateau is not None:
+            self._plateau.step(metrics)
         function = self.parts.on_evaluation
         return function is not None and bool(function(progress.step, metrics))
 
     def default_lr(self) -> float:
         stored = self.run_mode.stored
-        if self.run_mode.resuming and stored is not None:  # The default may have been another when the run began.
+        if self.run_mode.resuming and stored is not None:  # A run keeps the rate that it began with.
             before = read_json(stored / "config.json")
             if before["optim"]["lr"] is None:
                 return float(before["resolved"]["lr"])
@@ -97,29 +130,47 @@ class ModelTask(Task[Config]):
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
         if isinstance(self.parts.call.loss, nn.Module):  # It may hold class weights.
             self.parts.call.loss.to(computing_device(model))
-        optimizer = self.parts.optimizer or getattr(self.parts.schedule, "optimizer", None)
+        optimizer = self.parts.own_optimizer
         return optimizer(model.parameters()) if callable(optimizer) else optimizer
 
     def build_schedule(self, total_steps: int) -> Callable[[int], float] | None:
         schedule = self.parts.schedule
-        if isinstance(schedule, ReduceLROnPlateau):
-            raise UsageError("A schedule must be a function of the update, which ReduceLROnPlateau is not.")
+        if schedule is None:
+            return None
+        if self._plateau is not None:
+            return lambda update: 1.0
+        examples = len(self.datasets["train"])
+        epoch = Every(Fraction(examples, self.config.batch_size))
+        steps_after = epoch.passed if self.parts.schedule_by == "epoch" else int
         if not isinstance(schedule, LRScheduler):
-            return schedule
-        if self.parts.optimizer not in (None, schedule.optimizer):
-            raise UsageError("`schedule` belongs to another optimizer than `optimizer`.")
-        return ReplayedScheduler(schedule)
+            return lambda update: schedule(steps_after(update))
+        self.replayed = ReplayedScheduler(schedule, steps_after)
+        if self.parts.schedule_by is None and not self.run_mode.resuming and not self.config.debug:
+            self.replayed.refuse_if_meant_for_epochs(total_steps, epoch.passed(total_steps))
+        return self.replayed
 
     def identity(self) -> dict[str, Any]:
         optimizer = self.parts.optimizer
         kind = type(optimizer).__name__ if isinstance(optimizer, torch.optim.Optimizer) else None
-        return {"own_optimizer": kind, "frozen_weights": self._base_digest}
+        sampling = self.parts.data["train"].sampling
+        return {
+            "own_optimizer": kind,
+            "frozen_weights": self._base_digest,
+            "sampler": None if sampling is None else sampling.digest(),
+            "plateau": None if self._plateau is None else repr(self._plateau.settings()),
+        }
 
-    def corrected_reading(self, stored_identity: dict[str, Any]) -> Correction | None:
-        is_from_version_0_1 = "frozen_weights" not in stored_identity
-        if is_from_version_0_1 and self.parts.data["train"].has_a_sampler:
-            return Correction("it trained on the whole data set, whatever the sampler chose", ["training_examples"])
-        return None
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {} if self._plateau is None else {"plateau": self._plateau.state_dict()}
+        if isinstance(train := self.datasets.get("train"), Iterated):
+            state["pass_starts"] = list(train.pass_starts)
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._plateau is not None:
+            self._plateau.load_state_dict(state.get("plateau", {}))
+        if isinstance(train := self.datasets.get("train"), Iterated):
+            train.go_by(state.get("pass_starts", [0]))
 
     def assets(self) -> dict[str, bytes]:
         return {} if self._base_digest is None else {adapters.BASE_FILE: self._base_digest.encode()}

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from accel_trainer.checkpoint.weights import StoredWeights
+from accel_trainer.config.validation import given_secrets
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json
 from accel_trainer.io.hub import without_hub_layers
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 def score_splits(task: Task[Any], weights: StoredWeights | None, runtime: Runtime) -> dict[str, float]:
     """Those for validation and testing. Without `weights`, the model is used as the task builds it."""
+    given_secrets(task.config)  # The data may need one that the run did not store.
     with FailureWatch(runtime):
         evaluation = _prepare_evaluation(task, weights, runtime)
         step = 0 if weights is None else weights.record["step"]

@@ -25,7 +25,7 @@ from accel_trainer.loop.guard import Guard
 from accel_trainer.loop.step import Step
 from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.runtime.fsdp import inference
-from accel_trainer.runtime.modes import training_mode
+from accel_trainer.runtime.modes import modes_of, put_back, training_mode
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import own_randomness
 from accel_trainer.task import Batch, Draw, Loss, Progress
@@ -88,6 +88,7 @@ class Stepper:
         self.model = model
         self.optimizer = updater.parts[0]
         self.device = runtime.device
+        self._modes = modes_of(model) if model.training else []  # In which it was last seen training.
         self._runtime = runtime
         self._task = task
         self._step = Step(task, model, wrapped, updater, runtime)
@@ -103,8 +104,12 @@ class Stepper:
         """One update, with the gradient of all these micro-batches, and of the other processes', taken as one batch."""
         batches = [batch, *more]
         self._task.outputs = []
-        if not self.model.training:
+        if self.model.training:
+            self._modes = modes_of(self.model)
+        else:  # After the user's own model.eval().
             training_mode(self.model)
+            put_back(self._modes)
+        self.model.zero_grad()  # Another model's loss may have reached these weights, as a GAN's generator's does.
         with own_randomness(0, self.device):
             measurement = self._step.forward_backward(self._micro_batches(batches), len(batches))
         fault = self._guard.judge(measurement)

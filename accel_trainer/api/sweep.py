@@ -93,8 +93,6 @@ def run_trials(recipe: Recipe, flags: list[str], tried: list[str], outline: Outl
 
     summaries = [_summary_if_ended(trial) for trial in trials]
     for number, trial in enumerate(trials):
-        if summaries[number].get("status") == "diverged":  # Any other goes on, or shows that its data is the same.
-            continue
         start_logging(is_main=launcher.rank() == 0)
         log.info("Trial %d of %d: %s", number + 1, len(trials), trial.title)
         summaries[number], stop_reason = train_trial(recipe.task(_with_time_left(trial.config, began)))
@@ -170,7 +168,7 @@ def _summary_if_ended(trial: Trial) -> dict[str, Any]:
         return {}
     now = without(to_tree(trial.config), trial.config.operational)
     changed = differences(read_json(trial.folder / "config.json"), now)
-    if changed:
+    if changed and not trial.config.accept_changes:
         listed = "; ".join(f"{flag(key)} {change}" for key, change in changed.items())
         raise UsageError(f"{trial.folder} was trained with other settings: {listed}. Choose another --out.")
     return summary
@@ -213,7 +211,7 @@ def _conclude(folder: Path, trials: list[Trial], summaries: list[dict[str, Any]]
 
 def _row(trial: Trial, summary: dict[str, Any], metric: str) -> dict[str, Any]:
     status = summary["status"]
-    if status != "diverged" and "blew_up_at" in summary:
+    if status != "diverged" and "blew_up_at" in summary:  # Under --guard.no-blow-ups.
         status = "blew up"
     score = summary["metrics"].get(metric)
     return {"folder": str(trial.folder), "settings": trial.values, "status": status, "score": score}

@@ -9,14 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from accel_trainer.api.counting import PADDING
 from accel_trainer.api.model_call import ModelCall
 from accel_trainer.counters import Sums
 from accel_trainer.errors import UsageError
 from accel_trainer.task import Batch, Evaluator
 
 Metrics = Callable[[Tensor, Tensor], Mapping[str, float]]
-
-PADDING = -100  # As in transformers.
 
 
 def check_metrics(metrics: Metrics, eval_settings: object) -> None:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer.checkpoint import sharded
+from accel_trainer.checkpoint.behaviour import Behaviour
 from accel_trainer.checkpoint.layout import Save, folders_for, without_copies
 from accel_trainer.checkpoint.mirror import Mirror
-from accel_trainer.checkpoint.restore import marker_of
 from accel_trainer.checkpoint.storage.folder import Files, damage_in
 from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.storage.writer import BackgroundWriter
@@ -26,9 +26,16 @@ class Checkpointer:
     """All processes call every method together. Under --debug nothing is written."""
 
     def __init__(
-        self, state: TrainState, run_folder: RunFolder, runtime: Runtime, record: dict[str, Any], mirror: Mirror | None
+        self,
+        state: TrainState,
+        run_folder: RunFolder,
+        runtime: Runtime,
+        record: dict[str, Any],
+        mirror: Mirror | None,
+        behaviour_at: Callable[[int], Behaviour],
     ) -> None:
-        """`record` is the content of config.json."""
+        """`record` is the content of config.json. `behaviour_at` tries the present weights, given their update."""
+        self._behaviour_at = behaviour_at
         self.mirror = mirror
         self.state = state
         self.run_folder = run_folder
@@ -67,6 +74,8 @@ class Checkpointer:
     def _write(self, save: Save) -> None:
         if not self._enabled:
             return
+        if save.checkpoint:
+            self.state.behaviour = self._behaviour_at(self.state.counters.step)
         # The write before may outlast --timeout, and so may the copying. So all wait for both, without a limit.
         self.wait()
         if self.runtime.sharded:
@@ -97,8 +106,7 @@ class Checkpointer:
     def start_mirror(self) -> None:
         """Once the run folder is this job's."""
         if self.mirror is not None:
-            marker = marker_of(self.runtime.config, self.state.run_id, self.state.identity)
-            self.mirror.start(marker, self.state.counters.health.good_step)
+            self.mirror.start(self.state.counters.health.good_step)
 
     def wait_for_mirror(self) -> None:
         """A process may call this alone."""
@@ -144,9 +152,7 @@ class Checkpointer:
 
     def best_on_test(self) -> StoredWeights | None:
         """best_test/, if it is there and intact."""
-        folder = self.run_folder.best_test
-        is_intact = self.runtime.on_main(lambda: folder.exists() and damage_in(folder) is None)
-        return StoredWeights(folder) if is_intact else None
+        return self.runtime.on_main(lambda: StoredWeights.if_intact(self.run_folder.best_test))
 
     def best(self) -> StoredWeights | None:
         """best/, if it is there."""

@@ -7,9 +7,11 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from accel_trainer.checkpoint.behaviour import Behaviour
 from accel_trainer.checkpoint.storage.folder import current
 from accel_trainer.checkpoint.storage.run_folder import RunFolder, retained
 from accel_trainer.checkpoint.storage.store import Store, opened, staged, steps_in
@@ -27,6 +29,8 @@ MARKER = "mirror.json"  # Says which run the store holds.
 LOGS = ("config.json", "metrics.jsonl", "train.log", "report.html", "loss.png")
 FIRST_RETRY_SECONDS = 1.0
 LONGEST_RETRY_SECONDS = 30.0
+ANNOUNCED_AFTER_SECONDS = 5.0
+LAST_TRIES = 3  # When the run has ended, and the store answers but the copy fails.
 WARNING_SECONDS = 300.0  # Between warnings, while the store keeps failing.
 
 
@@ -38,8 +42,13 @@ class Mirror:
         self.config = config
         self.run_folder = run_folder
         self.store = store
+        #: After `close`: the error's message, if the store lacks something.
+        self.shortfall: str | None = None
         self._marker: dict[str, Any] = {}
         self._is_marked = False
+        self._is_started = False
+        self._may_hold_parts = True
+        self._failures = 0
         self._good_step = 0
         self._abandoned_after: int | None = None
         self._reached = 0  # The furthest update that this run folder is known to have had.
@@ -53,28 +62,57 @@ class Mirror:
 
     # For the training thread
 
+    def claim(self, marker: dict[str, Any], names: set[str] | None, earlier_id: str | None) -> None:
+        """Before the first update. `names` is None if the store is away, and it is then claimed when it is back.
+
+        `earlier_id` is of a run in this folder that ended before it had results, and whose claim this one takes over.
+        """
+        self._marker = marker
+        if names is None:
+            return
+        try:
+            if MARKER not in names:
+                with suppress(FileExistsError):
+                    self.store.create(MARKER, to_json(marker))
+            names = self.store.names()
+            if not has_results(names) and self.stored_marker(names)["run_id"] == earlier_id:
+                self.store.write(MARKER, to_json(marker))
+            self._keep_claim()
+        except UsageError:
+            raise
+        except Exception as error:  # Each store's client has errors of its own.
+            log.debug("The mirror is claimed with its first copy: %s", describe(error))
+
     def check(self, names: set[str], marker: Mapping[str, Any]) -> None:
         """Refuse a store with these `names` unless it is free, or holds the run that `marker` describes."""
         if MARKER not in names:
             if in_the_way := sorted({name.partition("/")[0] for name in names} & set(WRITTEN)):
                 raise UsageError(f"{self.url} holds a {in_the_way[0]} that is not a mirror's. Name another place.")
-        elif has_results(names) and not _is_the_same_run(self.stored_marker(names), marker):
-            raise UsageError(f"{self.url} holds another run than {self.run_folder.path}. Name another place.")
+            return
+        theirs = self.stored_marker(names)
+        if theirs["run_id"] == marker["run_id"]:
+            return
+        # The same command on a new machine has another id if it found nothing to fetch, or the store was away.
+        if self._is_marked or not _takes_the_same_course(theirs, marker, has_results(names)):
+            freeing = "" if has_results(names) else f" or, if that run is over, delete its {MARKER} and all beside it"
+            raise UsageError(f"{self.url} holds another run than {self.run_folder.path}. Name another place{freeing}.")
 
     def stored_marker(self, names: set[str]) -> dict[str, Any]:
         """If that file is damaged, the newest checkpoint says as much."""
         with suppress(ValueError, LookupError, TypeError):
             marker = json.loads(self.store.read(MARKER) or b"")
-            return {"run_id": marker["run_id"], "identity": {**marker["identity"]}, "settings": {**marker["settings"]}}
+            parts = {"identity": {**marker["identity"]}, "settings": {**marker["settings"]}}
+            return {"run_id": marker["run_id"], "behaviour": Behaviour.of(marker.get("behaviour", {})), **parts}
         with suppress(ValueError, LookupError, TypeError):
             newest = self._name(self.run_folder.checkpoint(steps_in(names)[-1]))
             state = json.loads(self.store.read(f"{newest}/state.json") or b"")
             settings = json.loads(self.store.read(f"{newest}/config.json") or b"")
-            return {"run_id": state["run_id"], "identity": {**state["identity"]}, "settings": {**settings}}
+            parts = {"identity": {**state["identity"]}, "settings": {**settings}}
+            return {"run_id": state["run_id"], "behaviour": Behaviour(), **parts}
         raise UsageError(f"Which run {self.url} holds cannot be told, as its {MARKER} is damaged. Name another place.")
 
-    def start(self, marker: dict[str, Any], good_step: int) -> None:
-        self._marker = marker
+    def start(self, good_step: int) -> None:
+        self._is_started = True
         # A daemon, since a store may never answer.
         threading.Thread(target=self._keep_copying, name="mirror", daemon=True).start()
         self.notify(good_step)
@@ -93,24 +131,32 @@ class Mirror:
             self._abandoned_after = step if self._abandoned_after is None else min(step, self._abandoned_after)
 
     def close(self) -> None:
-        """Wait, for a while, until the store has all that the run folder has."""
-        if not self._marker or self._closed:
+        """Wait until the store has all that the run folder has, for as long as the copy advances."""
+        if not self._is_started or self._closed:
             return
         self.notify(self._good_step)
+        patience = parse_seconds(self.config.mirror_wait)
+        began = time.monotonic()
+        last_failure = self._failures + LAST_TRIES
+        is_announced = False
         with self._changed:
-            seconds = parse_seconds(self.config.mirror_wait)
-            is_complete = self._changed.wait_for(lambda: self._rounds_done == self._rounds_asked, seconds)
+            while self._rounds_done < self._rounds_asked:
+                advanced_at = began if self._failures >= last_failure else max(began, self.store.answered_at)
+                if time.monotonic() - advanced_at > patience:
+                    break
+                if not is_announced and time.monotonic() - began > ANNOUNCED_AFTER_SECONDS:
+                    is_announced = True
+                    log.info("Waiting for the mirror %s.", self.url)
+                self._changed.wait(0.1)
+            is_complete = self._rounds_done == self._rounds_asked
             self._closed = True
             self._changed.notify_all()
         if is_complete:
             log.info("  mirror   %s", self.url)
         else:
-            log.warning(
-                "The mirror %s is not up to date after %s (%s). Keep %s: the same command sends the rest.",
-                self.url,
-                self.config.mirror_wait,
-                self._problem or "it is slow",
-                self.run_folder.path,
+            self.shortfall = (
+                f"The mirror {self.url} is incomplete: {self._problem or f'no answer in {self.config.mirror_wait}'}. "
+                f"Keep {self.run_folder.path}: the same command sends the rest."
             )
 
     # In the background
@@ -147,6 +193,8 @@ class Mirror:
 
     def _report(self, error: Exception) -> None:
         self._problem = describe(error)
+        self._failures += 1
+        self._may_hold_parts = True
         if time.monotonic() - self._warned_at >= WARNING_SECONDS and not self._closed:
             self._warned_at = time.monotonic()
             log.warning("The mirror %s is behind, and is tried again: %s. Training goes on.", self.url, self._problem)
@@ -154,7 +202,10 @@ class Mirror:
     def _copy(self) -> None:
         """Best weights and logs go before the checkpoint, so that none there names what the store lacks."""
         run_folder = self.run_folder
-        names = self._claim()
+        names = self._keep_claim()
+        if self._may_hold_parts:
+            self.store.abort_unfinished_uploads()
+            self._may_hold_parts = False
         summary = run_folder.summary()
         steps = run_folder.steps()
         if not steps:
@@ -179,7 +230,7 @@ class Mirror:
             self.store.write("summary.json", to_json(summary))
         self._retain()
 
-    def _claim(self) -> set[str]:
+    def _keep_claim(self) -> set[str]:
         """Each round, since the store may have been away at the start, or have been emptied since."""
         names = self.store.names()
         self.check(names, self._marker)
@@ -242,13 +293,19 @@ def has_results(names: set[str]) -> bool:
     return any(steps_in(names)) or "best/manifest.json" in names
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     first_line = str(error).partition("\n")[0].rstrip(".")
     return first_line[:200] if isinstance(error, UsageError) else f"{type(error).__name__}: {first_line[:200]}"
 
 
-def _is_the_same_run(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> bool:
-    """By its id, or by all that decides its course: the store may have been away when it began on a new machine."""
-    if theirs["run_id"] == ours["run_id"]:
-        return True
-    return not any(differences(theirs[part], ours[part]) for part in ("identity", "settings"))
+def _takes_the_same_course(theirs: Mapping[str, Any], ours: Mapping[str, Any], has_results: bool) -> bool:
+    """Of two markers. Without results the first weights do not count, since a script may draw new ones each time."""
+    if any(differences(theirs[part], ours[part]) for part in ("identity", "settings")):
+        return False
+    stored, now = theirs["behaviour"], Behaviour.of(ours["behaviour"])
+    if has_results:
+        stored, now = replace(stored, loss=stored.first_loss), replace(now, loss=now.first_loss)
+    return not any(
+        compare(now)
+        for compare in (stored.other_data, stored.other_code, stored.other_optimizer, stored.other_schedule)
+    )

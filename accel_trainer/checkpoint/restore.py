@@ -1,36 +1,41 @@
 """Before a run starts: bringing it back from its mirror, if that is further on than the run folder."""
 
 import logging
-import queue
 import shutil
-import threading
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable
+from concurrent.futures import wait
+from dataclasses import asdict, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
+from accel_trainer.checkpoint.behaviour import Behaviour
 from accel_trainer.checkpoint.mirror import MARKER, Mirror, describe, has_results
 from accel_trainer.checkpoint.storage.folder import MANIFEST, damage_in, incoming, move_in
 from accel_trainer.checkpoint.storage.run_folder import RunFolder
-from accel_trainer.checkpoint.storage.store import Store, staged, steps_in
+from accel_trainer.checkpoint.storage.store import Store, in_the_background, staged, steps_in
 from accel_trainer.checkpoint.train_state import read_state
+from accel_trainer.config.durations import parse_seconds
 from accel_trainer.config.files import RECORDED
 from accel_trainer.config.naming import agents_trial
 from accel_trainer.config.schema import Config
 from accel_trainer.config.tree import differences, to_tree, without
 from accel_trainer.errors import RunError, TransientError, UsageError
 from accel_trainer.io import ownership
-from accel_trainer.io.files import OWN_NAMES_FILE, read_json
+from accel_trainer.io.files import OWN_NAMES_FILE, finite, read_json
 from accel_trainer.io.retry import retried
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 ANSWER_SECONDS = 30.0  # For a first listing of the store.
+LEAST_PATIENCE_SECONDS = 5.0  # For any one call, however short --checkpoint.mirror-wait is.
 WEIGHTS_FOLDERS = ("best", "best_test", "last")
 
 
-def marker_of(config: Config, run_id: str, identity: dict[str, Any]) -> dict[str, Any]:
-    return {"run_id": run_id, "identity": identity, "settings": without(to_tree(config), config.operational)}
+def marker_of(config: Config, run_id: str, identity: dict[str, Any], behaviour: Behaviour) -> dict[str, Any]:
+    """The content of mirror.json."""
+    settings = without(to_tree(config), config.operational)
+    return {"run_id": run_id, "identity": identity, "settings": settings, "behaviour": finite(asdict(behaviour))}
 
 
 class Restorer:
@@ -40,16 +45,17 @@ class Restorer:
         self.url = str(config.checkpoint.mirror)
         if trial := agents_trial():  # They all have the same command.
             self.url = f"{self.url.rstrip('/')}/{trial}"
-        self.store = Store(self.url)
+        self.store = Store(self.url, max(parse_seconds(config.checkpoint.mirror_wait), LEAST_PATIENCE_SECONDS))
         self.mirror = Mirror(replace(config.checkpoint, mirror=self.url), run_folder, self.store)
         self._brought: list[Path] = []  # What was fetched into a folder that held no run.
+        self._names: set[str] | None = None  # The store's files at the start, if it answered.
         there = self.store.local_path
         here = run_folder.path.resolve()
         if there is not None and (there.resolve().is_relative_to(here) or here.is_relative_to(there.resolve())):
             raise UsageError(f"--checkpoint.mirror {self.url} and --out must not lie within one another.")
 
     def restore(self) -> None:
-        names = self._first_listing()
+        names = self._names = self._first_listing()
         if names is None:
             return
         run_folder = self.run_folder
@@ -58,8 +64,10 @@ class Restorer:
             run_folder.lock()
         local = self._newest_local_step()
         if local is not None:
-            state = read_state(run_folder.checkpoint(local))
-            self.mirror.check(names, marker_of(self.config, state["run_id"], state["identity"]))
+            checkpoint = run_folder.checkpoint(local)
+            state = read_state(checkpoint)
+            marker = marker_of(self.config, state["run_id"], state["identity"], Behaviour.read(checkpoint))
+            retried(lambda: self._explaining(self.mirror.check, names, marker))
         elif MARKER not in names:
             self.mirror.check(names, {})
         later = [step for step in steps_in(names) if local is None or step > local]
@@ -67,13 +75,19 @@ class Restorer:
             return
 
         if local is None:
-            self._require_same_settings(self.mirror.stored_marker(names)["settings"])
+            self._require_same_settings(retried(lambda: self._explaining(self.mirror.stored_marker, names))["settings"])
         if not ownership.is_a_run(run_folder.path):
             brought = {name.partition("/")[0] for name in names} | {*WEIGHTS_FOLDERS, ".lock", OWN_NAMES_FILE}
             self._brought = [path for name in brought if not (path := run_folder.path / name).exists()]
         run_folder.lock()
         ownership.take_names(run_folder.path, run_folder.task_names)
-        retried(lambda: self._fetch_or_explain(names, later, has_local=local is not None))
+        retried(lambda: self._explaining(self._fetch, names, later, local is not None))
+
+    def claim(self, marker: dict[str, Any]) -> None:
+        """Once the run is known to be this command's."""
+        first = self.run_folder.checkpoint(0)
+        earlier_id = read_state(first)["run_id"] if first.exists() and damage_in(first) is None else None
+        self.mirror.claim(marker, self._names, earlier_id)
 
     def undo(self) -> bool:
         """What was brought into a folder without a run has proved to be of no use. Returns whether any was."""
@@ -101,20 +115,11 @@ class Restorer:
 
     def _first_listing(self) -> set[str] | None:
         """None if the store does not answer. Training does not wait for it."""
-        answer: queue.SimpleQueue[set[str] | Exception] = queue.SimpleQueue()
-
-        def ask() -> None:
-            try:
-                answer.put(self.store.names())
-            except Exception as error:  # Each store's client has errors of its own.
-                answer.put(error)
-
-        threading.Thread(target=ask, daemon=True).start()
-        found: set[str] | Exception = TimeoutError(f"no answer in {ANSWER_SECONDS:g} s")
-        with suppress(queue.Empty):
-            found = answer.get(timeout=ANSWER_SECONDS)
-        if isinstance(found, set):
-            return found
+        listing = in_the_background(self.store.names)
+        has_answered = wait([listing], ANSWER_SECONDS).done
+        found = listing.exception() if has_answered else TimeoutError(f"no answer in {ANSWER_SECONDS:g} s")
+        if found is None:
+            return listing.result()
         if isinstance(found, PermissionError) or "Credentials" in type(found).__name__:
             raise UsageError(f"--checkpoint.mirror {self.url} refuses this job: {describe(found)}.")
         start = "from its own folder" if any(self.run_folder.steps()) else "from the beginning"
@@ -129,9 +134,9 @@ class Restorer:
         steps = filter(None, reversed(self.run_folder.steps()))
         return next((step for step in steps if damage_in(self.run_folder.checkpoint(step)) is None), None)
 
-    def _fetch_or_explain(self, names: set[str], later: list[int], has_local: bool) -> None:
+    def _explaining(self, function: Callable[..., T], *arguments: Any) -> T:
         try:
-            self._fetch(names, later, has_local)
+            return function(*arguments)
         except RunError:
             raise
         except Exception as error:

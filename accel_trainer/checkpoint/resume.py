@@ -6,6 +6,7 @@ import logging
 import platform
 import secrets
 import time
+from collections.abc import Mapping
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
@@ -16,19 +17,23 @@ from accel_trainer.checkpoint.checkpointer import latest
 from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.train_state import read_state
 from accel_trainer.config.schema import Config
+from accel_trainer.config.secrets import masked
 from accel_trainer.config.tree import differences, flag, to_tree, without
-from accel_trainer.errors import UsageError
+from accel_trainer.errors import AnotherRunError, UsageError
 from accel_trainer.io.files import read_json, replace_file
 from accel_trainer.io.jsonl import rows_backwards
 from accel_trainer.io.ownership import refuse_others_files
 from accel_trainer.io.statuses import CONCLUDED
 from accel_trainer.runtime import launcher
 from accel_trainer.runtime.runtime import Runtime
-from accel_trainer.task import Correction, Task
+from accel_trainer.task import Task
 
 log = logging.getLogger(__name__)
 
 SHARING_SECONDS = 15.0  # For a network file system to show a new file.
+#: If these keys of an identity change, the stored weights do not fit; if those, the optimizer's state does not.
+OF_THE_WEIGHTS = {"task", "parameters", "parameter_layout"}
+OPTIMIZER_KINDS = {"optim.name", "own_optimizer"}
 
 
 class _Contents(Enum):
@@ -104,7 +109,7 @@ def identity(task: Task[Any], model: nn.Module, examples: int) -> dict[str, Any]
         for name, tensor in model.state_dict(keep_vars=True).items()
         if isinstance(tensor, Tensor)
     )
-    return {
+    facts = {
         "task": task.name,
         "seed": config.seed,
         "batch_size": config.batch_size,
@@ -116,43 +121,53 @@ def identity(task: Task[Any], model: nn.Module, examples: int) -> dict[str, Any]
         "parameter_layout": hashlib.sha256(repr(layout).encode()).hexdigest()[:12],
         **task.identity(),
     }
+    return masked(facts)
 
 
 def stage_name(config: Config) -> str:
     return config.stage or ("finetune" if config.init_from else "train")
 
 
-def require_same_run(checkpoint: Path, now: dict[str, Any], task: Task[Any]) -> Correction | None:
-    """Only the task's correction of a misreading, which is returned, may make the identity differ."""
+def changed_identity(checkpoint: Path, now: dict[str, Any], config: Config) -> dict[str, str]:
+    """What differs, by dotted name. That is refused, unless it is accepted and the weights still fit."""
     state = read_state(checkpoint)
-    stored = state["identity"]
     nothing_is_chosen = (
         state["counters"]["best"]["value"] is None and not RunFolder(checkpoint.parent.parent).best.exists()
     )
-    changed = differences(stored, without(now, ["eval"]) if nothing_is_chosen else now)
-    correction = task.corrected_reading(stored) if changed else None
-    if correction is not None:
-        changed = {key: change for key, change in changed.items() if key not in correction.keys}
-    if changed:
-        run = checkpoint.parent.parent
-        lines = "".join(f"\n  {key}: {change}" for key, change in changed.items())
-        raise UsageError(
-            f"{run} holds a run with other data or settings, so this command cannot resume it:{lines}\n"
-            f"Undo the change, or choose another --out (with --init-from {run} to begin from its weights)."
-        )
-    return correction
+    changed = differences(state["identity"], without(now, ["eval"]) if nothing_is_chosen else now)
+    weights_fit = not changed.keys() & OF_THE_WEIGHTS
+    if changed and not (config.accept_changes and weights_fit):
+        raise another_run(checkpoint, [f"{key}: {change}" for key, change in changed.items()], weights_fit)
+    return changed
 
 
-def changed_settings(checkpoint: Path, config: Config) -> list[str]:
-    """The changes that are allowed but alter the result."""
+def another_run(checkpoint: Path, changes: list[str], may_be_accepted: bool = True) -> AnotherRunError:
+    run = checkpoint.parent.parent
+    lines = "".join(f"\n  {change}" for change in changes)
+    accepting = " To go on regardless, add --accept-changes." if may_be_accepted else ""
+    return AnotherRunError(
+        f"{run} holds a run with other data or settings, or other code, so this command cannot resume it:{lines}\n"
+        f"Undo the change, or choose another --out (with --init-from {run} to begin from its weights).{accepting}"
+    )
+
+
+def changed_settings(checkpoint: Path, config: Config) -> dict[str, str]:
+    """The changes that a stopped run allows though they alter the result, by dotted name. Files may have moved."""
     before = read_json(checkpoint / "config.json")
-    changed = differences(before, without(to_tree(config), config.operational))
+    changed = differences(before, without(to_tree(config), (*config.operational, *config.paths)))
+    in_the_identity = {key for key in changed if key in config.factories}
+    return {key: change for key, change in changed.items() if key not in in_the_identity}
+
+
+def listed(changed: Mapping[str, str]) -> list[str]:
     return [f"{flag(key)} {change}" for key, change in changed.items()]
 
 
-def completed(run: Path, step: int, total_steps: int, stopped_early: bool) -> dict[str, Any] | None:
-    """The summary of a run that has nothing left to do."""
+def completed(run: Path, step: int, total_steps: int, stopped_early: bool, is_a_trial: bool) -> dict[str, Any] | None:
+    """The summary of a run that has nothing left to do. A sweep does not try a diverged one again."""
     summary = RunFolder(run).summary()
+    if is_a_trial and summary.get("status") == "diverged":
+        return summary
     concluded = summary.get("status") in CONCLUDED and summary.get("step") == step
     if concluded and (step >= total_steps or stopped_early):
         return summary

@@ -10,6 +10,7 @@ import pydantic
 import torch
 from torch import Tensor, nn
 
+from accel_trainer.checkpoint import behaviour, migrate
 from accel_trainer.checkpoint.storage.folder import Files
 from accel_trainer.checkpoint.storage.shards import StoredTensors, Tensors, read_tensors, stored_as
 from accel_trainer.checkpoint.storage.values import pack, unpack
@@ -44,6 +45,7 @@ class TrainState:
         self.ema = Ema(model, task.config.ema)
         self.counters = Counters()
         self.initial_metrics: dict[str, float] = {}  # Those of --eval.at-start.
+        self.behaviour: behaviour.Behaviour | None = None  # As of the latest checkpoint. A Stepper has none.
         self.run_id = secrets.token_hex(6)
         self.rows = sharded_rows(model)
 
@@ -67,15 +69,27 @@ class TrainState:
         }
         if self.ema.averages:
             files["ema.safetensors"] = evaluated
+        if self.behaviour is not None:
+            files[behaviour.FILE] = self.behaviour.as_json()
         if extras:
             files["extras.safetensors"] = extras
         return files
 
     def load(self, folder: Path) -> None:
-        document = read_state(folder)
+        self.load_model(folder)
+        self.load_progress(folder)
+
+    def load_model(self, folder: Path) -> None:
+        """All that a loss depends on: the weights, and the task's values."""
         self.load_weights(StoredTensors(folder / "model.safetensors", self.rows))
-        optimizer_tensors = StoredTensors(folder / "optimizer.safetensors", self.rows)
-        self.optimizer.load_state_dict(optimizer_tensors, document.get("optimizer"))
+        self.task.load_state_dict(read_state(folder)["task"])
+
+    def load_progress(self, folder: Path, with_optimizer: bool = True) -> None:
+        """All the rest."""
+        document = read_state(folder)
+        if with_optimizer:
+            optimizer_tensors = StoredTensors(folder / "optimizer.safetensors", self.rows)
+            self.optimizer.load_state_dict(optimizer_tensors, document["optimizer"])
         averages = folder / "ema.safetensors"
         self.ema.load(StoredTensors(averages, self.rows) if stored_as(averages) else {}, document["ema_updates"])
         if document["scaler"] and self.scaler.is_enabled():
@@ -83,8 +97,7 @@ class TrainState:
         self.counters = pydantic.TypeAdapter(Counters).validate_python(document["counters"])
         self.run_id = document["run_id"]
         # The first checkpoint is saved before they are known, and a rollback to it must not lose them.
-        self.initial_metrics = document.get("initial_metrics") or self.initial_metrics
-        self.task.load_state_dict(document["task"])
+        self.initial_metrics = document["initial_metrics"] or self.initial_metrics
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         copy_weights(self.model, weights)
@@ -106,4 +119,4 @@ def copy_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 def read_state(folder: Path) -> dict[str, Any]:
     extras = folder / "extras.safetensors"
-    return unpack(read_json(folder / "state.json"), read_tensors(extras) if extras.exists() else {})
+    return migrate.state(unpack(read_json(folder / "state.json"), read_tensors(extras) if extras.exists() else {}))

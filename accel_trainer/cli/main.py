@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from accel_trainer.api.recipes import RECIPES, Recipe
+from accel_trainer.config.secrets import masked_text
 from accel_trainer.errors import INTERRUPTED_STATUS, RunError, UsageError
 from accel_trainer.io.screen import width_of, wrapped
 from accel_trainer.io.text import printable
@@ -92,7 +93,7 @@ def _as_a_command() -> Iterator[None]:
         launcher.leave_status(error.exit_status)
         if launcher.local_rank():
             time.sleep(5)  # If process 0 has the same complaint, the launcher ends this one before it repeats it.
-        print(wrapped(printable(f"error: {error}"), width_of(sys.stderr)), file=sys.stderr)
+        print(wrapped(printable(masked_text(f"error: {error}")), width_of(sys.stderr)), file=sys.stderr)
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED_STATUS)

@@ -14,7 +14,17 @@ MAX_CONFIG_DEPTH = 8
 MAX_PARTS_OF_A_KEY = 200
 
 #: The keys of a run's config.json that describe that run and are not settings for another.
-RECORDED = ("task", "resolved", "environment", "out", "time_limit", "trust_code", "profile", "checkpoint.mirror")
+RECORDED: tuple[str, ...] = (
+    "task",
+    "resolved",
+    "environment",
+    "out",
+    "time_limit",
+    "trust_code",
+    "profile",
+    "checkpoint.mirror",
+)
+RECORDED += ("accept_changes", "wandb.examples")  # Each is the user's word for that run alone.
 PRESETS_IN_CHECKOUT = Path("recipes/configs")
 
 _STRING_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|#.*""")

@@ -1,33 +1,31 @@
 """The name of a run's folder, by which the same command finds it again."""
 
+import glob
 import hashlib
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from accel_trainer.config.schema import Config
 from accel_trainer.config.tree import differences, flatten, to_tree, without
+from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json, user_path
+from accel_trainer.io.statuses import CONCLUDED
 
-#: Version 0.1 took settings of these names as operational in any task, and users' tasks have runs named that way.
-OPERATIONAL_IN_0_1 = ("activation_checkpointing", "sample")
-#: A user's task may have had settings of its own by these names, which were then in its runs' names.
-SHARED_SINCE_0_2 = ("activation_checkpointing", "cpu_offload")
+RUNS = Path("runs")
 
 
 def run_path(task_name: str, config: Config) -> Path:
+    """A stopped run with these settings is found under any name, since a default or a preset may have changed since."""
     if config.out:
         return _of_this_trial(user_path(config.out), config)
-    path = _hashed(task_name, config, config.operational)
-    as_with_their_own = _hashed(task_name, config, set(config.operational) - set(SHARED_SINCE_0_2))
-    if as_with_their_own.exists():
-        return as_with_their_own
-    unhashed = (*OPERATIONAL_IN_0_1, *config.added_to_presets)
-    older_path = _hashed(task_name, config, (*config.operational, *unhashed))
-    if older_path != path and _was_begun_with(older_path, config, unhashed):
-        return older_path
-    return path
+    path = default_folder(task_name, config)
+    if path.exists():
+        return path
+    stopped = (run for run in runs_with_settings(task_name, config) if _is_stopped_and_was_not_named(run))
+    return next(stopped, path)
 
 
 def agents_trial() -> str | None:
@@ -46,17 +44,35 @@ def _of_this_trial(out: Path, config: Config) -> Path:
     return out / trial
 
 
-def _hashed(task_name: str, config: Config, left_out: Collection[str]) -> Path:
-    """Only what differs from the defaults counts, so that a flag added by a later version does not rename old runs."""
+def default_folder(task_name: str, config: Config) -> Path:
+    """Only what differs from the defaults counts, so that a flag added by a later version does not rename a run."""
     defaults = flatten(to_tree(type(config)()))
-    settings = flatten(without(to_tree(config), left_out))
+    settings = flatten(without(to_tree(config), config.operational))
     chosen = {key: value for key, value in settings.items() if defaults.get(key) != value}
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()
-    return Path("runs") / f"{task_name}-{digest[:8]}"
+    return RUNS / f"{task_name}-{digest[:8]}"
 
 
-def _was_begun_with(run: Path, config: Config, names: Collection[str]) -> bool:
-    if not (run / "config.json").exists():
-        return False
-    changed = differences(read_json(run / "config.json"), to_tree(config))
-    return not any(key in names or key.partition(".")[0] in names for key in changed)
+def runs_with_settings(task_name: str, config: Config) -> Iterator[Path]:
+    """Those among the task's default folders."""
+    settings = without(to_tree(config), config.operational)
+    for run in sorted(RUNS.glob(f"{glob.escape(task_name)}-*")):
+        stored = _read(run / "config.json")
+        if stored.get("task") == task_name and not differences(stored, settings):
+            yield run
+
+
+def is_stopped(run: Path) -> bool:
+    return _read(run / "summary.json").get("status") not in CONCLUDED
+
+
+def _is_stopped_and_was_not_named(run: Path) -> bool:
+    return is_stopped(run) and not _read(run / "config.json").get("out")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """Empty if it is missing or damaged."""
+    try:
+        return read_json(path)
+    except UsageError:
+        return {}

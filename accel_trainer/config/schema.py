@@ -113,7 +113,7 @@ class CheckpointConfig:
     mirror: str | None = None
     """An fsspec URL, such as s3://bucket/run, that holds a copy of the run. An empty machine resumes from it."""
     mirror_wait: str = "1m"
-    """How long a run that ends waits for the mirror to catch up."""
+    """How long a transfer to or from the mirror may make no progress. A run that ends waits while it does."""
 
     @property
     def seconds(self) -> float:
@@ -132,6 +132,8 @@ class GuardConfig:
     """Roll back after this many skipped updates in a row."""
     max_rollbacks: Natural = 3
     """End as diverged when one more rollback than this would be needed."""
+    blow_ups: bool = True
+    """Also roll back when the loss is finite, but stays far above its lowest value or ends well above its first."""
 
 
 @dataclass
@@ -160,6 +162,8 @@ class WandbConfig:
     """Default: WANDB_NAME, or the name of the run folder."""
     tags: tuple[str, ...] = ()
     """Tags for the run."""
+    examples: bool = False
+    """Also send rows, prompts, samples and pictures, and the settings and metrics that name your files and classes."""
 
 
 class MemorySavers(NamedTuple):
@@ -179,13 +183,11 @@ class Config:
     required_paths: ClassVar[Mapping[str, str]] = {}
     #: Settings that may name code as `module:factory`, which then needs the word of the command line.
     factories: ClassVar[tuple[str, ...]] = ("model.name",)
-    #: Settings that a preset has gained since it was released. The runs of then are named without them.
-    added_to_presets: ClassVar[tuple[str, ...]] = ()
     #: Settings and sections that say where and how a run executes, and not what it computes.
     operational: ClassVar[tuple[str, ...]] = (
         *("out", "micro_batch_size", "compile", "parallel", "device", "threads", "workers", "deterministic"),
         *("time_limit", "timeout", "trust_code", "debug", "profile", "checkpoint", "log", "wandb"),
-        *("tf32", "eval.at_start", "activation_checkpointing", "cpu_offload"),
+        *("tf32", "eval.at_start", "activation_checkpointing", "cpu_offload", "accept_changes"),
     )
     #: The settings that --help leads with, each with a few words on it.
     common_flags: ClassVar[Mapping[str, str]] = {
@@ -254,6 +256,8 @@ class Config:
     """Keep only each block's input, and compute the rest again in the backward pass."""
     cpu_offload: bool = field(default=False, kw_only=True)
     """Keep weights, gradients and optimizer state in the host's memory, sharded as by FSDP. It is much slower."""
+    accept_changes: bool = field(default=False, kw_only=True)
+    """Resume although the data, code or optimizer differs. The best weights are then sought afresh."""
 
     def suited_defaults(self) -> dict[str, object]:
         """Defaults that follow from other settings, by dotted name. Files and flags still override them."""

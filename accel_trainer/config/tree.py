@@ -8,13 +8,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from accel_trainer.config.schema import Config
+from accel_trainer.config.secrets import masked
 from accel_trainer.io.files import user_path
 
 Tree = dict[str, Any]
 
 
 def to_tree(config: Config) -> Tree:
-    """The settings as JSON values, with absolute paths."""
+    """The settings as JSON values, with absolute paths and no secrets."""
     settings = flatten(_as_json(dataclasses.asdict(config)))
     for key in config.paths:
         if settings.get(key):
@@ -23,13 +24,13 @@ def to_tree(config: Config) -> Tree:
 
 
 def _as_json(tree: Mapping[str, Any]) -> Tree:
-    return json.loads(json.dumps(tree, default=str))
+    return masked(json.loads(json.dumps(tree, default=str)))
 
 
 def _absolute(written: str) -> str:
     """What is neither a file nor a pattern stays as it is, since it may be a name on a hub."""
     path = user_path(written)
-    is_local = os.path.lexists(path) or re.search(r"[*?[]", written)
+    is_local = os.path.lexists(path) or ("://" not in written and re.search(r"[*?[]", written))
     return str(path.absolute()) if is_local else written
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import pydantic
 
 from accel_trainer.config.schema import Config
+from accel_trainer.config.secrets import lacking_their_secrets, secrets_among
 from accel_trainer.config.tree import Tree, assign, flag, flatten
 from accel_trainer.errors import UsageError
 
@@ -25,6 +26,14 @@ def check(config: Config) -> None:
     """Raise UsageError unless every setting has its type and lies in its range."""
     updated(config, {})
     config.check()
+
+
+def given_secrets(config: Config) -> dict[str, str]:
+    """By dotted name. A run's config.json has none, so they are asked for where that was the source."""
+    settings = flatten(dataclasses.asdict(config))
+    if lacking := lacking_their_secrets(settings):
+        raise UsageError(f"A run does not store secrets. Give {' and '.join(map(flag, lacking))} again.")
+    return secrets_among(settings)
 
 
 def updated(config: ConfigT, changes: Mapping[str, Any], source: Source = None) -> ConfigT:

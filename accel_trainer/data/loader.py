@@ -132,6 +132,11 @@ def with_stand_ins(micro_batches: Iterator[MicroBatch], on_error: Callable[[Exce
         yield latest._replace(stands_in=True)
 
 
+def fetch(task: Task[Any], dataset: Dataset, draw: Draw) -> Batch:
+    """One batch, in this process and on the host."""
+    return _Fetcher(task, dataset)[draw].batch
+
+
 def fetch_examples(dataset: Any, draw: Draw) -> list[Any]:
     """Each under its own seed."""
     examples = []

@@ -37,7 +37,19 @@ def to_onnx(network: nn.Module, example: Mapping[str, Tensor], outputs: Sequence
             cause = str(error.__cause__ or error).partition("\n")[0]
             raise RunError(f"torch cannot write this model as ONNX: {cause} Nothing was written.") from error
     assert program is not None
-    return program.model_proto.SerializeToString()
+    model = program.model_proto
+    _remove_notes(model)
+    return model.SerializeToString()
+
+
+def _remove_notes(message: Any) -> None:
+    """torch notes on each node the paths and the source lines that it came from."""
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type is not None:
+            for part in value if isinstance(value, Sequence) else [value]:
+                _remove_notes(part)
 
 
 def onnx_session(content: bytes) -> Any:

@@ -11,6 +11,7 @@ from accel_trainer.config.schema import GuardConfig
 from accel_trainer.counters import Health, Measurement
 from accel_trainer.errors import DivergedError
 from accel_trainer.loop import blow_up
+from accel_trainer.loop.probe import Probe
 
 SPIKE_WINDOW = 100
 SPIKE_MIN_HISTORY = 10
@@ -35,8 +36,9 @@ class Rollback(NamedTuple):
 
 
 class Guard:
-    def __init__(self, config: GuardConfig, state: TrainState) -> None:
+    def __init__(self, config: GuardConfig, state: TrainState, probe: Probe | None = None) -> None:
         self.config = config
+        self._probe = probe
         self.state = state
 
     @property
@@ -115,12 +117,14 @@ class Guard:
 
     # Rollbacks
 
-    def rollback_reason(self, fault: Fault | None) -> str | None:
+    def rollback_reason(self, fault: Fault | None, total_steps: int) -> str | None:
         if fault is Fault.OVER_LIMIT:
             return f"{fault} of {self.config.loss_limit:g}"
         if self.health.bad_in_a_row >= self.config.max_bad_updates:
             return f"{self.health.bad_in_a_row} bad update(s) in a row, the last with a {fault}"
-        return None
+        if not self.config.blow_ups or self._probe is None:
+            return None
+        return blow_up.lasting(self.health, self.state.counters.step, total_steps, self._probe)
 
     def roll_back(self, checkpointer: Checkpointer, reason: str) -> Rollback:
         """Go on from the last good checkpoint, with the data that follows the failed update; or raise DivergedError."""
@@ -146,6 +150,13 @@ class Guard:
         counters.position = failed.position
         health.rollbacks += 1
         return rollback
+
+    def begin_again(self) -> None:
+        """The data or the code has changed, so the earlier losses and checkpoints are another run's."""
+        health = self.health
+        self.state.counters.health = Health(skipped=health.skipped, good_step=self.state.counters.step)
+        if self._probe is not None:
+            self._probe.first_loss = self._probe.loss()
 
     def forget_rollbacks(self) -> None:
         """Changed settings may be the cure for a divergence, so they get rollbacks of their own."""

@@ -11,16 +11,17 @@ from typing import Any, Self
 from accel_trainer.checkpoint.checkpointer import Checkpointer
 from accel_trainer.checkpoint.train_state import TrainState
 from accel_trainer.checkpoint.weights import StoredWeights
-from accel_trainer.config.schema import EvalConfig
+from accel_trainer.config.schema import Config, EvalConfig
 from accel_trainer.counters import Best, Scores
 from accel_trainer.errors import UsageError
 from accel_trainer.io.splits import Split
 from accel_trainer.loop.evaluation import Evaluation, Part, parts_of
 from accel_trainer.plan import Plan
-from accel_trainer.task import Task
+from accel_trainer.task import Dataset, Task
 
 log = logging.getLogger(__name__)
 
+TRIED_EXAMPLES = 256
 #: The prefix of test metrics taken during training, which keeps them from passing for the result.
 TRACKED = "tracked_test"
 #: Words in a metric's name that tell which way it improves. The second kind overrules the first.
@@ -45,6 +46,27 @@ class HeldOut:
         if task.config.eval.track_test and not (val and test):
             raise UsageError("--eval.track-test needs both validation and test data.")
         return cls(val, test)
+
+    @property
+    def datasets(self) -> dict[Split, Dataset]:
+        """Of each split's first part."""
+        splits: dict[Split, list[Part]] = {"val": self.val, "test": self.test}
+        return {split: parts[0].dataset for split, parts in splits.items() if parts}
+
+
+def require_known_metric(config: Config, evaluation: Evaluation, val: list[Part], plan: Plan) -> None:
+    """Before training. A few examples show most names, and only if they do not show this one are all scored."""
+    name = f"val/{config.eval.metric.removeprefix('val/')}"
+    if not val or config.eval.at_start or config.eval.metric == type(config)().eval.metric:
+        return
+
+    trial = replace(evaluation, interrupted=lambda: False)
+    for examples in (TRIED_EXAMPLES, config.eval.max_examples):
+        scores = trial.score("val", val, plan.progress(0), examples)
+        if scores is None or name in scores.metrics:
+            return
+        known = ", ".join(scores.metrics)
+    raise UsageError(f"--eval.metric {config.eval.metric} is not one of the task's: {known}.")
 
 
 @dataclass
@@ -81,10 +103,14 @@ class Selection:
         return None
 
     def ask_the_task(self, validation: Validation) -> None:
-        """Whether to go on. All processes call this together."""
+        """Whether to go on. It may also change the learning rates. All processes call this together."""
         progress = self.plan.progress(self.state.counters.step)
         ask = partial(self.evaluation.task.ends_run_early, progress, validation.metrics)
-        self.state.counters.stopped_by_task = self.evaluation.runtime.on_main(lambda: bool(ask()))
+        optimizer = self.state.optimizer
+        rates_before = optimizer.rates()
+        stops, rates = self.evaluation.runtime.on_main(lambda: (bool(ask()), optimizer.rates()))
+        self.state.counters.stopped_by_task = stops
+        optimizer.keep_to(rates, rates_before)
 
     def due(self) -> bool:
         step = self.state.counters.step
@@ -187,7 +213,7 @@ class Selection:
             self._on_disk[split] = value
 
     def forget_best(self) -> None:
-        """The best weights are lost, so the search begins again."""
+        """The best weights are lost, or their score no longer compares, so the search begins again."""
         self._on_disk.pop("val", None)
         self.state.counters.best = Best()
         self.state.counters.evaluated_step = 0

@@ -8,7 +8,7 @@ from typing import Any
 
 from accel_trainer.checkpoint import resume
 from accel_trainer.checkpoint.mirror import Mirror
-from accel_trainer.checkpoint.restore import Restorer
+from accel_trainer.checkpoint.restore import Restorer, marker_of
 from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.train_state import TrainState
 from accel_trainer.checkpoint.weights import StoredWeights
@@ -18,7 +18,9 @@ from accel_trainer.io.hub import without_hub_layers
 from accel_trainer.loop import cuda_graphs
 from accel_trainer.loop.auto_batch import fitting_micro_batch
 from accel_trainer.loop.evaluation import Evaluation
-from accel_trainer.loop.selection import HeldOut
+from accel_trainer.loop.probe import Probe
+from accel_trainer.loop.same_run import take_up
+from accel_trainer.loop.selection import HeldOut, require_known_metric
 from accel_trainer.loop.starting_pass import PassRunner, pending_pass, weights_digest
 from accel_trainer.loop.step import Step
 from accel_trainer.optim.optimizer import Optimizer
@@ -28,15 +30,15 @@ from accel_trainer.runtime.modes import training_mode
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import derive_seed, seed_globals
 from accel_trainer.runtime.stopping import StopRequests
-from accel_trainer.task import Correction, Dataset, Task, change_mode
+from accel_trainer.task import Dataset, Task, change_mode
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Setup:
-    checkpoint: Path | None  # To resume from. It has not been loaded yet.
-    correction: Correction | None  # Of how the checkpoint's version read the data.
+    checkpoint: Path | None  # That `state` was loaded from.
+    accepted_changes: list[str]  # How this command differs from the checkpoint's.
     train_data: Dataset
     held_out: HeldOut
     plan: Plan
@@ -44,6 +46,7 @@ class Setup:
     step: Step
     state: TrainState
     evaluation: Evaluation
+    probe: Probe
     starting_pass: PassRunner | None  # If the task has one that is still to be run.
     mirror: Mirror | None = None  # On process 0.
 
@@ -58,6 +61,10 @@ def set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopR
         restorer.restore()
     try:
         setup = _set_up(task, runtime, run_folder, stop)
+        if config.checkpoint.mirror and setup.checkpoint is None and setup.starting_pass is None:
+            setup.probe.behaviour(step=0)  # Its first loss tells this run from another.
+        if restorer is not None:
+            restorer.claim(marker_of(config, setup.state.run_id, setup.state.identity, setup.probe.fixed))
     except UsageError as error:
         if restorer is not None and restorer.undo():
             raise UsageError(f"{error}\nThe run came from the mirror {restorer.url}, which is unchanged.") from None
@@ -97,7 +104,7 @@ def _set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: Stop
         task.load_weights(model, earlier_stage.tensors_for(model))
         log.info("This stage begins from the weights in %s.", earlier_stage.folder)
     identity = resume.identity(task, model, len(train_data))
-    correction = resume.require_same_run(checkpoint, identity, task) if checkpoint else None
+    changed_identity = resume.changed_identity(checkpoint, identity, config) if checkpoint else {}
     if checkpoint and starting_pass:
         raise UsageError(
             f"{checkpoint} lacks {starting_pass.title}, which only the weights that the run began with could give. "
@@ -108,7 +115,11 @@ def _set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: Stop
 
     # What trains and scores it
     optimizer = Optimizer.for_task(task, model, runtime.has_fast_bf16, runtime.world_size)
-    schedule = task.build_schedule(plan.total_steps) or Schedule(config.schedule, plan)
+    probe = Probe(task, model, runtime, optimizer, {"train": train_data, **held_out.datasets})
+    own_schedule = task.build_schedule(plan.total_steps)
+    schedule = own_schedule or Schedule(config.schedule, plan)
+    if own_schedule is not None:
+        probe.note_schedule(lambda step: schedule(step) * optimizer.lr, plan.total_steps)
     step = Step(task, model, wrapped, optimizer, runtime)
     if config.micro_batch_size == "auto":
         plan.micro_batch_size = fitting_micro_batch(step, train_data, plan)
@@ -118,4 +129,11 @@ def _set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: Stop
     eval_batch_size = config.eval.batch_size or task.eval_batch_size(plan.micro_batch_size)
     evaluation = Evaluation(task, model, runtime, eval_batch_size, stop.requested, stop.because_of)
     runner = PassRunner(starting_pass, evaluation, digest) if starting_pass else None
-    return Setup(checkpoint, correction, train_data, held_out, plan, schedule, step, state, evaluation, runner)
+
+    # Whether it is the run that it seems to be
+    changes = []
+    if checkpoint:
+        changes = take_up(checkpoint, state, probe, evaluation, held_out.val, plan, changed_identity)
+    elif runner is None:
+        require_known_metric(config, evaluation, held_out.val, plan)
+    return Setup(checkpoint, changes, train_data, held_out, plan, schedule, step, state, evaluation, probe, runner)

@@ -38,10 +38,7 @@ AT_THE_START = Progress(step=0, epoch=0, total_steps=0)
 def pending_pass(task: Task[Any]) -> StartingPass | None:
     """The task's pass, if it has one and lacks some of its values."""
     starting_pass = task.starting_pass
-    # A task written for version 0.1 may use the name for something else.
-    if isinstance(starting_pass, StartingPass) and starting_pass.missing():
-        return starting_pass
-    return None
+    return starting_pass if starting_pass is not None and starting_pass.missing() else None
 
 
 def weights_digest(model: nn.Module, runtime: Runtime) -> str:

@@ -37,9 +37,8 @@ class Summary:
             "parameters": count_parameters(state.model),
             "local_parameters": sum(local(parameter).numel() for parameter in parameters),
             "metrics": {},
+            "highlights": asdict(state.task.highlights or Highlights()),
         }
-        if isinstance(state.task.highlights, Highlights):
-            self._fields["highlights"] = asdict(state.task.highlights)
 
     @property
     def running(self) -> bool:
@@ -59,9 +58,7 @@ class Summary:
     def add_conclusion(self, results: Mapping[str, Any]) -> None:
         """What the task's `conclude` gave."""
         self.add(results)
-        highlights = self._state.task.highlights
-        if not isinstance(highlights, Highlights):
-            return
+        highlights = self._state.task.highlights or Highlights()
         shown = {*highlights.baselines.values(), *highlights.texts}
         for key in sorted(shown - results.keys()):
             if hint := suggestion(key, list(results.keys() - shown)):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +16,11 @@ from accel_trainer.checkpoint.checkpointer import Checkpointer
 from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.config.naming import run_path
 from accel_trainer.config.schema import Config
-from accel_trainer.config.validation import check
+from accel_trainer.config.secrets import masked_text
+from accel_trainer.config.validation import check, given_secrets
 from accel_trainer.counters import Measurement
 from accel_trainer.data.loader import FetchingAhead, MicroBatch, load, training_draws, with_stand_ins
-from accel_trainer.errors import DivergedError, RunError, UsageError, out_of_memory
+from accel_trainer.errors import AnotherRunError, DivergedError, RunError, TransientError, UsageError, out_of_memory
 from accel_trainer.io import ownership
 from accel_trainer.io.hub import hub_kernels_only_if
 from accel_trainer.loop.auto_batch import remedy_for
@@ -66,10 +68,16 @@ def train_trial(task: Task[Any]) -> Outcome:
     return _run(task, is_a_trial=True)
 
 
+def train_if_it_is_the_same_run(task: Task[Any]) -> dict[str, Any] | None:
+    """As `train`, but None if the folder holds another run. All processes then live on."""
+    return _run(task, is_a_trial=False, may_be_another=True).summary or None
+
+
 @forgiving_console()
-def _run(task: Task[Any], is_a_trial: bool) -> Outcome:
+def _run(task: Task[Any], is_a_trial: bool, may_be_another: bool = False) -> Outcome:
     transcript = start_logging(is_main=launcher.rank() == 0)
     transcript.shows_details = task.config.debug  # There will be no train.log.
+    transcript.secrets = given_secrets(task.config)
     check(task.config)
     require_libraries(task.config)
     run_folder = RunFolder(run_path(task.name, task.config), task.written_names)
@@ -78,17 +86,22 @@ def _run(task: Task[Any], is_a_trial: bool) -> Outcome:
     runtime.launcher.log_unused()
     try:
         with StopRequests(runtime, run_folder.path, task.config.time_limit) as stop, FailureWatch(runtime) as watch:
-            trainer = Trainer(task, runtime, run_folder, stop)
-            watch.record = trainer.record_failure
             try:
+                trainer = Trainer(task, runtime, run_folder, stop)
+                watch.record = trainer.record_failure
                 with hub_kernels_only_if(task.config.trust_code):
-                    summary = trainer.run(transcript)
-            except DivergedError as error:  # All processes raise it together.
+                    summary = trainer.run(transcript, is_a_trial)
+            except AnotherRunError:  # All processes raise either together.
+                if not may_be_another or runtime.sharded:
+                    raise
+                return Outcome({}, None)
+            except DivergedError as error:
                 if not is_a_trial:
                     raise
                 log.warning("%s", error)
                 summary = trainer.end("diverged", str(error))
-            runtime.wait_for_all()
+            mirror = trainer.setup.mirror
+            mirror_problem = runtime.on_main(lambda: mirror and mirror.shortfall)
             stop_reason = summary["stop_reason"] if summary["status"] == "preempted" else None
             if is_a_trial and stop_reason is None and stop.requested():
                 stop_reason = stop.accept()
@@ -97,7 +110,9 @@ def _run(task: Task[Any], is_a_trial: bool) -> Outcome:
         run_folder.unlock()
 
     if not is_a_trial:
-        tell_the_launcher(stop_reason)
+        tell_the_launcher(stop_reason)  # A job that is started again sends the rest to its mirror.
+    if mirror_problem:
+        raise TransientError(mirror_problem)
     return Outcome(summary, stop_reason)
 
 
@@ -123,24 +138,27 @@ class Trainer:
         self.plan = self.setup.plan
         self.state = self.setup.state
         self.record = make_record(task.name, self.plan, runtime, self.state.optimizer.lr)
-        self.guard = Guard(self.config.guard, self.state)
+        self.guard = Guard(self.config.guard, self.state, self.setup.probe)
         self.selection = Selection(self.config.eval, self.setup.held_out, self.setup.evaluation, self.state, self.plan)
-        self.checkpointer = Checkpointer(self.state, run_folder, runtime, self.record, self.setup.mirror)
+        self.checkpointer = Checkpointer(
+            self.state, run_folder, runtime, self.record, self.setup.mirror, self.setup.probe.behaviour
+        )
         self.reporter = Reporter(self.plan, runtime, run_folder.path, self.record, task.unit, task.unit_label)
 
-    def run(self, transcript: Transcript) -> dict[str, Any]:
+    def run(self, transcript: Transcript, is_a_trial: bool) -> dict[str, Any]:
         self.stop.is_set_up = True
         checkpoint = self.setup.checkpoint
         if checkpoint is None:
             self._begin()
         else:
-            self.state.load(checkpoint)
-            if summary := self._summary_if_completed(checkpoint):
+            if summary := self._summary_if_completed(checkpoint, is_a_trial):
                 self.checkpointer.start_mirror()  # It may have been left behind.
                 self.checkpointer.wait_for_mirror()
                 return summary
             self._resume(checkpoint)
         self._open_reports(transcript)
+        if self.setup.accepted_changes:
+            self.checkpointer.save()  # So that neither a rollback nor the next start meets what was before.
         self.checkpointer.start_mirror()
 
         with out_of_memory("training", remedy_for(self.plan)):
@@ -170,34 +188,41 @@ class Trainer:
         if self.setup.starting_pass is None:  # Otherwise the checkpoint waits for its values.
             self.checkpointer.save_initial()
 
-    def _summary_if_completed(self, checkpoint: Path) -> dict[str, Any] | None:
+    def _summary_if_completed(self, checkpoint: Path, is_a_trial: bool) -> dict[str, Any] | None:
+        """Only if it is this command's result, which it is not under other settings."""
         folder = self.run_folder.path
         step = self.state.counters.step
         stopped_early = self.selection.early_stop_reason() is not None
-        summary = self.runtime.on_main(lambda: resume.completed(folder, step, self.plan.total_steps, stopped_early))
-        if summary:
-            log.info("%s is already %s; there is nothing to do.", folder, summary["status"].replace("_", " "))
-            if changes := resume.changed_settings(checkpoint, self.config):
-                log.warning(
-                    "Its results are not of these changes: %s. To train with them, choose another --out.",
-                    "; ".join(changes),
-                )
+        completed = partial(resume.completed, folder, step, self.plan.total_steps, stopped_early, is_a_trial)
+        summary = self.runtime.on_main(completed)
+        if summary is None:
+            return None
+        changed = resume.changed_settings(checkpoint, self.config)
+        if summary["total_steps"] == self.plan.total_steps:
+            changed.pop("duration", None)  # It is only spelled otherwise.
+        if changed and not self.config.accept_changes:
+            raise resume.another_run(checkpoint, resume.listed(changed))
+        self.setup.accepted_changes += resume.listed(changed)
+        if self.setup.accepted_changes:
+            return None
+        log.info("%s is already %s; there is nothing to do.", folder, summary["status"].replace("_", " "))
         return summary
 
     def _resume(self, checkpoint: Path) -> None:
         step = self.state.counters.step
-        changes = resume.changed_settings(checkpoint, self.config)
-        next_lr = self.state.optimizer.lr * self.setup.schedule(min(step, self.plan.total_steps - 1))
+        changes = resume.listed(resume.changed_settings(checkpoint, self.config))
+        next_lr = self.state.optimizer.lr_at(self.setup.schedule(min(step, self.plan.total_steps - 1)))
         resume.announce(checkpoint, step, self.plan.total_steps, next_lr, changes)
         if changes:
             self.guard.forget_rollbacks()
-        if correction := self.setup.correction:
+        if accepted := self.setup.accepted_changes:
             log.warning(
-                "An earlier version misread this run's data: %s. The run goes on with the right reading. Scores from "
-                "before do not compare with it, so the search for the best weights begins again.",
-                correction.explanation,
+                "The run goes on with these changes: %s. Scores from before do not compare, so the search for the "
+                "best weights begins again.",
+                "; ".join(accepted),
             )
             self.selection.forget_best()
+            self.guard.begin_again()
 
     def _open_reports(self, transcript: Transcript) -> None:
         step = self.state.counters.step
@@ -210,7 +235,7 @@ class Trainer:
             self.reporter.event(step, "resume", world_size=self.runtime.world_size)
         if best := self.selection.recover_best(self.checkpointer):
             self.summary.set_metrics(best.record["metrics"])
-        if resumed and self.setup.correction is None:
+        if resumed and not self.setup.accepted_changes:
             self.selection.note_best_on_disk(self.checkpointer)
         if not self.setup.held_out.val:
             log.warning("There is no validation data, so there are no best weights; the last ones are the result.")
@@ -239,7 +264,7 @@ class Trainer:
                 micro_batches = with_stand_ins(ahead, self.stop.because_of)
                 while not self._done():
                     fault = self._update(micro_batches, meanwhile=ahead.fetch)
-                    if reason := self.guard.rollback_reason(fault):
+                    if reason := self.guard.rollback_reason(fault, self.plan.total_steps):
                         self._roll_back(reason)
                         break  # The loader has fetched ahead for the updates that were abandoned.
                     if self._validate_and_save() is Next.STOP:
@@ -281,7 +306,7 @@ class Trainer:
         counters = self.state.counters
         if self.plan.log.due(counters.step) or counters.step == self.plan.total_steps:
             means = self.task.training_metrics(counters.end_log_period().means())
-            self.reporter.training(counters.step, means, measurement, lr=self.state.optimizer.lr * lr_factor)
+            self.reporter.training(counters.step, means, measurement, lr=self.state.optimizer.lr_at(lr_factor))
         if self.plan.epoch.due(counters.step):
             epoch = counters.end_epoch()
             self.reporter.epoch(counters.step, self.task.training_metrics(epoch.sums.means()), epoch.seconds)
@@ -421,7 +446,7 @@ class Trainer:
     def end(self, status: str, reason: str) -> dict[str, Any]:
         self.checkpointer.close()
         usage = self.reporter.stop_measuring()
-        self.summary.end(status, reason)
+        self.summary.end(status, masked_text(reason, given_secrets(self.config)))
         if status != "diverged" and (message := self.guard.blow_up_message(self.checkpointer)):
             log.warning("%s", message)
         content = self.summary.content(usage)

@@ -1,7 +1,8 @@
 """The optimizer that the settings ask for, with its state keyed by parameter name."""
 
+import copy
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import chain
 from typing import Any, Self
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from accel_trainer.config.schema import OptimConfig
+from accel_trainer.config.tree import flag
+from accel_trainer.config.validation import updated
 from accel_trainer.errors import UsageError, require_extra
 from accel_trainer.optim.muon import Muon
 from accel_trainer.runtime import compat
@@ -18,6 +21,10 @@ from accel_trainer.task import ParameterGroup, Task
 TorchGroup = dict[str, Any]
 
 ADAM_SHARE_OF_MUON_LR = 0.3
+#: The key in a group for what the user's code has multiplied its rate by.
+OWN_FACTOR = "own_lr_factor"
+#: Keys of a group that say nothing of the steps that it takes.
+NOT_SETTINGS = ("params", "param_names", "peak_lr", OWN_FACTOR, "fused", "foreach", "capturable", "differentiable")
 
 
 class Optimizer:
@@ -32,10 +39,10 @@ class Optimizer:
         if not all(parameter in self._names for parameter in self.parameters):
             raise UsageError(
                 "The optimizer has parameters that are not the model's. Build it from model.parameters(); "
-                "for FSDP, pass a function that does."
+                "for FSDP or CPU offload, pass a function that does."
             )
         for group in self._groups:
-            group.setdefault("peak_lr", group["lr"])
+            group["peak_lr"] = group["lr"]
         self._initial_groups = [dict(group) for group in self._groups]
 
     @classmethod
@@ -69,9 +76,15 @@ class Optimizer:
     def for_task(cls, task: Task[Any], model: nn.Module, bf16: bool, processes: int = 1) -> Self:
         """The task's own, or else the configured one with the task's defaults for what the settings leave open."""
         own = task.build_optimizer(model)
+        if own is not None and not isinstance(own, torch.optim.Optimizer):
+            raise UsageError(
+                f"The optimizer is a {type(own).__name__}, and one torch optimizer is needed. Give it a parameter "
+                "group for each part, or use a Stepper for each optimizer."
+            )
         if isinstance(own, torch.optim.LBFGS):
             raise UsageError("LBFGS evaluates the loss by itself, which the loop does not allow. Use another.")
         if own is not None:
+            _refuse_unheeded_settings(task, model, own)
             _move_state_to_the_weights(own)
             return cls(model, [own])
         config = task.config.optim
@@ -85,13 +98,31 @@ class Optimizer:
         """The peak that is reported."""
         return float(self._groups[0]["peak_lr"]) if self._lr is None else self._lr
 
+    def lr_at(self, lr_factor: float) -> float:
+        """The rate that is reported, at this share of the peak."""
+        return self.lr * lr_factor * float(self._groups[0].get(OWN_FACTOR, 1.0))
+
     def step(self, lr_factor: float | None) -> None:
         """None leaves the learning rates as they are."""
         if lr_factor is not None:
             for group in self._groups:
-                group["lr"] = group["peak_lr"] * lr_factor
+                group["lr"] = group["peak_lr"] * lr_factor * group.get(OWN_FACTOR, 1.0)
         for part in self.parts:
             part.step()
+
+    def rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self._groups]
+
+    def keep_to(self, rates: list[float], before: list[float]) -> None:
+        """The user's code has changed the rates from `before`. The schedule goes on from there, in proportion."""
+        for group, rate, earlier in zip(self._groups, rates, before, strict=True):
+            if rate != earlier and earlier:
+                group["lr"] = rate
+                group[OWN_FACTOR] = group.get(OWN_FACTOR, 1.0) * rate / earlier
+
+    def own_settings(self) -> dict[str, Any]:
+        """Of an optimizer that is the user's own, as it was given. The flags describe any other."""
+        return settings_of(self.parts[0]) if self._lr is None else {"kind": "that of the flags"}
 
     def state_dict(self) -> dict[str, Tensor]:
         """Tensors named like `blocks.0.up.weight/exp_avg`."""
@@ -129,7 +160,51 @@ class Optimizer:
             part, group, parameter = owners[name]
             part.state[parameter][key] = _placed(key, value, parameter, group)
         for group, changed in zip(self._groups, values["groups"], strict=False):
+            group.pop(OWN_FACTOR, None)
             group.update(changed)
+
+
+def hand_back(optimizer: torch.optim.Optimizer) -> None:
+    """After a run, a user's optimizer has its peak rates again, and none of our keys."""
+    for group in optimizer.param_groups:
+        group["lr"] = group.pop("peak_lr", group["lr"]) * group.pop(OWN_FACTOR, 1.0)
+
+
+def settings_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """The first group's go by their plain names."""
+    settings: dict[str, Any] = {"kind": type(optimizer).__name__, "groups": len(optimizer.param_groups)}
+    for number, group in enumerate(optimizer.param_groups, 1):
+        own = {key: value for key, value in group.items() if key not in NOT_SETTINGS}
+        own["parameters"] = sum(parameter.numel() for parameter in group["params"])
+        for key, value in own.items():
+            if isinstance(value, int | float | str | tuple | list | None):
+                settings[key if number == 1 else f"{key} in group {number}"] = value
+    return settings
+
+
+def _refuse_unheeded_settings(task: Task[Any], model: nn.Module, own: torch.optim.Optimizer) -> None:
+    """An --optim flag that the task's own optimizer does not have, and that it is the same without, has no effect."""
+    config = task.config
+    if config.optim == type(config)().optim:
+        return
+    usual = replace(config, optim=type(config)().optim)
+    suited = updated(usual, config.suited_defaults()).optim
+    settings = settings_of(own)
+    for name, value in asdict(config.optim).items():
+        is_there = any(group.get(name) == value for group in own.param_groups) or value == settings["kind"].lower()
+        if name == "clip" or value == getattr(suited, name) or is_there:
+            continue
+        without_it = copy.copy(task)
+        without_it.config = replace(config, optim=replace(config.optim, **{name: getattr(suited, name)}))
+        try:
+            other = without_it.build_optimizer(model)
+        except (TypeError, ValueError):  # It needs the setting.
+            continue
+        if other is not None and settings_of(other) == settings:
+            raise UsageError(
+                f"{flag(f'optim.{name}')} {value} would have no effect, since the optimizer is your own. Set it in "
+                "that optimizer, or leave the optimizer out."
+            )
 
 
 def _torch_groups(groups: list[ParameterGroup], config: OptimConfig, lr: float) -> list[TorchGroup]:

@@ -40,7 +40,7 @@ def find_remedy(task_with: TaskWith, config: Config, gpus: Gpus, needs: Needs) -
             return Remedy(flags, needs.peak_bytes, was_rehearsed=True)
 
     count = 2 * gpus.count
-    while count <= MOST_GPUS:
+    while count <= MOST_GPUS and _can_be_sharded(config):
         peak = max(each.state * needs.shards / count + each.activations for each in (needs.training, needs.evaluation))
         if peak <= gpus.usable_bytes:
             sharding = [] if "--parallel fsdp" in flags or config.parallel == "fsdp" else ["--parallel fsdp"]
@@ -52,11 +52,15 @@ def find_remedy(task_with: TaskWith, config: Config, gpus: Gpus, needs: Needs) -
     return Remedy()
 
 
+def _can_be_sharded(config: Config) -> bool:
+    return config.optim.name != "adamw8bit"
+
+
 def _lossless_flags(config: Config, gpus: Gpus, needs: Needs) -> list[str]:
     flags = list(config.memory_savers().with_the_same_result)
     if needs.could_recompute:
         flags.append("--activation-checkpointing")
-    if needs.shards < gpus.count:
+    if needs.shards < gpus.count and _can_be_sharded(config):
         flags.append("--parallel fsdp")
     micro_batch_size = needs.plan.micro_batch_size
     if micro_batch_size > 1:

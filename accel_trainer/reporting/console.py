@@ -10,6 +10,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 from pathlib import Path
 from typing import Any, TextIO
 
+from accel_trainer.config.secrets import masked_text
 from accel_trainer.io.screen import width_of, wrapped
 from accel_trainer.io.text import printable
 from accel_trainer.reporting.warnings import PREFIX, Warnings
@@ -66,6 +67,7 @@ class Transcript(logging.Handler):
     def __init__(self, to_stderr: bool) -> None:
         super().__init__()
         self.shows_details = False
+        self.secrets: dict[str, str] = {}
         self._to_stderr = to_stderr
         self._width = width_of(self._stream)  # Now, because the progress bar stands in for the stream.
         self._warnings = Warnings()
@@ -73,7 +75,7 @@ class Transcript(logging.Handler):
         self._unwritten: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = printable(record.getMessage())
+        text = printable(masked_text(record.getMessage(), self.secrets))
         if record.levelno == logging.WARNING:
             self._warnings.add(text)
             text = PREFIX + text

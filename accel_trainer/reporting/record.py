@@ -11,7 +11,9 @@ from typing import Any
 import psutil
 from torch import nn
 
+from accel_trainer.config.secrets import masked_text
 from accel_trainer.config.tree import flatten, to_tree, without
+from accel_trainer.config.validation import given_secrets
 from accel_trainer.io.screen import WIDTH
 from accel_trainer.io.tables import counted
 from accel_trainer.plan import Plan
@@ -33,7 +35,7 @@ def make_record(task_name: str, plan: Plan, runtime: Runtime, lr: float) -> dict
         **runtime.describe(),
     }
     environment = {
-        "command": sys.argv,
+        "command": [masked_text(word, given_secrets(runtime.config)) for word in sys.argv],
         "folder": str(Path.cwd()),
         "python": platform.python_version(),
         **{name: _version(name) for name in ("accel-trainer", "torch", "accelerate", "safetensors", "numpy")},

@@ -80,7 +80,7 @@ class Reporter:
             # A start that took no update may have validated another model.
             self._metrics.rewind(step if summary["resumed_from"] is not None else -1)
             self._write_summary(summary)
-            self._trackers = Trackers(config, self.folder, run_id, self.record, step)
+            self._trackers = Trackers(config, self.folder, run_id, self.record, summary)
         if self.runtime.is_main:
             self._progress.start(step)
         if self.runtime.is_main and config.profile:

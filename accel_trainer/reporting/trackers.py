@@ -14,6 +14,7 @@ from accel_trainer.config.tree import without
 from accel_trainer.errors import require_extra
 from accel_trainer.io.jsonl import Row, rows_backwards
 from accel_trainer.io.statuses import CONCLUDED
+from accel_trainer.reporting.privacy import public_settings, public_values
 from accel_trainer.reporting.wandb_settings import setting, wandb_mode
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,13 @@ log = logging.getLogger(__name__)
 WANDB_TIMEOUT_SECONDS = 30.0
 # A killed job loses only the end of its W&B file, so resuming late need not cost more than resuming early.
 MAX_RESENT_ROWS = 1000
+#: By itself W&B sends the command line with its secrets, the script's path, git's remote, and the installed packages.
+NO_TRACES: dict[str, Any] = {
+    "x_disable_meta": True,
+    "disable_git": True,
+    "disable_code": True,
+    "x_save_requirements": False,
+}
 
 
 def require_libraries(config: Config) -> None:
@@ -29,8 +37,15 @@ def require_libraries(config: Config) -> None:
 
 
 class Trackers:
-    def __init__(self, config: Config, folder: Path, run_id: str, record: dict[str, Any], step: int) -> None:
-        """`step` is the update at which this start begins."""
+    def __init__(
+        self, config: Config, folder: Path, run_id: str, record: dict[str, Any], summary: dict[str, Any]
+    ) -> None:
+        """`summary` is as this start begins."""
+        step = summary["step"]
+        self._sends_examples = config.wandb.examples
+        self._highlights = summary["highlights"]
+        if not self._sends_examples:
+            record = public_settings(record, config)
         self._wandb: Any = None
         self._board: Any = None
         self._step = step
@@ -64,13 +79,17 @@ class Trackers:
                 break
             rows.append(row)
         for row in reversed(rows):
-            self._wandb.log(row)
+            self._wandb.log(self._for_wandb(row))
+
+    def _for_wandb(self, values: dict[str, Any]) -> dict[str, Any]:
+        return values if self._sends_examples else public_values(values, self._highlights)
 
     def write(self, row: Row) -> None:
         self._step = row["step"]
         if self._wandb is not None:
             with self._surviving_wandb():
-                self._wandb.log(row)  # With `step=`, W&B would drop the rows that follow a resume or a rollback.
+                # With `step=`, W&B would drop the rows that follow a resume or a rollback.
+                self._wandb.log(self._for_wandb(row))
         if self._board is not None:
             with self._surviving_tensorboard():
                 for name, value in row.items():
@@ -79,7 +98,7 @@ class Trackers:
 
     def show(self, step: int, path: Path, text: str | None) -> None:
         """Send the picture at `path`, or the text that it holds."""
-        if self._wandb is not None:
+        if self._wandb is not None and self._sends_examples:
             with self._surviving_wandb():
                 wandb = sys.modules["wandb"]
                 media = wandb.Image(str(path)) if text is None else wandb.Html(f"<pre>{html.escape(text)}</pre>")
@@ -91,7 +110,7 @@ class Trackers:
                 self._board.close()
         if self._wandb is not None:
             with self._surviving_wandb():
-                self._wandb.summary.update(without(summary, ["metrics"]) | summary["metrics"])
+                self._wandb.summary.update(self._for_wandb(without(summary, ["metrics"]) | summary["metrics"]))
                 if summary["status"] == "preempted":  # A sweep starts it again only if it also ends with an error.
                     self._wandb.mark_preempting()
                 self._wandb.finish(exit_code=0 if summary["status"] in CONCLUDED else 1)
@@ -132,7 +151,7 @@ def _start_wandb(config: WandbConfig, mode: str, folder: Path, run_id: str, reco
     import wandb
 
     timeout = float(os.environ.get("WANDB_INIT_TIMEOUT", WANDB_TIMEOUT_SECONDS))
-    settings = wandb.Settings(silent=True, console="off", init_timeout=timeout, finish_timeout=2 * timeout)
+    settings = wandb.Settings(silent=True, console="off", init_timeout=timeout, finish_timeout=2 * timeout, **NO_TRACES)
     init: Any = wandb.init
     run = init(
         mode=mode,

@@ -1,7 +1,7 @@
 """Every use of something private in torch or Accelerate. Each says when it can go, and has a test in test_compat.py."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -179,3 +179,8 @@ def compile_blocks_whole() -> None:
 
     torch._dynamo.config.optimize_ddp = False
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
+def versions_of(values: Iterable[object]) -> list[int]:
+    """How often each of the tensors among them has been changed in place. This can go when torch makes that public."""
+    return [value._version for value in values if isinstance(value, Tensor)]

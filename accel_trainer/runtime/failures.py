@@ -16,6 +16,7 @@ from typing import NoReturn, Self
 import torch
 import torch.distributed as dist
 
+from accel_trainer.config.secrets import masked_text
 from accel_trainer.errors import INTERRUPTED_STATUS, DivergedError, RunError
 from accel_trainer.io.text import printable
 from accel_trainer.runtime import compat, launcher
@@ -141,7 +142,7 @@ class FailureWatch:
 
         first = _ask_briefly(post_unless_another_has)
         if first in (None, posted):  # None: the store went with a process or launcher that was killed.
-            print(printable(own.details), file=sys.stderr, flush=True)
+            print(printable(masked_text(own.details)), file=sys.stderr, flush=True)
         return self._first_failure or own
 
     def _acknowledge(self, store: dist.Store, posted: str) -> None:

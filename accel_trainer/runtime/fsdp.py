@@ -40,7 +40,13 @@ class Sharding:
                 f"The launcher's fsdp_transformer_layer_cls_to_wrap names {', '.join(sorted(missing))}, which this "
                 f"model does not have. Leave it out, and its blocks are used{f' ({blocks})' if blocks else ''}."
             )
-        return list(self._outermost_named(model))
+        units = list(self._outermost_named(model))
+        if layers := {type(unit).__name__ for unit in set(units) - set(blocks_of(model)) if not list(unit.children())}:
+            raise UsageError(
+                f"The launcher's fsdp_transformer_layer_cls_to_wrap names {', '.join(sorted(layers))}. A single layer "
+                "is not gathered on its own, since its weights may be used without calling it. Name only blocks."
+            )
+        return units
 
     def _outermost_named(self, module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():

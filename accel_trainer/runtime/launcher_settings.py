@@ -8,7 +8,7 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,7 +57,7 @@ SECTION_PREFIXES = {"fsdp_config": "fsdp_", "dynamo_config": "dynamo_", "fp8_con
 TYPE_FLAGS = {"multi_gpu", "tpu", "use_deepspeed", "use_fsdp", "use_megatron_lm", "cpu"}
 
 YES = ("true", "yes", "y", "t", "on", "1")
-NO = ("false", "no", "n", "f", "off", "0", "")
+NO = ("false", "no", "n", "f", "off", "0", "", "[]")
 PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
 DISTRIBUTED_TYPES = ("no", "multi_cpu", "multi_gpu", "fsdp")
 WRAP_POLICIES = ("transformer_based_wrap", "size_based_wrap", "no_wrap")
@@ -151,7 +151,8 @@ class Compiling:
 class LauncherSettings:
     """Each is honoured, refused here, or named by `log_unused`. A run's own flag comes before the launcher's."""
 
-    def __init__(self, given: Given, config: Config) -> None:
+    def __init__(self, given: Given, config: Config, argv: Sequence[str] = ()) -> None:
+        """`argv` is the run's own command line, in which a flag counts even if it names the default."""
         self._given = given
         self._own = config
         self._refuse_unsupported()
@@ -162,7 +163,9 @@ class LauncherSettings:
 
         self._wishes = self._as_flags()
         defaults = Config()
-        left_open = [name for name in self._wishes if getattr(config, name) == getattr(defaults, name)]
+        typed = {word.partition("=")[0].replace("_", "-").replace("--no-", "--") for word in argv}
+        at_their_defaults = [name for name in self._wishes if getattr(config, name) == getattr(defaults, name)]
+        left_open = [name for name in at_their_defaults if flag(name) not in typed or getattr(config, name) == "auto"]
         #: The run's settings, with the launcher's for those that were left at their defaults.
         self.config = replace(config, **{name: self._wishes[name] for name in left_open}) if left_open else config
 
@@ -203,6 +206,10 @@ class LauncherSettings:
             options["dynamic"] = self._is_on("dynamo_use_dynamic")
         # The fused loss is outside the blocks, and breaks the graph on purpose.
         return Compiling(options, by_block="fullgraph" in options or self._is_on("dynamo_use_regional_compilation"))
+
+    def honoured(self) -> dict[str, str]:
+        rows = {name: row_for(name) for name in self._given}
+        return {name: self._given[name] for name, row in rows.items() if row and row.handling is Handling.HONOURED}
 
     def log_unused(self) -> None:
         rows = {name: row_for(name) for name, value in self._given.items() if value.lower() not in NO}

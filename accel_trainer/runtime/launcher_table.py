@@ -53,7 +53,8 @@ TABLE = (
         "fsdp_auto_wrap_policy fsdp_transformer_layer_cls_to_wrap fsdp_min_num_params",
         HONOURED,
         "What is gathered on its own: the modules of the named classes, or else all blocks (`TRANSFORMER_BASED_WRAP`); "
-        "the blocks with at least so many parameters (`SIZE_BASED_WRAP`); or nothing (`NO_WRAP`).",
+        "the blocks with at least so many parameters (`SIZE_BASED_WRAP`); or nothing (`NO_WRAP`). The class of a "
+        "single layer, such as `Linear`, is refused.",
     ),
     Row("fsdp_activation_checkpointing", HONOURED, "As `--activation-checkpointing`."),
     Row("fsdp_offload_params", HONOURED, "As `--cpu-offload`."),

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from accel_trainer.errors import UsageError
+from accel_trainer.runtime import compat
 
 
 def recomputable_parts(model: nn.Module) -> list[nn.Module]:
@@ -63,17 +64,34 @@ def checkpoint_activations(model: nn.Module) -> None:
 def _checkpoint(block: nn.Module) -> None:
     """In `forward`, so that the weights keep their names, and FSDP's hooks stay outside."""
     plain = block.forward
+    may_change_its_inputs = True  # As a ReLU(inplace=True) at its start does. The first call shows it.
 
     def contexts() -> tuple[Any, Any]:
         return nullcontext(), _with_spare_buffers(block)
 
     @functools.wraps(plain)
     def forward(*inputs: Any, **options: Any) -> Any:
+        nonlocal may_change_its_inputs
         if not (block.training and torch.is_grad_enabled()):
             return plain(*inputs, **options)
-        return checkpoint(functools.partial(plain, **options), *inputs, use_reentrant=False, context_fn=contexts)
+        if not may_change_its_inputs:
+            return checkpoint(functools.partial(plain, **options), *inputs, use_reentrant=False, context_fn=contexts)
+
+        for_the_first_pass = [inputs]
+
+        def each_pass(*kept: Any) -> Any:
+            return plain(*(for_the_first_pass.pop() if for_the_first_pass else _copies(kept)), **options)
+
+        versions = compat.versions_of(inputs)
+        output = checkpoint(each_pass, *_copies(inputs), use_reentrant=False, context_fn=contexts)
+        may_change_its_inputs = compat.versions_of(inputs) != versions
+        return output
 
     block.forward = forward
+
+
+def _copies(inputs: tuple[Any, ...]) -> list[Any]:
+    return [value.clone() if isinstance(value, torch.Tensor) else value for value in inputs]
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import logging
 import os
 import platform
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -21,6 +22,7 @@ from accel_trainer.machine import Machine, are_large
 from accel_trainer.runtime import compat, fsdp, hardware, launcher, malloc, placement, rendezvous
 from accel_trainer.runtime.compiling import compile_block
 from accel_trainer.runtime.deferred import is_deferred
+from accel_trainer.runtime.dtensor import is_sharded
 from accel_trainer.runtime.gatherer import Gatherer
 from accel_trainer.runtime.launcher_settings import LauncherSettings, given_settings
 from accel_trainer.runtime.recomputing import checkpoint_activations
@@ -38,7 +40,7 @@ PATIENT_TIMEOUT = timedelta(days=7)
 class Runtime:
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.launcher = LauncherSettings(given_settings(), config)
+        self.launcher = LauncherSettings(given_settings(), config, sys.argv)
         settings = self.launcher.config
         cuda = hardware.choose_device_type(settings) == "cuda"
         hardware.configure_kernels(settings, cuda)
@@ -99,7 +101,11 @@ class Runtime:
         compat.reset_accelerate()
         if cuda:
             os.environ.pop("ACCELERATE_USE_CPU", None)
-        backend = "cpu:gloo,cuda:nccl" if self.offloads else "nccl" if cuda else "gloo"
+        backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"  # The group outlasts this run, and the next may offload.
+        if self.offloads and dist.is_initialized() and dist.get_backend() == "nccl":
+            raise UsageError(
+                f"CPU offload needs a process group with the backend {backend!r}, and yours has only nccl."
+            )
         if launcher.world_size() > 1 and "MASTER_ADDR" in os.environ and not dist.is_initialized():
             rendezvous.join(backend, self.timeout)
         elif launcher.world_size() == 1 and self.offloads and not dist.is_initialized():
@@ -135,12 +141,18 @@ class Runtime:
             "threads": self.threads,
             "precision": self.precision,
             "compiled": self.compiled,
+            "launcher": self.launcher.honoured(),
         }
 
     # The model
 
     def prepare(self, model: nn.Module, total_steps: int = 0, by_block: bool = False) -> nn.Module:
         """Move `model` to the device and make it autocast; return it wrapped or sharded, and compiled, as asked."""
+        if any(map(is_sharded, model.parameters())):
+            raise UsageError(
+                "This model is still sharded or offloaded from an earlier run. Build it anew, and give that run's "
+                "folder as `init_from`."
+            )
         is_large = are_large(model.parameters())
         self.model_was_deferred = is_deferred(model)
         self.compiled = self._compiles(total_steps, COMPILE_LARGE_FROM_STEPS if is_large else COMPILE_FROM_STEPS)

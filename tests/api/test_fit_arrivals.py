@@ -18,7 +18,6 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, TensorDataset
 
 from accel_trainer import UsageError, fit, load
-from accel_trainer.api import fit as fit_module
 
 QUIET = {"device": "cpu", "precision": "fp32", "threads": 1}
 X = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
@@ -49,37 +48,26 @@ def test_calls_that_differ_in_anything_get_their_own_folders_and_equal_ones_shar
         targets[row] += 1
         return TensorDataset(X, targets)
 
-    def with_attribute(value):
+    def scaled_by(value):
         model = linear()
-        model.temperature = value
+        model.register_forward_hook(lambda module, inputs, output: value * output)
         return model
 
     calls = [
-        *({"optimizer": with_rate(rate)} for rate in (0.1, 0.2)),
-        *({"optimizer": partial(torch.optim.SGD, lr=rate)} for rate in (0.1, 0.2)),
+        *({"optimizer": with_rate(rate)} for rate in (0.11, 0.2)),
+        *({"optimizer": partial(torch.optim.SGD, lr=rate)} for rate in (0.3, 0.4)),
         *({"loss": nn.HuberLoss(delta=delta)} for delta in (0.1, 0.2)),
         *({"train": one_row_changed(row)} for row in (5, 6)),
-        *({"model": with_attribute(value)} for value in (1, 2)),
+        *({"model": scaled_by(value)} for value in (2, 3)),
         {"optimizer": by_global},
         {},
         {"on_evaluation": lambda step, metrics: True},
     ]
     folders = [regress(duration=1, **call)["folder"] for call in calls]
-    RATE = 0.2
+    RATE = 0.5
     folders.append(regress(duration=1, optimizer=by_global)["folder"])
     assert len(set(folders)) == len(folders)
     assert regress(duration=1, optimizer=with_rate(0.2))["folder"] == folders[1]
-
-
-def test_a_stopped_run_in_a_folder_that_version_0_1_named_is_resumed_by_one_call_alone(monkeypatch):
-    def stopping(rate):
-        return regress(optimizer=partial(torch.optim.SGD, lr=rate), time_limit="0.001s", eval={"every": 0})
-
-    with monkeypatch.context() as patched:
-        patched.setattr(fit_module, "_takes_over", lambda folder, digest: True)
-        older = stopping(0.1)["folder"]
-    assert [(result["folder"], result["step"]) for result in (stopping(0.1), stopping(0.1))] == [(older, 2), (older, 3)]
-    assert stopping(0.2)["folder"] != older
 
 
 def test_each_loaders_sampler_and_collate_are_honoured():
@@ -111,7 +99,9 @@ class Learnt(nn.Module):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"train": DataLoader(DATA, 4, sampler=torch_data.WeightedRandomSampler([1] * 40, 40))}, "WeightedRandom"),
+        ({"val": DataLoader(DATA, 4, sampler=torch_data.WeightedRandomSampler([1] * 40, 40))}, "each example once"),
+        ({"optimizer": [torch.optim.SGD(linear().parameters())] * 2}, "one torch optimizer"),
+        ({"optimizer": partial(torch.optim.SGD, lr=0.1), "optim": {"lr": 0.5}}, "optim.lr 0.5 would have no effect"),
         ({"val": DataLoader(DATA, batch_sampler=[[0, 1]])}, "batch_sampler"),
         ({"loss": Learnt()}, "parameters of its own"),
         ({"learning_rate": 0.1, "max_epochs": 3}, r'(?s)optim=\{"lr".*duration="3ep"'),
@@ -125,7 +115,7 @@ def test_what_cannot_be_honoured_is_refused(options, words):
 
 def test_a_frozen_trunk_stays_as_it_is_and_a_pretrained_part_in_evaluation_mode_trains():
     trunk = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.5)).requires_grad_(False).eval()
-    pretrained = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
+    pretrained = nn.Sequential(transformers.pytorch_utils.Conv1D(4, 4), nn.BatchNorm1d(4)).eval()
     before = trunk(X)
     regress(nn.Sequential(trunk, pretrained, nn.Linear(4, 1)))
     assert torch.equal(trunk(X), before) and pretrained[1].num_batches_tracked > 0
@@ -236,7 +226,7 @@ def test_metrics_see_each_example_once_in_order_and_a_finished_sharded_run_gives
     assert (summary(run)["metrics"]["val/count"], summary(run)["metrics"]["val/sorted"]) == (11, 1)
 
 
-def test_habits_from_trainer_are_refused_early_or_can_be_mended(capsys):
+def test_habits_from_trainer_are_refused_early_or_can_be_mended():
     def score(predictions, targets):
         return {"score": -(predictions - targets).abs().mean()}
 
@@ -249,7 +239,7 @@ def test_habits_from_trainer_are_refused_early_or_can_be_mended(capsys):
     with pytest.raises(UsageError, match="not one of the task's"):
         regress(eval={"metric": "eval_score", "mode": "max", "every": 3}, **settings)
     mended = {"metric": "score", "mode": "max", "every": 3}
-    assert regress(eval=mended, **settings)["resumed_from"] == 2
+    assert regress(eval=mended, **settings)["resumed_from"] is None
 
-    regress(eval=mended, optim={"lr": 0.5}, **settings)
-    assert "not of these changes: --optim.lr" in "".join(capsys.readouterr())
+    with pytest.raises(UsageError, match=r"--optim\.lr"):
+        regress(eval=mended, optim={"lr": 0.5}, **settings)

@@ -112,7 +112,13 @@ def test_your_own_optimizer_and_scheduler_survive_a_resume(run, optimizer, sched
         )
         assert (result["status"], result["resumed_from"]) == (status, start or None)
     assert_same_tensors(model.state_dict(), plain_loop(optimizer, scheduler), 1e-4)
-    assert len(set(series(run, "train/lr").values())) == 1 and series(run, "train/lr")[6] == own.param_groups[0]["lr"]
+    by_hand = scheduler(optimizer(Net().parameters()))
+    rates = []
+    for _ in range(6):
+        rates += by_hand.get_last_lr()
+        by_hand.optimizer.step()
+        by_hand.step()
+    assert series(run, "train/lr") == {6: rates[-1]} and [own.param_groups[0]["lr"]] == by_hand.get_last_lr()
 
 
 def test_twice_in_one_process_only_the_same_call_is_the_same_run():
@@ -128,9 +134,12 @@ def test_twice_in_one_process_only_the_same_call_is_the_same_run():
     assert others[0]["metrics"]["val/loss"] < result["metrics"]["val/loss"]
 
 
-class Endless(IterableDataset):
+class Unrepeatable(IterableDataset):
+    def __init__(self):
+        self.rows = zip(X, Y, strict=True)
+
     def __iter__(self):
-        return iter(X)
+        return self.rows
 
 
 @pytest.mark.parametrize(
@@ -140,7 +149,7 @@ class Endless(IterableDataset):
         ({"loss": lambda logits, y: token_loss(logits, y).item()}, "no gradient"),
         ({"loss": None}, "pass a function as `loss`"),
         ({"train_data": []}, "empty"),
-        ({"train_data": Endless()}, "IterableDataset"),
+        ({"train_data": Unrepeatable()}, "other examples when it is read again"),
         ({"train_data": list(X)}, "needs targets"),
         ({"optimizer": sgd(Net().parameters())}, "not the model's"),
         ({"epochs": 3}, "unknown setting 'epochs'"),

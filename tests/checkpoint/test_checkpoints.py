@@ -95,7 +95,7 @@ def truncate(path):
 def test_damage_to_any_file_is_named_set_aside_and_passed_over(tmp_path, originals, damage):
     whole, stopped = originals
     names = [path.name for path in checkpoint(stopped, 9).iterdir()]
-    assert len(names) == 8
+    assert len(names) == 9
     for name in names:
         run = shutil.copytree(stopped, tmp_path / name)
         damage(checkpoint(run, 9) / name)
@@ -139,9 +139,9 @@ def test_verify_checks_every_folder_and_changes_nothing(run, originals):
 def test_a_newer_format_is_refused_and_left_alone(run, originals):
     shutil.copytree(originals[1], run)
     manifest = checkpoint(run, 9) / "manifest.json"
-    manifest.write_text(json.dumps({"format_version": 2, "shards": []}))
+    manifest.write_text(json.dumps({"format_version": 3, "shards": []}))
     before = snapshot(run)
-    toy(run, FLAGS, ok=False).refused("format version 2", "Upgrade")
+    toy(run, FLAGS, ok=False).refused("format version 3", "Upgrade")
     assert snapshot(run) == before
 
 

@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from harness import (
     assert_same_run,
     assert_same_tensors,
@@ -32,6 +33,7 @@ from harness import (
     weights,
 )
 
+from accel_trainer import UsageError, fit
 from accel_trainer.checkpoint.storage.store import Store, steps_in
 
 SECRET = "made-up-secret"
@@ -59,6 +61,8 @@ class Link(socketserver.ThreadingTCPServer):
 
     daemon_threads = True
     state = "up"
+    silent_from = None  # It falls silent when a request has these bytes.
+    pause = 0  # For each piece that goes to the server.
 
     def __init__(self, server_port):
         super().__init__(("127.0.0.1", 0), None)
@@ -74,6 +78,10 @@ class Link(socketserver.ThreadingTCPServer):
                 for ready in select.select([client, server], [], [], 0.05)[0]:
                     if not (data := ready.recv(2**16)):
                         return
+                    if ready is client and self.silent_from and self.silent_from in data:
+                        self.state, self.silent_from = "silent", None
+                        break
+                    time.sleep(self.pause if ready is client and len(data) > 2**13 else 0)
                     (server if ready is client else client).sendall(data)
 
 
@@ -189,10 +197,58 @@ def test_the_last_wait_is_bounded_and_the_same_command_sends_the_rest(run, bucke
     wait_until(bucket.steps)
     bucket.link.state = "silent"
     result = job.wait(30)
-    assert result.codes == [0] and "is not up to date after 0.5s" in result.output
+    assert result.codes == [1] and "is incomplete: no answer in 0.5s" in result.output
     bucket.link.state = "up"
     toy(run, FLAGS, bucket.flag)
     assert bucket.content()["last/model.safetensors"] == (run / "last/model.safetensors").read_bytes()
+
+
+def test_the_last_wait_lasts_while_a_slow_upload_advances(run, bucket):
+    bucket.link.pause = 0.25
+    flags = "--model.width 400 --duration 1 --optim.name sgd --optim.momentum 0 --checkpoint.mirror-wait 2s"
+    toy(run, flags, bucket.flag)
+    assert bucket.content()["last/model.safetensors"] == (run / "last/model.safetensors").read_bytes()
+
+
+def test_a_fetch_that_stalls_says_so_and_is_tried_again(run, bucket):
+    toy(run, FLAGS, bucket.flag, faults={"signal_at": 4})
+    shutil.rmtree(run)
+    bucket.link.silent_from = b"optimizer.safetensors"
+    job = start_toy(run, FLAGS, bucket.flag, "--checkpoint.mirror-wait 5s")
+    wait_until(lambda: bucket.link.state == "silent")
+    time.sleep(5.5)
+    bucket.link.state = "up"
+    result = job.wait()
+    assert result.codes == [0] and "no answer in 5 s" in result.output and summary(run)["resumed_from"] == 4
+
+
+def test_the_parts_of_a_killed_upload_are_removed_and_those_of_others_are_not(run, bucket):
+    others = ["a/run/notes.tar", "a/run-2/best/model.safetensors"]
+    for key in (*others, "a/run/checkpoints/step-00000099/model.safetensors"):
+        bucket.files.call_s3("create_multipart_upload", Bucket=bucket.name, Key=key)
+    toy(run, bucket.flag)
+    assert {upload["Key"] for upload in bucket.files.list_multipart_uploads(bucket.name)} == set(others)
+
+
+@pytest.mark.parametrize("store", ["s3", "folder"])
+def test_a_mirror_is_claimed_before_its_first_checkpoint(run, bucket, store):
+    flag = bucket.flag if store == "s3" else "--checkpoint.mirror elsewhere"
+    toy(run, flag, faults={"signal_at": 1, "signal": "SIGKILL"}, ok=False)
+    toy("other", flag, "--seed 1", ok=False).refused("holds another run", "mirror.json")
+    toy(run, flag, "--optim.lr 0.01")  # The same folder, with a mended command.
+
+
+def test_two_calls_of_fit_that_differ_in_their_optimizer_do_not_share_a_mirror():
+    def call(rate):
+        data = torch.utils.data.TensorDataset(torch.ones(4, 1), torch.ones(4, 1))
+        own = {"optimizer": partial(torch.optim.SGD, lr=rate), "checkpoint": {"mirror": "elsewhere"}}
+        return fit(torch.nn.Linear(1, 1), data, loss=torch.nn.MSELoss(), duration=2, **own)
+
+    call(0.1)
+    before = snapshot(Path("elsewhere"))
+    with pytest.raises(UsageError, match=r"(?s)the optimizer's lr: 0.1 -> 0.2.*came from the mirror"):
+        call(0.2)
+    assert snapshot(Path("elsewhere")) == before
 
 
 def test_a_start_that_could_not_see_the_mirror_harms_nothing_and_the_next_takes_the_later(run, reference):
@@ -201,8 +257,8 @@ def test_a_start_that_could_not_see_the_mirror_harms_nothing_and_the_next_takes_
     toy(run, flags, faults={"signal_at": 8})
     shutil.rmtree(run)
     before = {path: content for path, content in snapshot(Path("elsewhere")).items() if path.name != "mirror.json"}
-    result = toy(run, flags, before=fail_the_first_listing, faults={"signal_at": 2})
-    assert "cannot be reached" in result.output and "it holds update 8" in result.output
+    result = toy(run, flags, before=fail_the_first_listing, faults={"signal_at": 2}, ok=False)
+    assert result.codes == [1] and "cannot be reached" in result.output and "it holds update 8" in result.output
     assert before.items() <= snapshot(Path("elsewhere")).items()
     toy(run, flags)
     assert summary(run)["resumed_from"] == 8

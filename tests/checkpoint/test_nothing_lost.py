@@ -112,6 +112,8 @@ def test_a_closed_terminal_is_no_failure(run):
 
 def lose_an_example(split, after, rank):
     """It cannot be read once so many of the split's have been."""
+    from accel_trainer.loop.trainer import Trainer
+
     get = toy_module.Rows.__getitem__
     read = []
 
@@ -122,7 +124,11 @@ def lose_an_example(split, after, rank):
                 raise FileNotFoundError("row.bin is gone")
         return get(self, index)
 
-    toy_module.Rows.__getitem__ = failing
+    def train(self):
+        toy_module.Rows.__getitem__ = failing
+        return plain_train(self)
+
+    plain_train, Trainer._train = Trainer._train, train
 
 
 @pytest.mark.parametrize(
@@ -165,9 +171,12 @@ def test_ctrl_c_does_not_wait_for_the_data(run):
     assert job.wait(30).codes != [0] and not run.exists()
 
 
-def test_a_finite_blow_up_keeps_the_healthy_checkpoint_and_is_named(run, reference):
+def test_a_finite_blow_up_is_rolled_back_or_on_request_only_named(run, reference):
     flags = "--duration 30 --checkpoint.every 3 --optim.lr 1e-3"
-    result = toy(run, flags, faults={"wreck_at": 10, "wreck_by": 5.0})
+    assert "from update 30 to 9" in toy("mended", flags, faults={"wreck_at": 10, "wreck_by": 5.0}).output
+    assert summary(Path("mended"))["status"] == "finished" and series(Path("mended"), "val/loss")[30] < 1
+
+    result = toy(run, flags, "--guard.no-blow-ups", faults={"wreck_at": 10, "wreck_by": 5.0})
     assert f"healthy checkpoint is kept: {checkpoint(run, 9)}" in result.output
     assert steps_saved(run) == [9, 27, 30] and 10 < summary(run)["blew_up_at"] < 20
 

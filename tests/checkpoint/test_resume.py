@@ -94,7 +94,8 @@ def test_a_finished_run_does_nothing_and_overwrites_nothing(run):
     toy(run)
     before = snapshot(run)
     assert "nothing to do" in toy(run, processes=2).stdout
-    assert "nothing to do" in toy(run, "--duration 5").stdout
+    assert "nothing to do" in toy(run, "--duration 3.6ep").stdout
+    toy(run, "--duration 5", ok=False).refused("--duration 12 -> 5")
     assert snapshot(run) == before
 
 

@@ -42,9 +42,9 @@ def test_a_users_setting_named_like_the_language_models_names_a_run_of_its_own()
     assert run_path("mine", OwnConfig(sample=3)) != run_path("mine", OwnConfig())
 
 
-def test_such_a_run_is_still_found_under_the_name_that_version_0_1_gave_it():
-    released = Path("runs/mine-44136fa3")  # For any value of `sample`.
-    released.mkdir(parents=True)
-    (released / "config.json").write_text(json.dumps({"sample": 3}))
-    assert run_path("mine", parse(OwnConfig, ["--sample", "3"])) == released
-    assert run_path("mine", parse(OwnConfig, ["--sample", "4"])) != released
+def test_a_stopped_run_with_the_same_settings_is_found_under_any_name():
+    stored = Path("runs/mine-44136fa3")
+    stored.mkdir(parents=True)
+    (stored / "config.json").write_text(json.dumps({"task": "mine", "sample": 3}))
+    assert run_path("mine", parse(OwnConfig, ["--sample", "3"])) == stored
+    assert run_path("mine", parse(OwnConfig, ["--sample", "4"])) != stored

@@ -2,12 +2,13 @@
 
 import copy
 import os
+from pathlib import Path
 
 import pytest
 import tiny_models
 import torch
 import transformers
-from harness import assert_same_run, assert_same_tensors, events, in_a_process, series, toy, weights
+from harness import assert_same_run, assert_same_tensors, events, in_a_process, series, summary, toy, weights
 from watching import assert_as_on_the_cpu, resolved, skip_without_bitsandbytes, updates, watch, watching
 
 from accel_trainer import fit
@@ -62,6 +63,21 @@ def test_two_gpus_match_one_cpu(run, reference, flags):
     toy(run, common, flags, "--no-tf32 --micro-batch-size 3", processes=2, **watching(run))
     assert_as_on_the_cpu(run, reference, 1e-4, most_waits=100 if "offload" in flags else 1)
     assert_same_tensors(weights(run), weights(reference), 1e-4)
+
+
+def fit_without_and_with_offload():
+    data = torch.utils.data.TensorDataset(torch.ones(8, 2), torch.ones(8, 2))
+    settings = {"loss": torch.nn.MSELoss(), "duration": 1, "batch_size": 4}
+    fit(torch.nn.Linear(2, 2), data, out="plain", **settings)
+    model = torch.nn.Linear(2, 2)
+    fit(model, data, out="offloaded", cpu_offload=True, **settings)
+    fit(model, data, out="again", **settings)
+
+
+@pytest.mark.gpu(2)
+def test_a_script_may_offload_after_a_run_that_did_not():
+    result = toy("unused", processes=2, before=fit_without_and_with_offload, ok=False)
+    assert summary(Path("offloaded"))["status"] == "finished" and "Build it anew" in result.stderr
 
 
 def start_cuda_and_report_at_the_end():

@@ -32,7 +32,7 @@ def test_validating_at_the_start_changes_nothing_else_and_survives_a_stop(run, r
 def test_the_first_scores_outlive_a_rollback_to_the_start_and_a_worse_end_is_told(run):
     toy(run, "--eval.at-start --guard.max-bad-updates 1 --optim.lr 3", faults={"nan_loss": [1]}, ok=False)
     assert summary(run)["status"] == "diverged" and summary(run)["initial_metrics"]
-    output = toy("worse", "--eval.at-start --optim.lr 3").stdout
+    output = toy("worse", "--eval.at-start --optim.lr 3 --guard.no-blow-ups").stdout
     assert "Training did not help" in output
 
 

@@ -59,7 +59,7 @@ def test_the_ending_and_the_report_name_the_update_of_the_best_weights(run):
     ],
 )
 def test_minimising_what_is_usually_maximised_gets_a_warning(run, metric, mode, warns):
-    result = toy(run, "--eval.metric", metric, "--eval.mode", mode, ok=False)
+    result = toy(run, "--eval.metric", metric, "--eval.mode", mode, "--eval.at-start", ok=False)
     assert ("give --eval.mode max" in result.stdout) == warns
     result.refused("is not one of the task's")  # Which shows that it came as far as a validation.
 

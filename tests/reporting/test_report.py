@@ -97,6 +97,7 @@ def test_text_stays_text_and_only_the_runs_own_files_are_shown(tmp_path):
     Path("secret.txt").write_text("not for the page")
     stored, config = summary(run), json.loads((run / "config.json").read_text())
     stored |= {"sample": nasty, "exhibits": ["../secret.txt"], "baselines": {nasty: {"loss": 7.25}}}
+    stored["highlights"] |= {"baselines": {"test": "baselines"}, "texts": {"sample": "Sample"}}
     stored["metrics"] |= {f"test/ap/{nasty}": 1.0}
     config["environment"]["command"] = ["/venv/bin/accel-trainer", "lm", "--stage", nasty]
     (run / "summary.json").write_text(json.dumps(stored))

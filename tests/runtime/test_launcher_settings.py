@@ -204,7 +204,6 @@ def print_how_it_is_sharded():
     [
         ({"FSDP_RESHARD_AFTER_FORWARD": "false"}, [2], [True, True]),
         ({"FSDP_AUTO_WRAP_POLICY": "SIZE_BASED_WRAP", "FSDP_MIN_NUM_PARAMS": 1000}, [2], [False, True]),
-        ({"FSDP_TRANSFORMER_CLS_TO_WRAP": "LayerNorm"}, [2], [False, True]),
         ({"PARALLELISM_CONFIG_DP_REPLICATE_SIZE": 2, "PARALLELISM_CONFIG_DP_SHARD_SIZE": 2}, [2, 2], [True, False]),
     ],
 )
@@ -220,7 +219,14 @@ def test_sharding_is_as_asked_and_changes_no_result(run, reference, variables, s
 def test_a_class_that_the_model_lacks_and_a_task_that_cannot_be_sharded_are_refused(run):
     variables = {"ACCELERATE_USE_FSDP": "true", "FSDP_TRANSFORMER_CLS_TO_WRAP": "LlamaDecoderLayer"}
     toy(run, processes=2, env=variables, ok=False).refused("fsdp_transformer_layer_cls_to_wrap", "LlamaDecoderLayer")
+    toy(run, processes=2, env=variables | {"FSDP_TRANSFORMER_CLS_TO_WRAP": "Linear"}, ok=False).refused("single layer")
     cli("traffic --loss.weight-penalty 0.1 --out", run, env=variables, ok=False).refused("--loss.weight-penalty")
+
+
+def test_a_flag_that_names_its_default_still_comes_before_the_launchers_setting():
+    given = {"use_fsdp": "true", "fsdp_offload_params": "true", "fsdp_activation_checkpointing": "true"}
+    config = LauncherSettings(given, Config(), ["lm", "--parallel", "ddp", "--no-cpu-offload"]).config
+    assert (config.parallel, config.cpu_offload, config.activation_checkpointing) == ("ddp", False, True)
 
 
 def print_what_is_compiled():

@@ -8,8 +8,7 @@ import torch
 from harness import assert_same_run, assert_same_tensors, checkpoint, series, toy
 from torch import nn
 
-from accel_trainer import Config, OptimConfig, ParameterGroup, UsageError, fit, parse
-from accel_trainer.config.naming import run_path
+from accel_trainer import OptimConfig, ParameterGroup, UsageError, fit
 from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.runtime.recomputing import checkpoint_activations
 
@@ -71,14 +70,19 @@ def test_a_model_without_blocks_is_refused():
         checkpoint_activations(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))
 
 
-def test_a_run_that_was_named_after_its_tasks_own_flag_is_found_again():
-    class Released(Config):
-        operational = tuple(set(Config.operational) - {"activation_checkpointing", "cpu_offload"})
+def test_a_block_that_changes_its_input_in_place_trains_as_without_it():
+    class Residual(Listed):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList([nn.Linear(8, 8), nn.Sequential(nn.ReLU(inplace=True), nn.Linear(8, 8))])
 
-    stored = run_path("mine", Released(cpu_offload=True))
-    assert run_path("mine", parse(Config, ["--cpu-offload"])) != stored
-    stored.mkdir(parents=True)
-    assert run_path("mine", parse(Config, ["--cpu-offload"])) == stored
+    plain = Residual()
+    recomputed = copy.deepcopy(plain)
+    checkpoint_activations(recomputed)
+    for x in torch.randn(2, 4, 8):
+        for model in (plain, recomputed):
+            model(x).square().sum().backward()
+    assert all(torch.equal(a.grad, b.grad) for a, b in zip(plain.parameters(), recomputed.parameters(), strict=True))
 
 
 def test_adamw8bit_takes_bitsandbytes_steps_and_keeps_a_weights_layout():

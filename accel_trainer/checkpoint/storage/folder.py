@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import safetensors.torch
 from safetensors import SafetensorError
 
+from accel_trainer.checkpoint.migrate import VERSIONS
 from accel_trainer.checkpoint.storage.shards import Handover, Tensors, stored_as, writer_of
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json, replace_file, sync, to_json, writing
 
-VERSION = 1
+VERSION = max(VERSIONS)
 MANIFEST = "manifest.json"
 
 
@@ -136,7 +137,7 @@ def damage_in(folder: Path, rank: int = 0, world_size: int = 1) -> str | None:
             "Upgrade accel_trainer to open it."
         )
     files = manifest.get("files")
-    if version != VERSION or not isinstance(files, dict) or not any(name.startswith("model") for name in files):
+    if version not in VERSIONS or not isinstance(files, dict) or not any(name.startswith("model") for name in files):
         return f"{MANIFEST} is not a manifest"
 
     for name, entry in files.items():

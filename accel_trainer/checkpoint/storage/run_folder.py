@@ -62,6 +62,14 @@ class RunFolder:
         if not locked:
             raise TransientError(f"Another job is running in {self.path}. Stop it first, or choose another --out.")
 
+    def is_locked(self) -> bool:
+        """By a job that is running on this machine."""
+        try:
+            with (self.path / ".lock").open("r+b") as file:
+                return not self._try_lock(file.fileno()) and _is_alive_here(file.read(1024).decode(errors="replace"))
+        except OSError:
+            return False
+
     def sign(self) -> None:
         """Say in the lock's file who holds it, so that a second job on this machine need not wait for long."""
         if self._lock is not None:

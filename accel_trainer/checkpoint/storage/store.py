@@ -2,18 +2,29 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 from accel_trainer.checkpoint.storage.folder import MANIFEST, damage_in
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import sync
 
+T = TypeVar("T")
+
 BLOCK_BYTES = 2**23
+MOST_BLOCKS = 9000  # Of one file. S3 takes 10,000 parts.
+#: A transfer may be this slow, as long as the store still answers other questions.
+SLOWEST_BYTES_PER_SECOND = 2**14
+_UPLOADED = re.compile(r"(checkpoints/step-\d+|best|best_test|last)(\.next)?/[^/]+")
 
 
 class OpenFolder(NamedTuple):
@@ -34,10 +45,25 @@ def opened(folder: Path) -> Iterator[OpenFolder | None]:
         yield found
 
 
+def in_the_background(function: Callable[[], T]) -> Future[T]:
+    """In a daemon thread, since a store may never answer."""
+    future: Future[T] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:  # Each store's client has errors of its own.
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
 class Store:
     """Names are paths within the run, such as best or checkpoints/step-00000100. Its calls may raise anything."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, patience: float = 60.0) -> None:
+        """A call raises TimeoutError when the store has been silent for `patience` seconds."""
         import fsspec
 
         try:
@@ -45,6 +71,8 @@ class Store:
         except (ImportError, ValueError) as error:  # fsspec names the package that a protocol needs.
             raise UsageError(f"--checkpoint.mirror {url} cannot be used: {error}") from None
         self._root = root.rstrip("/")
+        self._patience = patience
+        self.answered_at = time.monotonic()
 
     @property
     def local_path(self) -> Path | None:
@@ -53,12 +81,32 @@ class Store:
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"
 
+    def _ask(self, function: Callable[..., T], *arguments: Any, moving: int = 0, **options: Any) -> T:
+        """Call the client. While it is `moving` so many bytes, a small listing tells a slow link from a dead one."""
+        answer = in_the_background(partial(function, *arguments, **options))
+        heard_at = time.monotonic()
+        deadline = heard_at + self._patience + moving / SLOWEST_BYTES_PER_SECOND
+        listing = None
+        while not wait([answer], timeout=min(self._patience / 4, 1.0)).done:
+            if listing is not None and listing.done() and listing.exception() is None:
+                self.answered_at = heard_at = time.monotonic()
+            if time.monotonic() > min(deadline, heard_at + self._patience):
+                raise TimeoutError(f"no answer in {self._patience:g} s")
+            if moving and (listing is None or listing.done()):
+                listing = in_the_background(self._top_entries)
+        result = answer.result()
+        self.answered_at = time.monotonic()
+        return result
+
+    def _top_entries(self) -> list[dict[str, Any]]:
+        """Not by `exists` or `find`, which take a store that cannot be reached for an empty one."""
+        self._files.invalidate_cache()
+        return self._files.ls(self._root, detail=True)
+
     def names(self) -> set[str]:
         """Of all its files, as they are now."""
-        self._files.invalidate_cache()
         try:
-            # Not `exists` or `find`, which take a store that cannot be reached for an empty one.
-            top = self._files.ls(self._root, detail=True)
+            top = self._ask(self._top_entries)
         except FileNotFoundError as error:
             if "bucket does not exist" in str(error):
                 raise PermissionError("its bucket does not exist") from None
@@ -66,7 +114,7 @@ class Store:
         paths = [entry["name"] for entry in top if entry["type"] != "directory"]
         for entry in top:
             if entry["type"] == "directory" and entry["name"].rstrip("/") != self._root:
-                paths += self._files.find(entry["name"])
+                paths += self._ask(self._files.find, entry["name"])
         start = len(self._root.lstrip("/")) + 1
         names = {path.lstrip("/")[start:] for path in paths}
         return {name for name in names if not {"", ".", ".."} & set(name.split("/"))}  # They become paths here.
@@ -75,7 +123,7 @@ class Store:
 
     def read(self, name: str) -> bytes | None:
         try:
-            return bytes(self._files.cat_file(self._path(name)))
+            return bytes(self._ask(self._files.cat_file, self._path(name)))
         except FileNotFoundError:
             return None
 
@@ -83,21 +131,40 @@ class Store:
         """An object store shows a file only when it is whole. Elsewhere it is written aside."""
         path = self._path(name)
         if self._files.async_impl:  # Those of all the object stores are.
-            self._files.pipe_file(path, content)
+            self._ask(self._files.pipe_file, path, content, moving=len(content))
             return
         self._make_parent(path)
-        self._files.pipe_file(f"{path}.partial", content)
-        self._files.mv(f"{path}.partial", path)
+        self._ask(self._files.pipe_file, f"{path}.partial", content, moving=len(content))
+        self._ask(self._files.mv, f"{path}.partial", path)
+
+    def create(self, name: str, content: bytes) -> None:
+        """Of two jobs that do so at once, one gets a FileExistsError. Some stores cannot tell, or refuse this."""
+        self._make_parent(self._path(name))
+        self._ask(self._files.pipe_file, self._path(name), content, mode="create")
 
     def _make_parent(self, path: str) -> None:
         if not self._files.async_impl:  # There it would make a bucket.
-            self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
+            self._ask(self._files.makedirs, path.rpartition("/")[0], exist_ok=True)
 
     def fetch(self, name: str, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with self._files.open(self._path(name), "rb") as source, target.open("wb") as file:
-            shutil.copyfileobj(source, file, BLOCK_BYTES)
+        source = self._ask(self._files.open, self._path(name), "rb", block_size=BLOCK_BYTES)
+        with target.open("wb") as file:
+            while block := self._ask(source.read, BLOCK_BYTES, moving=BLOCK_BYTES):
+                file.write(block)
+        source.close()
         sync(target)
+
+    def abort_unfinished_uploads(self) -> None:
+        """S3 keeps the parts of one that was cut short, unseen and charged for."""
+        if "s3" not in self._files.protocol:
+            return
+        bucket, _, prefix = self._path("").partition("/")
+        with suppress(PermissionError):  # The credentials need not allow it.
+            listed = self._ask(self._files.call_s3, "list_multipart_uploads", Bucket=bucket, Prefix=prefix)
+            for upload in listed.get("Uploads", []):
+                if _UPLOADED.fullmatch(upload["Key"].removeprefix(prefix)):
+                    self._ask(self._files.abort_mpu, bucket, upload["Key"], upload["UploadId"])
 
     # Folders
 
@@ -120,10 +187,17 @@ class Store:
         """Returns the checksum of what was sent."""
         digest = hashlib.sha256()
         self._make_parent(self._path(name))
-        with self._files.open(self._path(name), "wb") as target:
-            while block := source.read(BLOCK_BYTES):
+        block_bytes = max(BLOCK_BYTES, os.fstat(source.fileno()).st_size // MOST_BLOCKS)
+        target = self._ask(self._files.open, self._path(name), "wb", block_size=block_bytes)
+        try:
+            while block := source.read(block_bytes):
                 digest.update(block)
-                target.write(block)
+                self._ask(target.write, block, moving=block_bytes)
+            self._ask(target.close, moving=block_bytes)
+        except Exception:
+            if self._files.async_impl:
+                target.closed = True  # Or the part that was sent is stored as the whole, when it is collected.
+            raise
         return digest.hexdigest()
 
     def _finish_replacing(self, name: str) -> None:
@@ -133,22 +207,24 @@ class Store:
         self.remove(name)
         for file in _listed_in(manifest):
             self._make_parent(self._path(f"{name}/{file}"))
-            self._files.cp_file(self._path(f"{staged(name)}/{file}"), self._path(f"{name}/{file}"))
+            source = self._path(f"{staged(name)}/{file}")
+            size = self._ask(self._files.size, source)
+            self._ask(self._files.cp_file, source, self._path(f"{name}/{file}"), moving=size)
         self.write(f"{name}/{MANIFEST}", manifest)
         self.remove(staged(name))
 
     def remove(self, name: str) -> None:
         self.mark_incomplete(name)
         self._files.invalidate_cache()
-        for path in self._files.find(self._path(name)):
-            self._files.rm_file(path)
+        for path in self._ask(self._files.find, self._path(name)):
+            self._ask(self._files.rm_file, path)
         if not self._files.async_impl:
             with suppress(OSError):
-                self._files.rmdir(self._path(name))
+                self._ask(self._files.rmdir, self._path(name))
 
     def mark_incomplete(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._files.rm_file(self._path(f"{name}/{MANIFEST}"))
+            self._ask(self._files.rm_file, self._path(f"{name}/{MANIFEST}"))
 
     def download(self, name: str, folder: Path) -> str | None:
         """Into `folder`, which must not exist. Returns what is wrong with it, if anything, and then leaves nothing."""

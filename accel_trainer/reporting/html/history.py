@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from accel_trainer.checkpoint import migrate
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json
 from accel_trainer.io.jsonl import Row, headline, mapped, parse_row
@@ -18,12 +19,6 @@ MAX_POINTS = 400
 MAX_MARKS = 150  # Of each kind.
 LARGEST = 1e100  # A perplexity can be as large as any float, and the arithmetic of an axis would overflow.
 MARKED_EVENTS = ("resume", "rollback", "skip")
-#: Version 0.1 stored no `highlights`, and showed these keys of any task's summary. So they still apply to its runs,
-#: and to the tasks that were written for it and declare none.
-HIGHLIGHTS_IN_0_1 = {
-    "baselines": {"val": "val_baselines", "test": "baselines"},
-    "texts": {"sample": "Sample from the best weights"},
-}
 
 #: The page that compares several runs, such as those of a sweep.
 COMPARISON = "comparison.html"
@@ -62,7 +57,7 @@ class History:
             comparison = folder / COMPARISON
             hint = f" The runs in it are compared in {comparison}." if comparison.exists() else ""
             raise UsageError(f"{folder} is not a run folder: it has no summary.json.{hint}")
-        summary = read_json(folder / "summary.json")
+        summary = migrate.summary(read_json(folder / "summary.json"))
         config = read_json(folder / "config.json")
         return cls(folder, summary, config, _curves(folder / "metrics.jsonl"), _marks(folder / "metrics.jsonl"))
 
@@ -87,9 +82,7 @@ class History:
         return str(self._highlights().get("breakdown", "part"))
 
     def _highlights(self) -> dict[str, Any]:
-        highlights = self.summary.get("highlights")
-        # A user's task may have had the name for something else.
-        return highlights if isinstance(highlights, dict) else HIGHLIGHTS_IN_0_1
+        return self.summary["highlights"]
 
 
 #: By the name that each has on the page.

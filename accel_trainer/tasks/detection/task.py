@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from accel_trainer import (
-    Correction,
     Evaluator,
     Exhibits,
     Highlights,
@@ -44,20 +43,17 @@ from accel_trainer.tasks.detection.operating_point import DEFAULT_THRESHOLD
 from accel_trainer.tasks.detection.prediction.command import PredictArguments, objects_in, predict
 from accel_trainer.tasks.detection.prediction.finder import Finder
 from accel_trainer.tasks.detection.prediction.options import Options
-from accel_trainer.tasks.detection.readers.findings import CORRECTED
 from accel_trainer.tasks.detection.readers.loading import LoadedData, read_images
 from accel_trainer.tasks.detection.results import FinalResults
 
 log = logging.getLogger(__name__)
-
-#: In a run's identity since the readers' corrections. Runs of format version 1 have none.
-READING = 2
 
 
 class DetectionTask(Task[DetectionConfig]):
     name = "detection"
     weight_decay = 0.05
     scores_other_data = True
+    digests_its_data = True
     written_names = ("predictions",)
     highlights = Highlights(breakdown="class")
 
@@ -185,17 +181,9 @@ class DetectionTask(Task[DetectionConfig]):
                 "val": self.data.images.digest("val"),
                 "classes": ", ".join(self.info.classes),
                 "size": str(self.info.image_size),
-                "reading": READING,
             },
             "model": {"name": model.name, "backbone": model.backbone, "frozen_stride": model.frozen_stride},
         }
-
-    def corrected_reading(self, stored_identity: dict[str, Any]) -> Correction | None:
-        corrected = [kind for kind in CORRECTED if kind in self.data.findings.places]
-        if "reading" in stored_identity["data"] or not corrected:
-            return None
-        explanation = f"An earlier version misread this data, which has {'; '.join(corrected)}."
-        return Correction(explanation, ("data.train", "data.val", "data.classes", "training_examples"))
 
     def assets(self) -> dict[str, bytes]:
         source = self._pretrained_source

@@ -4,13 +4,12 @@ import copy
 import logging
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from accel_trainer import Correction, RunMode, UsageError, read_json
+from accel_trainer import RunMode, UsageError, read_json
 from accel_trainer.tasks.lm.config import DEFAULT_SEPARATOR, LanguageModelConfig
 from accel_trainer.tasks.lm.data.corpus import Corpus, Opener
 from accel_trainer.tasks.lm.data.description import Description
@@ -20,8 +19,7 @@ from accel_trainer.tasks.lm.data.form import Form, Style
 from accel_trainer.tasks.lm.data.layout import Layout
 from accel_trainer.tasks.lm.data.packing import Packer
 from accel_trainer.tasks.lm.data.splits import NewEncoder, Part, Splits, make_splits, tokenise
-from accel_trainer.tasks.lm.data.stored_format import READING, StoredFormat
-from accel_trainer.tasks.lm.data.version_1 import Version1Encoder, Version1Layout
+from accel_trainer.tasks.lm.data.stored_format import StoredFormat
 from accel_trainer.tasks.lm.data.vocabulary import new_tokenizer, with_characters_of, with_flags
 from accel_trainer.tasks.lm.models.adapter import LONG_CONTEXT, ModelAdapter
 from accel_trainer.tasks.lm.tokenizers.subwords import as_subwords, load_tokenizer
@@ -34,7 +32,6 @@ CONTEXT_MULTIPLE = 256
 
 
 class _Reading(NamedTuple):
-    version: int
     parts: list[Part]
     new_encoder: NewEncoder
 
@@ -69,8 +66,7 @@ class Inputs:
     def stored_format(self) -> StoredFormat:
         sources = [source for corpus in self.corpora for source in corpus.sources.values()]
         commits = {source.name.partition(" [")[0]: source.commit for source in sources if source.commit}
-        began_in_version_1 = self._settled is not None and self._settled.began_in_version_1
-        return StoredFormat(self._style, self.context, self._cut_at, commits, self._reading.version, began_in_version_1)
+        return StoredFormat(self._style, self.context, self._cut_at, commits)
 
     # The rows
 
@@ -95,11 +91,9 @@ class Inputs:
         settled = self._settled
         if settled is None or self.mode.other_data is not None:
             return opener
-        opener = replace(opener, commits=settled.commits, first_split_wins=settled.began_in_version_1)
+        opener = replace(opener, commits=settled.commits, has_documents=settled.style.kind == "documents")
         if config.objective == "auto" and settled.style.kind != "preferences":
             opener = replace(opener, objective="sft")
-        if settled.began_in_version_1 and settled.style.kind == "documents":
-            opener = replace(opener, text_wins=True)
         return opener
 
     @cached_property
@@ -209,11 +203,9 @@ class Inputs:
 
     @cached_property
     def splits(self) -> Splits:
-        splits = self._splits_of(self._reading)
+        splits = make_splits(self._used(self._reading.parts), self._reading.new_encoder, self._packer, self.config)
         self.description.log()
         self._warn_of_another_separator()
-        if self._was_read_by_version_1 and not self.mode.training:
-            self._warn_if_read_otherwise(splits)
         return splits
 
     def _warn_of_another_separator(self) -> None:
@@ -239,70 +231,18 @@ class Inputs:
         fixed_shapes = self.mode.machine.wants_fixed_shapes
         return Packer(self.adapter.row_length(), self.adapter.may_pack, self.tokenizer.filler, fixed_shapes)
 
-    def _splits_of(self, reading: _Reading) -> Splits:
-        return make_splits(self._used(reading.parts), reading.new_encoder, self._packer, self.config)
-
     def _used(self, parts: list[Part]) -> list[Part]:
         return [part for part in parts if part.split != "train" or self.mode.training]
 
     @cached_property
     def _reading(self) -> _Reading:
         self.adapter.max_positions()  # First, so that a wrong model's name is not reported as a missing tokenizer.
-        try:
-            return self._read(READING, self.corpora, Encoder)
-        except UsageError as error:
-            if not self._was_read_by_version_1:
-                raise
-            reading = self._reading_of_version_1
-            log.warning("This run's data is read as version 0.1 read it, since a new run would be refused: %s", error)
-            return reading
-
-    def _read(self, version: int, corpora: list[Corpus], encoder: type[Encoder]) -> _Reading:
         length = self._cut_at or self.adapter.row_length()
         new_encoder: Callable[[Layout], Encoder] = partial(
-            encoder, form=self.form, length=length, token_limit=self.adapter.token_limit()
+            Encoder, form=self.form, length=length, token_limit=self.adapter.token_limit()
         )
-        return _Reading(version, tokenise(corpora, new_encoder, self.config.data), new_encoder)
-
-    # Runs of version 1
-
-    @property
-    def _was_read_by_version_1(self) -> bool:
-        return self._settled is not None and self._settled.reading == 1 and self.mode.other_data is None
-
-    @cached_property
-    def _reading_of_version_1(self) -> _Reading:
-        return self._read(1, replace(self._opener, layout=Version1Layout).corpora(), Version1Encoder)
-
-    def _warn_if_read_otherwise(self, splits: Splits) -> None:
-        with suppress(UsageError):
-            if self._splits_of(self._reading_of_version_1).digests != splits.digests:
-                log.warning("Version 0.1 misread this run's data, so these scores do not compare with its own.")
-
-    def correction(self, stored_digests: dict[str, Any]) -> Correction | None:
-        """If the data is what it was, and only gives other tokens now."""
-        if not self._was_read_by_version_1:
-            return None
-        try:
-            before = self._reading_of_version_1
-            digests = self._splits_of(before).digests
-        except UsageError:
-            return None
-        if any(stored_digests.get(key) != digest for key, digest in digests.items()):
-            return None
-        explanation = (
-            f"it had {_size(before)}, and now has {_size(self._reading)}. What has changed is that weights, tools, "
-            "system and input fields and chosen answers are honoured, texts are tokenised whole, and markers are not "
-            "doubled; `accel-trainer inspect` shows the result"
-        )
-        return Correction(explanation, keys=["training_examples", *(f"data.{key}" for key in digests)])
+        return _Reading(tokenise(self.corpora, new_encoder, self.config.data), new_encoder)
 
 
 def _without_preferences(corpus: Corpus) -> list[Any]:
     return [split for split, layout in corpus.layouts.items() if layout.fields.kind != "preferences"]
-
-
-def _size(reading: _Reading) -> str:
-    tokens = sum(part.content.token_count for part in reading.parts)
-    targets = sum(part.content.target_count for part in reading.parts)
-    return f"{tokens:,} tokens, {targets:,} of them trained on"

@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from accel_trainer import (
-    Correction,
     Dataset,
     Evaluator,
     Exhibits,
@@ -65,6 +64,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     name = "lm"
     weight_decay = 0.06
     scores_other_data = True
+    digests_its_data = True
     highlights = Highlights(
         texts={"mix": "The corpora, at the best weights", "sample": "Sample from the best weights"}, breakdown="corpus"
     )
@@ -197,9 +197,6 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     def identity(self) -> dict[str, Any]:
         data = {**self._splits.digests, "context": self.inputs.context, "tokenizer": self.config.data.tokenizer}
         return {"data": data, "model": asdict(self.config.model) | self.adapter.settled_flags()}
-
-    def corrected_reading(self, stored_identity: dict[str, Any]) -> Correction | None:
-        return self.inputs.correction(stored_identity["data"])
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._stream is None else self._stream.state_dict()

@@ -171,7 +171,6 @@ class TrafficConfig(Config):
         "data.limits",
         "data.protocol",
     )
-    added_to_presets = ("data.protocol", "data.days_before")
     paths = (*Config.paths, "data.path", "data.graph")
     required_paths = {"data.path": "Give a file of readings, or a folder of them."}  # noqa: RUF012 (a class variable in Config)
     common_flags = {  # noqa: RUF012

@@ -32,7 +32,7 @@ FEW_SENSORS = 32
 
 @dataclass
 class Design:
-    """The defaults are those of a published model, and of every run of format version 1."""
+    """The defaults are those of a published model."""
 
     published: bool = True
     #: Whether the model's forecast is refined by a head: see models/head.py.

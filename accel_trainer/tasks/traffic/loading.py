@@ -22,16 +22,20 @@ COMMON_ZEROS = 0.1
 COMMON_ISOLATED_ZEROS = COMMON_ZEROS / 10
 
 
-def reading_for(config: SeriesConfig, stored: Network | None, is_other_data: bool) -> Reading:
+def reading_for(
+    config: SeriesConfig, stored: Network | None, is_other_data: bool, is_a_new_stage: bool = False
+) -> Reading:
     """`stored` is a trained run's. For other data than that run's own, it also settles what a file leaves open."""
     reading = Reading(config, covariates=dict.fromkeys(config.covariates))
     if stored is None:
         return reading
     kinds = {column.name: column.categories is not None for column in stored.design.past + stored.design.future}
     covariates = {name: kinds.get(name) for name in config.covariates}
-    reading = dataclasses.replace(reading, covariates=covariates, as_version_1=stored.from_version_1)
-    if not is_other_data:
+    reading = dataclasses.replace(reading, covariates=covariates)
+    if is_a_new_stage:
         return reading
+    if not is_other_data:
+        return dataclasses.replace(reading, sensors=stored.sensors if stored.named else [])
     return dataclasses.replace(reading, sensors=stored.sensors, interval=stored.interval, known_codes=stored.codes)
 
 
@@ -71,26 +75,6 @@ def load_series(path: str | None, config: SeriesConfig, reading: Reading | None 
         100 * (1 - series.share_observed(config.output_channels).mean()),
     )
     return series
-
-
-def warn_if_read_otherwise_now(series: Series, config: SeriesConfig) -> None:
-    """For a run of format version 1, which keeps its reading."""
-    logging.disable(logging.WARNING)
-    try:
-        today = load_series(config.path, config).digest()
-    except UsageError as refusal:
-        today = f"a refusal ({refusal})"
-    finally:
-        logging.disable(logging.NOTSET)
-    kept = series.digest()
-    if today != kept:
-        log.warning(
-            "An earlier version may have misread %s. The run keeps that reading, which its weights fit: %s. "
-            "A run from scratch would get %s.",
-            config.path,
-            kept,
-            today,
-        )
 
 
 def warn_of_dropped_flags(earlier_weights: Path, config: SeriesConfig) -> None:

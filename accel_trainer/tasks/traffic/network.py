@@ -14,6 +14,7 @@ import numpy as np
 from accel_trainer import UsageError, read_json, user_path
 from accel_trainer.tasks.traffic.config import SeriesConfig, TrafficConfig
 from accel_trainer.tasks.traffic.design import Design
+from accel_trainer.tasks.traffic.migrate import migrated_network
 from accel_trainer.tasks.traffic.models.forecaster import Forecaster
 from accel_trainer.tasks.traffic.profile import fit_profiles
 from accel_trainer.tasks.traffic.readers import read_graph
@@ -52,7 +53,6 @@ class Network:
     design: Design
     #: What `fit_profiles` gives, if the design needs it. Only the first is stored, as the others are for training.
     profiles: Floats | None = None
-    from_version_1: bool = False  # Then its files are read as that version did.
     codes: list[float] = dataclasses.field(default_factory=list)  # For gaps, as found in training.
 
     @classmethod
@@ -77,7 +77,6 @@ class Network:
             weekdays,
             design,
             profiles=fit_profiles(series, training_steps, scaler.mean) if design.needs_profile else None,
-            from_version_1=earlier is not None and earlier.from_version_1,
             codes=series.codes,
         )
 
@@ -95,7 +94,6 @@ class Network:
             "edges": edges,
             "weekdays": self.weekdays,
             "design": self.design.as_json(),
-            "from_version_1": self.from_version_1,
             "codes": self.codes,
         }
         files = {
@@ -110,7 +108,7 @@ class Network:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        stored = read_json(folder / NETWORK_FILE, limit=MAX_NETWORK_BYTES)
+        stored = migrated_network(read_json(folder / NETWORK_FILE, limit=MAX_NETWORK_BYTES))
         sensors = stored["sensors"]
         graph = None
         if stored["edges"] is not None:
@@ -118,7 +116,7 @@ class Network:
             graph = np.zeros((len(sensors), len(sensors)), np.float32)
             graph[sources, targets] = weights
         scaler = Scaler(**read_json(folder / SCALER_FILE))
-        design = Design.from_json(stored["design"]) if "design" in stored else Design()
+        design = Design.from_json(stored["design"])
         return cls(
             sensors,
             stored["named"],
@@ -128,8 +126,7 @@ class Network:
             stored["weekdays"],
             design,
             profiles=np.load(folder / PROFILE_FILE, allow_pickle=False) if design.needs_profile else None,
-            from_version_1=stored.get("from_version_1", True),
-            codes=stored.get("codes", []),
+            codes=stored["codes"],
         )
 
     def with_our_categories(self, series: Series) -> Series:

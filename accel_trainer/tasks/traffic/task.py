@@ -34,7 +34,6 @@ from accel_trainer.tasks.traffic.inspection import inspection
 from accel_trainer.tasks.traffic.loading import (
     load_series,
     reading_for,
-    warn_if_read_otherwise_now,
     warn_of_dropped_flags,
 )
 from accel_trainer.tasks.traffic.losses import summed_loss, summed_pinball, summed_weight_norms
@@ -81,6 +80,7 @@ DEFINING_SETTINGS = (
 class TrafficTask(Task[TrafficConfig]):
     name = "traffic"
     scores_other_data = True
+    digests_its_data = True
     written_names = ("predictions",)
     highlights = Highlights(
         baselines={"val": "val_baselines", "test": "baselines"},
@@ -108,8 +108,9 @@ class TrafficTask(Task[TrafficConfig]):
         """With its covariates' categories numbered as its file has them."""
         path = self.data.path
         is_other_data = self.run_mode.other_data is not None
-        reading = reading_for(self.data, self._stored_network, is_other_data)
-        if self.run_mode.training and self.run_mode.stored is not None and not self.run_mode.resuming:
+        is_a_new_stage = self.run_mode.training and not self.run_mode.resuming
+        reading = reading_for(self.data, self._stored_network, is_other_data, is_a_new_stage)
+        if is_a_new_stage and self.run_mode.stored is not None:
             warn_of_dropped_flags(self.run_mode.stored, self.data)
         series = load_series(path, self.data, reading)
         if is_other_data and not series.stamped:  # The run's own --data.start may not be this file's.
@@ -117,8 +118,6 @@ class TrafficTask(Task[TrafficConfig]):
             log.warning("%s has no timestamps. If its first row is not at %s, give --data.start.", path, first)
         if not self.run_mode.training:
             return self.network.in_our_order(self.network.with_our_ids(series, str(path)))
-        if reading.as_version_1:
-            warn_if_read_otherwise_now(series, self.data)
         return series
 
     @cached_property

@@ -40,7 +40,7 @@ def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     data = coco_set(folder / "set")
     env = {"WANDB_MODE": "offline", "ACCEL_TRAINER_CACHE": folder / "cache", "CUDA_VISIBLE_DEVICES": ""}
-    result = detection(folder / "run", "--data.path", data, "--duration 120 --eval.every 60", env=env)
+    result = detection(folder / "run", "--data.path", data, "--duration 120 --eval.every 60 --wandb.examples", env=env)
     return folder / "run", data, result
 
 

@@ -10,16 +10,13 @@ import datasets
 import numpy as np
 import pandas as pd
 import pytest
-from harness import cli, summary
-from labelled import CLASSES, coco, coco_set, images, picture, scenes, voc, write, yolo
+from labelled import CLASSES, coco, images, picture, scenes, voc, write, yolo
 from PIL import ExifTags, Image, ImageOps
 from test_detection_files import FIRST, NAMES, TRAIN, boxes, read, refused
 
 from accel_trainer.tasks.detection.config import ImagesConfig
 from accel_trainer.tasks.detection.data.images import load
-from accel_trainer.tasks.detection.readers import repair
 from accel_trainer.tasks.detection.readers.loading import read_images
-from accel_trainer.tasks.detection.task import DetectionTask
 
 ONE = {"a": ((96, 64), [("red", 30, 20, 60, 30)])}
 
@@ -191,27 +188,6 @@ def test_a_set_with_several_configurations_is_read_by_the_one_that_is_named():
     configs = "".join(f"- config_name: {name}\n  data_files: {name}/*.parquet\n" for name in ("day", "night"))
     write("set/README.md", f"---\nconfigs:\n{configs}---\n")
     assert boxes(read(subset="day")[0]) == {"train": TRAIN}
-
-
-def as_version_1():
-    repair._each_once = lambda entry, findings: entry.boxes
-    identity = DetectionTask.identity
-
-    def without_reading(task):
-        found = identity(task)
-        del found["data"]["reading"]
-        return found
-
-    DetectionTask.identity = without_reading
-
-
-def test_a_run_that_had_misread_its_data_resumes_with_a_warning(run):
-    coco_set("set")
-    coco("set/train/_annotations.coco.json", scenes(12), edit=lambda d: d["annotations"].append(d["annotations"][0]))
-    flags = "detection --model.name pico --data.size 64 --data.path set --out", run
-    cli(*flags, "--duration 1", before=as_version_1)
-    assert "An earlier version misread" in cli(*flags, "--duration 2").output
-    assert summary(run)["resumed_from"] == 1
 
 
 @pytest.mark.parametrize("writer", [voc, yolo])

@@ -317,7 +317,7 @@ def spoil_the_first_losses(count):
 
     def spoilt(self, model, batch, split="train"):
         result = loss(self, model, batch, split)
-        if split == "train" and factors:
+        if model.training and factors:
             result.total = result.total * factors.pop()
         return result
 

@@ -1,5 +1,6 @@
 """Exports, loaded as their users would load them."""
 
+import contextlib
 import json
 import logging
 import os
@@ -63,6 +64,15 @@ def export(folder, flags=""):
     task.export(model.eval(), Path(folder), flags.split())
 
 
+class AsItsCardSays:
+    @staticmethod
+    def from_pretrained(folder):
+        code = Path(folder, "README.md").read_text().partition("```python")[2].partition("```")[0]
+        with contextlib.chdir(folder):
+            exec(code, names := {})
+        return names["model"]
+
+
 def validation_loss(folder, loader=transformers.AutoModelForCausalLM):
     model = loader.from_pretrained(folder)
     words = transformers.AutoTokenizer.from_pretrained(folder)
@@ -97,10 +107,10 @@ def test_both_forms_of_a_lora_run_have_its_validation_loss(kind, flags):
     expected = pytest.approx(summary(RUN)["metrics"]["val/loss"], abs=1e-4)
     assert summary(RUN)["initial_metrics"]["val/loss"] != expected
     assert validation_loss("merged") == expected
+    assert validation_loss("adapter", AsItsCardSays) == expected
+    tiny_models.name_the_base("adapter", "base")
     assert validation_loss("adapter", peft.AutoPeftModelForCausalLM) == expected
-    if NEW in flags:
-        assert "AutoPeftModelForCausalLM" in Path("adapter/README.md").read_text()
-    else:
+    if NEW not in flags:
         assert validation_loss("adapter") == expected
 
 
@@ -137,9 +147,8 @@ def test_the_card_has_the_facts_and_no_paths_and_users_text_stays_text():
     save()
     Path("base/generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 5}')
     name = "a|b`<img src=x>\n# c.jsonl"
-    shutil.copy("rows.jsonl", name)
     flags = FLAGS.replace("--data.path rows.jsonl", "")
-    cli("lm --model.name base", flags, LORA, "--data.new-tokens </script> --data.path", Word(name))
+    cli("lm --model.name base", flags, LORA, "--data.path rows.jsonl --data.new-tokens </script>", Word(name))
     result = cli("export run --to out", before=private_to_the_group)
     assert "logits differ from the run's by at most" in result.stderr
     assert {file.stat().st_mode & 0o777 for file in Path("out").iterdir()} == {0o640}
@@ -150,7 +159,7 @@ def test_the_card_has_the_facts_and_no_paths_and_users_text_stays_text():
     assert (card.data.library_name, card.data.base_model, card.data.datasets) == ("transformers", None, None)
     page = MarkdownIt().enable("table").render(card.text)
     assert "<code>a|b`&lt;img src=x&gt;\\n# c.jsonl</code>" in page and "<code>&lt;/script&gt;</code>" in page
-    assert str(Path.cwd().parent) not in card.content and "`base`" in card.text
+    assert str(Path.cwd().parent) not in card.content and "| `--data.path` | (local) |" in card.text
     before, after = (summary(RUN)[key]["val/loss"] for key in ("initial_metrics", "metrics"))
     assert f"| `val/loss` | {before:.4f} | {after:.4f} |" in card.text and "| `--optim.lr` | `0.03` |" in card.text
 
@@ -234,10 +243,10 @@ def own_modules_cache():
 def test_the_card_of_a_later_stage_names_the_data_of_the_earlier():
     save()
     shutil.copy("rows.jsonl", "first.jsonl")
-    lm("--data.path first.jsonl --out first")
+    lm("--data.path first.jsonl --duration 3 --out first")
     lm("--init-from first")
     export("out")
-    assert "`first.jsonl`" in Path("out/README.md").read_text().partition("An earlier stage: `first`")[2]
+    assert "| `--duration` | `3` |" in Path("out/README.md").read_text().partition("An earlier stage")[2]
     shutil.rmtree("first")
     export("out")
     assert "its data is not known" in Path("out/README.md").read_text()

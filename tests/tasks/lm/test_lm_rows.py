@@ -173,7 +173,7 @@ def test_a_name_is_handed_to_datasets_with_its_splits(monkeypatch, stream):
 def test_json_is_read_alike_wherever_its_blocks_end(data, size, array):
     text = json.dumps(data, indent=1) if array else "\n".join(map(json.dumps, data))
     blocks = [text[start : start + size] for start in range(0, len(text), size)]
-    assert [row for _, row in json_rows(blocks, Path("a.json"))] == data
+    assert [row for _, row in json_rows(blocks, Path("a.json"), lambda row: True)] == data
 
 
 @pytest.mark.parametrize(

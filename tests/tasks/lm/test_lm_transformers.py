@@ -28,7 +28,9 @@ def lm(kind, out, *flags, **options):
 
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral", "mamba"])
 def test_the_export_has_the_runs_weights_and_validation_loss_in_plain_transformers(run, kind):
-    result = lm(kind, run, "--log.peak-tflops 1", env={"WANDB_MODE": "offline"} if kind == "gpt2" else None)
+    result = lm(
+        kind, run, "--log.peak-tflops 1 --wandb.examples", env={"WANDB_MODE": "offline"} if kind == "gpt2" else None
+    )
     before = tiny_models.plain_loss(kind, ROWS[54:])[1].item()
     shutil.rmtree(kind)
     cli("export", run, "--to out")
@@ -74,6 +76,7 @@ def test_lora_stores_only_adapters_resumes_exactly_and_exports_both_ways(run, re
     cli("export", run, "--to merged")
     cli("export", run, "--to adapter --adapter")
     assert Path("adapter/adapter_config.json").exists() and not Path("merged/adapter_config.json").exists()
+    tiny_models.name_the_base("adapter", "gpt2")
     for folder in ("merged", "adapter"):
         loss = tiny_models.plain_loss(folder, ROWS[54:])[1].item()
         assert loss == pytest.approx(summary(run)["metrics"]["val/loss"], abs=1e-4)

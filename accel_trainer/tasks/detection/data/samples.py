@@ -55,7 +55,7 @@ class LabelledImages:
         for sample in samples:
             labels_and_crowds = sample.labels * 2 + sample.crowd  # A crowd is the lowest bit.
             content.update(sample.digest.encode())
-            if sample.deep_colour:  # Format version 1 made other pixels of the same file.
+            if sample.deep_colour:  # Its pixels depend on more than the file.
                 content.update(b"scaled")
             content.update(sample.boxes.round(3).tobytes())
             content.update(labels_and_crowds.tobytes())

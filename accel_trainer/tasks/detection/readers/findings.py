@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 SHOWN_LINES = 20
 
-# The kinds of finding where format version 1 read the same files wrongly.
+# Kinds of finding.
 ROTATED = "rotated boxes, replaced by the upright box around them"
 REPEATED = "boxes that are listed twice, used once"
 CROWDS = "crowd boxes in a table, neither objects nor background"
@@ -13,7 +13,6 @@ UNNAMED = "classes without a name, named by number"
 NAMESAKES = "labels whose image is missing, left out though another folder has one of that name"
 TURNED_BY_DECODER = "TIFF images turned upright by their orientation"
 SCALED_COLOUR = "16-bit colour images, scaled to the bits that they use"
-CORRECTED = (ROTATED, REPEATED, CROWDS, UNNAMED, NAMESAKES, TURNED_BY_DECODER, SCALED_COLOUR)
 
 
 class Findings:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from accel_trainer import RunMode, Split, UsageError, built_once
 from accel_trainer.tasks.lm.config import TextConfig
-from accel_trainer.tasks.lm.data.fields import can_be_read, named_by_flags
+from accel_trainer.tasks.lm.data.fields import DOCUMENTS, can_be_read, named_by_flags
 from accel_trainer.tasks.lm.data.files import no_progress
 from accel_trainer.tasks.lm.data.layout import AskedObjective, Layout, first_row
 from accel_trainer.tasks.lm.data.progress import show_progress
@@ -19,7 +19,6 @@ from accel_trainer.tasks.lm.data.rows import Row
 from accel_trainer.tasks.lm.data.source import Selection, Source
 from accel_trainer.tasks.lm.data.sources import open_sources
 from accel_trainer.tasks.lm.data.token_cache import VERSION
-from accel_trainer.tasks.lm.data.version_1 import Version1Layout
 from accel_trainer.tasks.lm.tokenizers.tokenizer import characters_in
 
 log = logging.getLogger(__name__)
@@ -93,10 +92,7 @@ class Opener:
     mode: RunMode
     objective: AskedObjective
     commits: Mapping[str, str] = field(default_factory=dict)  # Those that a stored run began with, by the set's name.
-    # These two keep a run to the splits and fields that version 1 chose for it.
-    first_split_wins: bool = False
-    text_wins: bool = False
-    layout: type[Layout] = Layout
+    has_documents: bool = False  # Whether a stored run settled on its rows' text, whatever else they have.
 
     def corpora(self) -> list[Corpus]:
         config = self.config
@@ -177,12 +173,7 @@ class Opener:
         return Selection({split: part for split, part in parts.items() if part}, revision=config.revision)
 
     def _open(self, path: str | None, flag: str, selection: Selection) -> Sources:
-        selection = replace(
-            selection,
-            revision=self.commits.get(path or "", selection.revision),
-            first_split_wins=self.first_split_wins,
-            as_in_version_1=self.layout is not Layout,
-        )
+        selection = replace(selection, revision=self.commits.get(path or "", selection.revision))
         return open_sources(path, flag, self.config, selection)
 
     def _corpus(self, name: str, sources: Sources, weight: float = 1.0) -> Corpus:
@@ -196,15 +187,15 @@ class Opener:
         """Other data, and the corpora of a mix, need not have the fields that the flags name."""
         config = self.config
         named = named_by_flags(config)
-        if self.text_wins:
-            former = Version1Layout.of(source, config, self.objective)
-            if former.fields.kind == "documents":
-                return former
+        if self.has_documents and named is None:
+            _, row = first_row(source)
+            if isinstance(row, Mapping) and DOCUMENTS.are_in(row):
+                return Layout(DOCUMENTS, objective=self.objective)
         if named is not None and (config.mix or self.mode.other_data is not None):
             _, row = first_row(source)
             if not isinstance(row, Mapping) or (not named.are_in(row) and can_be_read(config, row)):
                 config = TextConfig()
-        return self.layout.of(source, config, self.objective)
+        return Layout.of(source, config, self.objective)
 
 
 def _short_name(path: str, earlier: list[Corpus]) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.lm.data.rows import Number, Row, check_row_size
+from accel_trainer.tasks.lm.data.rows import MAX_ROW_CHARACTERS, Number, Row, check_row_size
 
 WRAPPER_KEYS = ("data", "rows", "examples", "items")
 BLOCK_CHARACTERS = 2**20  # About the size of the blocks that come in.
@@ -17,9 +17,7 @@ LONGEST_ATOM = 8  # An error this near the end may lie in a word or an escape th
 _GAP = re.compile(r"[\s,]*")
 
 
-def json_rows(
-    blocks: Iterable[str], path: Path, is_row: Callable[[dict[str, Any]], bool] = lambda _: False
-) -> Iterator[Row]:
+def json_rows(blocks: Iterable[str], path: Path, is_row: Callable[[dict[str, Any]], bool]) -> Iterator[Row]:
     """Objects one after another, as in JSON Lines; an array of them; or one object around such an array.
 
     An object of which `is_row` holds is never taken for the last, though it may have a list of examples of its own.
@@ -74,6 +72,7 @@ class _Scanner:
                     return
                 problem = "the file ends before its array does" if at_end else f"not valid JSON ({error.msg})"
                 raise UsageError(f"{self.where()}: {problem}. Mend or remove the row.") from None
+            check_row_size(end - self._offset, self.where())
             yield value
             self._move_to(end)
 
@@ -102,6 +101,7 @@ class _Scanner:
         pending = len(self._text) - self._offset
         check_row_size(pending, self.where())
         wanted = 1 + pending // BLOCK_CHARACTERS  # Doubling, so that a long row is not parsed over and over.
+        wanted = min(wanted, 1 + (MAX_ROW_CHARACTERS - pending) // BLOCK_CHARACTERS)  # Not far past the limit.
         following = list(itertools.islice(self._blocks, wanted))
         if not following:
             return False

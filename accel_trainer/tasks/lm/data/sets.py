@@ -82,7 +82,7 @@ def _choose_splits(parts: list[str], title: str, selection: Selection) -> dict[S
         candidates = [part for part in parts if named_split(part) == split and part not in chosen.values()]
         if split in chosen or not candidates:
             continue
-        if len(candidates) > 1 and not selection.first_split_wins:
+        if len(candidates) > 1:
             candidates = [part for part in candidates if _variant(part) in map(_variant, chosen.values())] or candidates
             if len(candidates) > 1:
                 raise UsageError(f"{title} has the splits {' and '.join(candidates)}. Choose with {flag_for(split)}.")

@@ -39,8 +39,6 @@ class Selection:
     splits: Mapping[Split, str] = field(default_factory=dict)  # The set's own names for those that the flags choose.
     required: bool = True  # Whether data that lacks one of those is refused.
     revision: str | None = None
-    first_split_wins: bool = False  # Of several that could be meant, as for the runs that version 1 began.
-    as_in_version_1: bool = False  # It took a list in a file's first row for the file's rows.
 
 
 def flag_for(split: Split) -> str:

@@ -65,7 +65,7 @@ def open_sources(
     if not files:
         raise UsageError(f"{flag} {written} is empty: it holds no text.")
     by_split = _chosen_splits(files, path, selection) or _by_split(files, path)
-    return {split: _from_files(written, own, config, selection) for split, own in by_split.items()}
+    return {split: _from_files(written, own, config) for split, own in by_split.items()}
 
 
 def _is_saved_set(path: Path) -> bool:
@@ -168,7 +168,7 @@ def _outermost_split(path: Path) -> Split | None:
     return None
 
 
-def _from_files(name: str, files: list[Path], config: TextConfig, selection: Selection) -> Source:
+def _from_files(name: str, files: list[Path], config: TextConfig) -> Source:
     for file in files:
         if file.exists() and not file.is_file():
             raise UsageError(f"{file} is not a regular file, and a run must be able to read it again. Save it first.")
@@ -177,7 +177,7 @@ def _from_files(name: str, files: list[Path], config: TextConfig, selection: Sel
 
     def read(file: Path, advance: Advance) -> Iterator[Row]:
         _require_unchanged(file, versions[file])
-        yield from _file_rows(file, config, selection, advance, is_last=file == files[-1])
+        yield from _file_rows(file, config, advance, is_last=file == files[-1])
         _require_unchanged(file, versions[file])
 
     content = list(versions.items()) if config.stream else content_key(files)  # A stream is too large to read first.
@@ -185,7 +185,7 @@ def _from_files(name: str, files: list[Path], config: TextConfig, selection: Sel
         name,
         shards=[partial(read, file) for file in files],
         is_text=_format(files[0], config) == "text",
-        key=(content, config.format, config.encoding, selection.as_in_version_1),
+        key=(content, config.format, config.encoding),
         size=sum(sizes),
         outline=sizes,
     )
@@ -202,16 +202,14 @@ def _require_unchanged(file: Path, version: tuple[int, int]) -> None:
         raise UsageError(f"{file} has changed since the run began. Put it back as it was, or begin another run.")
 
 
-def _file_rows(
-    file: Path, config: TextConfig, selection: Selection, advance: Advance, *, is_last: bool
-) -> Iterator[Row]:
+def _file_rows(file: Path, config: TextConfig, advance: Advance, *, is_last: bool) -> Iterator[Row]:
     file_format = _format(file, config)
     if file_format == "parquet":
         return _parquet_rows(file, advance)
     blocks = read_blocks(file, config.encoding, advance)
     is_row = partial(can_be_read, config)
     if file_format == "json":
-        return json_rows(blocks, file) if selection.as_in_version_1 else json_rows(blocks, file, is_row)
+        return json_rows(blocks, file, is_row)
     if file_format == "csv":
         return csv_rows(blocks, file, is_row)
     return text_pieces(blocks, str(file), end_line=not is_last)

@@ -17,7 +17,7 @@ DATA_SETTINGS = (
     *("data.test_path", "data.test_split", "score.choices"),
 )
 TRAINING_SETTINGS = (
-    *("init_from", "objective", "duration", "batch_size", "optim.name", "optim.lr", "optim.weight_decay", "seed"),
+    *("objective", "duration", "batch_size", "optim.name", "optim.lr", "optim.weight_decay", "seed"),
     *("precision", "data.context", "data.tokenizer", "data.chat_template", "data.new_tokens"),
 )
 LORA_SETTINGS = tuple(
@@ -38,6 +38,19 @@ IN_16_BITS = (
     "The scores were measured before the weights were rounded for this export. After a short training, that rounding "
     "can undo much of the gain."
 )
+ON_A_LOCAL_BASE = """```python
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+name = "."  # This folder, or its name on the hub.
+base_name = "../base"  # The folder of the model that the adapter was trained on.
+tokenizer = AutoTokenizer.from_pretrained(name{trust})
+base = AutoModelForCausalLM.from_pretrained(base_name{trust})
+if len(tokenizer) > base.get_input_embeddings().num_embeddings:
+    base.resize_token_embeddings(len(tokenizer))
+model = PeftModel.from_pretrained(base, name)
+model.generation_config.eos_token_id = GenerationConfig.from_pretrained(name).eos_token_id
+```"""
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -77,7 +90,7 @@ def _earlier_stages(config: dict[str, Any]) -> list[str]:
     """The latest first, as far back as their folders are still there."""
     sections: list[str] = []
     while config.get("init_from") and len(sections) < MAX_STAGES:
-        title = f"## An earlier stage: {_code(_without_folders(config['init_from']))}\n\n"
+        title = "## An earlier stage\n\n"
         try:
             config = read_json(Path(config["init_from"]) / "config.json")
         except UsageError:
@@ -103,8 +116,8 @@ def _front_matter(form: ExportForm, config: dict[str, Any]) -> str:
 def _introduction(form: ExportForm, step: int, has_lora: bool) -> str:
     if form.base_name is None:
         return f"# A language model\n\nTrained from scratch with accel-trainer, for {step:,} updates."
-    base = _code(_without_folders(form.base_name))
-    title = f"A LoRA adapter for {base}" if form.name == "adapter" else f"{base}, fine-tuned"
+    base = "a local model" if form.has_a_local_base else _code(form.base_name)
+    title = f"A LoRA adapter for {base}" if form.name == "adapter" else f"A fine-tuned version of {base}"
     commit = f" at commit {_code(form.base_commit)}" if form.base_commit else ""
     how = "through LoRA" if has_lora else "in all its weights"
     return (
@@ -114,6 +127,8 @@ def _introduction(form: ExportForm, step: int, has_lora: bool) -> str:
 
 
 def _usage(form: ExportForm) -> str:
+    if form.name == "adapter" and form.has_a_local_base:
+        return ON_A_LOCAL_BASE.format(trust=", trust_remote_code=True" if form.trust_code else "")
     module, loader = form.loader.split(".")
     trust = ", trust_remote_code=True" if form.trust_code else ""
     lines = [
@@ -141,9 +156,8 @@ def _settings_table(config: dict[str, Any], keys: list[str] | tuple[str, ...]) -
         if isinstance(value, float):
             value = f"{value:.6g}"
         words = [str(word) for word in (value if isinstance(value, list) else [value])]
-        if key not in NOT_PATHS:
-            words = [_without_folders(word) for word in words]
-        rows.append([_code("--" + key.replace("_", "-")), " ".join(map(_code, words))])
+        shown = [_code(word) if key in NOT_PATHS else _unless_local(word) for word in words]
+        rows.append([_code("--" + key.replace("_", "-")), " ".join(shown)])
     return _table(["Setting", "Value"], rows) if rows else ""
 
 
@@ -170,7 +184,8 @@ def _scores(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
         return "These weights were not validated."
     before = {name: value for name, value in before.items() if name not in MEANINGLESS_AT_THE_START}
     columns = {"Before training": before, "After": after} if before else {"After training": after}
-    rows = [[_code(name), *(_number(scores.get(name)) for scores in columns.values())] for name in after]
+    overall = [name for name in after if name.count("/") < 2]  # The others are named after local files.
+    rows = [[_code(name), *(_number(scores.get(name)) for scores in columns.values())] for name in overall]
     return _table(["Metric", *columns], rows)
 
 
@@ -178,10 +193,9 @@ def _number(value: object) -> str:
     return f"{value:.4f}" if isinstance(value, int | float) else "-"
 
 
-def _without_folders(name: str) -> str:
+def _unless_local(name: str) -> str:
     """A run stores local paths as absolute ones, and they are nobody else's business."""
-    path = PurePath(name)
-    return path.name if path.is_absolute() else name
+    return "(local)" if PurePath(name).is_absolute() else _code(name)
 
 
 def _code(text: str) -> str:

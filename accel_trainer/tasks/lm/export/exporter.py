@@ -55,6 +55,7 @@ class Exporter:
                 reloaded = self._reloaded_logits(aside, tokens)
             # Against the rounded weights the tolerance is that of fp32, so that 16 bits can hide no other fault.
             Difference.between(reloaded, expected).require_within(TOLERANCES["fp32"], "the reloaded model", OTHER_FORM)
+            form.remove_local_paths(aside)
             difference = Difference.between(reloaded, of_the_run)
             card = model_card(self.stored, form, self.dtype, difference, inputs.context)
             (aside / CARD).write_text(card, "utf-8", "backslashreplace")

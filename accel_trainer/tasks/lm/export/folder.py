@@ -66,7 +66,7 @@ class ExportFolder:
             if name not in self._earlier_files and (self.path / name).exists():
                 raise UsageError(
                     f"--to {self.path} already holds {name}, which is not known as an export's. "
-                    "Name another folder, or remove this one if an older version exported it."
+                    "Name another folder, or remove this one."
                 )
 
     def _move_in(self, aside: Path) -> None:

@@ -21,6 +21,13 @@ class ExportForm(ABC):
     base_name: str | None = None
     base_commit: str | None = None
 
+    @property
+    def has_a_local_base(self) -> bool:
+        return self.base_name is not None and Path(self.base_name).is_absolute()  # As a run stores local paths.
+
+    def remove_local_paths(self, folder: Path) -> None:  # noqa: B027
+        """From what `save` wrote, once that has been loaded again."""
+
     @abstractmethod
     def convert(self, model: nn.Module) -> Any:
         """The run's model as the object that is saved, which shares its tensors."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from accel_trainer import computed, replace_parameters
+from accel_trainer import computed, read_json, replace_parameters
 from accel_trainer.tasks.lm.export.form import ExportForm
 from accel_trainer.tasks.lm.export.pieces import save_pretrained
 from accel_trainer.tasks.lm.hub import resolve_commit
@@ -79,6 +79,12 @@ class AdapterAlone(_TransformersForm):
         replace_parameters(converted, lambda weight: computed(weight) if weight.requires_grad else weight)
         converted.save_pretrained(folder, save_embedding_layers=False)  # What trained in them is in the adapter.
         self._save_generation_config(folder)
+
+    def remove_local_paths(self, folder: Path) -> None:
+        """The folder's last name will not do in its place, since a loader would look that up on the hub."""
+        if self.has_a_local_base:
+            config = read_json(folder / "adapter_config.json") | {"base_model_name_or_path": None}
+            (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def _ending_at(end_tokens: Collection[int], record: Record) -> dict[str, Any]:

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel_trainer.tasks.lm.data.packing import IGNORED
-from accel_trainer.tasks.lm.models.head import LogitSoftcap, log_probs_of_logits, mean_cross_entropy, target_log_probs
+from accel_trainer.tasks.lm.models.head import log_probs_of_logits, mean_cross_entropy, target_log_probs
+from accel_trainer.tasks.lm.models.head_tiles import LogitSoftcap
 from accel_trainer.tasks.lm.models.lora import Lora
 from accel_trainer.tasks.lm.models.masks import ReadyMasks
 

@@ -20,8 +20,7 @@ from torch import Tensor, nn
 from accel_trainer import never_compiled
 from accel_trainer.tasks.lm.data.packing import IGNORED
 from accel_trainer.tasks.lm.models.head_compiled import quickest_losses
-from accel_trainer.tasks.lm.models.head_tiles import Gradients, Layer, add_weighted_gradients
-from accel_trainer.tasks.lm.models.head_tiles import LogitSoftcap as LogitSoftcap
+from accel_trainer.tasks.lm.models.head_tiles import Gradients, Layer, LogitSoftcap, add_weighted_gradients
 
 PLAIN_VOCABULARY = 2048  # Up to this, the logits are no larger than the other activations.
 NO_SOFTCAP = LogitSoftcap()

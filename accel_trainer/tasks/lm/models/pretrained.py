@@ -287,5 +287,5 @@ class TransformersAdapter(ModelAdapter):
         if message := lora.unmatched_targets_message():
             if self.stored is None:
                 raise UsageError(message)
-            log.warning("%s", message)  # An earlier version let it pass, and the stored weights must still open.
+            log.warning("%s", message)  # Stored weights open as they were trained.
         return lora

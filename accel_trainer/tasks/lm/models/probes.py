@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from accel_trainer.tasks.lm.models.attention import dense_mask
 from accel_trainer.tasks.lm.models.causality import Verdict, probe_logits, without_zero_weights
-from accel_trainer.tasks.lm.models.head import LogitSoftcap
+from accel_trainer.tasks.lm.models.head_tiles import LogitSoftcap
 from accel_trainer.tasks.lm.models.masks import Attend, ReadyMasks
 
 # Outputs of the head that show the scale, where a cap is still a straight line, and the cap, where it is flat.

@@ -23,7 +23,7 @@ def blank_codes(values: Floats, reading: Reading) -> list[float]:
     listed_for_readings = [given for given in reading.config.missing_values if "=" not in given]
     found: set[float] = set()
     for channel in np.moveaxis(values, 2, 0):
-        if listed_for_readings or reading.as_version_1:
+        if listed_for_readings:
             _blank(channel, _numbers_among(reading.codes()))
             continue
         codes = sorted({*_plain_codes(channel), *reading.known_codes})

@@ -6,7 +6,6 @@ import re
 import pandas as pd
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.traffic.readers import version_1
 from accel_trainer.tasks.traffic.readers.arrays import is_numeric
 from accel_trainer.tasks.traffic.readers.cells import NUMBER, as_text, is_missing, looks_like_number
 from accel_trainer.tasks.traffic.readers.reading import Reading
@@ -43,12 +42,6 @@ def id_columns(table: Table, times: pd.Series, columns: list[int], reading: Read
     if config.sensor_column is not None:
         return table.find_all(config.sensor_column, "--data.sensor-column")
     named = [column for column in columns if SENSOR_NAME.fullmatch(table.name(column))]
-    if reading.as_version_1:
-        if len(named) == 1 and len(columns) > 1:
-            return named
-        guess = version_1.sensor_column(table.frame, times, columns, may_be_wide=config.value_column is None)
-        return [] if guess is None else [guess]
-
     asked = asked_value_columns(table, reading)
     candidates = [column for column in columns if column not in asked]
     if len(columns) < 2 or not candidates:

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from accel_trainer import UsageError, read_text
-from accel_trainer.tasks.traffic.readers import version_1
 from accel_trainer.tasks.traffic.readers.cells import as_text, looks_like_number, looks_like_time
 from accel_trainer.tasks.traffic.readers.reading import Reading
 
@@ -24,6 +23,7 @@ MAX_PADDING = 2**24
 SEPARATORS = ("\t", ";", "|", ",", " ")
 LINES_FOR_THE_SEPARATOR = 100
 
+_COMMENT = re.compile(r"#(?!N/A)(?!\s*[,;\t|])")  # Not Excel's #N/A, nor a column named #.
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?')
 _QUOTED_CELL = re.compile(r'(?<![^\t;|, ])"(?:[^"]|"")*+"')
 _DOS_END_OF_FILE = "\x1a"
@@ -47,7 +47,7 @@ def read_delimited(path: Path, reading: Reading) -> Delimited:
             f"{path}, line {lengths.idxmax()} has over {MAX_LINE_CHARACTERS:,} characters, which is the limit."
         )
 
-    is_hashed = lines.str.match(version_1.COMMENT)
+    is_hashed = lines.str.match(_COMMENT)
     hashed = lines[is_hashed]
     declared = _DECLARED_SEPARATOR.fullmatch(lines[1].rstrip(" "))
     lines = lines[~is_hashed].iloc[1 if declared else 0 :]
@@ -57,7 +57,7 @@ def read_delimited(path: Path, reading: Reading) -> Delimited:
         hashed = hashed.str.replace(separator, "\t")
         separator = "\t"
     rows = _split(lines, separator, path)
-    if len(hashed) and len(rows) and not reading.as_version_1:
+    if len(hashed) and len(rows):
         rows = pd.concat([rows, _rows_among(hashed, rows, separator, path)]).sort_index()
     return Delimited(rows, separator)
 

@@ -53,7 +53,7 @@ class _LongIds(NamedTuple):
 
 def read_table(path: Path, files: list[Path], reading: Reading) -> Series | Untimed:
     table = load_table(path, files, reading)
-    if not reading.as_version_1 and reading.config.value_column is None:
+    if reading.config.value_column is None:
         table = with_a_row_for_each_time(table)
     covariates = find_covariates(table, reading)
     times, columns, other_times = take_times(
@@ -68,7 +68,7 @@ def read_table(path: Path, files: list[Path], reading: Reading) -> Series | Unti
     if reading.config.start is not None:
         log.warning("%s has timestamps, so --data.start is not used.", path)
 
-    candidates = columns if reading.as_version_1 else without_row_numbers(table, columns, times)
+    candidates = without_row_numbers(table, columns, times)
     ids = id_columns(table, times, candidates, reading)
     rows = _long_rows(table, candidates, ids, reading) if ids else _wide_rows(table, candidates, reading)
     _name_unused(table, [*other_times, *columns], rows.columns)
@@ -108,7 +108,7 @@ def _read_untimed(table: Table, columns: list[int], covariates: dict[str, int], 
         raise UsageError(
             f"{table.source.path} has no column of timestamps that could be found. Name it with --data.time-column."
         )
-    rows = _wide_rows(table, columns if reading.as_version_1 else without_row_numbers(table, columns), reading)
+    rows = _wide_rows(table, without_row_numbers(table, columns), reading)
     _name_unused(table, columns, rows.columns)
     steps = len(table.frame)
     on_steps = on_the_grid(table, covariates, np.arange(steps), (steps, 1), reading)
@@ -116,7 +116,7 @@ def _read_untimed(table: Table, columns: list[int], covariates: dict[str, int], 
 
 
 def _wide_rows(table: Table, columns: list[int], reading: Reading) -> _Rows:
-    asked = [] if reading.as_version_1 else asked_value_columns(table, reading)
+    asked = asked_value_columns(table, reading)
     columns = asked or without_notes(table, columns)
     ids = _wide_ids(table, columns)
     if not asked and (weather := [sensor for sensor in ids or [] if WEATHER_NAME.fullmatch(sensor)]):

@@ -16,8 +16,6 @@ class Reading:
     sensors: list[str] = field(default_factory=list)
     interval: int | None = None
     known_codes: list[float] = field(default_factory=list)
-    #: Whether to guess as format version 1 did, for a run that it began. See version_1.py.
-    as_version_1: bool = False
 
     def codes(self, covariate: str | None = None) -> list[str]:
         """What --data.missing-values lists for the readings, or for that covariate."""

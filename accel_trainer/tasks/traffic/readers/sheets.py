@@ -38,7 +38,7 @@ def read_sheet(path: Path, reading: Reading) -> pd.DataFrame:
             log.warning("%s: only the sheet %s is read, and not %s.", path, name, listed(others))
 
         survey = surveys[name]
-        if survey.formulas and not reading.as_version_1:
+        if survey.formulas:
             _require_calculated(path, name, survey.formulas)
         return pd.read_excel(
             path, name, engine="openpyxl", header=None, dtype=object, na_filter=False, nrows=survey.last_row

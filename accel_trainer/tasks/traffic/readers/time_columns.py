@@ -81,7 +81,7 @@ def take_times(table: Table, columns: list[int], reading: Reading) -> TimesAndRe
     if asked:
         chosen = dates[0] if asked[0] in clocks and dates else asked[0]
     else:
-        parts = [] if dates or reading.as_version_1 else _parts(table, columns, ["year", "month", "day"])
+        parts = [] if dates else _parts(table, columns, ["year", "month", "day"])
         if len(parts) == 3:
             parts += clocks[:1] or _clock_parts(table, [column for column in columns if column not in parts])
             return _of(table, _joined(table, parts), parts, columns, timed)
@@ -96,7 +96,7 @@ def take_times(table: Table, columns: list[int], reading: Reading) -> TimesAndRe
     parts = [chosen]
     if chosen in dates and clocks:
         parts.append(clocks[0])
-    elif holds_days(table.frame[chosen]) and not reading.as_version_1 and table.frame[chosen].duplicated().any():
+    elif holds_days(table.frame[chosen]) and table.frame[chosen].duplicated().any():
         parts += _clock_parts(table, [column for column in others if not _is_asked_for(table, column, reading)])
     return _of(table, _joined(table, parts), parts, columns, timed)
 

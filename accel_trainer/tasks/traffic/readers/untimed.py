@@ -52,7 +52,7 @@ def _read(path: Path, reading: Reading) -> NDArray[Any]:
         return _in_our_order(array, path, config.axes)
 
     array = _in_our_order(read_array(path, config.key), path, config.axes)
-    if zipfile.is_zipfile(path) and not reading.as_version_1:
+    if zipfile.is_zipfile(path):
         return _in_raw_units(array, path)
     return array
 

@@ -9,7 +9,6 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.traffic.readers import version_1
 from accel_trainer.tasks.traffic.readers.reading import Reading
 from accel_trainer.tasks.traffic.readers.timestamps import Place, Stamps, to_milliseconds
 from accel_trainer.tasks.traffic.series import HOUR_MS, Integers, show_time
@@ -56,7 +55,7 @@ def resolve_zone(stamps: Stamps, rows: RowKeys, reading: Reading, place: Place) 
         return _in_zone(stamps, rows, reading, place)
     if stamps.offsets is not None:
         return Times(stamps.clock, stamps.clock - stamps.offsets, in_utc=True)
-    return Times(stamps.clock, _undo_clock_changes(stamps.clock, rows, reading.as_version_1), in_utc=False)
+    return Times(stamps.clock, _undo_clock_changes(stamps.clock, rows), in_utc=False)
 
 
 def _is_repeat(clock: Integers, sensor_of_row: Integers) -> Booleans:
@@ -66,10 +65,10 @@ def _is_repeat(clock: Integers, sensor_of_row: Integers) -> Booleans:
     return rows.duplicated(keep="last" if newest_first else "first").to_numpy()
 
 
-def _is_in_second_hour(clock: Integers, rows: RowKeys, comes_twice: Booleans, as_version_1: bool) -> Booleans:
+def _is_in_second_hour(clock: Integers, rows: RowKeys, comes_twice: Booleans) -> Booleans:
     """Of the rows whose time `comes_twice`. Where a file repeats rows at other times too, a copy is only a copy."""
     is_repeat = _is_repeat(clock, rows.sensors)
-    if as_version_1 or not (is_repeat & ~comes_twice).any():
+    if not (is_repeat & ~comes_twice).any():
         return is_repeat & comes_twice
     doubtful = pd.DataFrame(rows.readings[comes_twice]).assign(
         time=clock[comes_twice], sensor=rows.sensors[comes_twice]
@@ -92,7 +91,7 @@ def _in_zone(stamps: Stamps, rows: RowKeys, reading: Reading, place: Place) -> T
         local = pd.to_datetime(instants, unit="ms", utc=True).tz_convert(zone)
         return Times(to_milliseconds(local.tz_localize(None)), instants, in_utc=True)
 
-    is_second = _is_in_second_hour(clock, rows, _comes_twice(clock, name), reading.as_version_1)
+    is_second = _is_in_second_hour(clock, rows, _comes_twice(clock, name))
     local = pd.to_datetime(clock, unit="ms").tz_localize(zone, ambiguous=~is_second, nonexistent="NaT")
     if local.isna().any():
         row = int(local.isna().argmax())
@@ -109,7 +108,7 @@ def _never_comes(clock: Integers, zone: str) -> Booleans:
     return pd.to_datetime(clock, unit="ms").tz_localize(zone, ambiguous=in_summer, nonexistent="NaT").isna()
 
 
-def _undo_clock_changes(clock: Integers, rows: RowKeys, as_version_1: bool) -> Integers:
+def _undo_clock_changes(clock: Integers, rows: RowKeys) -> Integers:
     """Even time from a wall clock without a zone."""
     instants = clock.copy()
     times = np.unique(clock)
@@ -122,11 +121,8 @@ def _undo_clock_changes(clock: Integers, rows: RowKeys, as_version_1: bool) -> I
     is_repeat = _is_repeat(clock, rows.sensors)
     hour_of_row = clock // HOUR_MS * HOUR_MS
     seen = _Changes(_doubled_hours(hour_of_row, is_repeat), _skipped_hours(times, interval))
-    if as_version_1:
-        changes = _Changes(*(hours[version_1.clocks_may_change_at(hours)] for hours in seen))
-    else:
-        changes = _by_real_rules(seen, times)
-    is_second = _is_in_second_hour(clock, rows, np.isin(hour_of_row, changes.doubled), as_version_1)
+    changes = _by_real_rules(seen, times)
+    is_second = _is_in_second_hour(clock, rows, np.isin(hour_of_row, changes.doubled))
     for hour in np.unique(hour_of_row[is_second]):
         after_the_change = (hour_of_row > hour) | ((hour_of_row == hour) & is_second)
         instants[after_the_change] += HOUR_MS

@@ -1,0 +1,83 @@
+"""Where a call to `fit` without `out` trains: in an earlier run that proves to be its own, or in a new folder."""
+
+import itertools
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import pydantic
+import torch
+from torch import nn
+
+from accel_trainer.api.adapters import spread_of
+from accel_trainer.api.model_task import ModelTask
+from accel_trainer.checkpoint.behaviour import Behaviour
+from accel_trainer.checkpoint.storage.run_folder import RunFolder
+from accel_trainer.config.naming import default_folder, is_stopped, runs_with_settings
+from accel_trainer.data.sketch import Sketch, sketch_of_values
+from accel_trainer.io.files import finite, read_json, replace_file, to_json, writing
+from accel_trainer.loop.probe import sketches
+from accel_trainer.optim.optimizer import settings_of
+from accel_trainer.runtime import launcher
+
+FILE = ".call.json"
+
+
+@dataclass(frozen=True)
+class Call:
+    """What can be compared without loading a run. All the rest is compared when it is resumed."""
+
+    first_weights: Sketch
+    behaviour: Behaviour
+    has_a_callback: bool
+
+    @classmethod
+    def of(cls, task: ModelTask) -> Self:
+        parts = task.parts
+        own = parts.own_optimizer
+        optimizer = settings_of(own) if isinstance(own, torch.optim.Optimizer) else {}
+        weights = [weight for weight in parts.model.parameters() if not nn.parameter.is_lazy(weight)]
+        behaviour = Behaviour(data=sketches(task), optimizer=optimizer)
+        return cls(
+            sketch_of_values([spread_of(weight) for weight in weights]), behaviour, parts.on_evaluation is not None
+        )
+
+    def may_have_begun(self, run: Path) -> bool:
+        if read_json(run / "config.json")["out"] != str(run) or RunFolder(run).is_locked():
+            return False
+        if not (run / FILE).exists():  # Too little is known of it to return its result.
+            return is_stopped(run)
+        theirs = pydantic.TypeAdapter(Call).validate_python(read_json(run / FILE))
+        if theirs.behaviour.other_data(self.behaviour) or theirs.behaviour.other_optimizer(self.behaviour):
+            return False
+        if is_stopped(run):  # Under a launcher, a script that seeds nothing must still resume.
+            return launcher.world_size() > 1 or theirs.first_weights.matches(self.first_weights)
+        # What an edited on_evaluation would have done cannot be told without training.
+        return not (theirs.has_a_callback or self.has_a_callback) and theirs.first_weights.matches(self.first_weights)
+
+
+def earlier_runs(task: ModelTask, call: Call) -> list[Path]:
+    """Those that may be this call's, with any finished one first."""
+    return sorted(filter(call.may_have_begun, runs_with_settings(task.name, task.config)), key=is_stopped)
+
+
+def new_folder(task: ModelTask, call: Call) -> Path:
+    """It is made at once, so that a job beside this one takes another."""
+    first = default_folder(task.name, task.config)
+    for number in itertools.count(1):
+        folder = first.with_name(f"{first.name}-{number}")
+        with writing(folder):
+            try:
+                folder.mkdir(parents=True)
+            except FileExistsError:
+                continue
+        break
+    replace_file(folder / FILE, to_json(finite(pydantic.TypeAdapter(Call).dump_python(call))))
+    return folder
+
+
+def remove_if_unused(folder: Path) -> None:
+    """As after a refusal."""
+    if all(entry.name in (FILE, ".lock") for entry in folder.iterdir()):
+        shutil.rmtree(folder)
