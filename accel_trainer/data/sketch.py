@@ -1,6 +1,8 @@
 """A digest of a sample of a data set, by which it is known again although another machine rounds otherwise."""
 
 import hashlib
+import itertools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +20,7 @@ from accel_trainer.task import Dataset, Draw, Progress, Stream, Task
 MOST_EXAMPLES = 512
 FEWEST_EXAMPLES = 16
 MOST_VALUES = 2**21  # No further example is read once the sample has so many numbers.
-MOST_VALUES_OF_A_TENSOR = 2**23  # Of a larger one, evenly spaced ones count.
+MOST_VALUES_OF_A_TENSOR = 2**20  # Of a larger one, evenly spaced ones count.
 MOST_FIELDS = 32  # Any further fields of an example are summed with the last.
 MAX_DEPTH = 8
 ROUNDING = 1e-5  # As a share of a field's norm.
@@ -126,12 +128,15 @@ class _Sums:
 
     def _add_array(self, array: np.ndarray) -> None:
         self._hash.update(repr(array.shape).encode())
-        values = array.reshape(-1)[:: array.size // MOST_VALUES_OF_A_TENSOR + 1]
+        strides = itertools.count(array.size // MOST_VALUES_OF_A_TENSOR + 1)
+        stride = next(each for each in strides if math.gcd(each, array.size) == 1)  # Or it would miss whole columns.
+        values = array.reshape(-1)[::stride]
         self.values += values.size
         if values.dtype.kind != "f":
             self._hash.update(ascii(values.tolist()).encode() if values.dtype.hasobject else values.tobytes())
             return
-        values = np.nan_to_num(values.astype(np.float64), nan=0.5, posinf=1.5, neginf=-1.5)
+        values = values.astype(np.float64)
+        values[~np.isfinite(values)] = 0.5
         weights = self._random.random_sample(len(values)) - 0.5
         self._floats[min(self._field, MOST_FIELDS - 1)] += (values @ weights, values @ values)
         self._field += 1

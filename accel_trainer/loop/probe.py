@@ -3,7 +3,6 @@
 import copy
 import logging
 import math
-import pickle
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from accelerate.utils import send_to_device
 from torch import nn
 
 from accel_trainer.checkpoint.behaviour import Behaviour
+from accel_trainer.checkpoint.storage.values import pack
 from accel_trainer.data.loader import fetch, get_dataset
 from accel_trainer.data.sketch import AT_THE_START, Sketch, can_be_sampled, draw_of, sketch_of
 from accel_trainer.io.splits import SPLITS, Split
@@ -51,8 +51,14 @@ def _leaving_no_trace(task: Task[Any], device: torch.device | None = None) -> It
     before = copy.deepcopy(task.state_dict())
     with own_randomness(0, device):
         yield
-    if pickle.dumps(task.state_dict()) != pickle.dumps(before):  # Loading would restart a stream.
+    if not _are_equal(task.state_dict(), before):  # Loading would restart a stream.
         task.load_state_dict(before)
+
+
+def _are_equal(state: dict[str, Any], other: dict[str, Any]) -> bool:
+    tensors: dict[str, torch.Tensor] = {}
+    others: dict[str, torch.Tensor] = {}
+    return pack(state, tensors) == pack(other, others) and all(map(torch.equal, tensors.values(), others.values()))
 
 
 class Probe:
