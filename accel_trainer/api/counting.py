@@ -49,7 +49,11 @@ class _Watch(TorchFunctionMode):
         if not self.calls:
             return Counting()
         given, options = self.calls[0]
-        masks_itself = options["reduction"] != "mean" or given.numel() < targets.numel()
+        is_unchanged = given.numel() == targets.numel() and torch.equal(given.flatten(), targets.clamp(min=0).flatten())
+        are_signs = bool((targets.abs() == 1).all())
+        masks_itself = given.numel() < targets.numel() or (
+            options["reduction"] != "mean" and is_unchanged and not are_signs
+        )
         weights = options["weight"]
         return Counting(options["ignore_index"], masks_itself, None if weights is None else weights.detach())
 

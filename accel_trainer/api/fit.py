@@ -7,19 +7,20 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader, default_collate
 
-from accel_trainer.api.adapters import frozen_names, has_adapters
+from accel_trainer.api.as_given import AsGiven, Left, Rates
 from accel_trainer.api.fit_folders import Call, earlier_runs, new_folder, remove_if_unused
 from accel_trainer.api.given_data import GivenSplit
 from accel_trainer.api.iterated import Iterated
 from accel_trainer.api.keywords import refuse_foreign_keywords
 from accel_trainer.api.model_call import ModelCall
-from accel_trainer.api.model_task import ModelTask, OwnOptimizer, OwnSchedule, Parts
+from accel_trainer.api.model_task import ModelTask, OwnOptimizer, OwnSchedule, Parts, rough_digest
 from accel_trainer.api.user_metrics import check_metrics
 from accel_trainer.checkpoint.train_state import copy_weights, sharded_rows
 from accel_trainer.checkpoint.weights import StoredWeights
@@ -33,12 +34,12 @@ from accel_trainer.loop.trainer import train, train_if_it_is_the_same_run
 from accel_trainer.optim.optimizer import hand_back
 from accel_trainer.reporting.console import start_logging
 from accel_trainer.runtime import launcher
-from accel_trainer.runtime.deferred import is_deferred
-from accel_trainer.runtime.dtensor import is_sharded
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.task import Batch, Dataset, Loss
 
 log = logging.getLogger(__name__)
+
+_LEFT: WeakKeyDictionary[nn.Module, Left] = WeakKeyDictionary()
 
 
 def fit(
@@ -141,7 +142,11 @@ def _train_in_its_own_folder(task: ModelTask) -> dict[str, Any]:
         return function() if launcher.world_size() == 1 else Runtime(task.config).on_main(function)
 
     call = Call.of(task)
-    for run in on_main(lambda: earlier_runs(task, call)):
+    model = task.parts.model
+    if task.config.checkpoint.mirror and launcher.world_size() == 1:
+        task.first_weights = rough_digest(weight for weight in model.parameters() if not nn.parameter.is_lazy(weight))
+    left_in = _LEFT[model].folder if model in _LEFT else None
+    for run in on_main(lambda: earlier_runs(task, call, left_in)):
         if result := _train_in(run, task, train_if_it_is_the_same_run):
             return result
         log.info("%s holds the run of a call that differs from this one.", run)
@@ -159,53 +164,34 @@ def _train_in(folder: Path, unused: ModelTask, trainer: Callable[[ModelTask], di
     task.config = replace(task.config, out=str(folder))
     parts = task.parts
     may_load = any(folder.glob("checkpoints/step-*")) or bool(task.config.checkpoint.mirror)
+    left = _LEFT.get(parts.model)
+    if left is not None and left.folder == folder:
+        task.first_weights = left.first_weights
+        if left.rates_after.still_hold(parts):  # The run itself has moved them, and goes by those that it began with.
+            left.rates_before.restore()
     with _restoring_forward(parts.model), task.changes_to_the_model:
-        as_given = _AsGiven(parts, with_weights=may_load)
+        as_given = AsGiven(parts, with_weights=may_load)
+        is_refused = False
         try:
             summary = trainer(task)
             if summary is None:
-                as_given.restore()
+                is_refused = True
                 return {}
             if task.replayed is not None:
                 task.replayed(summary["step"])  # A later call goes on from here, as a script would.
         except UsageError:
-            as_given.restore()
+            is_refused = True
             raise
         finally:
             if isinstance(parts.own_optimizer, torch.optim.Optimizer):
                 hand_back(parts.own_optimizer)
+            if is_refused:
+                as_given.restore()
+            else:
+                _LEFT[parts.model] = Left(folder, task.first_weights, as_given.rates, Rates(parts))
         if summary["status"] in CONCLUDED and not task.config.debug:  # It may have finished in an earlier call.
             copy_weights(parts.model, StoredWeights.open(folder).in_pieces(sharded_rows(parts.model)))
     return summary | {"folder": str(folder)}
-
-
-class _AsGiven:
-    """A run is loaded before it is known to be the call's own. If it is not, the user's objects are put back."""
-
-    def __init__(self, parts: Parts, with_weights: bool) -> None:
-        self._model = parts.model
-        self._weights = {}
-        if with_weights and not is_deferred(parts.model):
-            never_stored = frozen_names(parts.model) if has_adapters(parts.model) else set()
-            state = [(name, value) for name, value in parts.model.state_dict().items() if name not in never_stored]
-            self._weights = {name: value.to("cpu", copy=True) for name, value in state if _has_values(value)}
-        own = parts.own_optimizer
-        self._groups = [(group, dict(group)) for group in getattr(own, "param_groups", ())]
-        self._scheduler = parts.schedule if isinstance(parts.schedule, LRScheduler) else None
-        self._scheduler_state = None if self._scheduler is None else copy.deepcopy(self._scheduler.state_dict())
-
-    def restore(self) -> None:
-        if not any(map(is_sharded, self._model.parameters())):
-            self._model.load_state_dict(self._weights, strict=False)
-        for group, settings in self._groups:
-            group.clear()
-            group.update(settings)
-        if self._scheduler is not None and self._scheduler_state is not None:
-            self._scheduler.load_state_dict(self._scheduler_state)
-
-
-def _has_values(value: object) -> bool:
-    return isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and not is_sharded(value)
 
 
 @contextmanager

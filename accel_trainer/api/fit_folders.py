@@ -20,6 +20,7 @@ from accel_trainer.io.files import finite, read_json, replace_file, to_json, wri
 from accel_trainer.loop.probe import sketches
 from accel_trainer.optim.optimizer import settings_of
 from accel_trainer.runtime import launcher
+from accel_trainer.task import Stream
 
 FILE = ".call.json"
 
@@ -30,7 +31,7 @@ class Call:
 
     first_weights: Sketch
     behaviour: Behaviour
-    has_a_callback: bool
+    is_known_in_full: bool  # Not with an on_evaluation, or data of unknown length.
 
     @classmethod
     def of(cls, task: ModelTask) -> Self:
@@ -38,9 +39,12 @@ class Call:
         own = parts.own_optimizer
         optimizer = settings_of(own) if isinstance(own, torch.optim.Optimizer) else {}
         weights = [weight for weight in parts.model.parameters() if not nn.parameter.is_lazy(weight)]
+        is_endless = any(isinstance(data, Stream) and len(data) == Stream.ENDLESS for data in task.datasets.values())
         behaviour = Behaviour(data=sketches(task), optimizer=optimizer)
         return cls(
-            sketch_of_values([spread_of(weight) for weight in weights]), behaviour, parts.on_evaluation is not None
+            sketch_of_values([spread_of(weight) for weight in weights]),
+            behaviour,
+            parts.on_evaluation is None and not is_endless,
         )
 
     def may_have_begun(self, run: Path) -> bool:
@@ -53,13 +57,15 @@ class Call:
             return False
         if is_stopped(run):  # Under a launcher, a script that seeds nothing must still resume.
             return launcher.world_size() > 1 or theirs.first_weights.matches(self.first_weights)
-        # What an edited on_evaluation would have done cannot be told without training.
-        return not (theirs.has_a_callback or self.has_a_callback) and theirs.first_weights.matches(self.first_weights)
+        return theirs.is_known_in_full and self.is_known_in_full and theirs.first_weights.matches(self.first_weights)
 
 
-def earlier_runs(task: ModelTask, call: Call) -> list[Path]:
-    """Those that may be this call's, with any finished one first."""
-    return sorted(filter(call.may_have_begun, runs_with_settings(task.name, task.config)), key=is_stopped)
+def earlier_runs(task: ModelTask, call: Call, left_in: Path | None) -> list[Path]:
+    """Those that may be this call's, with any finished one first. The model's latest call was `left_in` one."""
+    runs = list(runs_with_settings(task.name, task.config))
+    if left_in in runs and left_in is not None and is_stopped(left_in):
+        return [left_in]
+    return sorted(filter(call.may_have_begun, runs), key=is_stopped)
 
 
 def new_folder(task: ModelTask, call: Call) -> Path:

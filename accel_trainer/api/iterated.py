@@ -28,7 +28,7 @@ class Iterated(Stream):
         #: The position at which each pass began, so that a resume need read only the latest.
         self.pass_starts = [0]
         self._seed = seed
-        self._size = len(examples) if hasattr(examples, "__len__") else self.ENDLESS
+        self._size = len(examples) if hasattr(examples, "__len__") and split == "train" else self.ENDLESS
         self._iterator: Iterator[Any] | None = None
         self._pass = 0
         self._position = 0
@@ -37,7 +37,7 @@ class Iterated(Stream):
         return self._size
 
     def count(self) -> None:
-        """Read one pass, so that there are epochs."""
+        """Read one pass, so that there are epochs. A held-out split's own length is not trusted: it may be a guess."""
         if self._size != self.ENDLESS:
             return
         with own_randomness(0):

@@ -1,6 +1,6 @@
 """A task made of a model, data sets and a loss that the user already has."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from fractions import Fraction
@@ -18,9 +18,11 @@ from accel_trainer.api.model_call import ModelCall
 from accel_trainer.api.schedulers import Plateau, ReplayedScheduler
 from accel_trainer.api.user_metrics import Metrics, MetricsEvaluator
 from accel_trainer.config.schema import FINE_TUNING_LR, Config
+from accel_trainer.data.sketch import sketch_of_values
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json
 from accel_trainer.io.splits import Split
+from accel_trainer.loop.same_run import OF_THE_LOOP
 from accel_trainer.plan import Every
 from accel_trainer.runtime.dtensor import computing_device
 from accel_trainer.runtime.modes import keep_teachers_in_evaluation_mode
@@ -59,6 +61,9 @@ class ModelTask(Task[Config]):
         self._base_digest: str | None = None  # Of the frozen weights, if they are not stored.
         schedule = parts.schedule
         self._plateau = Plateau(schedule, config.eval) if isinstance(schedule, ReduceLROnPlateau) else None
+        self._frozen_parts: str | None = None
+        #: Without `out`, a run is also known by these, and so is one in a mirror.
+        self.first_weights: str | None = None
         self.replayed: ReplayedScheduler | None = None
 
     def build_model(self) -> nn.Module:
@@ -69,6 +74,8 @@ class ModelTask(Task[Config]):
         groups = optimizer.param_groups if isinstance(optimizer, torch.optim.Optimizer) else None
         trained = None if groups is None else {weight for group in groups for weight in group["params"]}
         keep_teachers_in_evaluation_mode(model, trained)
+        if not adapters.has_adapters(model):
+            self._frozen_parts = rough_digest(_weights_of_frozen_parts(model))
         stored = self.run_mode.stored
         stores_all_weights = self.run_mode.resuming and stored and not (stored / adapters.BASE_FILE).exists()
         if adapters.has_adapters(model) and not stores_all_weights:
@@ -153,9 +160,13 @@ class ModelTask(Task[Config]):
         optimizer = self.parts.optimizer
         kind = type(optimizer).__name__ if isinstance(optimizer, torch.optim.Optimizer) else None
         sampling = self.parts.data["train"].sampling
+        loss = self.parts.call.loss
         return {
             "own_optimizer": kind,
             "frozen_weights": self._base_digest,
+            "frozen_parts": self._frozen_parts,
+            "loss_weights": rough_digest(loss.buffers()) if isinstance(loss, nn.Module) else None,
+            **({} if self.first_weights is None else {"first_weights": self.first_weights}),
             "sampler": None if sampling is None else sampling.digest(),
             "plateau": None if self._plateau is None else repr(self._plateau.settings()),
         }
@@ -164,9 +175,10 @@ class ModelTask(Task[Config]):
         state: dict[str, Any] = {} if self._plateau is None else {"plateau": self._plateau.state_dict()}
         if isinstance(train := self.datasets.get("train"), Iterated):
             state["pass_starts"] = list(train.pass_starts)
-        return state
+        return {OF_THE_LOOP: state} if state else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = state.get(OF_THE_LOOP, {})
         if self._plateau is not None:
             self._plateau.load_state_dict(state.get("plateau", {}))
         if isinstance(train := self.datasets.get("train"), Iterated):
@@ -189,6 +201,22 @@ class ModelTask(Task[Config]):
             for hook in adapters.hide_frozen_weights(model):
                 hooks.enter_context(hook)
             super().load_weights(model, {name: value for name, value in weights.items() if name not in frozen})
+
+
+def _weights_of_frozen_parts(module: nn.Module) -> Iterator[Tensor]:
+    """Such as a teacher or a backbone. A single frozen layer may be drawn anew by a script that seeds nothing."""
+    weights = list(module.parameters())
+    if list(module.children()) and not any(weight.requires_grad for weight in weights):
+        yield from weights
+    else:
+        for part in module.children():
+            yield from _weights_of_frozen_parts(part)
+
+
+def rough_digest(tensors: Iterable[Tensor]) -> str:
+    """Short enough that another processor's rounding does not show."""
+    fields = sketch_of_values(torch.cat([torch.zeros(1), *map(adapters.spread_of, tensors)])).floats
+    return " ".join(f"{number:.3g}" for field in fields for number in field)
 
 
 def _is_pretrained_and_trains(module: nn.Module) -> bool:

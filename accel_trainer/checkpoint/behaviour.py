@@ -14,9 +14,10 @@ from accel_trainer.io.files import finite, read_json, to_json
 
 FILE = "behaviour.json"
 
-# By how much of its size a loss may differ: under the same conditions, in fp32 under others, and in any other case.
+# By how much of its size a loss may differ.
 REPEATED = 2e-4
 ANOTHER_MACHINE = 5e-3
+ANOTHER_MACHINE_IN_FEWER_BITS = 0.03
 ANOTHER_PRECISION = 0.1
 #: A loss near zero is mostly rounding, so this share of the run's first loss counts towards its size.
 SHARE_OF_THE_FIRST_LOSS = 0.1
@@ -29,7 +30,7 @@ class Behaviour:
 
     data: dict[str, Sketch] = field(default_factory=dict)  # By split.
     optimizer: dict[str, Any] = field(default_factory=dict)  # The settings of one that is the user's own.
-    schedule: list[float] = field(default_factory=list)  # The rate at a few updates, if the schedule is the user's own.
+    schedule: list[float] | None = None  # The mean rate in each part of the run. Empty if the flags describe it.
     dropout: list[float] | None = None  # Each layer's rate, which evaluation mode hides.
     loss: float | None = None  # Of one fixed batch, under the checkpoint's weights.
     first_loss: float | None = None  # Of that batch, under the weights that the run began with.
@@ -56,13 +57,17 @@ class Behaviour:
         ]
 
     def other_schedule(self, now: Self) -> list[str]:
-        pairs = zip(self.schedule, now.schedule, strict=False)
+        if self.schedule is None or now.schedule is None:
+            return []
+        if bool(self.schedule) != bool(now.schedule):
+            return [f"the schedule: it {'was' if self.schedule else 'is now'} your own"]
+        pairs = zip(self.schedule, now.schedule, strict=True)
         changed = [(before, rate) for before, rate in pairs if not math.isclose(before, rate, rel_tol=1e-6)]
-        return [f"the schedule: a rate of {before:.4g} -> {rate:.4g}" for before, rate in changed[:1]]
+        return [f"the schedule: a mean rate of {before:.4g} -> {rate:.4g}" for before, rate in changed[:1]]
 
     def other_code(self, now: Self) -> list[str]:
         if None not in (self.dropout, now.dropout) and self.dropout != now.dropout:
-            return [f"the model's dropout: {self.dropout} -> {now.dropout}"]
+            return [f"the model's dropout: {sorted({*(self.dropout or ())})} -> {sorted({*(now.dropout or ())})}"]
         if self.loss is None or now.loss is None or self.agrees(self.loss, now.loss, now.conditions):
             return []
         return [f"the model or the loss: the same weights gave a loss of {self.loss:.6g}, and now give {now.loss:.6g}"]
@@ -72,6 +77,8 @@ class Behaviour:
             tolerance = REPEATED
         elif conditions.get("arithmetic") == self.conditions.get("arithmetic") == "fp32":
             tolerance = ANOTHER_MACHINE
+        elif conditions.get("arithmetic") == self.conditions.get("arithmetic"):
+            tolerance = ANOTHER_MACHINE_IN_FEWER_BITS
         else:
             tolerance = ANOTHER_PRECISION
         return abs(found - before) <= tolerance * (abs(before) + SHARE_OF_THE_FIRST_LOSS * abs(self.first_loss or 0))

@@ -7,16 +7,18 @@ from typing import Any
 MASK = "***"
 SHORTEST_SECRET = 4  # A shorter value would be found all over other text.
 
-#: A bare "token" is one, but a language model's pad_token is not.
+#: A `pad_token` is no secret, and nor is a `sort_key`.
 _SECRET_NAME = re.compile(
-    r"(^|[._])(api_?key|secret|password|passwd|passphrase|credentials?|authorization)($|_key$)"
-    r"|(^|[._])(access|secret|private|license|account|wandb|openai|aws|auth)_key(_id)?$"
-    r"|(^|\.|(hf|hub|api|auth|access|bearer|refresh|session|github|wandb|slack)_)token$",
+    r"(^|[._-])(api[_-]?keys?|secrets?|password|passwd|pass|pwd|passphrase|credentials?|authorization)([_-]key)?$"
+    r"|(^|[._-])(access|secret|private|license|account|aws|auth|service|subscription|encryption|signing|wandb|openai"
+    r"|anthropic|gemini|google|azure|cohere|mistral|kaggle|comet|neptune|roboflow|hf)[_-]key([_-]id)?$"
+    r"|(^|\.|(hf|hub|huggingface|api|auth|access|bearer|refresh|session|oauth|github|gitlab|wandb|slack|bot|comet"
+    r"|neptune|mlflow|telegram|discord|jwt|sas|user|service|secret)[_-])token$",
     re.IGNORECASE,
 )
-_PASSWORD_IN_A_URL = re.compile(r"(://[^/:@\s]*:)[^/\s]+(@)|(://)[^/:@\s]{16,}(@)")
+_PASSWORD_IN_A_URL = re.compile(r"(://[^/:@\s]*:)(?!\d+/)[^@\s]*(?:@[^@/\s]*)*@|(://)[^/:@\s]{16,}@")
 _KEY_IN_A_QUERY = re.compile(
-    r"([?&][\w-]*(?:key|token|secret|password|signature|sig|credential)=)[^&\s]+", re.IGNORECASE
+    r"([?&][\w-]*(?:key|token|secret|signature|sig|credential)=|\b(?:password|pwd)=)[^&;\s]+", re.IGNORECASE
 )
 
 
@@ -36,7 +38,7 @@ def masked_text(text: str, secrets: Mapping[str, str] | None = None) -> str:
     for secret in sorted((secrets or {}).values(), key=len, reverse=True):
         if len(secret) >= SHORTEST_SECRET:
             text = text.replace(secret, MASK)
-    text = _PASSWORD_IN_A_URL.sub(lambda found: f"{found[1] or found[3]}{MASK}@", text)
+    text = _PASSWORD_IN_A_URL.sub(lambda found: f"{found[1] or found[2]}{MASK}@", text)
     return _KEY_IN_A_QUERY.sub(rf"\1{MASK}", text)
 
 

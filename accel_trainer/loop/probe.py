@@ -22,6 +22,7 @@ from accel_trainer.data.sketch import AT_THE_START, Sketch, can_be_sampled, draw
 from accel_trainer.io.splits import SPLITS, Split
 from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.runtime.fsdp import inference
+from accel_trainer.runtime.recomputing import with_spare_buffers
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import own_randomness
 from accel_trainer.task import Batch, Dataset, Task
@@ -29,8 +30,9 @@ from accel_trainer.task import Batch, Dataset, Task
 log = logging.getLogger(__name__)
 
 BATCH_SIZE = 4
-SCHEDULE_SHARES = (0.0, 0.25, 0.5, 0.75)
-LATEST_SCHEDULE_STEP = 10_000  # A torch scheduler must be stepped all the way there.
+SCHEDULE_PARTS = 10
+STEPS_IN_A_PART = 100
+LATEST_SCHEDULE_STEP = 200_000  # A torch scheduler must be stepped all the way there.
 
 
 def sketches(task: Task[Any], datasets: dict[Split, Dataset] | None = None) -> dict[str, Sketch]:
@@ -72,18 +74,19 @@ class Probe:
         self.runtime = runtime
         self.datasets = datasets
         self.first_loss: float | None = None
-        dropout = [layer.p for layer in model.modules() if isinstance(layer, nn.Dropout)]
         self._fixed = Behaviour(
             data=sketches(task, datasets),
             optimizer=optimizer.own_settings(),
-            dropout=None if task.digests_its_data else sorted(set(dropout)),
+            schedule=[],
+            dropout=None if task.digests_its_data else _dropout_rates(model),
             conditions=_conditions(runtime),
         )
 
     def note_schedule(self, rate_at: Callable[[int], float], total_steps: int) -> None:
         """For a schedule of the user's own."""
-        steps = [int(share * min(total_steps, LATEST_SCHEDULE_STEP)) for share in SCHEDULE_SHARES]
-        self._fixed = replace(self._fixed, schedule=[float(rate_at(step)) for step in steps])
+        steps = np.linspace(0, min(total_steps - 1, LATEST_SCHEDULE_STEP), SCHEDULE_PARTS * STEPS_IN_A_PART).round()
+        rates = np.array([float(rate_at(int(step))) for step in steps])
+        self._fixed = replace(self._fixed, schedule=rates.reshape(SCHEDULE_PARTS, -1).mean(1).tolist())
 
     @property
     def fixed(self) -> Behaviour:
@@ -102,7 +105,7 @@ class Probe:
         runtime = self.runtime
         found = math.nan
         batch = self._batch
-        with _leaving_no_trace(self.task, runtime.device), inference(self.model):
+        with _leaving_no_trace(self.task, runtime.device), inference(self.model), with_spare_buffers(self.model):
             try:
                 if batch is not None:  # A copy, since a loss may change its batch.
                     loss = self.task.loss(
@@ -126,6 +129,12 @@ class Probe:
                 except Exception as error:  # The run meets it in its turn, when it can save first.
                     log.debug("There is no fixed batch of the %s data: %s", split, error)
         return None
+
+
+def _dropout_rates(model: nn.Module) -> list[float]:
+    """Of dropout layers of any kind, and of those that have such a setting, as attention and LSTMs do."""
+    rates = (getattr(layer, "p" if "Dropout" in type(layer).__name__ else "dropout", None) for layer in model.modules())
+    return [float(rate) for rate in rates if isinstance(rate, int | float) and rate]
 
 
 def _conditions(runtime: Runtime) -> dict[str, Any]:

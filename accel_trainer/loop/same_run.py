@@ -6,15 +6,19 @@ from pathlib import Path
 
 from accel_trainer.checkpoint import resume
 from accel_trainer.checkpoint.behaviour import Behaviour
+from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.train_state import TrainState, read_state
 from accel_trainer.checkpoint.weights import StoredWeights
-from accel_trainer.config.naming import is_stopped
 from accel_trainer.config.schema import Config
 from accel_trainer.config.tree import to_tree
 from accel_trainer.io.files import finite, read_json
+from accel_trainer.io.statuses import CONCLUDED
 from accel_trainer.loop.evaluation import Evaluation, Part
 from accel_trainer.loop.probe import Probe
 from accel_trainer.plan import Plan
+
+#: The key under which a task's state has what only orders the data or sets the rate, and so changes no score.
+OF_THE_LOOP = "of_the_loop"
 
 
 def take_up(
@@ -26,44 +30,37 @@ def take_up(
     plan: Plan,
     of_identity: Mapping[str, str],
 ) -> list[str]:
-    """Load it into `state`. Returns what differs, which is nothing unless --accept-changes was given."""
-    config = probe.runtime.config
+    """Load it into `state`. Returns the changes that it goes on with, which were accepted or are explained."""
+    runtime = probe.runtime
+    status = runtime.on_main(lambda: RunFolder(checkpoint.parent.parent).summary().get("status"))
+    sections = {key.partition(".")[0] for key in resume.changed_settings(checkpoint, runtime.config)}
     stored = Behaviour.read(checkpoint)
     probe.first_loss = stored.first_loss
-    now = probe.fixed
     state.load_model(checkpoint)
-    if stored.loss is not None:
-        now = replace(now, loss=_repeatable_loss(probe, stored))
+    now = replace(probe.fixed, loss=None if stored.loss is None else _repeatable_loss(probe, stored))
 
-    changed_settings = resume.changed_settings(checkpoint, config)
-    changes = [f"{key}: {change}" for key, change in of_identity.items()]
-    changes += probe.runtime.on_main(lambda: _unexplained(stored, now, changed_settings))
-    is_concluded = not probe.runtime.on_main(lambda: is_stopped(checkpoint.parent.parent))
-    if (is_concluded or stored.loss is None) and not (changes or changed_settings or probe.task.digests_its_data):
-        changes += _other_scores(
-            checkpoint, stored, now, state, replace(evaluation, interrupted=lambda: False), val, plan
-        )
-    if changes and not config.accept_changes:
-        raise resume.another_run(checkpoint, changes)
-    keeps_optimizer = not of_identity.keys() & resume.OPTIMIZER_KINDS and stored.optimizer.get("kind") in (
-        None,
-        now.optimizer.get("kind"),
-    )
-    state.load_progress(checkpoint, keeps_optimizer)
-    return changes
+    of_data_and_code = runtime.on_main(lambda: stored.other_data(now) or stored.other_code(now))
+    of_rates = [] if "optim" in sections else stored.other_optimizer(now)
+    if not sections and not of_rates:
+        of_rates = stored.other_schedule(now)
+    needs_a_second_look = (status in CONCLUDED or stored.loss is None) and not probe.task.digests_its_data
+    if needs_a_second_look and not (of_identity or of_data_and_code or sections):
+        evaluation = replace(evaluation, interrupted=lambda: False)
+        of_data_and_code = _other_scores(checkpoint, stored, now, state, evaluation, val, plan)
 
+    refused = [f"{key}: {change}" for key, change in of_identity.items()]
+    explained: list[str] = []
+    if not sections - to_tree(Config()).keys():
+        refused += of_data_and_code
+        (explained if status == "diverged" else refused).extend(of_rates)  # Another rate is the cure for that.
+    elif not probe.task.digests_its_data:  # A flag of the task's own has changed, which may bear on anything.
+        explained = of_data_and_code + of_rates
+    if refused and not runtime.config.accept_changes:
+        raise resume.another_run(checkpoint, refused)
 
-def _unexplained(stored: Behaviour, now: Behaviour, changed_settings: Mapping[str, str]) -> list[str]:
-    """A setting that the user has changed is named in the log, and may be the cause of what it bears on."""
-    sections = {key.partition(".")[0] for key in changed_settings}
-    if sections - to_tree(Config()).keys():  # The task's own, which may bear on anything.
-        return []
-    changes = stored.other_data(now) or stored.other_code(now)
-    if "optim" not in sections:
-        changes += stored.other_optimizer(now)
-    if not sections and not changes:
-        changes += stored.other_schedule(now)
-    return changes
+    is_of_one_kind = stored.optimizer.get("kind") in (None, now.optimizer["kind"])
+    state.load_progress(checkpoint, with_optimizer=is_of_one_kind and not of_identity.keys() & resume.OPTIMIZER_KINDS)
+    return refused + explained
 
 
 def _repeatable_loss(probe: Probe, stored: Behaviour) -> float | None:
@@ -92,7 +89,7 @@ def _other_scores(
     # Scores may also depend on how examples are batched, and on values of the task's that have since moved on.
     is_batched_alike = read_json(best.folder / "config.json")["resolved"]["micro_batch_size"] == plan.micro_batch_size
     is_the_latest = best.record["step"] == read_state(checkpoint)["counters"]["step"]
-    if not is_batched_alike or (state.task.state_dict() and not is_the_latest):
+    if not is_batched_alike or (state.task.state_dict().keys() - {OF_THE_LOOP} and not is_the_latest):
         return []
 
     def scored() -> dict[str, float]:

@@ -157,8 +157,9 @@ class Optimizer:
 
         for full_name, value in chain(tensors.items(), values["state"].items()):
             name, _, key = full_name.rpartition("/")
-            part, group, parameter = owners[name]
-            part.state[parameter][key] = _placed(key, value, parameter, group)
+            if name in owners:  # After --accept-changes it may no longer train.
+                part, group, parameter = owners[name]
+                part.state[parameter][key] = _placed(key, value, parameter, group)
         for group, changed in zip(self._groups, values["groups"], strict=False):
             group.pop(OWN_FACTOR, None)
             group.update(changed)

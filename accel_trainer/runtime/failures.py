@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from accel_trainer.config.secrets import masked_text
+from accel_trainer.config.validation import given_secrets
 from accel_trainer.errors import INTERRUPTED_STATUS, DivergedError, RunError
 from accel_trainer.io.text import printable
 from accel_trainer.runtime import compat, launcher
@@ -142,7 +143,8 @@ class FailureWatch:
 
         first = _ask_briefly(post_unless_another_has)
         if first in (None, posted):  # None: the store went with a process or launcher that was killed.
-            print(printable(masked_text(own.details)), file=sys.stderr, flush=True)
+            secrets = given_secrets(self.runtime.config)
+            print(printable(masked_text(own.details, secrets)), file=sys.stderr, flush=True)
         return self._first_failure or own
 
     def _acknowledge(self, store: dist.Store, posted: str) -> None:

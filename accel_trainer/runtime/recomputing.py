@@ -67,7 +67,7 @@ def _checkpoint(block: nn.Module) -> None:
     may_change_its_inputs = True  # As a ReLU(inplace=True) at its start does. The first call shows it.
 
     def contexts() -> tuple[Any, Any]:
-        return nullcontext(), _with_spare_buffers(block)
+        return nullcontext(), with_spare_buffers(block)
 
     @functools.wraps(plain)
     def forward(*inputs: Any, **options: Any) -> Any:
@@ -95,8 +95,8 @@ def _copies(inputs: tuple[Any, ...]) -> list[Any]:
 
 
 @contextmanager
-def _with_spare_buffers(block: nn.Module) -> Iterator[None]:
-    """Or BatchNorm would count the batch twice in its statistics."""
+def with_spare_buffers(block: nn.Module) -> Iterator[None]:
+    """For a pass that must leave no trace in them, such as a second count in BatchNorm's statistics."""
     buffers = [(module, *named) for module in block.modules() for named in module.named_buffers(recurse=False)]
     for module, name, buffer in buffers:
         setattr(module, name, buffer.clone())

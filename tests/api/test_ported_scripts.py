@@ -197,6 +197,7 @@ SIGNS = X[:, :1].sign().long()
     [
         (SIGNS, lambda output, signs: F.soft_margin_loss(output[:, :1], signs.float())),
         (SIGNS[:, 0], lambda output, signs: F.cross_entropy(output, (signs + 1) // 2)),
+        (SIGNS[:, 0], lambda output, signs: F.cross_entropy(output, (signs > 0).long(), reduction="none").mean()),
         ((3 * X[:, :3]).long(), lambda output, counts: F.l1_loss(output, counts)),
         (CLASSES, lambda output, classes: F.cross_entropy(output, classes, ignore_index=0)),
         (CLASSES - 1, lambda output, classes: F.cross_entropy(output[classes >= 0], classes[classes >= 0])),

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import assert_same_tensors, series, snapshot, summary, toy
+from harness import assert_same_tensors, series, snapshot, summary, toy, weights
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
-from accel_trainer import UsageError, fit
+from accel_trainer import DivergedError, UsageError, fit
 from accel_trainer.data.sketch import sketch_of_values
 
 X = torch.randn(600, 3, generator=torch.Generator().manual_seed(0))
@@ -84,10 +84,78 @@ def test_an_edit_is_refused_by_name_with_out_and_begins_a_new_run_without(named)
     assert (call(), edited()) == (first, second)
 
 
-def test_an_edited_schedule_is_refused():
+@pytest.mark.parametrize("edited", [None, lambda update: 1.0 if update < 7 else 0.0])
+def test_an_edited_schedule_is_refused(edited):
     call(out="run", schedule=lambda update: 1.0, time_limit="0.001s")
     with pytest.raises(UsageError, match="the schedule"):
-        call(out="run", schedule=lambda update: 0.9**update)
+        call(out="run", schedule=edited)
+
+
+@pytest.mark.parametrize("out", [None, "run"])
+def test_a_notebook_goes_on_with_the_same_objects(out):
+    def objects():
+        model = Model()
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(torch.optim.Adam(model.parameters(), 0.05), 8)
+        return {"model": model, "optimizer": lambda weights, lr: scheduler.optimizer, "schedule": scheduler}
+
+    same = objects()
+    assert [call(**same, out=out, time_limit="0.001s")["step"] for _ in range(2)] == [1, 2]
+    result = call(**same, out=out)
+    assert result["resumed_from"] == 2 and result["metrics"] == call(**objects(), out="reference")["metrics"]
+    assert out is None or call(**same, out=out) == result
+
+
+def test_a_refusal_leaves_your_optimizer_without_the_other_runs_state():
+    call(out="run")
+    model = Model()
+    own = torch.optim.Adam(model.parameters(), 0.05)
+    with pytest.raises(UsageError, match=r"--ema\.decay"):
+        call(model, lambda weights, lr: own, out="run", ema={"decay": 0.5})
+    assert not own.state
+
+
+def test_another_teacher_class_weight_or_mirrored_start_is_another_run():
+    def with_teacher(seed):
+        model = Model()
+        torch.manual_seed(seed)
+        model.teacher = nn.Sequential(nn.Linear(2, 2)).requires_grad_(False)
+        return model
+
+    call(with_teacher(0), out="taught")
+    with pytest.raises(UsageError, match="frozen_parts"):
+        call(with_teacher(1), out="taught")
+
+    rare = {"train_data": TensorDataset(X, (Y > 9).float()), "val_data": None, "out": "rare"}
+    call(loss=nn.BCEWithLogitsLoss(pos_weight=torch.tensor(2.0)), **rare)
+    with pytest.raises(UsageError, match="loss_weights"):
+        call(loss=nn.BCEWithLogitsLoss(pos_weight=torch.tensor(20.0)), **rare)
+
+    call(checkpoint={"mirror": "mirror"})
+    other = Model()
+    nn.init.zeros_(other.last.weight)
+    with pytest.raises(UsageError, match="first_weights"):
+        call(other, checkpoint={"mirror": "mirror"})
+
+
+def test_a_lower_rate_in_your_own_optimizer_goes_on_after_a_divergence():
+    with pytest.raises(DivergedError):
+        call(optimizer=lambda weights, lr: torch.optim.Adam(weights, 1e3), out="run")
+    assert call(out="run")["metrics"]["val/loss"] < 3
+
+
+def test_the_fixed_batch_leaves_no_trace_in_a_buffer():
+    class Centring(Model):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(8))
+
+        def helper(self, x):
+            self.centre.lerp_(x.detach().mean(0), 0.5)
+            return x
+
+    for every in (1, 8):
+        call(Centring(), out=f"every-{every}", checkpoint={"every": every})
+    assert_same_tensors(weights(Path("every-1")), weights(Path("every-8")))
 
 
 def test_accepted_changes_go_on_and_seek_the_best_weights_afresh(run):

@@ -17,6 +17,8 @@ import tiny_models
 from harness import ROOT, cli, series, summary
 from labelled import coco_set
 
+from accel_trainer.config.secrets import masked
+
 MARK = "zq7mark"
 
 
@@ -140,6 +142,20 @@ class Fetching(Toy):
 
 run(Fetching, Settings)
 """
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "shown"),
+    [
+        *((name, "sesame", "***") for name in ("anthropic_key", "bot_token", "db_pass", "X-API-Key", "data.api_keys")),
+        *((name, "id", "id") for name in ("pad_token", "sort_key", "data.key", "bypass")),
+        ("url", "postgres://me:a/b@c@host/db", "postgres://me:***@host/db"),
+        ("url", "https://host:8080/models/a@main", "https://host:8080/models/a@main"),
+        ("dsn", "host=db password=sesame user=me", "host=db password=*** user=me"),
+    ],
+)
+def test_what_is_taken_for_a_secret(name, value, shown):
+    assert masked({name: value}) == {name: shown}
 
 
 def test_secrets_are_stored_and_sent_nowhere_and_come_from_each_command(wandb):

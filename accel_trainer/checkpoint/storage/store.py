@@ -160,7 +160,7 @@ class Store:
         if "s3" not in self._files.protocol:
             return
         bucket, _, prefix = self._path("").partition("/")
-        with suppress(PermissionError):  # The credentials need not allow it.
+        with suppress(OSError):  # Neither the credentials nor the store need allow it.
             listed = self._ask(self._files.call_s3, "list_multipart_uploads", Bucket=bucket, Prefix=prefix)
             for upload in listed.get("Uploads", []):
                 if _UPLOADED.fullmatch(upload["Key"].removeprefix(prefix)):
