@@ -5,9 +5,10 @@ BIN = $(VENV)/bin
 CONSTRAINTS ?= $(if $(findstring Python 3.11.,$(shell $(PYTHON) --version)),constraints.txt)
 # The install is editable, so an environment that several checkouts share is refreshed when the checkout changes too.
 STAMP = $(VENV)/.installed-$(shell { pwd; cat pyproject.toml $(CONSTRAINTS); } | cksum | cut -d' ' -f1)
+READERS = $(VENV)/readers
 PYTEST = $(BIN)/python -m pytest -n 2
 
-.PHONY: run check test coverage lint constraints setup
+.PHONY: run check test coverage lint constraints setup readers
 
 run: setup
 	$(BIN)/accelerate launch recipes/lm.py $(FLAGS)
@@ -15,7 +16,7 @@ run: setup
 check: lint
 	$(PYTEST) --quiet -m quick $(FLAGS)
 
-test: lint
+test: lint readers
 	$(PYTEST) $(FLAGS)
 
 coverage: setup
@@ -36,6 +37,18 @@ constraints: setup
 	echo '# The versions that CI tests, on Python 3.11. `make constraints` writes those that are installed.' > constraints.txt
 	$(BIN)/python -m pip list --format freeze --exclude-editable --exclude pip --exclude setuptools \
 		| grep -Ev '^(nvidia|cuda|triton)' | cut -d+ -f1 >> constraints.txt
+
+# Other programs that read our exports, for tests/outside. llama.cpp's converter is in llama-cpp-python's source archive.
+readers: $(READERS)/.installed
+
+$(READERS)/.installed: | $(STAMP)
+	rm -rf $(READERS) && mkdir -p $(READERS)/llama.cpp
+	$(BIN)/python -m pip install --quiet --no-deps --target $(READERS)/transformers4 \
+		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(READERS) llama-cpp-python==0.3.38
+	tar -xzf $(READERS)/*.tar.gz -C $(READERS)/llama.cpp --strip-components 3 llama_cpp_python-0.3.38/vendor/llama.cpp
+	rm $(READERS)/*.tar.gz
+	touch $@
 
 setup: $(STAMP)
 

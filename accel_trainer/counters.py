@@ -70,6 +70,7 @@ class Best:
     step: int | None = None
     value: float | None = None
     stale: int = 0
+    loss: float | None = None  # Which breaks a tie.
 
 
 @dataclass

@@ -201,13 +201,15 @@ def tables():
 
 def labels():
     scenes = labelled.scenes(3)
-    for folder in ("coco", "voc", "yolo/images/train"):
+    for folder in ("coco", "voc", "labelme", "yolo/images/train"):
         labelled.images(folder, scenes)
     labelled.coco(Path("coco/labels.json"), scenes)
     labelled.voc("voc", scenes)
+    labelled.labelme("labelme", scenes)
     labelled.yolo("yolo/labels/train", scenes)
     Path("yolo/data.yaml").write_text(f"train: images/train\nnc: 3\nnames: {list(labelled.CLASSES)}\n")
-    files = [sorted(Path().glob(pattern))[0] for pattern in ("coco/*.json", "voc/*.xml", "voc/*.png", "yolo/*/*/*.txt")]
+    patterns = "coco/*.json", "voc/*.xml", "voc/*.png", "labelme/*.json", "yolo/*/*/*.txt"
+    files = [sorted(Path().glob(pattern))[0] for pattern in patterns]
     return {
         path: lambda path=path: read_images(ImagesConfig(path=path.parts[0]), None, all_as_val=False)
         for path in (*files, Path("yolo/data.yaml"))

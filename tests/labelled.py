@@ -69,6 +69,17 @@ def voc(folder, data, first=1):
         write(Path(folder, name + ".xml"), "\n".join([*lines, "</annotation>"]))
 
 
+def labelme(folder, data):
+    """Rectangles are drawn from any corner, and every other object is a polygon."""
+    for name, ((width, height), objects) in data.items():
+        shapes = []
+        for number, (label, left, top, right, bottom) in enumerate(objects):
+            points = [[right, top], [left, bottom], *([[left, top]] * (number % 2))]
+            shapes.append({"label": label, "points": points, "shape_type": "polygon" if number % 2 else "rectangle"})
+        document = {"shapes": shapes, "imagePath": f"..\\{name}.png", "imageWidth": width, "imageHeight": height}
+        write(Path(folder, name + ".json"), json.dumps(document))
+
+
 def coco(path, data, ids=(0, 7, 90), edit=None):
     document = {
         "images": [],

@@ -129,8 +129,8 @@ def test_the_manuals_worked_task_trains_and_predicts(code):
 @pytest.mark.parametrize("commands", examples("sh"))
 def test_the_manuals_commands_run(commands):
     """On small synthetic files of the names that it uses, for two updates. test_launchers.py covers the launchers."""
-    for name in ("book.txt", "another.txt"):
-        Path(name).write_text("ROMEO: Once upon a time, and so on.\n" * 40)
+    Path("book.txt").write_text("ROMEO: Once upon a time, and so on.\n" * 40)
+    Path("another.txt").write_text("ROMEO: and so on, Once upon a time.\n" * 40)
     for name in ("speeds.csv", "recent.csv", "june.csv"):
         Path(name).write_text(
             "time,a,b\n" + "".join(f"2024-06-01 {n // 6:02d}:{n % 6}0,{n % 7 + 1},{n + 1}\n" for n in range(140))

@@ -68,10 +68,12 @@ def assert_golden(run, name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_fresh_run_follows_the_golden_curve(name):
-    """A forecaster is now trained for gaps, unless it is asked for the protocol that the release had."""
+    """With the release's protocol and way of splitting, which are no longer the defaults."""
     case = CASES[name]
     if case.flags.startswith("traffic"):
         case = case._replace(flags=f"{case.flags} --data.protocol published")
+    else:
+        case = case._replace(flags=f"{case.flags} --data.split-by {'count' if name == 'detection' else 'position'}")
     assert_golden(pinned.train(case), name)
 
 

@@ -26,6 +26,7 @@ from accel_trainer.errors import UsageError
 from accel_trainer.io.files import user_path, writing
 from accel_trainer.io.hub import without_hub_layers
 from accel_trainer.io.ownership import is_a_run
+from accel_trainer.io.statuses import CONCLUDED
 from accel_trainer.io.text import printable
 from accel_trainer.machine import Machine
 from accel_trainer.runtime.fsdp import inference
@@ -50,7 +51,6 @@ class LoadedRun:
         self.weights = weights
         self.metrics: dict[str, float] = {} if weights is None else weights.metrics()
         self._unused_task = task
-        self._is_a_diverged_run = weights is not None and weights.of_a_diverged_run
         self._step = None if weights is None else weights.record["step"]
 
     @cached_property
@@ -97,18 +97,26 @@ class LoadedRun:
         folder = user_path(folder)
         if self.weights is None:
             raise UsageError("That is no run folder, and a pretrained model needs no export. Give a run folder.")
-        if self._is_a_diverged_run:
+        if self.weights.run_status == "diverged":
             raise UsageError(f"This run diverged. To export its weights all the same, name {self.weights.folder}.")
-        if folder.is_file() or (folder / MANIFEST).exists() or is_a_run(folder):
+        if self.weights.run_status not in (None, *CONCLUDED):
+            log.warning(
+                "This run has not finished (it is %s), so these are not its final weights.", self.weights.run_status
+            )
+        is_a_file = folder.suffix.lower() == ".gguf"
+        if is_a_file and self._unused_task.name != "lm":
+            raise UsageError(f"--to {folder}: only a language model has a GGUF file. Name a folder.")
+        if (folder.is_file() and not is_a_file) or (folder / MANIFEST).exists() or is_a_run(folder):
             raise UsageError(f"--to {folder} is a file, or holds a run's own files. Name another folder.")
         task = self._task_for(Machine())
         model = task.build_model()  # It stays on the CPU, and deferred if it is: an export goes a weight at a time.
         load_weights(task, model, self.weights)
 
-        created = [each for each in (folder, *folder.parents) if not each.exists()]
+        place = folder.parent if is_a_file else folder
+        created = [each for each in (place, *place.parents) if not each.exists()]
         try:
             with inference(model), writing(folder):
-                folder.mkdir(parents=True, exist_ok=True)
+                place.mkdir(parents=True, exist_ok=True)
                 task.export(model, folder, list(flags))
         finally:
             with suppress(OSError):  # They are empty only if nothing was exported.

@@ -17,7 +17,7 @@ from accel_trainer.config.flags import parse
 from accel_trainer.config.naming import run_path
 from accel_trainer.config.paths import require_paths
 from accel_trainer.config.schema import Config
-from accel_trainer.config.tree import differences, flag, flatten, to_tree, without
+from accel_trainer.config.tree import deciding_settings, differences, flag, flatten
 from accel_trainer.config.validation import updated
 from accel_trainer.errors import DivergedError, UsageError
 from accel_trainer.io.files import read_json, replace_file, to_json
@@ -166,7 +166,7 @@ def _summary_if_ended(trial: Trial) -> dict[str, Any]:
     summary = read_json(trial.folder / "summary.json")
     if summary.get("status") not in ENDED:
         return {}
-    now = without(to_tree(trial.config), trial.config.operational)
+    now = deciding_settings(trial.config)
     changed = differences(read_json(trial.folder / "config.json"), now)
     if changed and not trial.config.accept_changes:
         listed = "; ".join(f"{flag(key)} {change}" for key, change in changed.items())

@@ -18,7 +18,7 @@ from accel_trainer.config.durations import parse_seconds
 from accel_trainer.config.files import RECORDED
 from accel_trainer.config.naming import agents_trial
 from accel_trainer.config.schema import Config
-from accel_trainer.config.tree import differences, to_tree, without
+from accel_trainer.config.tree import deciding_settings, differences, to_tree, without
 from accel_trainer.errors import RunError, TransientError, UsageError
 from accel_trainer.io import ownership
 from accel_trainer.io.files import OWN_NAMES_FILE, finite, read_json
@@ -34,7 +34,7 @@ WEIGHTS_FOLDERS = ("best", "best_test", "last")
 
 def marker_of(config: Config, run_id: str, identity: dict[str, Any], behaviour: Behaviour) -> dict[str, Any]:
     """The content of mirror.json."""
-    settings = without(to_tree(config), config.operational)
+    settings = deciding_settings(config)
     return {"run_id": run_id, "identity": identity, "settings": settings, "behaviour": finite(asdict(behaviour))}
 
 

@@ -18,7 +18,7 @@ from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.train_state import read_state
 from accel_trainer.config.schema import Config
 from accel_trainer.config.secrets import MASK, masked
-from accel_trainer.config.tree import differences, flag, to_tree, without
+from accel_trainer.config.tree import deciding_settings, differences, flag, without
 from accel_trainer.errors import AnotherRunError, UsageError
 from accel_trainer.io.files import read_json, replace_file
 from accel_trainer.io.jsonl import rows_backwards
@@ -154,7 +154,7 @@ def another_run(checkpoint: Path, changes: list[str], may_be_accepted: bool = Tr
 def changed_settings(checkpoint: Path, config: Config) -> dict[str, str]:
     """The changes that a stopped run allows though they alter the result, by dotted name. Files may have moved."""
     before = read_json(checkpoint / "config.json")
-    changed = differences(before, without(to_tree(config), (*config.operational, *config.paths)))
+    changed = differences(before, without(deciding_settings(config), config.paths))
     secrets_left_out = {key for key, change in changed.items() if change.startswith(f"{MASK} ->")}
     return {key: change for key, change in changed.items() if key not in (*config.factories, *secrets_left_out)}
 

@@ -24,7 +24,7 @@ class StoredWeights:
     """A best/ or last/ folder, or a checkpoint, whose checksums have been verified."""
 
     folder: Path
-    of_a_diverged_run: bool = False  # Whether they were found by naming such a run, and not their own folder.
+    run_status: str | None = None  # If they were found by naming their run, and not their own folder.
 
     @classmethod
     def open(cls, path: str | Path) -> Self:
@@ -39,7 +39,7 @@ class StoredWeights:
             raise UsageError(
                 f"{folder} is damaged: {damage}. `accel-trainer verify RUN` lists the folders to name in its place."
             )
-        return cls(folder, of_a_diverged_run=RunFolder(path).summary().get("status") == "diverged")
+        return cls(folder, run_status=RunFolder(path).summary().get("status"))
 
     @classmethod
     def if_intact(cls, folder: Path) -> Self | None:

@@ -43,6 +43,10 @@ def find_preset(name: str) -> Path:
     return presets[path.stem]
 
 
+def is_a_preset(file: Path) -> bool:
+    return file.resolve().parent == _presets_folder().resolve()
+
+
 def _presets_folder() -> Path:
     package = Path(__file__).parent.parent
     in_wheel = package / "presets"

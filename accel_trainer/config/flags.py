@@ -1,23 +1,23 @@
-"""A recipe's command line. Defaults < the run named by --init-from < the --config file < flags."""
+"""A recipe's command line. Defaults < a preset < the run named by --init-from < a --config file of its own < flags."""
 
 import ast
 import dataclasses
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import tyro
 
 from accel_trainer.config.arguments import complaints_as_errors, parse_known
-from accel_trainer.config.files import find_preset, read_settings
+from accel_trainer.config.files import find_preset, is_a_preset, read_settings
 from accel_trainer.config.help import common_help
 from accel_trainer.config.schema import Config
 from accel_trainer.config.tree import flag, flatten
 from accel_trainer.config.validation import ConfigT, check, suggestion, updated
 from accel_trainer.errors import UsageError
-from accel_trainer.io.files import user_path
+from accel_trainer.io.files import read_json, user_path
 from accel_trainer.io.text import printable
 
 HELP_FLAGS = ("-h", "--help")
@@ -39,21 +39,24 @@ def parse(kind: type[ConfigT], argv: Sequence[str], prog: str | None = None, sto
         preset, argv = parse_known(_ConfigFlag, argv, prog)
         files.append(find_preset(preset.config))
 
-    def resolve(defaults: ConfigT) -> ConfigT:
-        config = defaults
+    def resolve(defaults: ConfigT, inherited: Mapping[str, Any]) -> ConfigT:
+        config = updated(defaults, inherited)
         for path in files:
             config = updated(config, read_settings(path), path)
+            if inherited and _is_not_for_this_stage_alone(path, record):
+                config = updated(config, inherited)
         untrusting = dataclasses.replace(config, trust_code=False)  # Only the command line can give that.
         return _apply_flags(untrusting, argv, prog)
 
     # Defaults can depend on the settings, which are then resolved again on top of the new defaults.
-    defaults = kind()
-    config = resolve(defaults)
-    if config.init_from and stored is None:
-        defaults = _inherit(defaults, config)
-        config = resolve(defaults)
-    if suited := config.suited_defaults():
-        config = resolve(updated(defaults, suited))
+    config = resolve(kind(), {})
+    record = _record_to_inherit_from(config) if config.init_from and stored is None else None
+    inherited = {} if record is None else _inherited(config, record)
+    if inherited:
+        config = resolve(kind(), inherited)
+    of_any_task = {"eval.mode": "max"} if config.eval.metric_seems_a_score else {}
+    if suited := of_any_task | config.suited_defaults():
+        config = resolve(updated(kind(), suited), inherited)
     if wants_help:
         _show_help(config, prog, for_training=stored is None)
     check(config)
@@ -100,17 +103,22 @@ def _require_consent_to_code(config: Config, argv: Sequence[str]) -> None:
             )
 
 
-def _inherit(defaults: ConfigT, asked: ConfigT) -> ConfigT:
-    record = _record_to_inherit_from(asked)
-    if record is None:
-        return defaults
+def _inherited(asked: Config, record: Path) -> dict[str, Any]:
+    given, defaults = (flatten(dataclasses.asdict(each)) for each in (asked, type(asked)()))
+    names = [*asked.inherited]
+    for deciding, together in asked.inherited_unless.items():
+        if all(given[key] == defaults[key] for key in deciding):
+            names += [*deciding, *together]
     settings = flatten(read_settings(record))
-    inherited = {
-        key: value
-        for key, value in settings.items()
-        if key in asked.inherited or key.partition(".")[0] in asked.inherited
-    }
-    return updated(defaults, inherited, record)
+    inherited = {key: value for key, value in settings.items() if key in names or key.partition(".")[0] in names}
+    updated(type(asked)(), inherited, record)  # So that a fault in them is named with its file.
+    return inherited
+
+
+def _is_not_for_this_stage_alone(file: Path, record: Path | None) -> bool:
+    """A preset, or a file that the earlier stage had too, does not undo what that stage's flags set."""
+    command = [] if record is None else read_json(record).get("environment", {}).get("command", [])
+    return is_a_preset(file) or any(Path(word.rpartition("=")[2]).name == file.name for word in command)
 
 
 def _record_to_inherit_from(asked: Config) -> Path | None:
@@ -134,7 +142,9 @@ def _apply_flags(config: ConfigT, argv: Sequence[str], prog: str | None) -> Conf
 def _as_tyro_spells_them(argv: Sequence[str], config: Config) -> list[str]:
     """tyro knows --debug and --no-debug; people also write --debug=false and --debug true."""
     settings = {flag(key): value for key, value in flatten(dataclasses.asdict(config)).items()}
-    negations = {name: _negated(name) for name, value in settings.items() if isinstance(value, bool)}
+    open_switches = {flag(key) for key in config.left_to_the_task}  # tyro wants a value for these.
+    switches = {name for name, value in settings.items() if isinstance(value, bool)} | open_switches
+    negations = {name: _negated(name) for name in switches}
 
     words: list[str] = []
     for word in argv:
@@ -158,7 +168,10 @@ def _as_tyro_spells_them(argv: Sequence[str], config: Config) -> list[str]:
             words.append(switch if value.lower() == "true" else negations[switch])
         else:
             words.append(value)
-    return words
+
+    with_values = {name: [name, "True"] for name in open_switches}
+    with_values |= {negations[name]: [name, "False"] for name in open_switches}
+    return [part for word in words for part in with_values.get(word, [word])]
 
 
 def _listed_items(value: str) -> list[str] | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer.config.schema import Config
-from accel_trainer.config.tree import differences, flatten, to_tree, without
+from accel_trainer.config.tree import deciding_settings, differences, flatten, to_tree, without
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json, user_path
 from accel_trainer.io.statuses import CONCLUDED
@@ -55,7 +55,7 @@ def default_folder(task_name: str, config: Config) -> Path:
 
 def runs_with_settings(task_name: str, config: Config) -> Iterator[Path]:
     """Those among the task's default folders."""
-    settings = without(to_tree(config), config.operational)
+    settings = deciding_settings(config)
     for run in sorted(RUNS.glob(f"{glob.escape(task_name)}-*")):
         stored = _read(run / "config.json")
         if stored.get("task") == task_name and not differences(stored, settings):

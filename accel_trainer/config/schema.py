@@ -78,6 +78,14 @@ class EmaConfig:
     """Cap the decay at (1 + n) / (10 + n) after n updates, so that the initial weights are soon forgotten."""
 
 
+#: Words in a metric's name that tell which way it improves. The second kind overrules the first.
+_HIGHER_IS_BETTER = {
+    *("accuracy", "acc", "top", "f", "auc", "auroc", "precision", "recall", "iou", "miou", "dice", "ap", "map"),
+    *("bleu", "rouge", "rougel", "match", "psnr", "ssim"),
+}
+_LOWER_IS_BETTER = {"loss", "error", "err", "minus", "neg", "negative"}
+
+
 @dataclass
 class EvalConfig:
     """Validation, the choice of the best weights, and early stopping."""
@@ -91,13 +99,18 @@ class EvalConfig:
     metric: str = "loss"
     """The validation metric that picks the best weights."""
     mode: Literal["min", "max"] = "min"
-    """Whether a lower or a higher metric is better."""
+    """Whether a lower or a higher metric is better. For a name such as accuracy, the default is max."""
     patience: Count | None = None
     """Stop after this many evaluations in a row without improvement."""
     track_test: bool = False
     """Also score the test split each time, and keep its best weights in best_test/. They are never the result."""
     at_start: bool = False
     """Also validate before the first update, to show what training changed. On for a pretrained language model."""
+
+    @property
+    def metric_seems_a_score(self) -> bool:
+        words = set(re.findall("[a-z]+", self.metric.lower()))
+        return bool(words & _HIGHER_IS_BETTER) and not words & _LOWER_IS_BETTER
 
 
 @dataclass
@@ -177,6 +190,10 @@ class Config:
 
     #: Settings whose defaults come from the run named by --init-from, because its weights depend on them.
     inherited: ClassVar[tuple[str, ...]] = ("model",)
+    #: Further ones that come from it, unless the stage sets any of those in their key.
+    inherited_unless: ClassVar[Mapping[tuple[str, ...], tuple[str, ...]]] = {}
+    #: Switches whose None leaves the choice to the task. A resumed run then keeps what it chose.
+    left_to_the_task: ClassVar[tuple[str, ...]] = ()
     #: Settings that name files. A run stores them as absolute paths, so that it can be opened from anywhere.
     paths: ClassVar[tuple[str, ...]] = ("init_from",)
     #: Those that must exist if they are given, each with the advice for when it does not.

@@ -23,6 +23,13 @@ def to_tree(config: Config) -> Tree:
     return nest(settings)
 
 
+def deciding_settings(config: Config) -> Tree:
+    """Those that decide a run's result, as far as this command gives them."""
+    tree = to_tree(config)
+    left_open = [key for key in config.left_to_the_task if flatten(tree)[key] is None]
+    return without(tree, (*config.operational, *left_open))
+
+
 def _as_json(tree: Mapping[str, Any]) -> Tree:
     return masked(json.loads(json.dumps(tree, default=str)))
 

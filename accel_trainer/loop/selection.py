@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,12 +23,6 @@ log = logging.getLogger(__name__)
 TRIED_EXAMPLES = 256
 #: The prefix of test metrics taken during training, which keeps them from passing for the result.
 TRACKED = "tracked_test"
-#: Words in a metric's name that tell which way it improves. The second kind overrules the first.
-_HIGHER_IS_BETTER = {
-    *("accuracy", "acc", "top", "f", "auc", "auroc", "precision", "recall", "iou", "miou", "dice", "ap", "map"),
-    *("bleu", "rouge", "rougel", "match", "psnr", "ssim"),
-}
-_LOWER_IS_BETTER = {"loss", "error", "err", "minus", "neg", "negative"}
 
 
 @dataclass
@@ -145,9 +138,7 @@ class Selection:
         return scores
 
     def warn_of_a_doubtful_direction(self) -> None:
-        words = set(re.findall("[a-z]+", self.config.metric.lower()))
-        seems_a_score = words & _HIGHER_IS_BETTER and not words & _LOWER_IS_BETTER
-        if self.config.mode == "min" and seems_a_score and self.data.val:
+        if self.config.mode == "min" and self.config.metric_seems_a_score and self.data.val:
             log.warning(
                 "The weights with the lowest %s will be kept as the best. If higher is better, give --eval.mode max.",
                 self.config.metric,
@@ -168,9 +159,12 @@ class Selection:
         for split, scores in found.items():
             best = counters.best if split == "val" else counters.best_on_test
             value = self._deciding_value(split, scores)
-            if self._improves_on(best, value):
+            loss = scores.metrics.get(f"{split}/loss", math.nan)
+            wins_a_tie = value == best.value and best.loss is not None and loss < best.loss
+            if self._improves_on(best, value) or wins_a_tie:
                 best.step = counters.step
                 best.value = value
+                best.loss = loss if math.isfinite(loss) else None
                 best.stale = 0
                 if not self._is_worse_than_on_disk(split, value):
                     self._on_disk[split] = value

@@ -240,6 +240,7 @@ def test_a_mirror_is_claimed_before_its_first_checkpoint(run, bucket, store):
 
 def test_two_calls_of_fit_that_differ_in_their_optimizer_do_not_share_a_mirror():
     def call(rate):
+        torch.manual_seed(0)
         data = torch.utils.data.TensorDataset(torch.ones(4, 1), torch.ones(4, 1))
         own = {"optimizer": partial(torch.optim.SGD, lr=rate), "checkpoint": {"mirror": "elsewhere"}}
         return fit(torch.nn.Linear(1, 1), data, loss=torch.nn.MSELoss(), duration=2, **own)

@@ -28,6 +28,7 @@ from labelled import coco_set
 from safetensors.torch import load_file, save_file
 from toy import Net, ToyModel
 
+from accel_trainer import printable
 from accel_trainer.checkpoint.storage.shards import part_name, read_tensors
 
 FSDP = "--parallel fsdp"
@@ -126,10 +127,12 @@ def test_language_models_match_one_process_and_sample(run, reference, model):
     tiny_models.write_rows("rows.jsonl", tiny_models.pairs(50))
     flags = "--data.path rows.jsonl --data.prompt-field question --data.response-field answer --precision fp32"
     flags += f" --batch-size 4 --duration 6 --log.every 1 --eval.every 3 --sample.tokens 4 --model.name {model}"
+    flags += " --sample.prompts What"
     cli("lm", flags, "--out", reference)
     cli("lm", flags, FSDP, "--micro-batch-size 1 --out", run, processes=2)
     assert_close(run, reference)
-    assert summary(run)["sample"] == summary(reference)["sample"]
+    in_one_process = cli("predict", run, "What --max-tokens 4 --seed 0 --precision fp32").stdout
+    assert printable(summary(run)["sample"]) + "\n" == in_one_process
     scores = json.loads(cli("evaluate", checkpoint(run, 6), "--precision fp32").stdout)
     assert scores["val/loss"] == pytest.approx(series(run, "val/loss")[6], abs=1e-5)
 

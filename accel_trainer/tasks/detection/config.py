@@ -47,6 +47,8 @@ FINE_TUNING: dict[str, object] = {
 }
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
+OF_THE_FILES = "val_path test_path format voc_origin box_format subset skip_bad"
+
 
 @dataclass
 class ImagesConfig:
@@ -64,7 +66,7 @@ class ImagesConfig:
     """Decides that split."""
     size: Count | None = None
     """Pixels along an image's longer side, a multiple of 32. Default: 320, or what suits a pretrained detector."""
-    format: Literal["auto", "coco", "yolo", "voc", "datasets"] = "auto"
+    format: Literal["auto", "coco", "yolo", "voc", "labelme", "datasets"] = "auto"
     """Which labels to read, in a folder that has several kinds."""
     voc_origin: Literal["auto", "0", "1"] = "auto"
     """The number of the first pixel in VOC files. auto: 1, unless some box begins at 0."""
@@ -76,6 +78,8 @@ class ImagesConfig:
     """Memory for decoded images in each process; 0 turns the cache off."""
     subset: str | None = None
     """The configuration of a `datasets` set that has several."""
+    split_by: Literal["content", "count"] = "content"
+    """content keeps versions of a photograph on one side. count holds out just that share, and seeks no versions."""
 
     @property
     def pixels(self) -> int:
@@ -169,11 +173,21 @@ class NmsConfig:
 
 @dataclass
 class DetectionConfig(Config):
-    inherited = ("model", "data.size")
+    inherited = (
+        "model",
+        "data.size",
+        "data.val_fraction",
+        "data.split_seed",
+        "data.split_by",
+        "augment",
+        "loss",
+        "nms",
+    )
+    inherited_unless = {("data.path",): tuple(f"data.{name}" for name in OF_THE_FILES.split())}  # noqa: RUF012
     paths = (*Config.paths, "data.path", "data.val_path", "data.test_path")
     required_paths = dict.fromkeys(("data.path", "data.val_path", "data.test_path"), WHAT_DATA_MAY_BE)
     common_flags = {  # noqa: RUF012 (a class variable in Config)
-        "data.path": "images with COCO, YOLO or VOC labels; without it, synthetic shapes",
+        "data.path": "images with COCO, YOLO, VOC or labelme labels; without it, synthetic shapes",
         "data.size": "pixels along an image's longer side",
         "model.name": "pico, nano, small, medium or large, or a transformers detector",
         "model.backbone": "a pretrained timm model, in place of the built-in backbone",

@@ -116,7 +116,6 @@ def _description(info: ModelInfo, architecture: Architecture[Any], limits: NmsCo
     if not architecture.exports_any_size:
         images = f"float32 {OUR_WORDS}. One image, stretched to {info.image_size} by {info.image_size}."
     images += " Resize with Pillow's bilinear filter, which antialiases; another filter changes the scores."
-    images += " `predict` decodes a large JPEG at a reduced size (Pillow's `draft`), so its scores differ a little."
     corners = "left, top, right and bottom in the input's pixels, not clipped to the image"
     outputs = {
         "boxes": f"(batch, positions, 4): {corners}",

@@ -3,9 +3,10 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from accel_trainer import UsageError, read_json
+from accel_trainer.tasks.detection.migrate import migrated_classes
 
 CLASSES_FILE = "classes.json"
 
@@ -14,6 +15,7 @@ CLASSES_FILE = "classes.json"
 class ModelInfo:
     category_ids: dict[str, int]  # The model's classes in order, each with its id in the data's own files.
     image_size: int  # Pixels along the longer side.
+    split_by: Literal["content", "count"] = "content"  # As the run began.
 
     @property
     def classes(self) -> list[str]:
@@ -21,9 +23,14 @@ class ModelInfo:
 
     @classmethod
     def read(cls, folder: Path) -> "ModelInfo":
-        match read_json(folder / CLASSES_FILE):
-            case {"classes": list(names), "category_ids": list(ids), "size": int(size)}:
-                return cls(dict(zip(names, ids, strict=True)), size)
+        match migrated_classes(read_json(folder / CLASSES_FILE)):
+            case {
+                "classes": list(names),
+                "category_ids": list(ids),
+                "size": int(size),
+                "split_by": "content" | "count" as split_by,
+            }:
+                return cls(dict(zip(names, ids, strict=True)), size, split_by)
             case _:
                 raise UsageError(f"{folder / CLASSES_FILE} is not a detector's list of classes.")
 
@@ -31,4 +38,4 @@ class ModelInfo:
         return {"classes": self.classes, "category_ids": list(self.category_ids.values()), "size": self.image_size}
 
     def files(self) -> dict[str, bytes]:
-        return {CLASSES_FILE: json.dumps(self.as_dict(), indent=2).encode()}
+        return {CLASSES_FILE: json.dumps(self.as_dict() | {"split_by": self.split_by}, indent=2).encode()}

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -19,12 +19,14 @@ from accel_trainer import (
     Progress,
     Split,
     Task,
+    UsageError,
     parse_arguments,
     require_extra,
 )
 
 require_extra("Object detection", "detection", "cv2", "faster_coco_eval", "PIL", "timm", "torchvision", "yaml")
 
+from accel_trainer.common.splits import TrainedOn
 from accel_trainer.tasks.detection import pictures, report
 from accel_trainer.tasks.detection.config import DetectionConfig, NmsConfig
 from accel_trainer.tasks.detection.data.batches import ImageBatch, LetterboxedImages, TrainingImages
@@ -44,6 +46,8 @@ from accel_trainer.tasks.detection.prediction.command import PredictArguments, o
 from accel_trainer.tasks.detection.prediction.finder import Finder
 from accel_trainer.tasks.detection.prediction.options import Options
 from accel_trainer.tasks.detection.readers.loading import LoadedData, read_images
+from accel_trainer.tasks.detection.readers.splitting import leave_out_what_was_trained_on
+from accel_trainer.tasks.detection.readers.versions import own_keys
 from accel_trainer.tasks.detection.results import FinalResults
 
 log = logging.getLogger(__name__)
@@ -67,15 +71,32 @@ class DetectionTask(Task[DetectionConfig]):
 
     @cached_property
     def data(self) -> LoadedData:
-        config = self.config.data
+        config = replace(self.config.data, split_by=self._split_by)
         other_data = self.run_mode.other_data
         if other_data is not None:
             config = replace(config, path=other_data)
         known_classes = None if self.run_mode.training else self.info.classes
         data = read_images(config, known_classes, all_as_val=other_data is not None)
+        if other_data is not None:
+            leave_out_what_was_trained_on(data.images, TrainedOn.read(self.run_mode.stored))
+            if not data.images.splits:
+                raise UsageError(f"The weights were trained on all of {other_data}. Give other images to score.")
+        elif config.split_by == "content":
+            leave_out_what_was_trained_on(data.images, TrainedOn.before(self.run_mode))
         if not self._is_inspected:  # That shows the report in full.
             log.info("%s", report.describe_data(data, brief=True))
         return data
+
+    @property
+    def _split_by(self) -> Literal["content", "count"]:
+        is_the_stored_run = self.run_mode.resuming or not self.run_mode.training
+        return self.earlier_info.split_by if self.earlier_info and is_the_stored_run else self.config.data.split_by
+
+    @cached_property
+    def _records(self) -> dict[str, bytes]:
+        """The files that say what the weights were trained on."""
+        record = TrainedOn.before(self.run_mode)
+        return record.with_examples(own_keys(self.splits["train"])).files_after(record)
 
     @property
     def splits(self) -> dict[Split, list[Sample]]:
@@ -99,7 +120,8 @@ class DetectionTask(Task[DetectionConfig]):
             return ModelInfo({name: label for label, name in enumerate(source.classes)}, size or source.longer_side)
         ids = self.splits["train"][0].category_ids
         category_ids = {name: ids.get(name, -1) for name in self.data.images.classes}
-        return ModelInfo(category_ids, self.config.data.pixels if source is None else size or source.fine_tuning_size)
+        pixels = self.config.data.pixels if source is None else size or source.fine_tuning_size
+        return ModelInfo(category_ids, pixels, self._split_by)
 
     @cached_property
     def _pretrained_source(self) -> PretrainedSource | None:
@@ -181,13 +203,14 @@ class DetectionTask(Task[DetectionConfig]):
                 "val": self.data.images.digest("val"),
                 "classes": ", ".join(self.info.classes),
                 "size": str(self.info.image_size),
+                "split_by": self.config.data.split_by,
             },
             "model": {"name": model.name, "backbone": model.backbone, "frozen_stride": model.frozen_stride},
         }
 
     def assets(self) -> dict[str, bytes]:
         source = self._pretrained_source
-        return self.info.files() | ({} if source is None else source.files())
+        return self.info.files() | self._records | ({} if source is None else source.files())
 
     def load_assets(self, folder: Path, training: bool) -> None:
         super().load_assets(folder, training)

@@ -37,6 +37,7 @@ DECODER_ADAM_LR = 0.004
 LORA_LR_SCALE = 6
 DPO_LR_SCALE = 0.2
 
+OF_THE_FILES = "val_path test_path subset split val_split test_split revision format encoding stream"
 WHAT_DATA_MAY_BE = "Give a file, a folder, a quoted glob, or owner/name."
 _HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -50,11 +51,11 @@ class TextConfig:
     mix: tuple[str, ...] = ()
     """In place of --data.path: several corpora as PATH=WEIGHT. The weights are their shares of the examples."""
     val_path: str | None = None
-    """Validation data. Default: that of --data.path, or else its end."""
+    """Validation data. Default: that of --data.path, or else a share of it."""
     test_path: str | None = None
     """Data that is scored once, with the best weights."""
     val_fraction: BelowOne | None = None
-    """The share at the end that is validation; 0 for none. Default: 0.1, up to 500,000 tokens."""
+    """The share that is validation; 0 for none. Default: 0.1, up to 500,000 tokens."""
     subset: str | None = None
     """The configuration of a hub data set."""
     split: str | None = None
@@ -82,7 +83,7 @@ class TextConfig:
     chat_template: str = "auto"
     """auto (the tokenizer's), a .jinja file, a model's hub name or folder, plain, or none to keep pairs out of it."""
     context: Count | None = None
-    """Most tokens per example. Default: what the longest needs, from 512 to 4,096; on text 512 (decoder: 64)."""
+    """Most tokens per example. Default: what they need, from 512 to the model's limit; on text 512 (decoder: 64)."""
     tokenizer: str = "auto"
     """char, byte, bpe (trained on the data), or a hub name or folder. auto: the model's own, or char."""
     vocab_size: Count = 8192
@@ -95,6 +96,8 @@ class TextConfig:
     """Tokenise while training, and keep nothing on disk."""
     shuffle_tokens: Count = 4_000_000
     """How many tokens of a stream are shuffled at a time."""
+    split_by: Literal["content", "position"] = "content"
+    """content keeps copies of a row on one side. position validates on the last rows, and looks for no copies."""
 
     def __post_init__(self) -> None:
         if self.tokenizer not in ("auto", "char", "byte", "bpe"):
@@ -234,7 +237,11 @@ class SampleConfig:
 
 @dataclass
 class LanguageModelConfig(Config):
-    inherited = ("model", "data.tokenizer", "data.context")
+    inherited = ("model", "data.tokenizer", "data.context", "data.separator", "data.val_fraction", "data.split_by")
+    inherited_unless = {  # noqa: RUF012 (a class variable in Config)
+        ("data.path", "data.mix"): tuple(f"data.{name}" for name in OF_THE_FILES.split()),
+        ("data.text_field", "data.prompt_field", "data.response_field", "data.messages_field"): (),
+    }
     paths = (*Config.paths, "data.path", "data.val_path", "data.test_path", "score.choices")
     required_paths = dict.fromkeys(("data.path", "data.val_path", "data.test_path"), WHAT_DATA_MAY_BE)
     operational = (*Config.operational, "sample")

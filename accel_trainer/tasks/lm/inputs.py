@@ -10,15 +10,25 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from accel_trainer import RunMode, UsageError, read_json
+from accel_trainer.common.splits import TrainedOn
 from accel_trainer.tasks.lm.config import DEFAULT_SEPARATOR, LanguageModelConfig
 from accel_trainer.tasks.lm.data.corpus import Corpus, Opener
-from accel_trainer.tasks.lm.data.description import Description
+from accel_trainer.tasks.lm.data.description import Description, percentiles
 from accel_trainer.tasks.lm.data.examples import Encoder
 from accel_trainer.tasks.lm.data.fields import WHOLE_ROWS, Kind
 from accel_trainer.tasks.lm.data.form import Form, Style
+from accel_trainer.tasks.lm.data.hold_out import noted
 from accel_trainer.tasks.lm.data.layout import Layout
 from accel_trainer.tasks.lm.data.packing import Packer
-from accel_trainer.tasks.lm.data.splits import NewEncoder, Part, Splits, make_splits, tokenise
+from accel_trainer.tasks.lm.data.splits import (
+    NewEncoder,
+    Part,
+    Splits,
+    make_splits,
+    tokenise,
+    without_what_is_scored,
+    without_what_was_trained_on,
+)
 from accel_trainer.tasks.lm.data.stored_format import StoredFormat
 from accel_trainer.tasks.lm.data.vocabulary import new_tokenizer, with_characters_of, with_flags
 from accel_trainer.tasks.lm.models.adapter import LONG_CONTEXT, ModelAdapter
@@ -27,7 +37,8 @@ from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-LONGEST_DEFAULT_CONTEXT = 4096
+USUAL_LONGEST_CONTEXT = 4096
+LONGEST_WITHOUT_A_LIMIT = 32768
 CONTEXT_MULTIPLE = 256
 
 
@@ -66,7 +77,16 @@ class Inputs:
     def stored_format(self) -> StoredFormat:
         sources = [source for corpus in self.corpora for source in corpus.sources.values()]
         commits = {source.name.partition(" [")[0]: source.commit for source in sources if source.commit}
-        return StoredFormat(self._style, self.context, self._cut_at, commits)
+        return StoredFormat(self._style, self.context, self._cut_at, commits, self._opener.config.split_by)
+
+    @cached_property
+    def records(self) -> dict[str, bytes]:
+        """The files that say what the weights were trained on. Of a stream, nothing is known."""
+        record = before = TrainedOn.before(self.mode)
+        for part in self._parts:
+            if part.split == "train" and not part.is_sample:
+                record = noted(record, part.content)
+        return record.files_after(before)
 
     # The rows
 
@@ -91,6 +111,7 @@ class Inputs:
         settled = self._settled
         if settled is None or self.mode.other_data is not None:
             return opener
+        opener = replace(opener, config=replace(config.data, split_by=settled.split_by))
         opener = replace(opener, commits=settled.commits, has_documents=settled.style.kind == "documents")
         if config.objective == "auto" and settled.style.kind != "preferences":
             opener = replace(opener, objective="sft")
@@ -194,32 +215,36 @@ class Inputs:
     def _cut_at(self) -> int | None:
         """The longest that the context could have become, if it follows from the examples or once did."""
         if self._fixed_context is None:
-            return min(LONGEST_DEFAULT_CONTEXT, self.adapter.max_positions() or LONGEST_DEFAULT_CONTEXT)
+            return self._length_for_most_examples()
         if self._settled is not None and self.config.data.context is None and self.mode.other_data is None:
             return self._settled.cut_at  # So that the cache is found again.
         return None
+
+    def _length_for_most_examples(self) -> int:
+        """A few outliers are cut, since the longest example decides how much memory a run needs."""
+        limit = self.adapter.max_positions() or LONGEST_WITHOUT_A_LIMIT
+        usual = min(USUAL_LONGEST_CONTEXT, limit)
+        if self.config.data.stream or usual == limit:
+            return usual
+        parts = [part for part in self._read(limit).parts if part.layout.fields.keeps_rows_whole]
+        lengths = [percentiles(part) for part in parts if part.content.facts.lengths]
+        most, longest = (max((each[share] - 1 for each in lengths), default=0) for share in (99, 100))
+        enough = max(usual, math.ceil(most / CONTEXT_MULTIPLE) * CONTEXT_MULTIPLE)
+        return limit if longest <= enough else min(limit, enough)  # With the limit, the rows need not be read again.
 
     # The data sets
 
     @cached_property
     def splits(self) -> Splits:
-        splits = make_splits(self._used(self._reading.parts), self._reading.new_encoder, self._packer, self.config)
+        splits = make_splits(self._parts, self._reading.new_encoder, self._packer, self.config)
         self.description.log()
-        self._warn_of_another_separator()
+        if self.mode.training and not self.mode.resuming:
+            self.description.refuse_if_much_is_lost(context_was_given=self.config.data.context is not None)
         return splits
-
-    def _warn_of_another_separator(self) -> None:
-        is_a_new_stage = self.mode.stored is not None and self._settled is None
-        if not is_a_new_stage or self.data_kind not in WHOLE_ROWS:
-            return
-        assert self.mode.stored is not None
-        before = read_json(self.mode.stored / "config.json")["data"]["separator"]
-        if before not in (self.config.data.separator, DEFAULT_SEPARATOR):
-            log.warning("The earlier stage had --data.separator %r. Give it again to keep that form.", before)
 
     @cached_property
     def description(self) -> Description:
-        return Description(self._used(self._reading.parts), self.tokenizer, self._packer, self.adapter.max_positions())
+        return Description(self._parts, self.tokenizer, self._packer, self.adapter.max_positions())
 
     @property
     def trained_markers(self) -> set[int]:
@@ -231,13 +256,26 @@ class Inputs:
         fixed_shapes = self.mode.machine.wants_fixed_shapes
         return Packer(self.adapter.row_length(), self.adapter.may_pack, self.tokenizer.filler, fixed_shapes)
 
-    def _used(self, parts: list[Part]) -> list[Part]:
-        return [part for part in parts if part.split != "train" or self.mode.training]
+    @cached_property
+    def _parts(self) -> list[Part]:
+        """Those that are used. None that is scored has anything that is trained on, now or in an earlier stage."""
+        parts = [part for part in self._reading.parts if part.split != "train" or self.mode.training]
+        if self.mode.other_data is not None:
+            parts = without_what_was_trained_on(parts, TrainedOn.read(self.mode.stored))
+            if not parts:
+                raise UsageError(
+                    f"The weights were trained on all of {self.mode.other_data}. Give other data to score."
+                )
+        elif self._opener.config.split_by == "content":
+            parts = without_what_was_trained_on(without_what_is_scored(parts), TrainedOn.before(self.mode))
+        return parts
 
     @cached_property
     def _reading(self) -> _Reading:
         self.adapter.max_positions()  # First, so that a wrong model's name is not reported as a missing tokenizer.
-        length = self._cut_at or self.adapter.row_length()
+        return self._read(self._cut_at or self.adapter.row_length())
+
+    def _read(self, length: int) -> _Reading:
         new_encoder: Callable[[Layout], Encoder] = partial(
             Encoder, form=self.form, length=length, token_limit=self.adapter.token_limit()
         )

@@ -35,6 +35,7 @@ from accel_trainer.tasks.lm.data.stored_format import FORMAT_FILE
 from accel_trainer.tasks.lm.data.stream import TextStream
 from accel_trainer.tasks.lm.export.arguments import HELP as EXPORT_HELP
 from accel_trainer.tasks.lm.inputs import Inputs
+from accel_trainer.tasks.lm.migrate import drop_packing_state
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter
 from accel_trainer.tasks.lm.models.builtin import DecoderAdapter
 from accel_trainer.tasks.lm.models.own_model import OwnModelAdapter
@@ -196,6 +197,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
 
     def identity(self) -> dict[str, Any]:
         data = {**self._splits.digests, "context": self.inputs.context, "tokenizer": self.config.data.tokenizer}
+        data["split_by"] = self.config.data.split_by
         return {"data": data, "model": asdict(self.config.model) | self.adapter.settled_flags()}
 
     def state_dict(self) -> dict[str, Any]:
@@ -206,8 +208,8 @@ class LanguageModelTask(Task[LanguageModelConfig]):
             self._stream.load_state_dict(state)
 
     def assets(self) -> dict[str, bytes]:
-        format_file = self.inputs.stored_format().as_json()
-        return {**self.tokenizer.files(), **self.adapter.assets(), **self.objective.assets(), FORMAT_FILE: format_file}
+        of_the_data = {FORMAT_FILE: self.inputs.stored_format().as_json(), **self.inputs.records}
+        return {**self.tokenizer.files(), **self.adapter.assets(), **self.objective.assets(), **of_the_data}
 
     def load_assets(self, folder: Path, training: bool) -> None:
         """Refuses at once a tokenizer or a model that the stored weights were not trained with."""
@@ -225,6 +227,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
 
     def load_weights(self, model: nn.Module, weights: dict[str, Tensor]) -> None:
         """Tokens that the earlier stage did not have get fresh rows."""
+        drop_packing_state(weights)
         earlier = self.inputs.earlier_tokenizer
         if earlier is not None:
             self.adapter.extend_weights(model, weights, earlier.size)

@@ -66,6 +66,10 @@ class Caller(nn.Module):
         preparation = self.preparation
         outputs = preparation.output_channels
         training = step is not None
+        newcomers = preparation.design.newcomers
+        gains: Tensor | None = None
+        if newcomers:
+            batch, gains = preparation.at_the_usual_level(batch)
         prepared = preparation(batch, training)
 
         names = _extras_of(model)
@@ -79,15 +83,22 @@ class Caller(nn.Module):
             scaled, spreads = model(prepared.inputs, prepared.context, **extras)
 
         point = scaled * self.output_std + preparation.mean[outputs]
+        if gains is not None:
+            point = point * gains
         if not self.levels:
             return Forecast(point if training else point.clamp(self.least, self.most))
         distances = intervals.distances(spreads * self.output_std[:, None], self.levels)
+        if gains is not None:
+            distances = distances * gains[..., None]
         if training:  # Detached, so that learning the quantiles does not pull the forecast about.
             return Forecast(point, point.detach()[..., None] + distances)
         point = point.clamp(self.least, self.most)
         if not calibrated:
             return Forecast(point, point[..., None] + distances)
-        distances = intervals.calibrated(distances, model.get_buffer("calibration"), self.levels)
+        factors = model.get_buffer("calibration")[:, None]
+        if newcomers:
+            factors = torch.where(preparation.is_new[:, None], model.get_buffer("calibration_by_sensor"), factors)
+        distances = intervals.calibrated(distances, factors, self.levels)
         return Forecast(point, (point[..., None] + distances).clamp(self.least[:, None], self.most[:, None]))
 
 

@@ -1,6 +1,6 @@
 """The traffic forecaster's settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Le, Lt
@@ -22,6 +22,9 @@ from accel_trainer import (
 )
 from accel_trainer.tasks.traffic.models import FORECASTERS, is_users_own
 
+#: Settings that a later stage takes over only with the file.
+OF_ONE_FILE = ("start", "encoding", "header", "axes")
+
 
 @dataclass
 class FileConfig:
@@ -34,7 +37,7 @@ class FileConfig:
     time_column: str | None = None
     """The column of timestamps, or several that add up to them, as in Date,Hour. Default: found by their content."""
     sensor_column: str | None = None
-    """In a table with one row for each time and sensor, the column of sensor ids, or several, as in Site,Lane."""
+    """With a row for each time and sensor, the column of sensor ids, or several, as in Site,Lane; or none."""
     value_column: str | None = None
     """The column of readings. Several, separated by commas, are channels or, without a column of ids, sensors."""
     header: Literal["auto", "yes", "no"] = "auto"
@@ -77,8 +80,8 @@ class SeriesConfig(FileConfig):
     """Ratio of training, validation and test, in the order of time."""
     split_by: Literal["windows", "series"] = "windows"
     """Make windows and split those, or cut the series and make windows within each part."""
-    zero_is_missing: bool = True
-    """Turn this off if zero is a real count. NaN and empty cells are always missing."""
+    zero_is_missing: bool | None = None
+    """Whether every zero is a gap, or none. Default: those that neither recur nor fit the readings around them."""
     sampling: Literal["auto", "windows", "pairs"] = "auto"
     """pairs gives each sensor of a training example its own time, for models that treat sensors apart, like stid."""
     gain_jitter: Annotated[float, Ge(0), Le(0.3)] = 0.0
@@ -101,6 +104,11 @@ class SeriesConfig(FileConfig):
     """published is as in papers: gaps are fed as zeros and not simulated, and nothing is added to the model."""
     fold: tuple[Count, Count] | None = None
     """K N: test on the Kth of N parts of the test split, and train up to there. `accel-trainer backtest` sets it."""
+
+    @property
+    def zeros_are_gaps(self) -> bool | None:
+        """None if the readings are to tell. In papers, they all are."""
+        return True if self.zero_is_missing is None and self.protocol == "published" else self.zero_is_missing
 
     @property
     def covariates(self) -> tuple[str, ...]:
@@ -170,7 +178,11 @@ class TrafficConfig(Config):
         "data.days_before",
         "data.limits",
         "data.protocol",
+        *(f"data.{each.name}" for each in fields(FileConfig) if each.name not in OF_ONE_FILE),
+        *("data.split", "data.split_by", "loss", "metrics"),
     )
+    inherited_unless = {("data.path",): tuple(f"data.{name}" for name in OF_ONE_FILE)}  # noqa: RUF012
+    left_to_the_task = ("data.zero_is_missing",)
     paths = (*Config.paths, "data.path", "data.graph")
     required_paths = {"data.path": "Give a file of readings, or a folder of them."}  # noqa: RUF012 (a class variable in Config)
     common_flags = {  # noqa: RUF012

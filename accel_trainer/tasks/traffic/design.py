@@ -48,6 +48,8 @@ class Design:
     time_of_year: bool = False
     #: For each channel of the series, whether training had no negative reading.
     never_negative: list[bool] = field(default_factory=list)
+    #: The places of the sensors that training hardly saw: see newcomers.py.
+    newcomers: list[int] = field(default_factory=list)
 
     @classmethod
     def of(

@@ -17,6 +17,9 @@ from accel_trainer.tasks.traffic.metrics import by_horizon, error_sums, from_sum
 
 Sums = dict[str, Tensor]
 
+#: How much wider a newcomer's intervals are than the others', if validation has no readings of any newcomer.
+UNSEEN_WIDENING = 1.4
+
 
 class CalibrationData(NamedTuple):
     span: tuple[int, int]  # The validation split's first and last time.
@@ -33,7 +36,7 @@ class ForecastEvaluator(Evaluator):
         self.is_validation = is_validation
         self.calibrates_on = calibrates_on
         self.sums: Sums = {}
-        self._calibration: Tensor | None = None
+        self._model: nn.Module | None = None  # If it is to be calibrated.
 
     def update(self, model: nn.Module, batch: dict[str, Tensor]) -> None:
         truth = batch["truth"]
@@ -52,7 +55,10 @@ class ForecastEvaluator(Evaluator):
             counts = torch.as_tensor(self.calibrates_on.sensors, device=truth.device)
             weights = scored * recency * counts[:, None]
             sums["factors"] = intervals.needed_factors(point, quantiles, truth, weights)
-            self._calibration = model.get_buffer("calibration")
+            if new := self.caller.preparation.design.newcomers:  # Each by itself, over all steps ahead.
+                of_each = (each[:, :, new].transpose(1, 2) for each in (point, quantiles, truth, scored * recency))
+                sums["factors_of_newcomers"] = intervals.needed_factors(*of_each)
+            self._model = model
         self.sums = {name: self.sums.get(name, 0) + value for name, value in sums.items()}
 
     def state(self) -> Sums:
@@ -60,8 +66,8 @@ class ForecastEvaluator(Evaluator):
 
     def compute(self, states: Sequence[Sums]) -> dict[str, float]:
         sums = {name: torch.stack([state[name] for state in states if state]).sum(0) for name in states[0]}
-        if self._calibration is not None:  # This is process 0, whose buffers are saved, and sent to the others.
-            self._calibration.copy_(intervals.factors_from(sums["factors"], self.caller.levels))
+        if self._model is not None:  # This is process 0, whose buffers are saved, and sent to the others.
+            self._calibrate(self._model, sums)
 
         loss, count = sums["loss"]
         metrics = {"loss": (loss / count).item(), **self._of_steps(sums, slice(None))}
@@ -69,6 +75,16 @@ class ForecastEvaluator(Evaluator):
             for name, value in self._of_steps(sums, slice(ahead, ahead + 1)).items():
                 metrics[f"{name}/{ahead + 1}"] = value
         return metrics
+
+    def _calibrate(self, model: nn.Module, sums: Sums) -> None:
+        levels = self.caller.levels
+        factors = intervals.factors_from(sums["factors"], levels)
+        model.get_buffer("calibration").copy_(factors)
+        if new := self.caller.preparation.design.newcomers:
+            counts = sums["factors_of_newcomers"]
+            of_them_all = intervals.factors_from(counts.sum(0, keepdim=True), levels, UNSEEN_WIDENING * factors.mean(0))
+            by_sensor = model.get_buffer("calibration_by_sensor")
+            by_sensor[new] = intervals.factors_from(counts, levels, of_them_all).to(by_sensor.device)
 
     def _of_steps(self, sums: Sums, steps: slice) -> dict[str, float]:
         metrics = from_sums(sums["errors"][:, steps].sum(1).numpy())

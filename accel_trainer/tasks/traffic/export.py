@@ -26,26 +26,27 @@ KIND = "traffic forecaster"
 class Standalone(nn.Module):
     """One window, without an axis for the batch."""
 
-    def __init__(self, model: nn.Module, caller: Caller, names: list[str], zero_is_missing: bool) -> None:
+    zero_means_a_gap: Tensor  # (sensors, 1)
+
+    def __init__(self, model: nn.Module, caller: Caller, names: list[str], zero_means_a_gap: list[bool]) -> None:
         super().__init__()
         self.model = model
         self.caller = caller
         self.names = names
-        self.zero_is_missing = zero_is_missing
+        self.register_buffer("zero_means_a_gap", torch.tensor(zero_means_a_gap)[:, None])
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         batch = {name: value[None] for name, value in zip(self.names, inputs, strict=True)}
         batch["time"] = batch["time"][..., None]
-        if self.zero_is_missing:
-            for name in {"readings", "earlier"} & set(batch):
-                batch[name] = torch.where(batch[name] == 0, torch.nan, batch[name])
+        for name in sorted({"readings", "earlier"} & set(batch)):
+            batch[name] = torch.where((batch[name] == 0) & self.zero_means_a_gap, torch.nan, batch[name])
         return tuple(output[0] for output in self.caller(self.model, batch) if output is not None)
 
 
 def export(model: nn.Module, caller: Caller, network: Network, data: SeriesConfig, folder: Path) -> None:
     refuse_others_onnx(folder, KIND)
     first, *others = (_made_up_window(network, data, seed) for seed in range(1 + CHECKED_WINDOWS))
-    standalone = Standalone(model, caller, list(first), data.zero_is_missing).eval()
+    standalone = Standalone(model, caller, list(first), network.zero_means_a_gap()).eval()
     outputs = ["forecast", "quantiles"] if caller.levels else ["forecast"]
     content = to_onnx(standalone, first, outputs)
 
@@ -107,7 +108,7 @@ def _missing_values(network: Network, data: SeriesConfig) -> list[str]:
 
 def _description(network: Network, data: SeriesConfig, caller: Caller, used: set[str]) -> dict[str, Any]:
     design = network.design
-    gaps = "NaN or 0 for a gap" if data.zero_is_missing else "NaN for a gap"
+    gaps = "NaN or 0 for a gap" if all(network.zero_means_a_gap()) else "NaN for a gap"
     gaps += " and in place of `missing_values`"
     covariates = "a category as its place in the list; NaN for a gap, for any other category and for `missing_values`"
     inputs = {

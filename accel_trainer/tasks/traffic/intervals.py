@@ -34,8 +34,8 @@ def distances(spreads: Tensor, levels: Sequence[float]) -> Tensor:
 
 
 def calibrated(signed: Tensor, factors: Tensor, levels: Sequence[float]) -> Tensor:
-    """`signed` is (batch, horizon, sensors, channels, quantiles), and `factors` (horizon, quantiles)."""
-    by_level = list((signed * factors[:, None, None]).unbind(-1))
+    """`signed` is (batch, horizon, sensors, channels, quantiles), and `factors` (horizon, 1 or sensors, quantiles)."""
+    by_level = list((signed * factors[:, :, None]).unbind(-1))
     for sign, side in _sides(levels):
         for inner, outer in itertools.pairwise(side):
             by_level[outer] = sign * torch.maximum(sign * by_level[outer], sign * by_level[inner])
@@ -82,10 +82,10 @@ def needed_factors(point: Tensor, quantiles: Tensor, truth: Tensor, weights: Ten
     return counts.view(horizon, levels, BINS)
 
 
-def factors_from(counts: Tensor, levels: Sequence[float]) -> Tensor:
-    """(horizon, quantiles), from the sum of `needed_factors`. It is 1 where nothing was counted."""
+def factors_from(counts: Tensor, levels: Sequence[float], otherwise: Tensor | float = 1.0) -> Tensor:
+    """(horizon, quantiles), from the sum of `needed_factors`. It is `otherwise` where nothing was counted."""
     share_within = torch.tensor([max(level, 1 - level) for level in levels], dtype=torch.float64)
     totals = counts.sum(2)
     bins_below = (counts.cumsum(2) < (share_within * totals)[..., None]).sum(2)
     power = LEAST_POWER + (bins_below + 1) / BINS * (GREATEST_POWER - LEAST_POWER)
-    return torch.where(totals > 0, 2**power, 1.0).float()
+    return torch.where(totals > 0, 2**power, otherwise).float()

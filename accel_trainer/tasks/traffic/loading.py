@@ -2,31 +2,26 @@
 
 import dataclasses
 import logging
-import shlex
-from pathlib import Path
 
 import numpy as np
 
-from accel_trainer import UsageError, counted, read_json, user_path
-from accel_trainer.tasks.traffic.config import FileConfig, SeriesConfig
+from accel_trainer import UsageError, counted, user_path
+from accel_trainer.tasks.traffic.config import SeriesConfig
 from accel_trainer.tasks.traffic.network import Network
 from accel_trainer.tasks.traffic.readers import read_series
 from accel_trainer.tasks.traffic.readers.reading import Reading
-from accel_trainer.tasks.traffic.series import Floats, Series, in_pieces, listed, show_interval, show_time
+from accel_trainer.tasks.traffic.series import Series, in_pieces, listed, show_interval, show_time
 from accel_trainer.tasks.traffic.synthetic import ring_road_series
+from accel_trainer.tasks.traffic.zeros import blank_gaps
 
 log = logging.getLogger(__name__)
-
-# Outages leave zeros in under a tenth of the well-known data sets, and in long runs.
-COMMON_ZEROS = 0.1
-COMMON_ISOLATED_ZEROS = COMMON_ZEROS / 10
 
 
 def reading_for(
     config: SeriesConfig, stored: Network | None, is_other_data: bool, is_a_new_stage: bool = False
 ) -> Reading:
     """`stored` is a trained run's. For other data than that run's own, it also settles what a file leaves open."""
-    reading = Reading(config, covariates=dict.fromkeys(config.covariates))
+    reading = Reading(config, covariates=dict.fromkeys(config.covariates), zeros_are_gaps=config.zeros_are_gaps)
     if stored is None:
         return reading
     kinds = {column.name: column.categories is not None for column in stored.design.past + stored.design.future}
@@ -34,9 +29,17 @@ def reading_for(
     reading = dataclasses.replace(reading, covariates=covariates)
     if is_a_new_stage:
         return reading
+    if config.zero_is_missing is None:
+        reading = dataclasses.replace(reading, zeros_are_gaps=stored.zeros_are_gaps)
     if not is_other_data:
         return dataclasses.replace(reading, sensors=stored.sensors if stored.named else [])
-    return dataclasses.replace(reading, sensors=stored.sensors, interval=stored.interval, known_codes=stored.codes)
+    return dataclasses.replace(
+        reading,
+        sensors=stored.sensors,
+        interval=stored.interval,
+        known_codes=stored.codes,
+        with_real_zeros=stored.with_real_zeros,
+    )
 
 
 def load_series(path: str | None, config: SeriesConfig, reading: Reading | None = None) -> Series:
@@ -57,8 +60,14 @@ def load_series(path: str | None, config: SeriesConfig, reading: Reading | None 
         log.warning(
             "%s: channel %s is not used. --data.input-channels takes more.", path, listed(list(map(str, unused)))
         )
-    if config.zero_is_missing:
-        _warn_if_zeros_look_real(series.values, list(config.output_channels))
+    if reading.zeros_are_gaps is None:
+        blank_gaps(series, reading.with_real_zeros)
+        if series.with_real_zeros:
+            log.info(
+                "Zeros are mostly real readings in %s. --data.zero-is-missing makes gaps of all.",
+                listed(series.with_real_zeros),
+            )
+    elif reading.zeros_are_gaps:
         for piece in in_pieces(series.values):
             piece[piece == 0] = np.nan
 
@@ -77,33 +86,6 @@ def load_series(path: str | None, config: SeriesConfig, reading: Reading | None 
     return series
 
 
-def warn_of_dropped_flags(earlier_weights: Path, config: SeriesConfig) -> None:
-    """Flags for reading are not inherited, since the new file may be of another kind. Usually it is not."""
-    record = earlier_weights / "config.json"
-    earlier = read_json(record).get("data", {}) if record.is_file() else {}
-    dropped = []
-    for setting in dataclasses.fields(FileConfig):
-        value = earlier.get(setting.name)
-        if value and value != setting.default and getattr(config, setting.name) == setting.default:
-            words = value if isinstance(value, list) else [value]
-            dropped.append(shlex.join([f"--data.{setting.name.replace('_', '-')}", *words]))
-    if dropped:
-        log.warning(
-            "The earlier run read its file with %s, and this one does not. Give that again if it still holds.",
-            " ".join(dropped),
-        )
-
-
-def _warn_if_zeros_look_real(values: Floats, channels: list[int]) -> None:
-    zeros = isolated = count = 0
-    for piece in in_pieces(values):
-        is_zero = piece[..., channels] == 0
-        zeros += int(is_zero.sum())
-        isolated += int((is_zero[1:-1] & ~is_zero[:-2] & ~is_zero[2:]).sum())
-        count += is_zero.size
-    if zeros > COMMON_ZEROS * count or isolated > COMMON_ISOLATED_ZEROS * count:
-        log.warning(
-            "%.1f%% of the readings are zero, which is many for gaps. If they are real counts, add "
-            "--data.no-zero-is-missing.",
-            100 * zeros / count,
-        )
+def without_columns(config: SeriesConfig) -> SeriesConfig:
+    """For a later stage's file, which may be laid out otherwise than the one that those flags were inherited for."""
+    return dataclasses.replace(config, time_column=None, sensor_column=None, value_column=None, key=None)

@@ -1,10 +1,15 @@
 """The forecaster's files of earlier formats, as format 2 has them."""
 
+from pathlib import Path
 from typing import Any
 
+from accel_trainer import read_json
 from accel_trainer.tasks.traffic.design import Design
 
 
-def migrated_network(stored: dict[str, Any]) -> dict[str, Any]:
-    """network.json. At first every model was as published, and no number was taken for a gap."""
+def migrated_network(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """network.json. At first every model was as published, no number was taken for a gap, and a flag judged zeros."""
+    if "zeros_are_gaps" not in stored:
+        zeros_are_gaps = read_json(folder / "config.json")["data"]["zero_is_missing"]
+        stored = {**stored, "zeros_are_gaps": zeros_are_gaps, "with_real_zeros": [], "trained_spans": []}
     return {"design": Design().as_json(), "codes": [], **stored}

@@ -16,6 +16,7 @@ from accel_trainer.tasks.traffic.config import SeriesConfig, TrafficConfig
 from accel_trainer.tasks.traffic.design import Design
 from accel_trainer.tasks.traffic.migrate import migrated_network
 from accel_trainer.tasks.traffic.models.forecaster import Forecaster
+from accel_trainer.tasks.traffic.newcomers import newcomers_in
 from accel_trainer.tasks.traffic.profile import fit_profiles
 from accel_trainer.tasks.traffic.readers import read_graph
 from accel_trainer.tasks.traffic.scaler import Scaler
@@ -54,10 +55,20 @@ class Network:
     #: What `fit_profiles` gives, if the design needs it. Only the first is stored, as the others are for training.
     profiles: Floats | None = None
     codes: list[float] = dataclasses.field(default_factory=list)  # For gaps, as found in training.
+    zeros_are_gaps: bool | None = None  # None if the readings tell.
+    with_real_zeros: list[str] = dataclasses.field(default_factory=list)  # Sensors.
+    #: The first and last time that each stage with timestamps was trained to forecast. This one's is the last.
+    trained_spans: list[list[int]] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(
-        cls, series: Series, config: TrafficConfig, training_steps: int, forecaster: Forecaster, earlier: Self | None
+        cls,
+        series: Series,
+        config: TrafficConfig,
+        training_steps: int,
+        forecaster: Forecaster,
+        earlier: Self | None,
+        resuming: bool = False,
     ) -> Self:
         """`earlier` belongs to the weights that training goes on from, which fixes the scaler."""
         if earlier is None:
@@ -68,6 +79,17 @@ class Network:
             scaler = earlier.scaler
             weekdays = earlier.weekdays
         design = Design.of(config, series, training_steps, forecaster, earlier.design if earlier else None)
+        if earlier is not None and resuming:
+            design.newcomers = earlier.design.newcomers
+        elif (
+            design.has_head
+            and not design.published
+            and set(config.data.output_channels) <= set(config.data.input_channels)
+        ):
+            design.newcomers = newcomers_in(series, training_steps, config.data.output_channels)
+        profiles = fit_profiles(series, training_steps, scaler.mean) if design.needs_profile else None
+        if profiles is not None and design.newcomers:
+            profiles[:, :, design.newcomers] = np.delete(profiles, design.newcomers, axis=2).mean(2, keepdims=True)
         return cls(
             series.sensors,
             series.named,
@@ -76,8 +98,10 @@ class Network:
             _road_graph(series, config.data, earlier),
             weekdays,
             design,
-            profiles=fit_profiles(series, training_steps, scaler.mean) if design.needs_profile else None,
+            profiles=profiles,
             codes=series.codes,
+            zeros_are_gaps=config.data.zeros_are_gaps,
+            with_real_zeros=series.with_real_zeros,
         )
 
     @cached_property
@@ -95,6 +119,9 @@ class Network:
             "weekdays": self.weekdays,
             "design": self.design.as_json(),
             "codes": self.codes,
+            "zeros_are_gaps": self.zeros_are_gaps,
+            "with_real_zeros": self.with_real_zeros,
+            "trained_spans": self.trained_spans,
         }
         files = {
             NETWORK_FILE: json.dumps(network).encode(),
@@ -108,7 +135,7 @@ class Network:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        stored = migrated_network(read_json(folder / NETWORK_FILE, limit=MAX_NETWORK_BYTES))
+        stored = migrated_network(read_json(folder / NETWORK_FILE, limit=MAX_NETWORK_BYTES), folder)
         sensors = stored["sensors"]
         graph = None
         if stored["edges"] is not None:
@@ -126,8 +153,15 @@ class Network:
             stored["weekdays"],
             design,
             profiles=np.load(folder / PROFILE_FILE, allow_pickle=False) if design.needs_profile else None,
-            codes=stored["codes"],
+            **{name: stored[name] for name in ("codes", "zeros_are_gaps", "with_real_zeros", "trained_spans")},
         )
+
+    def zero_means_a_gap(self) -> list[bool]:
+        """For each sensor, in a window that is too short to tell."""
+        if self.zeros_are_gaps is not None:
+            return [self.zeros_are_gaps] * len(self.sensors)
+        real = set(self.with_real_zeros)
+        return [sensor not in real for sensor in self.sensors]
 
     def with_our_categories(self, series: Series) -> Series:
         """With each covariate's categories numbered as the design has them."""

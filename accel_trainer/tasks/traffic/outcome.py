@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from accel_trainer import Split, UsageError
 from accel_trainer.tasks.traffic.config import SeriesConfig
-from accel_trainer.tasks.traffic.series import Floats, Series, in_pieces, listed, show_time
+from accel_trainer.tasks.traffic.series import Floats, Integers, Series, in_pieces, show_time
 from accel_trainer.tasks.traffic.splits import truth_steps
 
 log = logging.getLogger(__name__)
@@ -21,11 +21,12 @@ def check_splits(series: Series, splits: dict[Split, range], config: SeriesConfi
     """A run that has begun is only warned."""
     observed = series.share_observed(config.output_channels)
     for split, starts in splits.items():
-        truths = observed[truth_steps(starts, config)]
+        steps = truth_steps(starts, config)
+        truths = observed[steps]
         if truths.mean() >= 1 - MOSTLY_MISSING:
             continue
         finding = f"{config.path}: {1 - truths.mean():.0%} of the {split} split's readings are missing."
-        finding += _longest_gap(series, observed > 0)
+        finding += _longest_gap(series.clock, observed > 0, steps)
         if refuses and (truths > 0).mean() < LEAST_SHARE_OF_STEPS:
             raise UsageError(
                 f"{finding} Check the dates there and --data.interval, or change --data.split. If zeros are real "
@@ -41,16 +42,6 @@ def has_readings(values: Floats, config: SeriesConfig) -> NDArray[np.bool_]:
     return np.asarray(np.any(by_piece, axis=0))
 
 
-def warn_of_untrained_sensors(series: Series, is_trained: NDArray[np.bool_]) -> None:
-    if untrained := [series.sensors[place] for place in np.flatnonzero(~is_trained)]:
-        log.warning(
-            "%d sensor(s) have no reading in the training span, so their forecasts will be poor: %s. If they began "
-            "later, train on more of the series, as with --data.split 1 0 0.",
-            len(untrained),
-            listed(untrained),
-        )
-
-
 def warn_if_small_truths_rule_mape(metrics: dict[str, float]) -> None:
     for split in ("val", "test"):
         mape = metrics.get(f"{split}/mape") or 0
@@ -62,11 +53,12 @@ def warn_if_small_truths_rule_mape(metrics: dict[str, float]) -> None:
             )
 
 
-def _longest_gap(series: Series, is_observed: NDArray[np.bool_]) -> str:
+def _longest_gap(clock: Integers, is_observed: NDArray[np.bool_], steps: range) -> str:
+    """The whole of the one that takes most of those `steps`."""
     bounds = np.concatenate([[-1], np.flatnonzero(is_observed), [len(is_observed)]])
-    longest = np.diff(bounds).argmax()
+    longest = np.diff(bounds.clip(steps.start - 1, steps.stop)).argmax()
     first = bounds[longest] + 1
     last = bounds[longest + 1] - 1
     if first > last:
         return ""
-    return f" The longest gap is from {show_time(series.clock[first])} to {show_time(series.clock[last])}."
+    return f" The longest gap is from {show_time(clock[first])} to {show_time(clock[last])}."

@@ -75,7 +75,8 @@ def _batches(windows: int, size: int) -> Iterator[Integers]:
 
 def _arrays(forecast: Forecast, batch: dict[str, Tensor], test: Windows) -> dict[str, Tensor]:
     """With an axis of channels only if there are several."""
-    truth = batch["truth"] if test.config.zero_is_missing else torch.where(batch["scored"], batch["truth"], torch.nan)
+    zero_marks_a_gap = test.config.zero_is_missing is not False and not test.series.has_zeros
+    truth = batch["truth"] if zero_marks_a_gap else torch.where(batch["scored"], batch["truth"], torch.nan)
     arrays = {"pred": forecast.point, "true": truth}
     if forecast.quantiles is not None:
         arrays["quantiles"] = forecast.quantiles

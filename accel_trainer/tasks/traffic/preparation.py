@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from accel_trainer.tasks.traffic import gaps
+from accel_trainer.tasks.traffic import gaps, newcomers
 from accel_trainer.tasks.traffic.calendar_features import Calendar
 from accel_trainer.tasks.traffic.config import SeriesConfig
 from accel_trainer.tasks.traffic.covariates import Column
@@ -45,12 +45,13 @@ class Preparation(nn.Module):
     profiles: Tensor  # Scaled, and flattened from (profiles, slots of the week, sensors, input channels).
     nearness: Tensor
     smoothing: Tensor
+    is_new: Tensor
 
     def __init__(self, network: Network, data: SeriesConfig, shape: Shape) -> None:
         super().__init__()
         self.design = network.design
         self.shape = shape
-        self.zero_is_missing = data.zero_is_missing
+        self.zero_is_missing = network.zeros_are_gaps
         self.register_buffer("mean", torch.tensor(network.scaler.mean))
         self.register_buffer("std", torch.tensor(network.scaler.std))
         self.register_buffer("input_channels", torch.tensor(data.input_channels))
@@ -60,6 +61,9 @@ class Preparation(nn.Module):
             profiles = torch.from_numpy(network.profiles)[..., self.input_channels]
             self.register_buffer("profiles", self.scaled(profiles, self.input_channels).flatten())
             self.register_buffer("nearness", gaps.nearness(shape.input_length))
+        is_new = torch.zeros(shape.sensors, dtype=torch.bool)
+        is_new[self.design.newcomers] = True
+        self.register_buffer("is_new", is_new)
         if self.design.has_head:
             self.calendar = Calendar(self.design, shape.slots_per_day, network.weekdays)
             self.register_buffer("smoothing", _smoothing(shape, reach=2 * POOLED_MS // network.interval))
@@ -80,6 +84,18 @@ class Preparation(nn.Module):
             of_window=2 + FEATURES_PER_MATCH * matches + 2 * len(design.days_before) + 2 * columns_in_window,
             of_step=self.calendar.width + sum(column.width for column in design.future),
         )
+
+    def at_the_usual_level(self, batch: dict[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
+        """The batch with each newcomer's readings divided by its gain; and those gains, for the output channels."""
+        length = self.shape.input_length
+        clock = _Clock(slot_of_week(batch["time"], self.shape.slots_per_day), 0)
+        usual = self._usual(clock) * self.std[self.input_channels] + self.mean[self.input_channels]
+        gains = newcomers.gains(batch["readings"], usual[:, :length], self.is_new)
+        batch = batch | {"readings": batch["readings"] / gains}
+        gains = self._of_outputs(gains)
+        if "earlier" in batch:
+            batch["earlier"] = batch["earlier"] / gains[:, None]
+        return batch, gains
 
     def forward(self, batch: dict[str, Tensor], training: bool) -> Prepared:
         length = self.shape.input_length

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -49,6 +50,7 @@ class Series:
     stamped: bool = True  # Whether the file itself has timestamps.
     covariates: dict[str, Covariate] = field(default_factory=dict)
     codes: list[float] = field(default_factory=list)  # Those that were found to stand for gaps.
+    with_real_zeros: list[str] = field(default_factory=list)  # Sensors, where that was told from the readings.
 
     def of_sensors(self, sensors: list[str]) -> Self:
         """In that order. One that this series lacks has no readings."""
@@ -70,6 +72,10 @@ class Series:
         if by_sensor:
             return np.sum([mask.mean(2).sum(0) for mask in masks], axis=0) / len(self.values)
         return np.concatenate([mask.mean((1, 2)) for mask in masks])
+
+    @cached_property
+    def has_zeros(self) -> bool:
+        return any((piece == 0).any() for piece in in_pieces(self.values))
 
     def repeats_every_weekday(self, steps: int) -> bool:
         """Whether so many steps hold each weekday twice, which is what telling weekdays apart takes."""

@@ -1,5 +1,8 @@
 """Which windows are for training, validation and testing."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from accel_trainer import SPLITS, Split, UsageError
 from accel_trainer.tasks.traffic.config import SeriesConfig
 
@@ -54,3 +57,13 @@ def _of_a_fold(parts: list[range], fold: tuple[int, int], horizon: int) -> list[
     val = range(max(0, val_stop - len(val)), val_stop)
     train = range(val.start - (horizon - 1) if val else val_stop)
     return [train, val, test]
+
+
+def unseen_windows(starts: range, is_seen: NDArray[np.bool_], config: SeriesConfig) -> range:
+    """The longest run of those windows that forecast no step that `is_seen`. Such steps may still be their inputs."""
+    seen_before = np.concatenate([[0], is_seen.cumsum()])
+    first_truths = np.asarray(starts) + config.input_length
+    is_spoilt = seen_before[first_truths + config.horizon] > seen_before[first_truths]
+    bounds = np.concatenate([[-1], np.flatnonzero(is_spoilt), [len(starts)]])
+    longest = int(np.diff(bounds).argmax())
+    return starts[bounds[longest] + 1 : bounds[longest + 1]]

@@ -24,6 +24,7 @@ from accel_trainer import (
     Task,
     UsageError,
 )
+from accel_trainer.common.splits import TrainedOn
 from accel_trainer.tasks.traffic import pictures, results
 from accel_trainer.tasks.traffic.baselines import Baselines, BaselineScores
 from accel_trainer.tasks.traffic.calling import Caller, note_extras
@@ -34,7 +35,7 @@ from accel_trainer.tasks.traffic.inspection import inspection
 from accel_trainer.tasks.traffic.loading import (
     load_series,
     reading_for,
-    warn_of_dropped_flags,
+    without_columns,
 )
 from accel_trainer.tasks.traffic.losses import summed_loss, summed_pinball, summed_weight_norms
 from accel_trainer.tasks.traffic.metrics import SUMS, error_sums, from_sums
@@ -46,13 +47,13 @@ from accel_trainer.tasks.traffic.outcome import (
     check_splits,
     has_readings,
     warn_if_small_truths_rule_mape,
-    warn_of_untrained_sensors,
 )
 from accel_trainer.tasks.traffic.predict import Predictor
 from accel_trainer.tasks.traffic.predictions import write_predictions
 from accel_trainer.tasks.traffic.regime import Regime
+from accel_trainer.tasks.traffic.seen import seen_steps, with_training
 from accel_trainer.tasks.traffic.series import Floats, Series, show_time, slots_per_day
-from accel_trainer.tasks.traffic.splits import split_windows, truth_steps
+from accel_trainer.tasks.traffic.splits import split_windows, truth_steps, unseen_windows
 from accel_trainer.tasks.traffic.transfer import for_other_sensors
 from accel_trainer.tasks.traffic.windows import Windows
 
@@ -69,7 +70,6 @@ DEFINING_SETTINGS = (
     "split",
     "split_by",
     "sampling",
-    "zero_is_missing",
     "past_columns",
     "future_columns",
     "holidays",
@@ -110,9 +110,13 @@ class TrafficTask(Task[TrafficConfig]):
         is_other_data = self.run_mode.other_data is not None
         is_a_new_stage = self.run_mode.training and not self.run_mode.resuming
         reading = reading_for(self.data, self._stored_network, is_other_data, is_a_new_stage)
-        if is_a_new_stage and self.run_mode.stored is not None:
-            warn_of_dropped_flags(self.run_mode.stored, self.data)
-        series = load_series(path, self.data, reading)
+        try:
+            series = load_series(path, self.data, reading)
+        except UsageError as error:
+            if self.config.init_from is None or "has no such column" not in str(error):
+                raise
+            log.warning("%s The file is read without the earlier stage's flags for columns.", error)
+            series = load_series(path, self.data, dataclasses.replace(reading, config=without_columns(self.data)))
         if is_other_data and not series.stamped:  # The run's own --data.start may not be this file's.
             first = show_time(series.clock[0])
             log.warning("%s has no timestamps. If its first row is not at %s, give --data.start.", path, first)
@@ -130,14 +134,48 @@ class TrafficTask(Task[TrafficConfig]):
         steps = len(self.series.values)
         splits: dict[Split, range]
         if self.run_mode.other_data is None:
-            splits = split_windows(steps, self.data)
+            splits = self._without_what_was_seen(
+                split_windows(steps, self.data), self._earlier_spans, TrainedOn.before(self.run_mode)
+            )
             log.info("Windows: %s.", ", ".join(f"{len(starts):,} {split}" for split, starts in splits.items()))
         else:
             unsplit = dataclasses.replace(self.data, split=(1, 0, 0), fold=None)
             splits = {"test": split_windows(steps, unsplit)["train"]}
+            splits = self._without_what_was_seen(
+                splits, self.network.trained_spans, TrainedOn.read(self.run_mode.stored)
+            )
+            if not splits:
+                raise UsageError(f"The weights were trained on all of {self.data.path}. Give later readings to score.")
         is_a_new_run = self.run_mode.training and not self.run_mode.resuming
         check_splits(self.series, splits, self.data, refuses=is_a_new_run)
         return splits
+
+    def _without_what_was_seen(
+        self, splits: dict[Split, range], spans: list[list[int]], record: TrainedOn
+    ) -> dict[Split, range]:
+        is_seen = seen_steps(self.series, spans, record)
+        kept: dict[Split, range] = {}
+        for split, starts in splits.items():
+            unseen = starts if split == "train" else unseen_windows(starts, is_seen, self.data)
+            if unseen != starts:
+                count = f"{len(starts) - len(unseen):,} of {len(starts):,}"
+                log.warning("%s: %s windows are not scored, as the weights were trained on their times.", split, count)
+            if unseen:
+                kept[split] = unseen
+        return kept
+
+    @property
+    def _earlier_spans(self) -> list[list[int]]:
+        """The times that the weights which this run began with were trained on."""
+        spans = [] if self._stored_network is None else self._stored_network.trained_spans
+        is_a_new_stage = self.run_mode.training and not self.run_mode.resuming
+        return spans if is_a_new_stage or not self.series.stamped else spans[:-1]
+
+    @cached_property
+    def _records(self) -> dict[str, bytes]:
+        """The files that say what the weights were trained on."""
+        before = TrainedOn.before(self.run_mode)
+        return with_training(before, self.series, truth_steps(self.splits["train"], self.data).stop).files_after(before)
 
     @cached_property
     def network(self) -> Network:
@@ -147,8 +185,13 @@ class TrafficTask(Task[TrafficConfig]):
         self.forecaster.name_unused(self.config.model)
         if self.config.model.quantiles and "val" not in self.splits and not self.config.init_from:
             log.warning("There is no validation split, so the quantiles are not calibrated.")
-        warn_of_untrained_sensors(self.series, self._is_trained)
-        return Network.of(self.series, self.config, self._training_steps, self.forecaster, stored)
+        resuming = self.run_mode.resuming
+        network = Network.of(self.series, self.config, self._training_steps, self.forecaster, stored, resuming)
+        if stored is not None and resuming and self.data.zero_is_missing is None:
+            network.zeros_are_gaps = stored.zeros_are_gaps
+        own_span = [int(self.series.clock[0]), self._span_of("train")[1]]
+        network.trained_spans = self._earlier_spans + ([own_span] if self.series.stamped else [])
+        return network
 
     @cached_property
     def _stored_network(self) -> Network | None:
@@ -167,7 +210,9 @@ class TrafficTask(Task[TrafficConfig]):
     @cached_property
     def _is_trained(self) -> NDArray[np.bool_]:
         """Of each sensor."""
-        return has_readings(self.series.values[: self._training_steps], self.data)
+        is_trained = has_readings(self.series.values[: self._training_steps], self.data)
+        is_trained[self.network.design.newcomers] = False
+        return is_trained
 
     # What every task has
 
@@ -183,7 +228,9 @@ class TrafficTask(Task[TrafficConfig]):
         if not design.has_head:
             return model
         sizes = self.caller.preparation.context_sizes()
-        return WithHead(model, shape, sizes, len(self.config.model.quantiles), design.departures)
+        return WithHead(
+            model, shape, sizes, len(self.config.model.quantiles), design.departures, bool(design.newcomers)
+        )
 
     def _shape(self) -> Shape:
         inputs = self.data.input_channels
@@ -277,6 +324,7 @@ class TrafficTask(Task[TrafficConfig]):
         graph = self.network.graph
         data = {name: getattr(self.data, name) for name in DEFINING_SETTINGS}
         data["protocol"] = "published" if self.network.design.published else "auto"
+        data["zero_is_missing"] = self.network.zeros_are_gaps
         data["days_before"] = self.network.design.days_before
         data["readings"] = self.series.digest()
         data["graph"] = None if graph is None else hashlib.sha256(graph.tobytes()).hexdigest()[:12]
@@ -287,7 +335,7 @@ class TrafficTask(Task[TrafficConfig]):
         }
 
     def assets(self) -> dict[str, bytes]:
-        return self.network.files
+        return self.network.files | self._records
 
     def load_weights(self, model: nn.Module, weights: dict[str, Tensor]) -> None:
         stored = self._stored_network
@@ -296,6 +344,9 @@ class TrafficTask(Task[TrafficConfig]):
             shape = dataclasses.replace(self._shape(), sensors=len(self.network.sensors) + 1)
             with_one_more = self._build(shape, None if graph is None else np.pad(graph, (0, 1)))
             weights = for_other_sensors(weights, stored.sensors, self.network.sensors, model, with_one_more)
+        if self.run_mode.training:  # A stage has newcomers of its own, or none.
+            weights = {name: value for name, value in weights.items() if name != "calibration_by_sensor"}
+            weights |= {name: value for name, value in model.state_dict().items() if name == "calibration_by_sensor"}
         super().load_weights(model, weights)
 
     # Showing results

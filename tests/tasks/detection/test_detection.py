@@ -21,6 +21,7 @@ from safetensors.torch import load_file
 from test_detection_model import reference_scores
 from torchvision.ops import box_convert, box_iou
 
+from accel_trainer import load
 from accel_trainer.tasks.detection.config import MODEL_SIZES, ImagesConfig
 from accel_trainer.tasks.detection.detections import to_xywh
 from accel_trainer.tasks.detection.models.detector import Detector
@@ -304,7 +305,7 @@ def test_the_threshold_is_chosen_on_validation_and_is_predicts_default(trained):
     cli("predict", run, data / "test", "--to out --precision fp32")
     tested = json.loads((run / "predictions/test.json").read_text())
     assert [row["bbox"] for row in predicted("out")] == [row["bbox"] for row in tested if row["score"] > threshold]
-    assert json.loads(cli("evaluate", run, "--data.path", data / "train").stdout)["val/threshold"] == threshold
+    assert json.loads(cli("evaluate", run, "--data.path", data / "test").stdout)["val/threshold"] == threshold
 
 
 def found_share(rows, objects):
@@ -404,3 +405,10 @@ def test_inspect_counts_and_draws_only_when_asked():
     assert not Path("runs").exists()
     assert "An augmented batch" in cli(*flags, "--to seen").stdout
     assert np.asarray(Image.open("seen/training_batch.png")).std() > 10
+
+
+def test_a_large_jpeg_file_is_predicted_from_all_its_pixels(trained):
+    picture(*scenes()["shot.0.1"]).resize((960, 640)).save("large.jpg", quality=60)
+    detector = load(trained[0])
+    found = detector.predict("large.jpg", min_score=0.01)
+    assert found and found == detector.predict(np.asarray(Image.open("large.jpg")), min_score=0.01)

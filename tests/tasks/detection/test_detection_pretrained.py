@@ -202,11 +202,10 @@ def test_a_model_that_is_no_detector_is_refused(run):
     fine_tune(run, "classifier", ok=False).refused("none of transformers' own object detectors")
 
 
-def test_weights_that_are_missing_or_left_over_are_named():
+def test_weights_that_are_missing_are_refused_by_name():
     path = Path(saved("detr"), "model.safetensors")
     weights = load_file(path)
     weights["spare"] = weights.pop("bbox_predictor.layers.0.bias")
     save_file(weights, path)
-    output = cli("detection --model.name ./detr --data.size 64 --debug --data.path", coco_set("set")).output
-    assert "start at random: 1 in all, such as bbox_predictor.layers.0.bias." in output
-    assert "does not use: 1 in all, such as spare." in output and "LOAD REPORT" not in output
+    result = cli("detection --model.name ./detr --data.size 64 --debug --data.path", coco_set("set"), ok=False)
+    assert "LOAD REPORT" not in result.refused("would be random: bbox_predictor.layers.0.bias").output

@@ -75,11 +75,12 @@ def test_evaluate_repeats_the_runs_score_and_changes_nothing(trained, processes)
 
 
 def test_evaluate_scores_all_of_another_file_and_names_unknown_characters(trained):
-    Path("other.txt").write_text(TEXT[:200])
+    text = TEXT[:200][::-1]
+    Path("other.txt").write_text(text)
     scores = json.loads(cli("evaluate", trained, "--precision fp32 --data.path other.txt").stdout)
-    assert scores["val/loss"] == pytest.approx(plain_scores(trained, TEXT[:200])[0], rel=1e-5)
+    assert scores["val/loss"] == pytest.approx(plain_scores(trained, text)[0], rel=1e-5)
 
-    Path("other.txt").write_text(TEXT[:200] + "Ω" * 100)
+    Path("other.txt").write_text(text + "Ω" * 100)
     result = cli("evaluate", trained, "--precision fp32 --data.path other.txt")
     assert "100 of 300 characters" in result.stderr and "'Ω'" in result.stderr
     assert json.loads(result.stdout) == pytest.approx(scores, rel=1e-5)

@@ -41,7 +41,7 @@ from accel_trainer.tasks.lm.task import LanguageModelTask
 LN_2 = math.log(2)
 BETA = 0.3
 COMMON = f"lm --batch-size 4 --duration 4 --log.every 1 --sample.tokens 0 --precision fp32 --dpo.beta {BETA}"
-PAIRS = "--data.path pairs.jsonl --data.val-fraction 0.25"
+PAIRS = "--data.path pairs.jsonl --data.val-fraction 0.25 --data.split-by position"
 DPO = f"{COMMON} {PAIRS} --model.name llama --optim.lr 3e-3"
 LORA = "--model.lora-rank 2"
 
@@ -188,12 +188,13 @@ def test_a_resume_is_exact_and_evaluate_works_without_the_cache_or_the_base_weig
     cli(flags, "--out", run, before=stop_soon)
     assert summary(run)["step"] == 1
     shutil.rmtree("llama")
+    tiny_models.write_rows("unseen.jsonl", [{"prompt": "Why?", "chosen": "Yes.", "rejected": "No."}])
     resumed = cli(flags, "--model.name", Path("llama").absolute(), "--out", run, env=empty_cache("resume"))
     assert "reference log-probabilities" not in resumed.output
     assert_same_run(run, reference)
     scores = json.loads(cli("evaluate", run, "--precision fp32", env=empty_cache("evaluate")).stdout)
     assert scores == pytest.approx(summary(run)["metrics"]) and "test/reward_accuracy" in scores
-    cli("evaluate", run, "--data.path pairs.jsonl", ok=False).refused("the model that it began as")
+    cli("evaluate", run, "--data.path unseen.jsonl", ok=False).refused("the model that it began as")
 
 
 def stop_in_the_pass():

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import shutil
 import signal
@@ -114,22 +113,23 @@ def test_both_forms_of_a_lora_run_have_its_validation_loss(kind, flags):
         assert validation_loss("adapter") == expected
 
 
-def test_the_type_is_the_base_models_and_losing_the_training_to_it_is_said(caplog):
+def test_the_type_is_the_base_models_only_if_that_keeps_what_was_learnt():
     save(dtype=torch.bfloat16)
     lm("--optim.lr 1e-4")
-    caplog.set_level(logging.INFO, "accel_trainer")
-    export("exact", "--dtype fp32")
-    assert "differ from the run's by at most 0," in caplog.text and "rounds away" not in caplog.text
-    export("usual")
-    assert "bf16 rounds away much" in caplog.text
-    caveat = "The scores were measured before the weights were rounded"
-    assert caveat in Path("usual/README.md").read_text()
-    assert caveat not in Path("exact/README.md").read_text()
+    export("short")
+    export("rounded", "--dtype bf16")
+    assert (dtypes("short"), dtypes("rounded")) == ({torch.float32}, {torch.bfloat16})
+    assert validation_loss("short") == pytest.approx(summary(RUN)["metrics"]["val/loss"], abs=1e-5)
+    assert "val/loss" in Path("short/README.md").read_text() and "val/loss" not in Path("rounded/README.md").read_text()
 
+    shutil.rmtree(RUN)
+    lm("--optim.lr 0.03")
+    export("long")
+    assert transformers.AutoModelForCausalLM.from_pretrained("long").dtype == torch.bfloat16
+    assert validation_loss("long") == pytest.approx(summary(RUN)["metrics"]["val/loss"], rel=0.01)
     shutil.rmtree("base")
     export("later")
-    assert (dtypes("exact"), dtypes("usual"), dtypes("later")) == ({torch.float32}, *[{torch.bfloat16}] * 2)
-    assert transformers.AutoModelForCausalLM.from_pretrained("later").dtype == torch.bfloat16
+    assert dtypes("later") == {torch.float32}
 
 
 def test_16_bits_that_keep_the_training_are_no_cause_for_a_warning(caplog):

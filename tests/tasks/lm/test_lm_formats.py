@@ -286,7 +286,9 @@ def test_there_is_one_start_and_one_end_marker_in_every_form(make_row):
     sentencepiece_like()
     found = [seen([make_row(*markers)] * 9, "--data.context 32", "stored") for markers in [("", ""), ("<s>", "</s>\n")]]
     clean, marked = (facts["examples"][0]["text"] for facts in found)
-    assert clean == marked and clean.startswith("<s>") and "<s><s>" not in clean and "</s></s>" not in clean
+    for text in (clean, marked):
+        assert text.startswith("<s>") and "<s><s>" not in text and "</s></s>" not in text
+    assert clean.replace("<s> ", "<s>") == marked.replace("<s> ", "<s>")
     assert "not doubled" in found[1]["warnings"][0]
 
 
@@ -437,7 +439,9 @@ def test_whole_texts_keep_one_question_on_one_side_however_their_answers_begin()
 def test_the_examples_that_are_answered_come_from_each_corpus_of_a_mix():
     for name in "ab":
         write_rows(f"{name}.jsonl", [{"prompt": f"{name}{n}", "response": "x"} for n in range(4)])
-    mixed = task("--data.mix a.jsonl=1 b.jsonl=9 --data.val-fraction 0.5 --data.tokenizer byte")
+    mixed = task(
+        "--data.mix a.jsonl=1 b.jsonl=9 --data.val-fraction 0.5 --data.tokenizer byte --data.split-by position"
+    )
     first = mixed.inputs.splits.val_examples[:3]
     assert [mixed.tokenizer.decode(example.tokens.tolist()).split()[0] for example in first] == ["a2", "b2", "a3"]
 

@@ -51,7 +51,7 @@ def test_each_corpus_gets_its_share_and_is_gone_through_before_any_example_comes
 
 
 FLAGS = "--data.tokenizer byte --data.context 16 --model.width 16 --optim.name sgd --batch-size 4 --duration 8"
-FLAGS += " --eval.every 4 --log.every 1 --sample.tokens 2 --precision fp32"
+FLAGS += " --eval.every 4 --log.every 1 --sample.tokens 2 --precision fp32 --data.split-by position"
 MIX = "lm --data.mix a.jsonl=3 book.txt=0.5 notes.jsonl=0.5"
 
 
@@ -135,7 +135,7 @@ def test_a_run_keeps_to_the_commit_of_a_hub_set_that_it_began_with(run, monkeypa
 
     monkeypatch.setattr(datasets, "load_dataset", local)
     monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", dataset_info)
-    assert first_of_each(task("--data.path owner/set --data.revision next"))[0] == "b0"
+    assert first_of_each(task("--data.path owner/set --data.revision next --data.split-by position"))[0] == "b0"
     stop_soon()
     assert train(task(f"--data.path owner/set {FLAGS} --out {run}"))["status"] == "preempted"
     branches[None] = "b" * 40

@@ -305,7 +305,8 @@ def test_a_stream_goes_on_from_any_point_as_if_it_had_not_stopped(stop, block, f
 def test_a_stream_is_shuffled_and_gives_each_training_row_once_an_epoch():
     answers = shards()
     flags = f"--data.path set {FIELDS} --data.stream --data.shuffle-tokens 100 --data.val-fraction 0.2"
-    found = taken(task(flags).dataset("train"), 0, 112)
-    assert [answer for _, answer in examples(flags, "val")] == answers[:4]
-    assert sorted(found[:56]) == sorted(found[56:]) == answers[4:]
-    assert answers[4:] != found[:56] != found[56:]
+    held_out = [answer for _, answer in examples(flags, "val")]
+    rest = [answer for answer in answers if answer not in held_out]
+    found = taken(task(flags).dataset("train"), 0, 2 * len(rest))
+    first, second = found[: len(rest)], found[len(rest) :]
+    assert held_out and sorted(first) == sorted(second) == rest and rest != first != second

@@ -375,7 +375,7 @@ def test_references_that_cannot_be_compared_are_left_out_and_counted(caplog):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (f"--data.path rows.jsonl {PAIRS} --score.answers 2 --score.pattern ####", "2 do not match --score.pattern"),
+        (f"--data.path rows.jsonl {PAIRS} --score.answers 2 --score.pattern ####", "do not match --score.pattern"),
         (f"--data.path rows.jsonl {PAIRS} --score.answers 2 --data.val-fraction 0", "needs validation examples"),
         ("--data.path rows.jsonl --data.format text --score.answers 2", "a prompt and a reply"),
         (f"--data.path lines.jsonl {PAIRS} --score.answers 2", "several lines"),

@@ -183,7 +183,7 @@ def test_an_nf4_run_resumes_exactly_shards_and_is_exported(run, reference, tmp_p
 
     cli("export", run, "--to merged")
     assert "rounded to 4 bits" in (tmp_path / "merged/README.md").read_text()
-    rows = tiny_models.pairs(50)[:4]
+    rows = tiny_models.pairs(204)[200:]
     scores = cli("evaluate", run, "--precision fp32 --data.path", tiny_models.write_rows("few.jsonl", rows)).stdout
     merged = cli("evaluate merged --precision fp32", DATA.replace("rows", "few")).stdout
     assert list(json.loads(merged).values()) == pytest.approx(list(json.loads(scores).values()), rel=1e-4)

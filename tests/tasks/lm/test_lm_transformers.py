@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 ROWS = tiny_models.pairs(60)
 FLAGS = "--data.path rows.jsonl --data.prompt-field question --data.response-field answer --precision fp32"
-FLAGS += " --data.chat-template none"
+FLAGS += " --data.chat-template none --data.split-by position"
 FLAGS += " --batch-size 6 --duration 6 --log.every 1 --eval.every 3 --optim.lr 0.01 --sample.tokens 5"
 
 

@@ -155,15 +155,15 @@ def test_a_tokenizer_with_an_id_that_the_model_lacks_trains_and_exports(run):
     assert transformers.AutoConfig.from_pretrained("out").vocab_size == len(words) - 1
 
 
-def test_a_foreign_tokenizer_is_refused_if_larger_and_named_if_smaller(caplog):
+def test_a_foreign_tokenizer_is_refused():
     save("llama", spare=-3)
     tiny_models.tokenizer().inner.save_pretrained("larger")
     with pytest.raises(UsageError, match="model's own"):
         LanguageModelTask(
             parse(LanguageModelConfig, f"--model.name base {DATA} --data.tokenizer larger".split())
         ).build_model()
-    built("--data.tokenizer bpe --data.vocab-size 260")
-    assert "will misread them" in caplog.text
+    with pytest.raises(UsageError, match="numbers them otherwise"):
+        built("--data.tokenizer bpe --data.vocab-size 260")
 
 
 # New tokens
@@ -235,7 +235,7 @@ def test_under_lora_only_the_new_rows_are_stored_and_a_resume_ddp_and_fsdp_agree
 def test_a_later_stage_keeps_what_was_learnt_and_adds_its_own_tokens(run, reference, flags):
     known = save("phi", spare=1).config.vocab_size - 1
     lm(reference, flags, "--data.new-tokens <sum>")
-    lm(run, flags, "--data.new-tokens </sum> <more> --optim.lr 0 --init-from", reference)
+    lm(run, flags, "--data.new-tokens </sum> <more> --optim.lr 0 --data.split-by position --init-from", reference)
     before, after = weights(reference, "best"), weights(run)
     for name, value in before.items():
         assert torch.equal(after[name][: len(value)], value)

@@ -180,7 +180,7 @@ def test_predict_reads_as_training_did_unless_a_flag_says_otherwise(run):
 
 
 def test_scoring_other_data_leaves_the_settings_as_they_were(trained):
-    readings()[:100].to_csv("other.csv")
+    (readings()[:100] + 1).to_csv("other.csv")
     task = task_for("")
     task.load_assets(trained / "best", training=False)
     task.score_on("other.csv")
@@ -282,7 +282,6 @@ def test_weekdays_are_merged_when_training_sees_too_few_of_them(interval, days):
 
 
 def test_zero_can_be_a_real_count_but_nan_never_is(run):
-    assert "--data.no-zero-is-missing" in cli(SMALL, "--debug").stdout
     batch = batch_of(task_for("--data.no-zero-is-missing").dataset("test"), np.arange(56))
     assert batch["scored"][..., :3, 0].all() and not batch["scored"][..., 3, 0].all()
 

@@ -111,7 +111,7 @@ def test_quantiles_never_cross_whatever_the_calibration(levels, seed):
     torch.manual_seed(seed)
     levels = sorted(levels)
     distances = intervals.distances(torch.rand(2, 3, 4, 1, len(levels)), levels)
-    calibrated = intervals.calibrated(distances, torch.randn(3, len(levels)).exp(), levels)
+    calibrated = intervals.calibrated(distances, torch.randn(3, 4, len(levels)).exp(), levels)
     assert (calibrated.diff() >= 0).all() and (calibrated.sign() == torch.tensor(levels).sub(0.5).sign()).all()
 
 
@@ -364,10 +364,7 @@ def test_a_sensor_that_begins_after_the_training_span_is_named_and_moves_no_inte
     for name, scale in (("usual", 1), ("wild", 50)):
         (frame * [scale, 1, 1]).to_csv(f"{name}.csv")
         flags = f"--data.path {name}.csv --data.split 8 2 0 --model.quantiles 0.1 0.9 --duration 3 --out {name}"
-        assert (
-            "no reading in the training span, so their forecasts will be poor: east"
-            in cli("traffic", SMALL, flags).stdout
-        )
+        assert "few or no readings of east" in cli("traffic", SMALL, flags).stdout
     assert torch.equal(weights(Path("usual"), "best")["calibration"], weights(Path("wild"), "best")["calibration"])
 
 
@@ -376,7 +373,7 @@ def test_one_sensor_gives_no_stray_warning_and_its_flags_for_reading_are_not_for
     reading = "--data.timezone America/Chicago --data.missing-values -1 9999"
     common = f"traffic {SMALL} --data.path a.csv --data.value-column east --duration 1"
     assert "highlights" not in cli(common, reading, "--out first").stdout
-    assert f"read its file with {reading}, and" in cli(common, "--init-from first --out second").stdout
-    cli("export first --to exported")
+    cli("traffic --duration 1 --init-from first --data.path a.csv --out second")
+    cli("export second --to exported")
     description = json.loads(Path("exported/model.json").read_text())
     assert (description["timezone"], description["missing_values"]) == ("America/Chicago", ["-1", "9999"])

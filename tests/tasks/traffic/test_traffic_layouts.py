@@ -263,9 +263,11 @@ def test_z_scores_beside_their_mean_and_deviation_become_readings():
     flow = counts().mask(counts() > 850, 0).to_numpy()
     mean, std = flow[:60].mean(), flow[:60].std()
     np.savez("his.npz", data=np.stack([(flow - mean) / std, flow * 0 + 0.5], 2), mean=mean, std=std)
-    np.testing.assert_allclose(read("his.npz").values[..., 0], np.where(flow, flow, np.nan), atol=1e-3)
+    np.testing.assert_allclose(
+        read("his.npz", zero_is_missing=True).values[..., 0], np.where(flow, flow, np.nan), atol=1e-3
+    )
     np.savez("raw.npz", data=flow, mean=mean, std=std)
-    np.testing.assert_array_equal(read("raw.npz").values[..., 0], np.where(flow, flow, np.nan))
+    np.testing.assert_array_equal(read("raw.npz", zero_is_missing=True).values[..., 0], np.where(flow, flow, np.nan))
 
 
 def test_a_mistyped_year_is_refused_with_the_gap_that_it_makes(run):
@@ -342,7 +344,7 @@ def test_the_metro_file_is_one_counter_with_every_reading_at_its_time():
     rows = pd.read_csv(path, index_col="date_time", parse_dates=True)["traffic_volume"]
     expected = rows[~rows.index.duplicated() & (rows > 0)]
     for zone in (None, "America/Chicago"):
-        series = read(path, value_column="traffic_volume", timezone=zone)
+        series = read(path, value_column="traffic_volume", timezone=zone, zero_is_missing=True)
         assert series.values.shape[1:] == (1, 1) and len(series.values) == 52_551
         found = pd.Series(series.values[:, 0, 0], series.clock.astype("datetime64[ms]")).dropna()
         assert found.to_dict() == expected.to_dict() and len(found) == len(expected)
@@ -405,3 +407,52 @@ def test_odd_quotes_and_separators(edit):
     frame = counts()
     Path("a.csv").write_text(edit(frame.to_csv()), encoding="utf-8")
     assert_reads_as(read(value_column="east,north"), frame)
+
+
+def test_columns_of_quality_are_left_out_and_other_quantities_stop_the_run(caplog):
+    frame = counts(["Flow (Veh/5 Minutes)"])
+    frame.assign(**{"# Lane Points": 4, "% Observed": [100] * 90 + [75] * 6}).to_csv("a.csv")
+    assert_reads_as(read(), frame)
+    assert "not used: # Lane Points, % Observed" in caplog.text
+    for further in ({"Speed (mph)": counts(["a"])["a"] / 10}, {"temp": counts(["a"])["a"] / 30}, {"lanes": 4}):
+        frame.assign(**further).to_csv("a.csv")
+        with pytest.raises(UsageError, match=r"--data\.value-column"):
+            read()
+
+
+@pytest.mark.parametrize("flags", [{}, {"value_column": "east,north"}, {"sensor_column": "none"}])
+def test_a_status_is_no_id_though_it_tells_repeated_rows_apart(flags):
+    frame = counts(steps=200)
+    Path("set").mkdir()
+    for number, name in enumerate(frame):
+        frame[[name]].assign(**{f"{name}-status": number}).to_csv(f"set/{name}.csv")
+    assert_reads_as(read("set", **flags), frame)
+
+
+def test_monthly_readings_are_refused_as_such():
+    counts(every="MS").to_csv("a.csv")
+    with pytest.raises(UsageError, match="by calendar month"):
+        read()
+
+
+def test_zeros_are_readings_where_they_recur_or_fit_and_gaps_where_a_sensor_was_out():
+    hours = counts(steps=24 * 28).index
+    chance = np.random.default_rng(0)
+    by_day = (hours.hour >= 6) & (hours.hour < 22)
+    truth = pd.DataFrame(
+        {
+            "gate": np.where(by_day, chance.poisson(80, len(hours)), 0),
+            "cycles": chance.poisson(np.where(by_day, 30, 1.2)),
+            "office": np.where(hours.weekday < 5, chance.poisson(50, len(hours)), 0),
+            "road": chance.poisson(300, len(hours)),
+        },
+        hours,
+        dtype=float,
+    )
+    truth.iloc[24 * 9 + 9 : 24 * 9 + 20] = truth.iloc[24 * 15 + 12] = np.nan
+    truth.fillna(0).to_csv("a.csv")
+    assert_reads_as(read(), truth)
+    assert read().with_real_zeros == ["gate", "cycles", "office"]
+    assert_reads_as(read(zero_is_missing=True), truth.replace(0, np.nan))
+    assert_reads_as(read(protocol="published"), truth.replace(0, np.nan))
+    assert_reads_as(read(zero_is_missing=False), truth.fillna(0))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -61,7 +62,7 @@ class TrainingImages(BatchDataset):
         for canvas, index, seed in zip(pixels, draw.indices, draw.seeds, strict=True):
             random = np.random.default_rng(seed)
             samples = self._ingredients(index, mosaic_allowed, random)
-            objects.append(compose(canvas, samples, self.cache.load, self.config, random))
+            objects.append(compose(canvas, samples, partial(self.cache.load, quickly=True), self.config, random))
         return _collate(pixels, objects, draw.indices.tolist())
 
     def preview(self, count: int) -> ImageBatch:

@@ -24,6 +24,7 @@ FORMATS = tuple(name for name in ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "
 MAX_PIXELS = 120_000_000
 MAX_FILE_BYTES = 2**30
 HUGE_PIXELS = 16_000_000
+THUMBNAIL_SIZE = 16
 STRIP_ROWS = 256
 GREY = 128  # Behind transparency, and around an image that does not fill its frame.
 GREY_RGB = (GREY, GREY, GREY)
@@ -58,6 +59,7 @@ class Probe(NamedTuple):
     digest: str = ""
     pixel_digest: str = ""
     turned_by_decoder: bool = False
+    thumbnail: str = ""  # Its grey pixels, in hexadecimal.
 
     @property
     def sideways(self) -> bool:
@@ -77,7 +79,10 @@ def probe(source: Source) -> Probe:
         full_size = image.size
         is_reduced = image.draft(None, (1, 1)) is not None  # An eighth of the size is enough to find damage in a JPEG.
         with _turn_for(image):
-            pixel_digest = _pixel_digest(_to_rgb(image))
+            in_rgb = _to_rgb(image)
+            pixel_digest = _pixel_digest(in_rgb)
+            is_too_coarse = is_reduced and min(image.size) < 2 * THUMBNAIL_SIZE
+            thumbnail = _thumbnail(_to_rgb(_open(content)) if is_too_coarse else in_rgb)
             width, height = full_size if is_reduced else image.size
             still_to_turn = _orientation(image)  # Pillow turns a TIFF as it decodes it.
             image.close()
@@ -87,7 +92,15 @@ def probe(source: Source) -> Probe:
         return Probe(_problem(error))
     if still_to_turn in SIDEWAYS:
         width, height = height, width
-    return Probe(None, width, height, stated, mode, _digest(content), pixel_digest, stated != still_to_turn)
+    return Probe(
+        None, width, height, stated, mode, _digest(content), pixel_digest, stated != still_to_turn, thumbnail.hex()
+    )
+
+
+def _thumbnail(image: Image.Image) -> bytes:
+    return (
+        image.resize((THUMBNAIL_SIZE, THUMBNAIL_SIZE), Image.Resampling.BILINEAR, reducing_gap=4).convert("L").tobytes()
+    )
 
 
 def _orientation(image: Image.Image) -> int:
@@ -99,7 +112,8 @@ def load(sample: Sample, longer_side: int) -> Pixels:
     return load_at(sample, Resizing(longer_side).size_of(sample))
 
 
-def load_at(sample: Sample, size: Size) -> Pixels:
+def load_at(sample: Sample, size: Size, quickly: bool = False) -> Pixels:
+    """`quickly` decodes a JPEG no larger than is needed. That is for training, as a deployment sees other pixels."""
     try:
         content = _read(sample.source)
         if sample.digest not in ("", _digest(content)):
@@ -112,7 +126,8 @@ def load_at(sample: Sample, size: Size) -> Pixels:
         else:
             scale = max(size.width / sample.width, size.height / sample.height)
             shorter_side = math.ceil(scale * min(image.size))
-            image.draft(None, (shorter_side, shorter_side))  # A JPEG is decoded no larger than is needed.
+            if quickly:
+                image.draft(None, (shorter_side, shorter_side))
             ImageOps.exif_transpose(image, in_place=True)
         if not sample.apply_exif:
             image = image.transpose(BACK_AS_STORED[orientation])
@@ -129,14 +144,14 @@ class ImageCache:
     def __init__(self, resizing: Resizing, mib: float) -> None:
         self.resizing = resizing
         self._free_bytes = mib * 2**20
-        self._held: dict[int, Pixels] = {}
+        self._held: dict[tuple[int, bool], Pixels] = {}
 
-    def load(self, sample: Sample) -> Pixels:
-        if id(sample) in self._held:
-            return self._held[id(sample)]
-        pixels = load_at(sample, self.resizing.size_of(sample))
+    def load(self, sample: Sample, quickly: bool = False) -> Pixels:
+        if (id(sample), quickly) in self._held:
+            return self._held[id(sample), quickly]
+        pixels = load_at(sample, self.resizing.size_of(sample), quickly)
         if pixels.nbytes <= self._free_bytes:
-            self._held[id(sample)] = pixels
+            self._held[id(sample), quickly] = pixels
             self._free_bytes -= pixels.nbytes
         return pixels
 

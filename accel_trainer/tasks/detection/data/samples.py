@@ -34,6 +34,7 @@ class Sample:
     apply_exif: bool = True  # The EXIF orientation does not apply if the boxes were drawn without it.
     digest: str = ""  # Of the file.
     pixel_digest: str = ""
+    thumbnail: bytes = b""
     category_ids: dict[str, int] = field(default_factory=dict)  # By class name, in the file that labelled this image.
     deep_colour: bool = False  # 16 bits for each colour.
 

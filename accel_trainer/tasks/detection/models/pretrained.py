@@ -22,10 +22,6 @@ log = logging.getLogger(__name__)
 
 #: The layers that score classes learn so much faster, since they may be new.
 CLASS_LR_SCALE = 10.0
-LOADING_REMARKS = {
-    "missing_keys": "lacks weights, which start at random",
-    "unexpected_keys": "has weights that the model does not use",
-}
 #: Settings that tie a model to one size of image. Without them it works out the same values for any.
 FIXED_SIZES = ("anchor_image_size", "eval_size")
 
@@ -100,7 +96,7 @@ class PretrainedArchitecture(Architecture[Queries]):
         return PretrainedDetector(model, self.source, settings.pretrained).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def _pretrained_weights(self) -> Weights:
-        """What is missing or left over is named in a warning, in place of transformers' table."""
+        """What is missing or left over is named here, in place of transformers' table."""
         name = self.config.model.name
         with from_transformers(FLAG, name, "detection") as transformers:
             config = self._config(transformers, self.source.classes)
@@ -112,9 +108,13 @@ class PretrainedArchitecture(Architecture[Queries]):
                 )
             finally:
                 transformers.logging.set_verbosity(verbosity)
-        for kind, remark in LOADING_REMARKS.items():
-            if keys := sorted(key for key in loading[kind] if not key.endswith("num_batches_tracked")):
-                log.warning("%s %s: %d in all, such as %s.", name, remark, len(keys), ", ".join(keys[:3]))
+        if missing := sorted(key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked")):
+            raise UsageError(
+                f"{FLAG} {name} lacks {len(missing)} of the model's tensors, which would be random: "
+                f"{', '.join(missing[:3])}. To train from scratch, add --model.no-pretrained."
+            )
+        if unused := sorted(key for key in loading["unexpected_keys"] if not key.endswith("num_batches_tracked")):
+            log.info("%s has %d tensors that the model does not use, such as %s.", name, len(unused), unused[0])
         weights: Weights = original.state_dict()
         return weights
 

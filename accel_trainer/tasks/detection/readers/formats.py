@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from accel_trainer import UsageError, user_path
 from accel_trainer.tasks.detection.config import WHAT_DATA_MAY_BE, ImagesConfig
-from accel_trainer.tasks.detection.readers import coco, tables, voc, yolo
+from accel_trainer.tasks.detection.readers import coco, labelme, tables, voc, yolo
 from accel_trainer.tasks.detection.readers.entries import Reading
 from accel_trainer.tasks.detection.readers.findings import Findings
 from accel_trainer.tasks.detection.readers.label_files import IN_NO_SPLIT, ImagesBySplit, LabelFiles, assign_splits
@@ -50,6 +50,13 @@ def _read_folder(folder: Path, config: ImagesConfig, findings: Findings) -> Read
     """In the format that its boxes are in. A side file, such as a list of names, never decides that."""
     layout = Layout(folder)
     signs = _signs_of_labels(layout, config)
+    is_labelme = (
+        config.format == "auto"
+        and not (signs.table or signs.coco_files or signs.xml or signs.txt)
+        and labelme.holds_labelme(layout)
+    )
+    if is_labelme or config.format == "labelme":
+        return assign_splits(layout, labelme.read_labelme(layout, findings), None, findings)
     if _may_be_yolo(layout, signs, config) and (manifest := find_manifest(layout, findings)):
         return _read_by_manifest(manifest, findings)
 
@@ -145,5 +152,5 @@ def _read_label_files(
             return labels
     raise UsageError(
         f"{layout.root} has {len(layout.images):,} images, but no labels for them. Give the folder that also "
-        "holds the COCO .json, or the YOLO .txt or VOC .xml files that are named like the images."
+        "holds the COCO .json, or the YOLO .txt, VOC .xml or labelme .json files that are named like the images."
     )

@@ -11,7 +11,7 @@ from accel_trainer.tasks.detection.readers.entries import Entry, Reading
 from accel_trainer.tasks.detection.readers.findings import Findings, listed
 from accel_trainer.tasks.detection.readers.formats import read_path
 from accel_trainer.tasks.detection.readers.repair import probe_all, to_sample
-from accel_trainer.tasks.detection.readers.splitting import hold_out, note_shared_images
+from accel_trainer.tasks.detection.readers.splitting import settle_splits
 from accel_trainer.tasks.detection.readers.tables import Row
 
 SHOWN_REASONS = 3
@@ -36,7 +36,7 @@ def read_images(config: ImagesConfig, classes: list[str] | None = None, all_as_v
         for entry in reading.entries:
             entry.split = "val"
     else:
-        _settle_splits(reading.entries, findings)
+        _give_splits(reading.entries, findings)
         own_paths: dict[Split, str | None] = {"val": config.val_path, "test": config.test_path}
         for split, path in own_paths.items():
             if path is not None:
@@ -50,13 +50,12 @@ def read_images(config: ImagesConfig, classes: list[str] | None = None, all_as_v
     _report_problems(entries, config.skip_bad, findings)
     _require_boxes(images, "val" if all_as_val else "train", sources[0], findings)
 
-    if "val" not in images.splits and config.val_fraction:
-        hold_out(images, config, findings)
-    note_shared_images(images, findings)
+    if not all_as_val:
+        settle_splits(images, config, findings)
     return LoadedData("; ".join(sources), images, findings)
 
 
-def _settle_splits(entries: list[Entry], findings: Findings) -> None:
+def _give_splits(entries: list[Entry], findings: Findings) -> None:
     """An entry that still has no split afterwards is left out."""
     splits = {entry.split for entry in entries}
     for entry in entries:

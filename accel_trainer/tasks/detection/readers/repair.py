@@ -15,7 +15,7 @@ from accel_trainer.tasks.detection.readers.entries import Box, Entry, upright_ar
 from accel_trainer.tasks.detection.readers.findings import REPEATED, ROTATED, SCALED_COLOUR, TURNED_BY_DECODER, Findings
 from accel_trainer.tasks.detection.readers.tables import Row
 
-PROBE_VERSION = 2
+PROBE_VERSION = 3
 PROBES_FILE = "probes.json"
 MAX_THREADS = 8
 ROUNDING = 0.01  # Pixels past the border that are not worth a word.
@@ -99,6 +99,7 @@ def _without_boxes(entry: Entry, image: Probe, findings: Findings) -> Sample:
     sample = Sample(
         entry.name, entry.source, image.width, image.height, digest=image.digest, pixel_digest=image.pixel_digest
     )
+    sample.thumbnail = bytes.fromhex(image.thumbnail)
     states_stored_size = image.width != image.height and entry.stated_size == (image.height, image.width)
     if image.sideways and states_stored_size:
         sample.width = image.height

@@ -1,20 +1,24 @@
 """The run's data before it has a tokenizer: each corpus's sources by split, and how their rows are read."""
 
+import itertools
 import json
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from accel_trainer import RunMode, Split, UsageError, built_once
+from accel_trainer.common.splits import as_keys, families, held_out
 from accel_trainer.tasks.lm.config import TextConfig
 from accel_trainer.tasks.lm.data.fields import DOCUMENTS, can_be_read, named_by_flags
 from accel_trainer.tasks.lm.data.files import no_progress
 from accel_trainer.tasks.lm.data.layout import AskedObjective, Layout, first_row
+from accel_trainer.tasks.lm.data.notes import Notes
 from accel_trainer.tasks.lm.data.progress import show_progress
+from accel_trainer.tasks.lm.data.row_keys import LARGEST_FAMILY, RowKeys, keys_of
 from accel_trainer.tasks.lm.data.rows import Row
 from accel_trainer.tasks.lm.data.source import Selection, Source
 from accel_trainer.tasks.lm.data.sources import open_sources
@@ -36,11 +40,12 @@ class Corpus:
     sources: Sources
     layouts: dict[Split, Layout]
     val_fraction: float
+    splits_by_content: bool
     weight: float = 1.0
 
     @cached_property
     def stream_head(self) -> list[Row]:
-        """The rows at the start of a training stream that are its validation data."""
+        """The rows near the start of a training stream that are its validation data."""
         if "val" in self.sources:
             return []
         read_first_shard = self.sources["train"].shards[0]
@@ -51,8 +56,30 @@ class Corpus:
             characters += len(str(row))
             if characters >= STREAM_HEAD_CHARACTERS:
                 break
+        if self._holds_out_by_content and self.val_fraction:
+            own, family = map(as_keys, zip(*map(self.keys_of, head), strict=True))
+            return list(itertools.compress(head, held_out(families(own, family, LARGEST_FAMILY), self.val_fraction)))
         count = min(len(head) - 1, math.ceil(self.val_fraction * len(head)))
         return head[:count]
+
+    @property
+    def _holds_out_by_content(self) -> bool:
+        return self.splits_by_content and not self.sources["train"].is_text
+
+    @property
+    def rows_skipped(self) -> int:
+        """At the start of a training stream, for being its validation data."""
+        return 0 if self._holds_out_by_content else len(self.stream_head)
+
+    def rows_after_the_head(self) -> Iterator[Row]:
+        """Those of a training stream."""
+        places = {where for where, _ in self.stream_head} if self._holds_out_by_content else set()
+        rows = itertools.islice(self.sources["train"].rows(), self.rows_skipped, None)
+        return (row for row in rows if row[0] not in places)
+
+    def keys_of(self, row: Row) -> RowKeys:
+        """Of a row of the training data."""
+        return keys_of(self.layouts["train"].read(*row, Notes()))
 
     def has_chats(self, split: Split, stream: bool) -> bool:
         """A stream is judged by the first row of each file."""
@@ -100,7 +127,7 @@ class Opener:
             return [self._corpus("", self._other_sources(self.mode.other_data))]
         if config.mix:
             return self._mix()
-        sources = self._own_sources() | self._held_out_sources()
+        sources = self._own_sources() | self._held_out_sources
         return [self._corpus("", sources)] if sources else []
 
     def _mix(self) -> list[Corpus]:
@@ -109,7 +136,7 @@ class Opener:
         for path, weight in self.config.weights.items():
             sources = self._training_sources(path, "--data.mix", replace(self._selection(), required=False))
             corpora.append(self._corpus(_short_name(path, corpora), sources, weight))
-        for split, source in self._held_out_sources().items():
+        for split, source in self._held_out_sources.items():
             corpora.append(self._corpus(_short_name(source.name, corpora), {split: source}))
         return corpora
 
@@ -129,11 +156,13 @@ class Opener:
             return {}
 
     def _training_sources(self, path: str | None, flag: str, selection: Selection) -> Sources:
-        sources = self._open(path, flag, selection)
+        held_out_files = frozenset(file for source in self._held_out_sources.values() for file in source.files)
+        sources = self._open(path, flag, replace(selection, held_out_files=held_out_files))
         if "train" not in sources:
             raise UsageError(f"{flag} {path} has no training split. Choose one with --data.split.")
         return sources
 
+    @cached_property
     def _held_out_sources(self) -> Sources:
         config = self.config
         sources: Sources = {}
@@ -181,17 +210,17 @@ class Opener:
             sources.pop("train", None)
         layouts = {split: self._layout_of(source) for split, source in sources.items()}
         fraction = VAL_FRACTION if self.config.val_fraction is None else self.config.val_fraction
-        return Corpus(name, sources, layouts, fraction, weight)
+        return Corpus(name, sources, layouts, fraction, self.config.split_by == "content", weight)
 
     def _layout_of(self, source: Source) -> Layout:
-        """Other data, and the corpora of a mix, need not have the fields that the flags name."""
+        """Other data, a later stage's, and the corpora of a mix need not have the fields that the flags name."""
         config = self.config
         named = named_by_flags(config)
         if self.has_documents and named is None:
             _, row = first_row(source)
             if isinstance(row, Mapping) and DOCUMENTS.are_in(row):
                 return Layout(DOCUMENTS, objective=self.objective)
-        if named is not None and (config.mix or self.mode.other_data is not None):
+        if named is not None and (config.mix or self.mode.stored is not None or self.mode.other_data is not None):
             _, row = first_row(source)
             if not isinstance(row, Mapping) or (not named.are_in(row) and can_be_read(config, row)):
                 config = TextConfig()

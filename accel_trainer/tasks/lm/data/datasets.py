@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
@@ -40,6 +40,21 @@ class TextDataset(BatchDataset):
         return batch
 
 
+class Joined:
+    """Spans of an array, read as one without a copy."""
+
+    def __init__(self, values: NDArray[Any], starts: NDArray[np.int64], stops: NDArray[np.int64]) -> None:
+        self._values = values
+        self._ends = (stops - starts).cumsum()
+        self._shifts = stops - self._ends
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def __getitem__(self, places: NDArray[np.int64]) -> NDArray[Any]:
+        return self._values[places + self._shifts[self._ends.searchsorted(places, side="right")]]
+
+
 class _Cut(NamedTuple):
     tokens: Tokens  # (windows, length + 1)
     trained: Flags | None
@@ -48,7 +63,7 @@ class _Cut(NamedTuple):
 class Windows(TextDataset):
     """Windows side by side, in which every token but the first of a document is a target once."""
 
-    def __init__(self, tokens: Tokens, trained: Flags | None, packer: Packer, training: bool) -> None:
+    def __init__(self, tokens: Tokens | Joined, trained: Flags | Joined | None, packer: Packer, training: bool) -> None:
         self.tokens = tokens
         self.trained = trained
         self.packer = packer

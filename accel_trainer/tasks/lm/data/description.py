@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from accel_trainer import SPLITS, Inspection, Piece, bracketed, counted, text_table
+from accel_trainer import SPLITS, Inspection, Piece, UsageError, bracketed, counted, text_table
 from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example, Packer
 from accel_trainer.tasks.lm.data.splits import Part, dataset_of
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer, unknown_characters
@@ -15,6 +15,8 @@ from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer, unknown_chara
 log = logging.getLogger(__name__)
 
 PERCENTILES = (50, 90, 99, 100)
+MOST_DROPPED = 1 / 3
+MOST_CUT = 1 / 4
 SIDES = ("chosen", "rejected")
 SHORTENED_PIECE = 400  # Characters, in the example that a run prints.
 SHORTENED_PIECES = 12
@@ -41,6 +43,25 @@ class Description:
             if part.layout.fields.kind == "preferences":
                 log.info("%s: picking the longer answer is right for %.1f%%.", part.title, 100 * _longer_share(part))
 
+    def refuse_if_much_is_lost(self, context_was_given: bool) -> None:
+        """Whoever gives a context means long rows to be cut, but hardly most rows to be dropped."""
+        for part in self._sources():
+            facts = part.content.facts
+            if part.split != "train" or not part.layout.fields.keeps_rows_whole:
+                continue
+            sides = part.content.rows.shape[1]
+            rows = sum(count for _, count in facts.lengths) // sides
+            cut = sum(count for length, count in facts.lengths if length > self.packer.length + 1) // sides
+            if facts.too_long > MOST_DROPPED * rows:
+                raise UsageError(
+                    f"{part.title}: {facts.too_long:,} of {rows:,} rows are too long. {self._what_would_fit(part)}."
+                )
+            if cut > MOST_CUT * rows and not context_was_given:
+                raise UsageError(
+                    f"{part.title}: {cut:,} of {rows:,} rows would be cut. {self._what_would_fit(part)}. "
+                    "To train on them as they are cut, give --data.context yourself."
+                )
+
     def report(self) -> str:
         """For the run folder: the sizes, and how long the examples are."""
         lengths = [f"{title}:\n{table}" for title, table in self.inspection(0).sections.items()]
@@ -56,8 +77,6 @@ class Description:
             title = f"{part.title} (its first rows)" if part.is_sample else part.title
             notes = [*part.content.facts.notes, self._what_would_fit(part), self._unknown_characters(part)]
             warnings += [f"{title}: {note}" for note in notes if note]
-        if shared := self._prompts_in_both():
-            warnings.append(f"{shared:,} validation prompt(s) are in the training data too, which flatters the scores")
         return warnings
 
     def first_example(self) -> str:
@@ -71,7 +90,7 @@ class Description:
 
     def inspection(self, count: int) -> Inspection:
         examples = [shown for row in itertools.islice(self._rows(), count) for shown in row]
-        lengths = {part.title: _percentiles(part) for part in self._sources() if part.content.facts.lengths}
+        lengths = {part.title: percentiles(part) for part in self._sources() if part.content.facts.lengths}
         sections: dict[str, Any] = {}
         if lengths:
             header = ["", *(f"{share}%" if share < 100 else "longest" for share in PERCENTILES)]
@@ -124,7 +143,7 @@ class Description:
     def _what_would_fit(self, part: Part) -> str:
         if not part.layout.fields.keeps_rows_whole or not part.content.facts.lengths:
             return ""
-        needed = {share: length - 1 for share, length in _percentiles(part).items()}  # The last token is no input.
+        needed = {share: length - 1 for share, length in percentiles(part).items()}  # The last token is no input.
         if needed[100] <= self.packer.length:
             return ""
         advice = f"--data.context is {self.packer.length}; {needed[100]} would fit every example"
@@ -146,13 +165,6 @@ class Description:
             "--data.tokenizer byte can score any text"
         )
 
-    def _prompts_in_both(self) -> int:
-        prompts: dict[str, set[int]] = {"train": set(), "val": set()}
-        for part in self.parts:
-            if part.split in prompts and part.layout.fields.kind == "preferences":
-                prompts[part.split].update(part.content.rows["prompt"][:, 0].tolist())
-        return len(prompts["train"] & prompts["val"])
-
 
 def _size_in_words(part: Part) -> str:
     if part.is_sample:
@@ -172,7 +184,7 @@ def _longer_share(part: Part) -> float:
     return float((np.sign(chosen - rejected).mean() + 1) / 2)
 
 
-def _percentiles(part: Part) -> dict[int, int]:
+def percentiles(part: Part) -> dict[int, int]:
     lengths, counts = np.array(part.content.facts.lengths).T
     found = np.percentile(lengths, PERCENTILES, weights=counts, method="inverted_cdf")
     return dict(zip(PERCENTILES, found.astype(int).tolist(), strict=True))

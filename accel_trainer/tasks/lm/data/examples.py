@@ -1,6 +1,5 @@
 """From rows to examples: their tokens, and which of those are trained on."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from accel_trainer.tasks.lm.data.layout import Layout
 from accel_trainer.tasks.lm.data.notes import Notes
 from accel_trainer.tasks.lm.data.packing import Example, Tokens
 from accel_trainer.tasks.lm.data.records import Pair, Preference
+from accel_trainer.tasks.lm.data.row_keys import RowKeys, keys_of
 from accel_trainer.tasks.lm.data.rows import Row
 
 BATCH_CHARACTERS = 2**19  # Tokenised in one call.
@@ -25,13 +25,15 @@ class Encoded(NamedTuple):
     """What one row became."""
 
     examples: list[Example]  # None if it is dropped; for DPO the chosen and the rejected; otherwise one.
-    prompt_hash: int | None = None  # For a row with chosen and rejected answers.
+    keys: RowKeys
+    is_a_preference: bool = False
 
 
 class WrittenRow(NamedTuple):
     where: str
     texts: list[Written]
-    prompt_hash: int | None = None
+    keys: RowKeys
+    is_a_preference: bool = False
 
 
 class Encoder:
@@ -45,6 +47,7 @@ class Encoder:
         self.token_limit = token_limit
         self.notes = Notes()
         self.lengths: Counter[int] = Counter()  # How many examples had each number of tokens, before any was cut.
+        self.too_long = 0  # How many rows were dropped for that.
 
     def key(self) -> object:
         """All that the examples depend on besides the rows, for a cache key."""
@@ -70,24 +73,23 @@ class Encoder:
 
     def write(self, where: str, row: Any) -> WrittenRow:
         record = self.layout.read(where, row, self.notes)
+        keys = RowKeys() if self.fields.kind == "text" else keys_of(record)
         if isinstance(record, str):
-            return WrittenRow(where, [self._write_text(record, where)])
+            return WrittenRow(where, [self._write_text(record, where)], keys)
         if not isinstance(record, Preference):
-            return WrittenRow(where, [self._write_example(record, where)])
+            return WrittenRow(where, [self._write_example(record, where)], keys)
 
-        prompt_hash = int.from_bytes(hashlib.sha256(record.prompt.encode()).digest()[:8], signed=True)
         if self.fields.kind != "preferences":
             self.notes.unused("rejected", where)
-            return WrittenRow(where, [self._write_example(record.chosen, where)], prompt_hash)
+            return WrittenRow(where, [self._write_example(record.chosen, where)], keys, is_a_preference=True)
         if record.chosen == record.rejected:
             self.notes.add("have the same answer as chosen and as rejected, which teaches nothing", where)
-        return WrittenRow(where, [self._write_answer(answer, where) for answer in record], prompt_hash)
+        return WrittenRow(where, [self._write_answer(answer, where) for answer in record], keys, is_a_preference=True)
 
     def _write_text(self, text: str, where: str) -> Written:
         if self.fields.kind == "text":
             return Written(text, [Span(0, len(text))])
-        text = self.form.without_markers(text, where, self.notes)
-        return Written(text, [Span(0, len(text))] if text.strip() else [], add_start=True, add_end=True)
+        return self.form.write_document(text, where, self.notes)
 
     def _write_example(self, record: Pair | Chat, where: str) -> Written:
         if isinstance(record, Pair) and not record.response.strip():
@@ -131,7 +133,8 @@ class Encoder:
             examples = [next(tokenised) for _ in row.texts]
             for example in examples:
                 self._require_known(example.tokens, row.where)
-            yield Encoded(examples if self.fields.kind == "text" else self._fit(examples, row.where), row.prompt_hash)
+            fitted = examples if self.fields.kind == "text" else self._fit(examples, row.where)
+            yield Encoded(fitted, row.keys, row.is_a_preference)
 
     def _require_known(self, tokens: Tokens, where: str) -> None:
         if self.token_limit is None or tokens.max(initial=0) < self.token_limit:
@@ -154,6 +157,11 @@ class Encoder:
             return examples
         if not all(example.trained[1:limit].any() for example in examples):
             self.notes.add("dropped because the prompt fills --data.context", where)
+            self.too_long += 1
+            return []
+        if len(examples) > 1 and np.array_equal(examples[0].tokens[:limit], examples[1].tokens[:limit]):
+            self.notes.add("dropped because their answers differ only past --data.context", where)
+            self.too_long += 1
             return []
         self.notes.add("truncated to --data.context", where)
         return [Example(example.tokens[:limit], example.trained[:limit]) for example in examples]

@@ -60,12 +60,24 @@ class Form:
 
     # Training
 
-    def without_markers(self, text: str, where: str, notes: Notes) -> str:
-        """A document, less the start and end markers that it will be given."""
+    def write_document(self, text: str, where: str, notes: Notes) -> Written:
         bare = self._without_end(self._without_start(text), [self.tokenizer.end_text])
-        if len(bare) < len(text):
+        return self._between_markers("", text, where, notes) if bare.strip() else Written("", [])
+
+    def _between_markers(self, prompt: str, response: str, where: str, notes: Notes) -> Written:
+        """A marker that the text has stays in it, once, so that the tokens are the tokenizer's own for that text."""
+        start, end = self.tokenizer.start_text, self.tokenizer.end_text
+        text = prompt + response
+        has_start = bool(start) and text.lstrip().startswith(start)
+        has_end = bool(end) and response.rstrip().endswith(end)
+        if has_start or has_end:
             notes.add(HAD_MARKERS, where)
-        return bare
+        if has_start:
+            text = _with_one_start(text, start)
+        first_trained = max(0, len(text) - len(response))
+        if has_end:
+            text = self._without_end(text, [end]) + end
+        return Written(text, [Span(first_trained, len(text))], add_start=not has_start, add_end=not has_end)
 
     def write(self, record: Pair | Chat, where: str, notes: Notes) -> Written:
         if isinstance(record, Chat):
@@ -82,20 +94,18 @@ class Form:
         return self._write_plain_pair(record, where, notes)
 
     def _write_plain_pair(self, pair: Pair, where: str, notes: Notes) -> Written:
-        prompt = self._without_start(pair.prompt)
-        response = self._without_end(pair.response, [self.tokenizer.end_text])
-        if (prompt, response) != (pair.prompt, pair.response):
-            notes.add(HAD_MARKERS, where)
+        prompt = pair.prompt
         if not pair.verbatim:
-            prompt = self._after_system(pair.system, prompt) + self.separator
-        text = prompt + response
-        return Written(text, [Span(len(prompt), len(text))], add_start=True, add_end=True)
+            prompt = self._plain_prompt(pair.system, prompt) + self.separator
+        return self._between_markers(prompt, pair.response, where, notes)
 
     def _write_rendered_pair(self, pair: Pair) -> Written:
-        prompt = self._without_start(pair.prompt)
+        start = self.tokenizer.start_text
+        has_start = bool(start) and pair.prompt.lstrip().startswith(start)
+        prompt = _with_one_start(pair.prompt, start) if has_start else pair.prompt
         turn_end = next(iter(self.template.turn_ends), "")
         text = prompt + self._without_end(pair.response, self._end_markers) + turn_end
-        return Written(text, [Span(len(prompt), len(text))], add_start=True, add_end=not turn_end)
+        return Written(text, [Span(len(prompt), len(text))], add_start=not has_start, add_end=not turn_end)
 
     def _write_chat(self, chat: Chat, where: str, notes: Notes) -> Written:
         if not chat.trained:
@@ -103,7 +113,7 @@ class Form:
         messages = [self._bare_message(message) for message in chat.messages]
         if messages != chat.messages:
             notes.add(HAD_MARKERS, where)
-        rendered = self.template.render(replace(chat, messages=messages), where)
+        rendered = self.template.render(replace(chat, messages=list(map(self._as_text, messages))), where)
         for loss in rendered.losses:
             notes.add(loss, where)
         return Written(rendered.text, rendered.spans)
@@ -111,6 +121,18 @@ class Form:
     def _bare_message(self, message: Message) -> Message:
         content = self._without_end(self._without_start(message["content"]), self._end_markers)
         return message if len(content) == len(message["content"]) else {**message, "content": content}
+
+    def _as_text(self, message: Message) -> Message:
+        """A marker within a message is text, and ends no turn. The assistant may write those that have other uses."""
+        only = self._turn_markers if message["role"] == "assistant" else None
+        content = self.tokenizer.as_text(message["content"], only)
+        return message if content == message["content"] else {**message, "content": content}
+
+    @cached_property
+    def _turn_markers(self) -> frozenset[str]:
+        return frozenset(
+            {*self._end_markers, *(marker for marker in self.tokenizer.markers if marker in self._trial_prompt)}
+        )
 
     def _without_start(self, text: str) -> str:
         marker = self.tokenizer.start_text
@@ -135,8 +157,11 @@ class Form:
     @cached_property
     def _after_a_question(self) -> str:
         """What the template writes between the user's text and the reply."""
-        prompt = self.template.prompt(Chat([Message(role="user", content=PLACEHOLDER)]), "A trial prompt")
-        return prompt.partition(PLACEHOLDER)[2].strip()
+        return self._trial_prompt.partition(PLACEHOLDER)[2].strip()
+
+    @cached_property
+    def _trial_prompt(self) -> str:
+        return self.template.prompt(Chat([Message(role="user", content=PLACEHOLDER)]), "A trial prompt")
 
     # Prompting
 
@@ -144,20 +169,22 @@ class Form:
         """Without `takes_chats` there may be only the user's message, after a system message if this is not text."""
         tokenizer = self.tokenizer
         if self.takes_chats:
-            bare = [self._bare_message(message) for message in messages]
+            bare = [self._as_text(self._bare_message(message)) for message in messages]
             return tokenizer.encode(self.template.prompt(Chat(bare), "The prompt")).tolist()
 
         roles = [message["role"] for message in messages]
         if roles != ["user"] and (roles != ["system", "user"] or self.kind not in WHOLE_ROWS):
             raise UsageError("This model was not trained on chats, so it takes one prompt alone.")
-        text = self._without_start(messages[-1]["content"])
+        text = messages[-1]["content"]
         if self.kind in WHOLE_ROWS:
             system = messages[0]["content"] if len(messages) > 1 else ""
-            text = self._after_system(system, text) + self._separator_in_a_prompt
+            text = self._plain_prompt(system, text) + self._separator_in_a_prompt
+        if tokenizer.start_text and text.lstrip().startswith(tokenizer.start_text):
+            return tokenizer.encode(_with_one_start(text, tokenizer.start_text)).tolist()
         return [*tokenizer.start, *tokenizer.encode(text).tolist()]
 
-    def _after_system(self, system: str, prompt: str) -> str:
-        return system + self.separator + prompt if system else prompt
+    def _plain_prompt(self, system: str, prompt: str) -> str:
+        return system + self.separator + self._without_start(prompt) if system else prompt
 
     def template_of_pairs(self) -> str:
         """A chat template that writes what `write` does without one, for the programs that will prompt an export."""
@@ -182,6 +209,14 @@ class Form:
     def _separator_in_a_prompt(self) -> str:
         """In training, a space at its end became part of the response's first token."""
         return self.separator.removesuffix(" ") if self.tokenizer.kind == "subword" else self.separator
+
+
+def _with_one_start(text: str, marker: str) -> str:
+    """Of a text that begins with it, perhaps after spaces or more than once."""
+    text = text.lstrip()
+    while text.removeprefix(marker).lstrip().startswith(marker):
+        text = text.removeprefix(marker).lstrip()
+    return text
 
 
 def _as_chat(pair: Pair) -> Chat:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from accel_trainer import UsageError
 from accel_trainer.tasks.lm.chat.chat import Chat, Message
-from accel_trainer.tasks.lm.data.cells import Cells, as_json, as_text, unwrapped
+from accel_trainer.tasks.lm.data.cells import Cells, as_json, as_text, find_key, unwrapped
 from accel_trainer.tasks.lm.data.fields import CHAT_FIELDS, Fields
 from accel_trainer.tasks.lm.data.messages import MessageReader, Turn, are_messages
 from accel_trainer.tasks.lm.data.notes import Notes
@@ -223,7 +223,8 @@ class RecordReader:
         shared = os.path.commonprefix([better, worse])  # noqa: RUF071 (they are texts, and not paths)
         prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip(" ")
         if not prompt.strip():
-            raise UsageError(f"{self.where} has no field named prompt, and chosen and rejected do not begin alike.")
+            lack = "no field named prompt" if find_key(self.cells.row, "prompt") is None else "an empty prompt"
+            raise UsageError(f"{self.where} has {lack}, and chosen and rejected do not begin alike.")
         cut = len(prompt)
         return Preference(Pair(prompt, better[cut:], verbatim=True), Pair(prompt, worse[cut:], verbatim=True))
 

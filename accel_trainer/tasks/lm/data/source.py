@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from accel_trainer import Split, resumed
 from accel_trainer.tasks.lm.data.files import Advance, no_progress
@@ -21,6 +22,7 @@ class Source:
     size: int | None = None  # In bytes.
     outline: object = None  # What stays the same when the data is moved. Its repr is in a stream's identity.
     commit: str | None = None  # Of a set on the hub, if the hub told it.
+    files: tuple[Path, ...] = ()  # Resolved.
 
     def rows(self, advance: Advance = no_progress) -> Iterator[Row]:
         for shard in self.shards:
@@ -39,6 +41,7 @@ class Selection:
     splits: Mapping[Split, str] = field(default_factory=dict)  # The set's own names for those that the flags choose.
     required: bool = True  # Whether data that lacks one of those is refused.
     revision: str | None = None
+    held_out_files: frozenset[Path] = frozenset()  # Those that other flags name.
 
 
 def flag_for(split: Split) -> str:

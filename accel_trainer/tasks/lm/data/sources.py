@@ -3,6 +3,7 @@
 import glob
 import inspect
 import logging
+import os
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -64,7 +65,10 @@ def open_sources(
         raise UsageError(f"{flag} {written} does not exist. {WHAT_DATA_MAY_BE}")
     if not files:
         raise UsageError(f"{flag} {written} is empty: it holds no text.")
-    by_split = _chosen_splits(files, path, selection) or _by_split(files, path)
+    root = path if path.exists() else Path(os.path.commonpath([file.parent for file in files]))
+    by_split = _chosen_splits(files, root, selection) or _by_split(files, root)
+    if training := [file for file in by_split.get("train", ()) if file.resolve() not in selection.held_out_files]:
+        by_split["train"] = training
     return {split: _from_files(written, own, config) for split, own in by_split.items()}
 
 
@@ -127,17 +131,27 @@ def _is_binary(file: Path, encoding: str | None) -> bool:
 
 
 def _by_split(files: list[Path], root: Path) -> dict[Split, list[Path]]:
-    """A folder has splits of its own if every file is named for one, and some for training."""
-    all_training: dict[Split, list[Path]] = {"train": files}
+    """A file that is named for validation or testing is never trained on, unless there is nothing else."""
     if not root.is_dir():
-        return all_training
+        return {"train": files}
+    splits = {file: _outermost_split(file.relative_to(root)) for file in files}
+    if "train" not in splits.values():  # Then test_parser.py, or "A test of faith.txt", is just a name.
+        splits = {file: split if _is_plainly_named(file.relative_to(root)) else None for file, split in splits.items()}
     by_split: dict[Split, list[Path]] = {}
-    for file in files:
-        split = _outermost_split(file.relative_to(root))
-        if split is None:
-            return all_training
-        by_split.setdefault(split, []).append(file)
-    return by_split if "train" in by_split else all_training
+    for file, split in splits.items():
+        if split is not None or not any(splits.values()) or not _ABOUT_THE_DATA.match(file.name):
+            by_split.setdefault(split or "train", []).append(file)
+    return by_split if "train" in by_split else {"train": files}
+
+
+def _is_plainly_named(path: Path) -> bool:
+    """Whether a part of it ends with a split's name, or has nothing else but numbers."""
+    for part in path.parts:
+        words = re.findall(r"[a-z]+", part.lower().removesuffix(path.suffix.lower()))
+        words = [word for word in words if word not in ("of", "set", "data", "raw", "jsonl", "json", "txt", "csv")]
+        if words and named_split(words[-1]) and (len(words) == 1 or " " not in part):
+            return True
+    return False
 
 
 def _chosen_splits(files: list[Path], root: Path, selection: Selection) -> dict[Split, list[Path]]:
@@ -188,6 +202,7 @@ def _from_files(name: str, files: list[Path], config: TextConfig) -> Source:
         key=(content, config.format, config.encoding),
         size=sum(sizes),
         outline=sizes,
+        files=tuple(file.resolve() for file in files),
     )
 
 

@@ -2,24 +2,28 @@
 
 import hashlib
 import itertools
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from accel_trainer import SPLITS, BatchDataset, Split, UsageError
+from accel_trainer.common.splits import TrainedOn
 from accel_trainer.tasks.lm.config import LanguageModelConfig, TextConfig
 from accel_trainer.tasks.lm.data.corpus import Corpus
-from accel_trainer.tasks.lm.data.datasets import Concatenation, Examples, TextDataset, WholeExamples, Windows
+from accel_trainer.tasks.lm.data.datasets import Concatenation, Examples, Joined, TextDataset, WholeExamples, Windows
 from accel_trainer.tasks.lm.data.examples import Encoder
-from accel_trainer.tasks.lm.data.hold_out import hold_out_end
+from accel_trainer.tasks.lm.data.hold_out import hold_out, noted, without
 from accel_trainer.tasks.lm.data.layout import Layout
 from accel_trainer.tasks.lm.data.mixture import ByCorpus, Mixture
-from accel_trainer.tasks.lm.data.packing import Packer
+from accel_trainer.tasks.lm.data.packing import Flags, Packer, Tokens
 from accel_trainer.tasks.lm.data.rows import Row
 from accel_trainer.tasks.lm.data.source import Source
 from accel_trainer.tasks.lm.data.stream import TextStream
 from accel_trainer.tasks.lm.data.token_cache import Tokenised, tokenised
+
+log = logging.getLogger(__name__)
 
 VAL_TOKENS = 500_000  # The most that is held out, unless --data.val-fraction is given.
 STREAM_SAMPLE_ROWS = 100
@@ -78,7 +82,7 @@ def _tokenise_corpus(corpus: Corpus, new_encoder: NewEncoder, stream: bool) -> d
             parts[split] = part(split, source, layout)
             continue
         head = corpus.stream_head
-        sample = list(itertools.islice(source.rows(), len(head), len(head) + STREAM_SAMPLE_ROWS))
+        sample = list(itertools.islice(corpus.rows_after_the_head(), STREAM_SAMPLE_ROWS))
         parts["train"] = replace(part("train", _of_rows(source, sample), layout), is_sample=True)
         if head:
             parts["val"] = part("val", _of_rows(source, head), layout)
@@ -90,10 +94,55 @@ def _of_rows(source: Source, rows: list[Row]) -> Source:
 
 
 def _split_off_validation(train: Part, most_tokens: float) -> dict[Split, Part]:
-    rest, end = hold_out_end(train.content, train.corpus.val_fraction, most_tokens)
-    if end is None:
+    rest, held = hold_out(train.content, train.corpus.val_fraction, most_tokens, train.corpus.splits_by_content)
+    if held is None:
         return {}
-    return {"train": replace(train, content=rest), "val": replace(train, split="val", content=end, is_held_out=True)}
+    return {"train": replace(train, content=rest), "val": replace(train, split="val", content=held, is_held_out=True)}
+
+
+def without_what_is_scored(parts: list[Part]) -> list[Part]:
+    """What training data shares with any validation or test data leaves it. Running text keeps its own end."""
+    scored = _record_of([part for part in parts if not (part.is_held_out and part.content.trained is None)])
+    kept = []
+    for part in parts:
+        rest = without(part.content, scored) if part.split == "train" and not part.is_sample else part.content
+        if not rest.token_count and not part.is_sample:
+            log.warning(
+                "%s is both trained on and scored, so the scores show only what was memorised.", part.source.name
+            )
+            rest = part.content
+        elif rest is not part.content:
+            log.info("%s: %s are in the held-out data too, and are not trained on.", part.title, _lost(part, rest))
+        kept.append(replace(part, content=rest))
+    return kept
+
+
+def _record_of(parts: list[Part]) -> TrainedOn:
+    """Of those that are scored."""
+    record = TrainedOn()
+    for part in parts:
+        if part.split != "train":
+            record = noted(record, part.content)
+    return record
+
+
+def without_what_was_trained_on(parts: list[Part], record: TrainedOn) -> list[Part]:
+    """Of the parts that are scored. One that has nothing else is left out."""
+    kept = []
+    for part in parts:
+        rest = part.content if part.split == "train" else without(part.content, record)
+        if rest is not part.content:
+            log.warning("%s: the weights were trained on %s, which are not scored.", part.title, _lost(part, rest))
+        if rest.token_count > 1 or part.split == "train":
+            kept.append(replace(part, content=rest))
+    return kept
+
+
+def _lost(part: Part, rest: Tokenised) -> str:
+    content = part.content
+    if content.trained is None:
+        return f"{len(content.tokens) - len(rest.tokens):,} of {len(content.tokens):,} tokens"
+    return f"{len(content.rows) - len(rest.rows):,} of {len(content.rows):,} rows"
 
 
 def make_splits(parts: list[Part], new_encoder: NewEncoder, packer: Packer, config: LanguageModelConfig) -> Splits:
@@ -107,7 +156,7 @@ def make_splits(parts: list[Part], new_encoder: NewEncoder, packer: Packer, conf
         if not own:
             continue
         if own[0].is_sample:
-            datasets[split] = _stream(own[0].corpus, new_encoder, packer, config)
+            datasets[split] = _stream(own[0].corpus, new_encoder, packer, config, _record_of(parts))
             digests["train_text"] = _stream_digest(own[0].corpus, config.data)
             continue
 
@@ -132,12 +181,13 @@ def dataset_of(part: Part, packer: Packer) -> TextDataset:
     if part.layout.fields.keeps_rows_whole:
         return Examples(content, packer)
 
-    tokens = content.tokens
-    trained = content.trained
-    if trained is not None and len(content.rows):
-        own = slice(content.rows["start"][0, 0], content.rows["stop"][-1, 0])
-        tokens = tokens[own]
-        trained = trained[own]
+    tokens: Tokens | Joined = content.tokens
+    trained: Flags | Joined | None = content.trained
+    if content.trained is not None and len(content.rows):
+        tokens, trained = (
+            Joined(each, content.rows["start"][:, 0], content.rows["stop"][:, 0])
+            for each in (content.tokens, content.trained)
+        )
     training = part.split == "train" and not part.is_sample
     needed = packer.length + 1 if training else 2  # One full window, or one input with its target.
     if len(tokens) < needed and not part.is_sample:
@@ -149,16 +199,23 @@ def dataset_of(part: Part, packer: Packer) -> TextDataset:
 
 
 def _digest(part: Part) -> str:
-    return f"{part.content.token_count:,} tokens, sha256 {part.content.facts.digest}"
+    content = part.content
+    digest = content.facts.digest  # Of the whole source.
+    if part.corpus.splits_by_content and content.trained is not None:
+        digest = hashlib.sha256(digest.encode() + content.rows["start"].tobytes()).hexdigest()[:12]
+    return f"{content.token_count:,} tokens, sha256 {digest}"
 
 
-def _stream(corpus: Corpus, new_encoder: NewEncoder, packer: Packer, config: LanguageModelConfig) -> TextStream:
+def _stream(
+    corpus: Corpus, new_encoder: NewEncoder, packer: Packer, config: LanguageModelConfig, scored: TrainedOn
+) -> TextStream:
     return TextStream(
         corpus.sources["train"],
         new_encoder(corpus.layouts["train"]),
         packer,
         block_tokens=config.data.shuffle_tokens,
-        held_out=len(corpus.stream_head),
+        held_out=corpus.rows_skipped,
+        left_out=frozenset(scored.examples.tolist() if corpus.splits_by_content else ()),
         seed=config.seed,
         ahead=2 * config.batch_size,  # One micro-batch is on its way to a GPU while the next is made.
     )

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from accel_trainer import read_json
 from accel_trainer.tasks.lm.data.form import Style
@@ -19,6 +19,7 @@ class StoredFormat:
     context: int
     cut_at: int | None  # The length to which examples were cut, if the context was then chosen to suit them.
     commits: dict[str, str]  # Of the hub's data sets, by name.
+    split_by: Literal["content", "position"]
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -26,7 +27,7 @@ class StoredFormat:
         style = Style(
             stored["kind"], stored["takes_chats"], stored["pairs_as_chats"], date.fromisoformat(stored["day"])
         )
-        return cls(style, stored["context"], stored["cut_at"], stored["commits"])
+        return cls(style, stored["context"], stored["cut_at"], stored["commits"], stored["split_by"])
 
     def as_json(self) -> bytes:
         others = {name: value for name, value in vars(self).items() if name != "style"}

@@ -47,14 +47,26 @@ class TextStream(Stream):
     """Every process reads all of it and takes its own positions, so any number of them can resume it."""
 
     def __init__(
-        self, source: Source, encoder: Encoder, packer: Packer, block_tokens: int, held_out: int, seed: int, ahead: int
+        self,
+        source: Source,
+        encoder: Encoder,
+        packer: Packer,
+        block_tokens: int,
+        held_out: int,
+        left_out: frozenset[int],
+        seed: int,
+        ahead: int,
     ) -> None:
-        """The first shard's first `held_out` rows are validation. The loop may fetch up to `ahead` positions early."""
+        """The first shard's first `held_out` rows are validation, and so is any with a key in `left_out`.
+
+        The loop may fetch up to `ahead` positions early.
+        """
         self.source = source
         self.encoder = encoder
         self.packer = packer
         self.block_tokens = block_tokens
         self.held_out = held_out
+        self.left_out = left_out
         self.seed = seed
         self.ahead = ahead
         self._recent = [Cursor()]  # Of blocks. The oldest is not past any position that is yet to be trained on.
@@ -131,7 +143,7 @@ class TextStream(Stream):
             read = self.source.shards[order[shard]]
             rows = resumed(partial(read, no_progress), skipped)
             for row, encoded in enumerate(self.encoder.encode(rows), skipped + 1):
-                for example in encoded.examples:
+                for example in encoded.examples if self.left_out.isdisjoint(encoded.keys) else ():
                     yield example, shard, row
 
     def _make_block(self, start: Cursor, examples: list[Example]) -> _Block:

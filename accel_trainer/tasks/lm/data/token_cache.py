@@ -4,7 +4,7 @@ import hashlib
 import json
 import mmap
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accel_trainer import built_once
+from accel_trainer.common.splits import Keys, families
 from accel_trainer.tasks.lm.data.examples import Encoder
 from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example, Flags, Tokens
 from accel_trainer.tasks.lm.data.progress import show_progress
+from accel_trainer.tasks.lm.data.row_keys import LARGEST_FAMILY
 from accel_trainer.tasks.lm.data.source import Source
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
-VERSION = 3  # Of all that makes tokens of rows: raise it whenever a row may give others.
+VERSION = 4  # Of all that makes tokens of rows: raise it whenever a row may give others.
 TOKENS_FILE = "tokens.bin"
 TRAINED_FILE = "trained.bin"  # Empty for running text.
 EXAMPLES_FILE = "examples.bin"
 FACTS_FILE = "facts.json"
 
-#: What is kept of each example: where its tokens lie, how many are targets, and a hash of its prompt, or 0.
-EXAMPLE = np.dtype([("start", np.int64), ("stop", np.int64), ("targets", np.int64), ("prompt", np.int64)])
+#: What is kept of each example: where its tokens lie, how many are targets, and its row's keys.
+EXAMPLE = np.dtype(
+    [("start", "i8"), ("stop", "i8"), ("targets", "i8"), ("own", "u8"), ("family", "u8"), ("is_a_preference", "?")]
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Facts:
     notes: list[str]  # Of what was not used, or was dropped or truncated.
     lengths: list[tuple[int, int]]  # Each length before truncation, rising, and how many examples had it.
     trained_markers: list[int]
+    too_long: int  # How many rows were dropped for that.
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,12 @@ class Tokenised:
     @property
     def target_count(self) -> int:
         return len(self.tokens) if self.trained is None else int(self.rows["targets"].sum())
+
+    @cached_property
+    def keys(self) -> tuple[Keys, Keys]:
+        """Each row's own, and its family's."""
+        own, family = (np.ascontiguousarray(self.rows[name][:, 0]) for name in ("own", "family"))
+        return own, np.where(self.rows["is_a_preference"][:, 0], family, families(own, family, LARGEST_FAMILY))
 
     def examples_of(self, row: int) -> list[Example]:
         assert self.trained is not None
@@ -96,7 +107,7 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> None:
                 targets = tokens[trained]
                 is_target[targets] = True
                 unknown += int(np.count_nonzero(tokens == UNKNOWN))
-                entry = (size, size + len(tokens), len(targets), row.prompt_hash or 0)
+                entry = (size, size + len(tokens), len(targets), *row.keys, row.is_a_preference)
                 size += len(tokens)
                 examples_file.write(np.array(entry, EXAMPLE).tobytes())
                 tokens_file.write(tokens.astype(dtype).tobytes())
@@ -106,7 +117,14 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> None:
                     digest.update(trained.tobytes())
 
     markers = [marker for marker in sorted(tokenizer.markers.values()) if is_target[marker]]
-    facts = Facts(digest.hexdigest()[:12], unknown, encoder.notes.lines(), sorted(encoder.lengths.items()), markers)
+    facts = Facts(
+        digest.hexdigest()[:12],
+        unknown,
+        encoder.notes.lines(),
+        sorted(encoder.lengths.items()),
+        markers,
+        encoder.too_long,
+    )
     (folder / FACTS_FILE).write_text(json.dumps(vars(facts)))
 
 

@@ -1,10 +1,10 @@
 """The tokenizer that a run trains with: the one that it names, or one made from its corpus."""
 
-import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
 from accel_trainer import UsageError, built_once, from_transformers, read_json, read_text
+from accel_trainer.common.splits import as_keys, lots
 from accel_trainer.tasks.lm.chat.template import plain_template
 from accel_trainer.tasks.lm.config import LanguageModelConfig, TextConfig
 from accel_trainer.tasks.lm.data.corpus import Corpus
@@ -90,15 +90,18 @@ def _bpe(corpora: list[Corpus], config: TextConfig) -> SubwordTokenizer:
         (folder / "tokenizer.json").write_text(train_bpe(texts, config.vocab_size), "utf-8")
 
     data = [(corpus.sources["train"].key, corpus.layouts["train"], _training_share(corpus)) for corpus in training]
-    folder = built_once("bpe", (VERSION, data, config.vocab_size, config.stream), build)
+    folder = built_once("bpe", (VERSION, data, config.vocab_size, config.stream, training[0].splits_by_content), build)
     return SubwordTokenizer.from_json((folder / "tokenizer.json").read_text("utf-8"), eos_token=END)
 
 
 def _training_texts(corpus: Corpus, characters: int, stream: bool) -> list[str]:
-    held_out = len(corpus.stream_head) if stream else 0
-    rows = itertools.islice(corpus.sources["train"].rows(), held_out, None)
-    texts = _first_texts(corpus.layouts["train"].texts(rows), characters)
-    return _first_share(texts, _training_share(corpus))  # If that was all of the source, its end is validation.
+    source = corpus.sources["train"]
+    rows = corpus.rows_after_the_head() if stream else source.rows()
+    if source.is_text or not corpus.splits_by_content:
+        texts = _first_texts(corpus.layouts["train"].texts(rows), characters)
+        return _first_share(texts, _training_share(corpus))  # If that was all of the source, its end is validation.
+    trained = (row for row in rows if lots(as_keys(corpus.keys_of(row))).min() >= 1 - _training_share(corpus))
+    return _first_texts(corpus.layouts["train"].texts(trained), characters)
 
 
 def _training_share(corpus: Corpus) -> float:

@@ -31,13 +31,15 @@ MEANINGLESS_AT_THE_START = ("val/reward_accuracy",)  # Before DPO's first update
 MAX_STAGES = 20  # A run may have been moved to where the one that it began from was.
 LAST_STAGE = " It was trained in stages. This card describes the last, and lists the earlier ones at the end."
 IN_NF4 = (
-    "The base model was rounded to 4 bits (NF4) for training. The scores below, those before training too, are with "
-    "the rounded weights, and so is a merged model."
+    "The base model was rounded to 4 bits (NF4) for training. A merged model has the rounded weights, and so "
+    "have any scores below, those before training too."
 )
-IN_16_BITS = (
-    "The scores were measured before the weights were rounded for this export. After a short training, that rounding "
-    "can undo much of the gain."
+NOT_SCORED = (
+    "These files were not scored. They are not quite the model that was trained, whose scores may not hold for them."
 )
+UNFINISHED = " The run had not finished: it was to take {total:,} updates."
+VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+VLLM_USUAL_RANK = 16
 ON_A_LOCAL_BASE = """```python
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -55,8 +57,16 @@ model.generation_config.eos_token_id = GenerationConfig.from_pretrained(name).eo
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
-def model_card(stored: Path, form: ExportForm, dtype: str, difference: Difference, context: int) -> str:
-    """`stored` is the folder of the weights that are exported."""
+def model_card(
+    stored: Path,
+    form: ExportForm,
+    dtype: str,
+    difference: Difference,
+    context: int,
+    has_the_scores: bool,
+    written: Path,
+) -> str:
+    """`stored` is the folder of the weights, and `written` that of their export."""
     config = read_json(stored / "config.json")
     record = read_json(stored / "weights.json")
     config["data"]["context"] = context
@@ -72,15 +82,20 @@ def model_card(stored: Path, form: ExportForm, dtype: str, difference: Differenc
 
     sections = [
         _front_matter(form, config),
-        _introduction(form, record["step"], has_lora) + (LAST_STAGE if config["init_from"] else ""),
+        _introduction(form, record["step"], has_lora)
+        + _if_unfinished(stored)
+        + (LAST_STAGE if config["init_from"] else ""),
         *([IN_NF4] if has_lora and Record.read(stored).held == "nf4" else []),
         "## Use\n\n" + _usage(form),
+        *(_for_vllm(read_json(written / "adapter_config.json")) if form.name == "adapter" else []),
         "## Data\n\n" + (_settings_table(config, DATA_SETTINGS) or "The language reference that comes with Python."),
         "## Training\n\n" + _settings_table(config, settings),
-        "## Scores\n\n" + _scores(_initial_metrics(stored), record["metrics"]),
+        "## Scores\n\n"
+        + (
+            _scores(_summary_of(stored).get("initial_metrics", {}), record["metrics"]) if has_the_scores else NOT_SCORED
+        ),
         f"The weights are stored in {dtype}. Loaded again, they gave logits within {difference.largest:.2g} of the "
         "run's on a short text.",
-        *([IN_16_BITS] if dtype != "fp32" and record["metrics"] else []),
         *_earlier_stages(config),
     ]
     return "\n\n".join(sections) + "\n"
@@ -168,13 +183,37 @@ def _setting(config: dict[str, Any], key: str) -> Any:
     return config.get("resolved", {}).get(name, value) if value in (None, "auto") else value
 
 
-def _initial_metrics(stored: Path) -> dict[str, Any]:
-    """From the summary of the run that holds `stored`, unless that folder has been taken out of it."""
+def _for_vllm(adapter: Mapping[str, Any]) -> list[str]:
+    """Where the adapter goes beyond what vLLM serves."""
+    remarks = []
+    if adapter.get("modules_to_save") or adapter.get("trainable_token_indices"):
+        remarks.append(
+            "vLLM cannot serve this adapter, which also has whole modules or tokens' rows. Serve the merged model."
+        )
+    elif adapter["r"] > max(VLLM_RANKS):
+        remarks.append(f"vLLM serves ranks up to {max(VLLM_RANKS)}. Serve the merged model.")
+    elif adapter["r"] > VLLM_USUAL_RANK:
+        remarks.append(
+            f"vLLM needs `--max-lora-rank {min(rank for rank in VLLM_RANKS if rank >= adapter['r'])}` for it."
+        )
+    if {name.rpartition(".")[2] for name in adapter["target_modules"]} & {"embed_tokens", "lm_head", "wte"}:
+        remarks.append("It adapts the embedding or the head, which vLLM takes only for some families of models.")
+    return [" ".join(remarks)] if remarks else []
+
+
+def _if_unfinished(stored: Path) -> str:
+    summary = _summary_of(stored)
+    is_finished = summary.get("status", "finished") in ("finished", "early_stopped")
+    return "" if is_finished else UNFINISHED.format(total=summary["total_steps"])
+
+
+def _summary_of(stored: Path) -> dict[str, Any]:
+    """That of the run that holds `stored`, unless that folder has been taken out of it."""
     run = stored.absolute().parent
     if run.name == "checkpoints":
         run = run.parent
     try:
-        return read_json(run / "summary.json").get("initial_metrics") or {}
+        return read_json(run / "summary.json")
     except UsageError:
         return {}
 

@@ -7,39 +7,71 @@ from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from accel_trainer import RunError, from_transformers, import_transformers, is_deferred
-from accel_trainer.tasks.lm.export import check
-from accel_trainer.tasks.lm.export.arguments import DTYPES
+from accel_trainer import RunError, UsageError, from_transformers, import_transformers, is_deferred, read_json
+from accel_trainer.tasks.lm.export import base_files, check
+from accel_trainer.tasks.lm.export.arguments import DTYPES, ExportArguments
 from accel_trainer.tasks.lm.export.card import model_card
 from accel_trainer.tasks.lm.export.check import TOLERANCES, Difference
 from accel_trainer.tasks.lm.export.folder import CARD, ExportFolder
 from accel_trainer.tasks.lm.export.form import ExportForm
+from accel_trainer.tasks.lm.export.gguf import GgufFile
+from accel_trainer.tasks.lm.export.modelfile import MODELFILE, modelfile
+from accel_trainer.tasks.lm.export.transformers_forms import WholeModel
 from accel_trainer.tasks.lm.hub import reading_later
 from accel_trainer.tasks.lm.models.adapter import ModelInputs
 from accel_trainer.tasks.lm.models.new_tokens import token_count
 
 log = logging.getLogger(__name__)
 
-MUCH_LOST = 0.1  # Of what rounding changes in the logits, as a share of what training changed.
+MUCH_LOST = 0.05  # Of what rounding changes in the logits, as a share of what training changed.
 OTHER_FORM = "For a LoRA run, the other form may work: with --adapter, or without it."
+
+
+class _Rounded(NamedTuple):
+    dtype: str  # A key of DTYPES.
+    logits: Tensor
+    keeps_what_was_learnt: bool
 
 
 @dataclass(frozen=True)
 class Exporter:
     form: ExportForm
-    dtype: str  # A key of DTYPES.
+    arguments: ExportArguments
+    base_dtype: str | None  # As torch names it.
     inputs: ModelInputs
     stored: Path  # The folder of the weights.
     token_limit: int  # The model's rows.
     markers: Collection[int]  # Tokens to include in the comparison.
 
-    def export(self, model: nn.Module, folder: Path) -> None:
+    def export(self, model: nn.Module, to: Path) -> None:
         """`model` is used up, so that only one copy of the weights is held at a time."""
+        if to.suffix.lower() != ".gguf":
+            if self.arguments.quantize:
+                raise UsageError("--quantize is for a GGUF file. Give --to a name that ends in .gguf.")
+            dtype = self._export_folder(model, to)
+            trust = " with trust_remote_code=True" if self.form.trust_code else ""
+            log.info("Wrote %s in %s, for %s.from_pretrained%s.", to, dtype, self.form.loader, trust)
+            return
+        if not isinstance(self.form, WholeModel):
+            raise UsageError("llama.cpp converts a whole transformers model: not an adapter, nor the built-in decoder.")
+        file = GgufFile(to, self.arguments.quantize)
+        with file.scratch_folder() as folder:
+            file.convert(folder, self._export_folder(model, folder))
+        if text := self._modelfile(f'"./{to.name}"', adds_start=bool(self.inputs.tokenizer.start)):
+            file.write_modelfile(text)
+
+    def _modelfile(self, source: str, adds_start: bool) -> str | None:
+        tokenizer = self.inputs.exported_tokenizer()
+        stops = tokenizer.convert_ids_to_tokens(sorted(self.inputs.tokenizer.stop))
+        return modelfile(source, tokenizer, stops, adds_start)
+
+    def _export_folder(self, model: nn.Module, folder: Path) -> str:
+        """Returns the type of its weights."""
         form = self.form
         inputs = self.inputs
         destination = ExportFolder(folder, form.name, form.base_name)
@@ -49,50 +81,90 @@ class Exporter:
         of_the_run = check.logits_of(model, tokens)
         in_pieces = reading_later if is_deferred(model) else nullcontext
 
+        converted = form.convert(model)
+        logits = check.logits_of(converted, tokens)
+        Difference.between(logits, of_the_run).require_within(TOLERANCES["fp32"], "the converted model", OTHER_FORM)
+        with in_pieces():
+            rounded = self._round(converted, tokens, logits)
         with destination.written_aside() as aside:
-            expected = self._write(model, aside, tokens, of_the_run)
+            self._write(converted, aside, DTYPES[rounded.dtype])
             with in_pieces():
                 reloaded = self._reloaded_logits(aside, tokens)
             # Against the rounded weights the tolerance is that of fp32, so that 16 bits can hide no other fault.
-            Difference.between(reloaded, expected).require_within(TOLERANCES["fp32"], "the reloaded model", OTHER_FORM)
+            Difference.between(reloaded, rounded.logits).require_within(
+                TOLERANCES["fp32"], "the reloaded model", OTHER_FORM
+            )
             form.remove_local_paths(aside)
             difference = Difference.between(reloaded, of_the_run)
-            card = model_card(self.stored, form, self.dtype, difference, inputs.context)
+            has_the_scores = rounded.keeps_what_was_learnt and form.is_the_trained_model
+            card = model_card(self.stored, form, rounded.dtype, difference, inputs.context, has_the_scores, aside)
             (aside / CARD).write_text(card, "utf-8", "backslashreplace")
-
-        trust = " with trust_remote_code=True" if form.trust_code else ""
-        log.info("Wrote %s in %s, for %s.from_pretrained%s.", folder, self.dtype, form.loader, trust)
         log.info(
             "Loaded again, its logits differ from the run's by at most %.2g, and on average by %.2g.",
             difference.largest,
             difference.mean,
         )
-        if self.dtype != "fp32":
-            with in_pieces():
-                self._warn_of_lost_training(tokens, of_the_run, reloaded)
+        return rounded.dtype
 
-    def _write(self, model: nn.Module, folder: Path, tokens: Tensor, of_the_run: Tensor) -> Tensor:
-        """Returns the logits that the written weights should give."""
-        converted = self.form.convert(model)
-        logits = check.logits_of(converted, tokens)
-        Difference.between(logits, of_the_run).require_within(TOLERANCES["fp32"], "the converted model", OTHER_FORM)
+    def _round(self, converted: nn.Module, tokens: Tensor, exact: Tensor) -> _Rounded:
+        """A short run moves most weights by less than the gap between two 16-bit numbers, and then needs fp32."""
+        is_asked_for = self.arguments.dtype != "auto"
+        by_torch_name = {str(dtype).removeprefix("torch."): name for name, dtype in DTYPES.items()}
+        dtype = self.arguments.dtype if is_asked_for else by_torch_name.get(self.base_dtype or "", "fp32")
+        if dtype == "fp32":
+            return _Rounded(dtype, exact, keeps_what_was_learnt=True)
 
-        dtype = DTYPES[self.dtype]
+        learnt = self._change_by_training(tokens, exact)
         weights = self.form.saved_weights(converted)
-        if dtype != torch.float32:
-            for weight in weights:
-                weight.detach().copy_(weight.to(dtype))
-            logits = check.logits_of(converted, tokens)
-            rounding = Difference.between(logits, of_the_run)
-            rounding.require_within(TOLERANCES[self.dtype], f"the model in {self.dtype}", "Add --dtype fp32.")
-
+        unrounded = [] if is_asked_for else [weight.detach().clone() for weight in weights]
         for weight in weights:
+            weight.detach().copy_(weight.to(DTYPES[dtype]))
+        logits = check.logits_of(converted, tokens)
+        rounding = Difference.between(logits, exact)
+        keeps_it = rounding.mean <= MUCH_LOST * learnt and rounding.share <= TOLERANCES[dtype]
+        if is_asked_for:
+            rounding.require_within(TOLERANCES[dtype], f"the model in {dtype}", "Add --dtype fp32.")
+            if not keeps_it:
+                log.warning(
+                    "%s may round away much of what was learnt, so the card has no scores. --dtype auto keeps it.",
+                    dtype,
+                )
+        elif not keeps_it:
+            log.info("%s would round away much of what was learnt, so the weights are in fp32.", dtype)
+            for weight, values in zip(weights, unrounded, strict=True):
+                weight.detach().copy_(values)
+            return _Rounded("fp32", exact, keeps_what_was_learnt=True)
+        return _Rounded(dtype, logits, keeps_it)
+
+    def _change_by_training(self, tokens: Tensor, of_the_run: Tensor) -> float:
+        """The mean change in the logits: all of them if there was no base model, and none if it is not to be had."""
+        if self.form.base_name is None:
+            return float(of_the_run.std(1).mean())
+        try:
+            base = self._base_model()
+        except RunError:
+            return 0.0
+        length = int((tokens < token_count(base)).cummin(1).values.sum())  # Up to any token that the base lacks.
+        change = Difference.between(check.logits_of(base, tokens[:, :length]), of_the_run[:length]).mean
+        del base
+        gc.collect()  # It is held by cycles.
+        return change
+
+    def _write(self, converted: nn.Module, folder: Path, dtype: torch.dtype) -> None:
+        form = self.form
+        for weight in form.saved_weights(converted):
             weight.data = weight.data.to(dtype)
-        self.form.save(converted, folder)
-        self.inputs.exported_tokenizer().save_pretrained(folder)
+        form.save(converted, folder)
         for weight in converted.parameters():
             weight.data = torch.empty(0)
-        return logits
+
+        tokenizer = self.inputs.exported_tokenizer()
+        tokenizer.save_pretrained(folder)
+        base = base_files.base_folder(form.base_name, form.base_commit)
+        base_files.restore(folder, base, tokenizer, form.trust_code)
+        adds_start = bool(read_json(folder / base_files.TOKENIZER_CONFIG).get("add_bos_token"))  # Ollama goes by this.
+        if isinstance(form, WholeModel) and (text := self._modelfile(".", adds_start)):
+            (folder / MODELFILE).write_text(text, "utf-8")
 
     def _reloaded_logits(self, folder: Path, tokens: Tensor) -> Tensor:
         """By the calls that the card shows. The arithmetic is in fp32, so that only the weights' rounding counts."""
@@ -108,28 +180,6 @@ class Exporter:
             raise RunError(f"Nothing was exported: {self.form.loader} cannot load what was written: {error}") from error
         check.require_same_tokens(tokenizer, self.inputs.tokenizer)
         return logits
-
-    def _warn_of_lost_training(self, tokens: Tensor, of_the_run: Tensor, reloaded: Tensor) -> None:
-        """A short run moves most weights by less than the gap between two 16-bit numbers."""
-        if self.form.base_name is None:
-            return
-        gc.collect()  # The reloaded model may be held by a cycle.
-        try:
-            base = self._base_model()
-        except RunError:
-            log.info("The base model is not to be had, so how much of the training 16 bits lose is not known.")
-            return
-        length = int((tokens < token_count(base)).cummin(1).values.sum())  # Up to any token that the base lacks.
-        learnt = Difference.between(check.logits_of(base, tokens[:, :length]), of_the_run[:length])
-        rounding = Difference.between(reloaded[:length], of_the_run[:length])
-        if rounding.mean > MUCH_LOST * learnt.mean:
-            log.warning(
-                "%s rounds away much of what was learnt, so replies may differ from the run's: on average, rounding "
-                "moves the logits by %.2g, and all the training by only %.2g. --dtype fp32 keeps it all.",
-                self.dtype,
-                rounding.mean,
-                learnt.mean,
-            )
 
     def _base_model(self) -> Any:
         form = self.form

@@ -17,6 +17,8 @@ class ExportForm(ABC):
     loader = "transformers.AutoModelForCausalLM"
     #: Whether loading runs code that came with the model.
     trust_code = False
+    #: Not so for an adapter that was trained on a rounded base.
+    is_the_trained_model = True
     #: The hub name or folder of the pretrained model that the run began from, and its commit.
     base_name: str | None = None
     base_commit: str | None = None

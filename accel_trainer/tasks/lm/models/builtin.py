@@ -69,8 +69,9 @@ class DecoderAdapter(ModelAdapter):
         assert self.stored is not None
         tokenizer = self.inputs.tokenizer
         form = DecoderForm(self.config.model, tokenizer.size, self.inputs.context, tokenizer.stop)
-        dtype = arguments.chosen_dtype(of_the_base=None)
-        Exporter(form, dtype, self.inputs, self.stored, tokenizer.size, markers=tokenizer.stop).export(model, folder)
+        Exporter(form, arguments, None, self.inputs, self.stored, tokenizer.size, markers=tokenizer.stop).export(
+            model, folder
+        )
 
 
 def _about_how_many_parameters(sizes: DecoderConfig, vocab_size: int) -> int:

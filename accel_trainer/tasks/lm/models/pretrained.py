@@ -19,6 +19,7 @@ from accel_trainer.tasks.lm.export.exporter import Exporter
 from accel_trainer.tasks.lm.export.form import ExportForm
 from accel_trainer.tasks.lm.export.transformers_forms import AdapterAlone, Origin, WholeModel
 from accel_trainer.tasks.lm.hub import resolve_commit
+from accel_trainer.tasks.lm.migrate import has_packing_state
 from accel_trainer.tasks.lm.models import causality, new_tokens
 from accel_trainer.tasks.lm.models.adapter import (
     LONG_CONTEXT,
@@ -98,7 +99,9 @@ class TransformersAdapter(ModelAdapter):
         behaviour = builder.behaviour_of(model)
         self._check_behaviour(behaviour)
 
-        base_digest = self._checked_digest(model) if config.model.lora_rank and not mode.machine.is_planned else None
+        base_digest = None
+        if config.model.lora_rank and not mode.machine.is_planned:
+            base_digest = self._checked_digest(builder.digest_as_packed or sampled_digest(model.parameters()))
         with builder.adding_to(model):
             first_new_token = self._vocabulary.add_new_tokens(model)
             lora = self._add_lora(model, first_new_token) if config.model.lora_rank else None
@@ -169,8 +172,9 @@ class TransformersAdapter(ModelAdapter):
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
         arguments = parse_export_arguments(argv)
         assert self.stored is not None
+        is_the_trained_model = True
         if arguments.adapter and self._held != "fp32":
-            model = self._on_the_unrounded_base(model)
+            model, is_the_trained_model = self._on_the_unrounded_base(model)
         findings = once_built(self._findings)
         record = findings.record
         tokenizer = self.inputs.tokenizer
@@ -183,24 +187,25 @@ class TransformersAdapter(ModelAdapter):
             form = AdapterAlone(origin, findings.lora, grown=token_count > self._model_config.vocab_size)
         else:
             raise UsageError("--adapter is for a run with LoRA, and this one trained all its weights.")
-        dtype = arguments.chosen_dtype(record.dtype)
+        form.is_the_trained_model = is_the_trained_model
         markers = {*tokenizer.stop, *record.learnt_tokens}
-        Exporter(form, dtype, self.inputs, self.stored, token_count, markers).export(model, folder)
+        Exporter(form, arguments, record.dtype, self.inputs, self.stored, token_count, markers).export(model, folder)
 
-    def _on_the_unrounded_base(self, model: nn.Module) -> nn.Module:
-        """Which is what whoever loads the adapter gets."""
+    def _on_the_unrounded_base(self, model: nn.Module) -> tuple[nn.Module, bool]:
+        """The model as whoever loads the adapter gets it, and whether that is the one that was trained."""
         unrounded = self._build(held="fp32")
         unrounded.load_state_dict(model.state_dict())
         tokens = check.trial_tokens(self.inputs.tokenizer, (), new_tokens.token_count(model), self.inputs.context)
         difference = check.Difference.between(check.logits_of(unrounded, tokens), check.logits_of(model, tokens))
-        if difference.share > check.TOLERANCES["fp32"]:
+        is_the_same = difference.share <= check.TOLERANCES["fp32"]
+        if not is_the_same:
             log.warning(
                 "The adapter was trained on a base model in %s. On the base as it is published, its logits differ by "
                 "%.2g on average. Without --adapter, the export is the model that was trained.",
                 self._held,
                 difference.mean,
             )
-        return unrounded
+        return unrounded, is_the_same
 
     @cached_property
     def _stored(self) -> Record:
@@ -274,9 +279,8 @@ class TransformersAdapter(ModelAdapter):
         may_skip_blocks = behaviour.takes_packed_attention and not settings.has_attention_dropout
         return ReadyMasks(partial(block_attention, head_width=settings.head_width) if may_skip_blocks else None)
 
-    def _checked_digest(self, model: nn.Module) -> str:
-        found = sampled_digest(model.parameters())
-        if self._stored.base not in (None, found):
+    def _checked_digest(self, found: str) -> str:
+        if self.stored and self._stored.base != found and not has_packing_state(self.stored):
             raise UsageError(
                 f"{self.name} no longer has the weights that these adapters were trained on. Restore them."
             )

@@ -2,12 +2,13 @@
 
 import copy
 import logging
+import re
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
 
-from accel_trainer import RunMode, UsageError, deferred_weights, from_transformers, is_deferred
+from accel_trainer import RunMode, UsageError, deferred_weights, from_transformers, is_deferred, sampled_digest
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.hub import reading_later
 from accel_trainer.tasks.lm.models.causality import fixed_randomness
@@ -17,6 +18,8 @@ from accel_trainer.tasks.lm.models.probes import Behaviour, probe
 from accel_trainer.tasks.lm.models.room import require_room
 
 log = logging.getLogger(__name__)
+
+_HAS_ANOTHER_HEAD = re.compile("For(Sequence|Token)Classification|ForQuestionAnswering|ForMultipleChoice|RewardModel")
 
 
 class Builder:
@@ -30,6 +33,7 @@ class Builder:
         self._model_config = model_config
         self._revision = revision
         self._is_drawn = not is_overwritten and not mode.machine.is_planned
+        self.digest_as_packed: str | None = None  # Of a quantised model. Unpacking may round otherwise elsewhere.
 
     def build(self, pretrained: bool, held: Held) -> Any:
         """In evaluation mode, and in fp32, since updates to 16-bit weights would be rounded away."""
@@ -41,7 +45,7 @@ class Builder:
         def make() -> Any:
             return self._from_pretrained() if reads_weights else self._from_config(self._model_config)
 
-        if not self._mode.machine.defers(parameters) and held == "fp32":
+        if (not self._mode.machine.defers(parameters) and held == "fp32") or (reads_weights and self._is_quantised):
             return make()
         generator_state = torch.get_rng_state()
         try:
@@ -87,11 +91,40 @@ class Builder:
         # With `use_kernels`, the model would fetch layers from the hub as soon as it is on a GPU.
         options = self._options | {"config": config, "revision": self._revision, "use_kernels": False}
         with from_transformers("--model.name", self._name, trust_code=self._config.trust_code) as transformers:
-            return transformers.AutoModelForCausalLM.from_pretrained(self._name, **options).eval()
+            loader = transformers.AutoModelForCausalLM
+            model, loading = loader.from_pretrained(self._name, output_loading_info=True, **options)
+            if self._is_quantised:  # --model.dtype then says how its frozen weights are held.
+                self.digest_as_packed = sampled_digest(model.parameters())
+                model.dequantize(torch.float32).float()
+        if self._mode.stored is None:
+            self._require_all_weights(sorted(loading["missing_keys"]), sorted(loading["unexpected_keys"]))
+        return model.eval()
+
+    def _require_all_weights(self, missing: list[str], unused: list[str]) -> None:
+        kinds = [name for name in self._model_config.architectures or () if _HAS_ANOTHER_HEAD.search(name)]
+        if kinds:
+            raise UsageError(
+                f"--model.name {self._name} is a {kinds[0]}, whose head ({', '.join(unused[:3])}) would be lost. "
+                "Name a causal language model, or train this one with `fit`."
+            )
+        if missing:
+            instead = f" It has others, such as {', '.join(unused[:3])}." if unused else ""
+            raise UsageError(
+                f"--model.name {self._name} lacks {len(missing)} of the model's tensors, which would be random: "
+                f"{', '.join(missing[:3])}.{instead} To train from scratch, add --model.no-pretrained."
+            )
+        if unused:
+            log.info("%s has %d tensors that the model does not use, such as %s.", self._name, len(unused), unused[0])
+
+    @property
+    def _is_quantised(self) -> bool:
+        return getattr(self._model_config, "quantization_config", None) is not None
 
     def _from_config(self, config: Any) -> Any:
         with from_transformers("--model.name", self._name, trust_code=self._config.trust_code) as transformers:
-            return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), **self._options).eval()
+            config = copy.deepcopy(config)
+            vars(config).pop("quantization_config", None)
+            return transformers.AutoModelForCausalLM.from_config(config, **self._options).eval()
 
     @property
     def _options(self) -> dict[str, Any]:

@@ -139,23 +139,24 @@ class Vocabulary:
             past_the_rows = set(range(rows, tokenizer.size)) - set(tokenizer.inner.get_added_vocab().values())
             allowed = 0 if self._has_other_tokenizer else FEW_TOKENS
             if len(past_the_rows) <= allowed:
-                self._warn_of_other_ids(tokenizer)
+                self._refuse_other_ids(tokenizer)
                 return
         raise UsageError(
             f"{name} was trained with {rows:,} tokens, and this tokenizer has {tokenizer.size:,} {tokenizer.kind}s. "
             "Use the model's own, or add --model.no-pretrained."
         )
 
-    def _warn_of_other_ids(self, tokenizer: SubwordTokenizer) -> None:
+    def _refuse_other_ids(self, tokenizer: SubwordTokenizer) -> None:
         if not self._has_other_tokenizer:
             return
         vocabulary = tokenizer.inner.get_vocab()
         own = self._own_vocabulary
         moved = sum(vocabulary.get(token) != index for token, index in own.items())
         if moved > FEW_TOKENS:
-            log.warning(
+            raise UsageError(
                 f"--data.tokenizer {self._config.data.tokenizer} lacks {moved:,} of the {len(own):,} tokens that "
-                f"{self._config.model.name} was trained with, or numbers them otherwise. Its weights will misread them."
+                f"{self._config.model.name} was trained with, or numbers them otherwise. "
+                "Use the model's own, or add --model.no-pretrained."
             )
 
     def _head_learns(self, model: Any) -> bool:

@@ -7,7 +7,7 @@ import logging
 import operator
 import re
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ import numpy as np
 from accel_trainer import UsageError, from_transformers, import_transformers, read_json
 from accel_trainer.tasks.lm.chat.template import ChatTemplate, Span, plain_template
 from accel_trainer.tasks.lm.data.packing import Example, Tokens
+from accel_trainer.tasks.lm.tokenizers.literal_markers import LiteralMarkers, has_disguises
 from accel_trainer.tasks.lm.tokenizers.tokenizer import VOCABULARY_FILE, ByteTokenizer, CharTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -109,7 +110,20 @@ class SubwordTokenizer(Tokenizer):
         if not any(texts):
             return [np.zeros(0, np.int32) for _ in texts]
         encoded = self.inner(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        return [np.array(tokens, np.int32) for tokens in encoded["input_ids"]]
+        pairs = zip(texts, encoded["input_ids"], strict=True)
+        return [
+            np.array(self._literal.encode(text)[0] if self._has_literal(text) else ids, np.int32) for text, ids in pairs
+        ]
+
+    def as_text(self, text: str, only: Collection[str] | None = None) -> str:
+        return self._literal.disguised(text, only) if self.inner.is_fast else text
+
+    def _has_literal(self, text: str) -> bool:
+        return has_disguises(text) and self.inner.is_fast
+
+    @cached_property
+    def _literal(self) -> LiteralMarkers:
+        return LiteralMarkers(self.inner)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.inner.decode(tokens, clean_up_tokenization_spaces=False)
@@ -121,14 +135,15 @@ class SubwordTokenizer(Tokenizer):
         backend.no_truncation()  # A tokenizer.json may ask for either, which transformers also overrides.
         backend.no_padding()
         examples = []
-        for encoding, own_spans in zip(backend.encode_batch(texts, add_special_tokens=False), spans, strict=True):
-            offsets = encoding.offsets
+        encodings = backend.encode_batch(texts, add_special_tokens=False)
+        for text, encoding, own_spans in zip(texts, encodings, spans, strict=True):
+            ids, offsets = self._literal.encode(text) if self._has_literal(text) else (encoding.ids, encoding.offsets)
             trained = np.zeros(len(offsets), bool)
             for span in own_spans:
                 first = bisect.bisect_right(offsets, span.start, key=_end_of_token)
                 last = bisect.bisect_left(offsets, span.stop, key=operator.itemgetter(0))
                 trained[first:last] = True
-            examples.append(Example(np.array(encoding.ids, np.int64), trained))
+            examples.append(Example(np.array(ids, np.int64), trained))
         return examples
 
     def with_tokens(self, texts: Sequence[str]) -> "SubwordTokenizer":

@@ -4,7 +4,7 @@ import hashlib
 import json
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import date
 from functools import cached_property
 from types import MappingProxyType
@@ -58,6 +58,10 @@ class Tokenizer(ABC):
     def filler(self) -> int:
         """The input that stands for padding and for unknown characters: a space, if there is one."""
         return int(self.encode(" ").max(initial=0))
+
+    def as_text(self, text: str, only: Collection[str] | None = None) -> str:
+        """`text`, changed so that its special tokens, or `only` those, will be encoded as ordinary text."""
+        return text
 
     def encode_all(self, texts: list[str]) -> list[Tokens]:
         return [self.encode(text) for text in texts]

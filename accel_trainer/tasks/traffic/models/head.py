@@ -83,7 +83,15 @@ class WithHead(nn.Module):
     #: (horizon, quantiles): what each quantile's distance from the forecast is multiplied by. See intervals.py.
     calibration: Tensor
 
-    def __init__(self, model: nn.Module, shape: Shape, sizes: ContextSizes, quantiles: int, departures: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        shape: Shape,
+        sizes: ContextSizes,
+        quantiles: int,
+        departures: bool,
+        has_newcomers: bool = False,
+    ) -> None:
         """With `departures`, `model` forecasts how far the readings will be from what is usual."""
         super().__init__()
         self.shape = shape
@@ -91,6 +99,8 @@ class WithHead(nn.Module):
         self.model = model
         self.head = Head(shape, sizes, quantiles)
         self.register_buffer("calibration", torch.ones(shape.horizon, quantiles), persistent=quantiles > 0)
+        by_sensor = torch.ones(shape.sensors, quantiles)  # In its place, for those that training hardly saw.
+        self.register_buffer("calibration_by_sensor", by_sensor, persistent=quantiles > 0 and has_newcomers)
 
     def forward(self, inputs: Tensor, context: Context, **extras: Any) -> Refined:
         forecast = self.shape.checked(self.model(inputs, **extras), len(inputs))

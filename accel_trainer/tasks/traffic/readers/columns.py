@@ -3,6 +3,7 @@
 import logging
 import re
 
+import numpy as np
 import pandas as pd
 
 from accel_trainer import UsageError
@@ -11,6 +12,7 @@ from accel_trainer.tasks.traffic.readers.cells import NUMBER, as_text, is_missin
 from accel_trainer.tasks.traffic.readers.reading import Reading
 from accel_trainer.tasks.traffic.readers.table import Table
 from accel_trainer.tasks.traffic.readers.time_columns import refuse_times_as_ids
+from accel_trainer.tasks.traffic.series import listed
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +22,23 @@ SENSOR_NAME = re.compile(
 ROW_NUMBER_NAME = re.compile(r"id$|^(row|record|index|no\b|nr\b)", re.IGNORECASE)
 #: These name ids only above text.
 PLACE_NAME = re.compile(r"(road|street|route|highway|junction|place|camera|loop).?(id|name)?|name", re.IGNORECASE)
+STATUS_NAME = re.compile(
+    r"(?<![a-z])(status|quality|qc|flags?|observed|valid(ity)?|confidence|health|errors?|points|samples|imputed)(?![a-z])",
+    re.IGNORECASE,
+)
+QUANTITY_NAMES = {
+    "weather": re.compile(r"^(temp|temperature|rain|snow|precip\w*|wind|humidity|clouds?)([_ ].*)?$", re.IGNORECASE),
+    "flow": re.compile(r"(?<![a-z])(flow|volume)(?![a-z])", re.IGNORECASE),
+    "speed": re.compile(r"(?<![a-z])speed(?![a-z])", re.IGNORECASE),
+    "occupancy": re.compile(r"(?<![a-z])occ(upancy)?(?![a-z])", re.IGNORECASE),
+}
+MOST_STATUSES = 12
+#: A column is nearly constant if one value fills this share of so many rows or more.
+CONSTANT_SHARE = 0.9
+ROWS_TO_BE_CONSTANT = 48
+SAMPLED_ROWS = 2000
+#: A network may have a few stuck sensors. If this share of the columns is constant, they may be something else.
+DOUBTFUL_SHARE = 0.3
 
 #: A table is wide if more than this share of its rows have a time of their own.
 DISTINCT_TIMES_IF_WIDE = 0.7
@@ -39,11 +58,13 @@ MIN_NUMBERED_ROWS = 12
 def id_columns(table: Table, times: pd.Series, columns: list[int], reading: Reading) -> list[int]:
     """Those that say which sensor a row is of. None do in a wide table, which has a column for each sensor."""
     config = reading.config
+    if config.sensor_column == "none":
+        return []
     if config.sensor_column is not None:
         return table.find_all(config.sensor_column, "--data.sensor-column")
     named = [column for column in columns if SENSOR_NAME.fullmatch(table.name(column))]
     asked = asked_value_columns(table, reading)
-    candidates = [column for column in columns if column not in asked]
+    candidates = [column for column in columns if column not in asked and _could_hold_ids(table, column)]
     if len(columns) < 2 or not candidates:
         return []
     if of_the_run := [column for column in candidates if _holds_known_ids(table, column, reading.sensors)]:
@@ -59,6 +80,16 @@ def id_columns(table: Table, times: pd.Series, columns: list[int], reading: Read
         refuse_times_as_ids(table, times, column)
         log.info("Column %s is read as the sensor's id; --data.sensor-column overrides that.", table.name(column))
     return [column]
+
+
+def _could_hold_ids(table: Table, column: int) -> bool:
+    """Not if it tells of the readings' quality, or if whole files lack it, as when each has its own sensors."""
+    if STATUS_NAME.search(table.name(column)):
+        return False
+    if table.source.files is None:
+        return True
+    is_filled = table.frame[column].notna() & (table.frame[column] != "")
+    return bool(is_filled.groupby(table.source.files).any().all())
 
 
 def _holds_known_ids(table: Table, column: int, sensors: list[str]) -> bool:
@@ -110,6 +141,7 @@ def asked_value_columns(table: Table, reading: Reading) -> list[int]:
 def the_value_column(table: Table, columns: list[int]) -> int:
     """Of a long table's other `columns`, when none was asked for."""
     candidates = [column for column in columns if holds_numbers(table, column)] or columns
+    candidates = [column for column in candidates if not _is_a_status(table, column)] or candidates
     if len(candidates) != 1:
         choices = ", ".join(table.name(column) for column in candidates) or "none"
         raise UsageError(
@@ -137,6 +169,58 @@ def _numbers_the_rows(table: Table, column: int, file_of_row: pd.Series) -> bool
     rows = pd.DataFrame({"file": file_of_row, "number": pd.to_numeric(table.frame[column], errors="coerce")})
     steps = rows.sort_values(["file", "number"])["number"].diff()
     return bool((steps == 1).mean() > 0.5 and not rows.duplicated().any())
+
+
+def sensor_columns(table: Table, columns: list[int], reading: Reading) -> list[int]:
+    """Of a wide table's columns of numbers. Those that are plainly no sensors go, and doubtful ones are refused."""
+    if table.names is None or len(columns) < 2:
+        return columns
+    of_the_run = [column for column in columns if table.name(column) in reading.sensors]
+    kept = [column for column in columns if column in of_the_run or not _is_a_status(table, column)] or columns
+    if of_the_run:  # The others are left out later, by their ids.
+        return kept
+
+    quantities = {column: _quantity_of(table.name(column)) for column in kept}
+    doubtful = [column for column in kept if quantities[column] == "weather"]
+    if len({*quantities.values()} - {None}) > 1:
+        doubtful = [column for column in kept if quantities[column]]
+    constant = [column for column in kept if _is_nearly_constant(table, column) and _commonest(table, column)]
+    if len(constant) >= DOUBTFUL_SHARE * len(kept):
+        doubtful += constant
+    if doubtful and (len(set(doubtful)) < len(kept) or len(set(quantities.values())) > 1):
+        names = listed([table.name(column) for column in dict.fromkeys(doubtful)])
+        raise UsageError(
+            f"{table.source.path}: not all of its columns seem to be sensors of one kind ({names}). Name those that "
+            "are with --data.value-column, separated by commas."
+        )
+    return kept
+
+
+def _quantity_of(name: str) -> str | None:
+    return next((quantity for quantity, pattern in QUANTITY_NAMES.items() if pattern.search(name)), None)
+
+
+def _is_a_status(table: Table, column: int) -> bool:
+    """By its name, and by having few values or mostly one."""
+    if not STATUS_NAME.search(table.name(column)):
+        return False
+    shares = _value_shares(table, column)
+    return len(shares) <= MOST_STATUSES or bool(shares.iloc[0] >= 0.5)
+
+
+def _is_nearly_constant(table: Table, column: int) -> bool:
+    shares = _value_shares(table, column)
+    return len(table.frame) >= ROWS_TO_BE_CONSTANT and len(shares) > 0 and bool(shares.iloc[0] >= CONSTANT_SHARE)
+
+
+def _commonest(table: Table, column: int) -> float:
+    """0 unless it is a positive number. A dead or quiet sensor's is zero, or a code."""
+    return max(0.0, float(np.nan_to_num(pd.to_numeric(_value_shares(table, column).index[0], errors="coerce"))))
+
+
+def _value_shares(table: Table, column: int) -> pd.Series:
+    values = table.frame[column].iloc[:: len(table.frame) // SAMPLED_ROWS + 1]
+    return values[values != ""].value_counts(normalize=True)
 
 
 def without_notes(table: Table, columns: list[int]) -> list[int]:

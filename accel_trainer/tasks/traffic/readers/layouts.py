@@ -16,6 +16,7 @@ from accel_trainer.tasks.traffic.readers.cells import as_text, first_with
 from accel_trainer.tasks.traffic.readers.columns import (
     asked_value_columns,
     id_columns,
+    sensor_columns,
     the_value_column,
     without_notes,
     without_row_numbers,
@@ -30,8 +31,6 @@ from accel_trainer.tasks.traffic.readers.zones import RowKeys
 from accel_trainer.tasks.traffic.series import MAX_READINGS, Integers, Series, Untimed, listed, numbered_ids, show_time
 
 log = logging.getLogger(__name__)
-
-WEATHER_NAME = re.compile(r"(temp|temperature|rain|snow|precip\w*|wind|humidity|clouds?)([_ ].*)?", re.IGNORECASE)
 
 
 @dataclass
@@ -104,7 +103,7 @@ def _keeps_empty_rows(table: Table, reading: Reading) -> bool:
 
 
 def _read_untimed(table: Table, columns: list[int], covariates: dict[str, int], reading: Reading) -> Untimed:
-    if reading.config.sensor_column:
+    if reading.config.sensor_column not in (None, "", "none"):
         raise UsageError(
             f"{table.source.path} has no column of timestamps that could be found. Name it with --data.time-column."
         )
@@ -117,10 +116,8 @@ def _read_untimed(table: Table, columns: list[int], covariates: dict[str, int], 
 
 def _wide_rows(table: Table, columns: list[int], reading: Reading) -> _Rows:
     asked = asked_value_columns(table, reading)
-    columns = asked or without_notes(table, columns)
+    columns = asked or sensor_columns(table, without_notes(table, columns), reading)
     ids = _wide_ids(table, columns)
-    if not asked and (weather := [sensor for sensor in ids or [] if WEATHER_NAME.fullmatch(sensor)]):
-        log.warning("These are read as sensors: %s. If they are not, give --data.value-column.", listed(weather))
     return _Rows(
         table.numbers(columns, reading.config.decimal, reading.codes()),
         sensors=ids or numbered_ids(len(columns)),

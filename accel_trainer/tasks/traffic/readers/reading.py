@@ -16,6 +16,8 @@ class Reading:
     sensors: list[str] = field(default_factory=list)
     interval: int | None = None
     known_codes: list[float] = field(default_factory=list)
+    zeros_are_gaps: bool | None = None  # None if the readings are to tell.
+    with_real_zeros: list[str] | None = None  # A trained run's such sensors, for other data than its own.
 
     def codes(self, covariate: str | None = None) -> list[str]:
         """What --data.missing-values lists for the readings, or for that covariate."""

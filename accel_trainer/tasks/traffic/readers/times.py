@@ -25,6 +25,7 @@ MAX_STRAY = 0.2
 FREQUENT_GAP_SHARE = 0.1
 #: And a round length may be, if it is within this share of the median gap.
 ROUNDING_TOLERANCE = 0.1
+SHORTEST_MONTH_MS = 28 * DAY_MS
 
 
 @dataclass
@@ -52,6 +53,11 @@ def to_grid(column: pd.Series, rows: RowKeys, reading: Reading, place: Place) ->
     steps, stray = _snap(instants, interval)
     if stray.any():
         row = int(stray.argmax())
+        if interval >= SHORTEST_MONTH_MS:
+            raise UsageError(
+                f"{place(row)}: the readings are by calendar month or longer, and those differ in length. The "
+                "forecaster needs equal steps, of up to some weeks. Give daily or weekly readings."
+            )
         raise UsageError(
             f"{place(row)}: {show_time(clock[row])} is off the grid of one reading every {show_interval(interval)}. "
             "Resample the readings, or give the right --data.interval."

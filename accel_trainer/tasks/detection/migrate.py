@@ -1,0 +1,8 @@
+"""The detector's files of earlier formats, as format 2 has them."""
+
+from typing import Any
+
+
+def migrated_classes(stored: dict[str, Any]) -> dict[str, Any]:
+    """classes.json. At first there was one way to split."""
+    return {"split_by": "count", **stored}
