@@ -119,6 +119,11 @@ class RunMode:
     #: The `val/` metrics of the weights in use, once they are chosen: for the test split, and for a stored run.
     validation: Mapping[str, float] = field(default_factory=dict)
 
+    @property
+    def is_a_new_run(self) -> bool:
+        """Whether training begins here, from scratch or as a new stage."""
+        return self.training and not self.resuming
+
 
 @dataclass(frozen=True)
 class Highlights:

@@ -1,7 +1,7 @@
 """Whether this checkout gives a commit's results bit for bit, on this machine.
 
-python same_results.py 5e1b1fa                 the golden cases of tests/pinned.py, and the other paths below
-python same_results.py 5e1b1fa --only lm_ fsdp  the cases whose names begin so
+python same_results.py COMMIT                  the golden cases of tests/pinned.py, and the other paths below
+python same_results.py COMMIT --only  lm_ fsdp  the cases whose names begin so
 
 Compared: every logged number that is not a time or a size in memory, the final checkpoint's tensors and identity,
 the summary, the run folder's name and files, and what `evaluate` and `predict` give.
@@ -29,24 +29,30 @@ import harness
 import pinned
 from pinned import DECODER, DETECTION, HERE, PROMPT, TRAFFIC, Case
 
-from accel_trainer.tasks.traffic.config import SeriesConfig
-
 TRANSFORMERS = ("gpt2", "gemma2", "cohere", "phi", "mixtral", "mamba")
 CHATS = f"--data.path {HERE}/chats.jsonl --batch-size 4 --sample.tokens 4"
 SUMS = f"--data.path {HERE}/sums.txt"
 OWN = "--trust-code"
-CASES = pinned.CASES | {
-    **{f"lm_{kind}": Case(f"lm --model.name {HERE}/{kind} {CHATS}", PROMPT) for kind in TRANSFORMERS},
-    "lm_bf16": Case(f"lm --model.name {HERE}/gemma2 {CHATS} --precision bf16 --activation-checkpointing", PROMPT),
-    "lm_fp16": Case(f"lm --model.name {HERE}/phi {CHATS} --precision fp16 --micro-batch-size 2", PROMPT),
-    "lm_bpe_ddp": Case(f"{DECODER} {CHATS} --data.context 64 --data.tokenizer bpe --data.vocab-size 300", PROMPT, 2),
-    "lm_own": Case(f"lm {SUMS} --model.name own_models:Bigram", f"{PROMPT} {OWN}"),
-    "lm_own_shifting": Case(f"lm {SUMS} --model.name own_models:gpt2", f"{PROMPT} {OWN}"),
-    "traffic_own": Case(f"{TRAFFIC} --model.name own_models:LinearForecaster --loss.name huber", f"flows.csv {OWN}"),
-    "traffic_ddp": Case(f"{TRAFFIC} --loss.weight-penalty 0.1 --eval.track-test", "flows.csv", 2),
-    "detection_own": Case(f"{DETECTION} --model.name own_models:detector", f"shapes/test --min-score 0.1 {OWN}"),
-    "detection_timm": Case(f"{DETECTION} --model.backbone test_resnet --model.no-pretrained", "shapes/test", 2),
-}
+CASES = (
+    pinned.CASES
+    | pinned.TODAY
+    | {
+        **{f"lm_{kind}": Case(f"lm --model.name {HERE}/{kind} {CHATS}", PROMPT) for kind in TRANSFORMERS},
+        "lm_bf16": Case(f"lm --model.name {HERE}/gemma2 {CHATS} --precision bf16 --activation-checkpointing", PROMPT),
+        "lm_fp16": Case(f"lm --model.name {HERE}/phi {CHATS} --precision fp16 --micro-batch-size 2", PROMPT),
+        "lm_bpe_ddp": Case(
+            f"{DECODER} {CHATS} --data.context 64 --data.tokenizer bpe --data.vocab-size 300", PROMPT, 2
+        ),
+        "lm_own": Case(f"lm {SUMS} --model.name own_models:Bigram", f"{PROMPT} {OWN}"),
+        "lm_own_shifting": Case(f"lm {SUMS} --model.name own_models:gpt2", f"{PROMPT} {OWN}"),
+        "traffic_own": Case(
+            f"{TRAFFIC} --model.name own_models:LinearForecaster --loss.name huber", f"flows.csv {OWN}"
+        ),
+        "traffic_ddp": Case(f"{TRAFFIC} --loss.weight-penalty 0.1 --eval.track-test", "flows.csv", 2),
+        "detection_own": Case(f"{DETECTION} --model.name own_models:detector", f"shapes/test --min-score 0.1 {OWN}"),
+        "detection_timm": Case(f"{DETECTION} --model.backbone test_resnet --model.no-pretrained", "shapes/test", 2),
+    }
+)
 UNSTEADY = re.compile("second|_mib|tflops|usage|epoch_began|run_id")
 
 
@@ -70,14 +76,6 @@ def results_of(case: Case) -> dict[str, Any]:
     }
 
 
-def as_released(case: Case) -> Case:
-    """A forecaster is trained as the release did only if it is asked to. The release has no such flag."""
-    if not case.flags.startswith("traffic"):
-        return case
-    protocol = "--data.protocol published" if hasattr(SeriesConfig, "protocol") else ""
-    return case._replace(flags=f"{case.flags} {protocol} --out runs/traffic")
-
-
 def record(inputs: Path, names: list[str], output: Path) -> None:
     # The harness's short cuts go by today's modules, and this may be another commit.
     harness.FORKS.set_forkserver_preload(["torch._dynamo", "transformers.modeling_utils", "matplotlib.figure", "peft"])
@@ -86,7 +84,7 @@ def record(inputs: Path, names: list[str], output: Path) -> None:
     for name in names:
         with tempfile.TemporaryDirectory() as folder, chdir(shutil.copytree(inputs, Path(folder, "work"))):
             os.environ["ACCEL_TRAINER_CACHE"] = str(Path(folder, "cache"))
-            results[name] = results_of(as_released(CASES[name]))
+            results[name] = results_of(CASES[name])
     output.write_text(json.dumps(results))
 
 
@@ -120,7 +118,7 @@ def main() -> None:
     names = [name for name in CASES if name.startswith(tuple(options.only))]
     with tempfile.TemporaryDirectory() as folder:
         check_out(options.commit, folder)
-        inputs = Path(shutil.copytree(pinned.VERSION_1 / "inputs", Path(folder, "inputs")))
+        inputs = pinned.copy_inputs(Path(folder, "inputs"))
         for kind in TRANSFORMERS:
             tiny_models.save(kind, inputs / kind)
         before = results_in(Path(folder), inputs, names)

@@ -13,6 +13,7 @@ import signal
 import sys
 import tempfile
 from contextlib import chdir
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -62,6 +63,13 @@ SWEEP = f"sweep traffic {SHARED} {TRAFFIC.removeprefix('traffic')} --try optim.l
 CASES = STOPPED | {
     name: Case(f"{TRAFFIC} --model.name {name} --data.graph {HERE}/roads.csv", "flows.csv")
     for name in ("mixer", "agcrn", "stgncde", "dcrnn")
+}
+
+
+#: With today's defaults. Their curves are in golden.json beside the releases' folders.
+TODAY = {
+    "default_forecaster": Case(f"{TRAFFIC} --data.path {HERE}/weeks.csv --model.quantiles 0.1 0.9", "weeks.csv"),
+    "dpo": STORED["dpo"],
 }
 
 
@@ -130,6 +138,11 @@ def copy_inputs(folder):
     shutil.copytree(VERSION_1 / "inputs", folder, dirs_exist_ok=True)
     pairs = [{"prompt": f"What is {n}?", "chosen": f"It is {n}.", "rejected": "Say."} for n in range(20)]
     Path(folder, "preferences.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    hours = [datetime(2024, 1, 1) + timedelta(hours=n) for n in range(24 * 70)]
+    lines = [
+        f"{time},{50 + 3 * time.hour + n * n % 11},{90 - 9 * time.weekday() + n % 5}\n" for n, time in enumerate(hours)
+    ]
+    Path(folder, "weeks.csv").write_text("time,a,b\n" + "".join(lines))
     return folder
 
 

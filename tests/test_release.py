@@ -77,6 +77,14 @@ def test_a_fresh_run_follows_the_golden_curve(name):
     assert_golden(pinned.train(case), name)
 
 
+@pytest.mark.parametrize("name", pinned.TODAY)
+def test_a_run_with_todays_defaults_follows_its_golden_curve(name):
+    golden = json.loads((pinned.FIXTURES / "golden.json").read_text())[name]
+    run = pinned.train(pinned.TODAY[name])
+    assert pinned.losses(run) == {curve: close_to(values) for curve, values in golden["losses"].items()}
+    assert {metric: summary(run)["metrics"][metric] for metric in golden["metrics"]} == close_to(golden["metrics"])
+
+
 @pytest.mark.parametrize("fixture", fixtures("{}"))
 def test_the_same_command_finds_and_resumes_a_stopped_run(fixture):
     run = stored_run(fixture)

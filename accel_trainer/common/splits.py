@@ -7,6 +7,7 @@ Stored runs depend on every constant here.
 
 import hashlib
 import io
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accel_trainer.data.order import example_seeds
+from accel_trainer.io.files import read_json, user_path
 from accel_trainer.task import RunMode
+
+log = logging.getLogger(__name__)
 
 Keys = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
@@ -100,6 +104,14 @@ class Anchors(NamedTuple):
         return spans[spans[:, 0] < spans[:, 1]]
 
 
+def must_keep_earlier_split(mode: RunMode, path: str | None) -> bool:
+    """Whether this stage has the data of an earlier one that left no record, so that another split would leak."""
+    if not mode.is_a_new_run or mode.stored is None or (mode.stored / TRAINED_ON_FILE).exists():
+        return False
+    earlier = read_json(mode.stored / "config.json")["data"]["path"]
+    return path is None or earlier is None or user_path(path).resolve() == user_path(earlier).resolve()
+
+
 @dataclass(frozen=True)
 class TrainedOn:
     """The keys of all that a run and its earlier stages were trained on. It is stored with the weights."""
@@ -109,8 +121,14 @@ class TrainedOn:
     share_of_passages: float = 1.0  # That `passages` has all of.
 
     @classmethod
-    def read(cls, folder: Path | None, name: str = TRAINED_ON_FILE) -> Self:
-        """Empty if the weights there have no such record."""
+    def of_weights(cls, folder: Path | None) -> Self:
+        """What the weights in `folder` were trained on."""
+        if folder is not None and not (folder / TRAINED_ON_FILE).exists():
+            log.warning("%s has no record of what it was trained on, so that cannot be left out of the scores.", folder)
+        return cls._read(folder, TRAINED_ON_FILE)
+
+    @classmethod
+    def _read(cls, folder: Path | None, name: str) -> Self:
         if folder is None or not (folder / name).exists():
             return cls()
         with np.load(folder / name, allow_pickle=False) as stored:
@@ -119,8 +137,7 @@ class TrainedOn:
     @classmethod
     def before(cls, mode: RunMode) -> Self:
         """What the weights that a run began with had been trained on."""
-        is_a_new_stage = mode.training and not mode.resuming
-        return cls.read(mode.stored, TRAINED_ON_FILE if is_a_new_stage else BEFORE_FILE)
+        return cls.of_weights(mode.stored) if mode.is_a_new_run else cls._read(mode.stored, BEFORE_FILE)
 
     def files_after(self, before: Self) -> dict[str, bytes]:
         """Of a run that began with `before`, and has this."""

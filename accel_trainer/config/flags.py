@@ -14,7 +14,7 @@ from accel_trainer.config.arguments import complaints_as_errors, parse_known
 from accel_trainer.config.files import find_preset, is_a_preset, read_settings
 from accel_trainer.config.help import common_help
 from accel_trainer.config.schema import Config
-from accel_trainer.config.tree import flag, flatten
+from accel_trainer.config.tree import flag, flatten, to_tree
 from accel_trainer.config.validation import ConfigT, check, suggestion, updated
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json, user_path
@@ -43,8 +43,8 @@ def parse(kind: type[ConfigT], argv: Sequence[str], prog: str | None = None, sto
         config = updated(defaults, inherited)
         for path in files:
             config = updated(config, read_settings(path), path)
-            if inherited and _is_not_for_this_stage_alone(path, record):
-                config = updated(config, inherited)
+            if inherited and record:
+                config = updated(config, _kept_despite(path, inherited, record))
         untrusting = dataclasses.replace(config, trust_code=False)  # Only the command line can give that.
         return _apply_flags(untrusting, argv, prog)
 
@@ -104,21 +104,27 @@ def _require_consent_to_code(config: Config, argv: Sequence[str]) -> None:
 
 
 def _inherited(asked: Config, record: Path) -> dict[str, Any]:
-    given, defaults = (flatten(dataclasses.asdict(each)) for each in (asked, type(asked)()))
+    given, defaults = (flatten(to_tree(each)) for each in (asked, type(asked)()))
+    settings = flatten(read_settings(record))
     names = [*asked.inherited]
     for deciding, together in asked.inherited_unless.items():
-        if all(given[key] == defaults[key] for key in deciding):
+        if all(given[key] in (defaults[key], settings.get(key)) for key in deciding):
             names += [*deciding, *together]
-    settings = flatten(read_settings(record))
     inherited = {key: value for key, value in settings.items() if key in names or key.partition(".")[0] in names}
     updated(type(asked)(), inherited, record)  # So that a fault in them is named with its file.
     return inherited
 
 
-def _is_not_for_this_stage_alone(file: Path, record: Path | None) -> bool:
-    """A preset, or a file that the earlier stage had too, does not undo what that stage's flags set."""
-    command = [] if record is None else read_json(record).get("environment", {}).get("command", [])
-    return is_a_preset(file) or any(Path(word.rpartition("=")[2]).name == file.name for word in command)
+def _kept_despite(file: Path, inherited: Mapping[str, Any], record: Path) -> Mapping[str, Any]:
+    """A preset undoes nothing that is inherited. A file that the earlier stage had too does not undo its flags."""
+    if is_a_preset(file):
+        return inherited
+    command = read_json(record).get("environment", {}).get("command", [])
+    words = {part for word in command for part in word.split("=", 1)}
+    if file.name not in {Path(word).name for word in words}:
+        return {}
+    flags = {word.replace("_", "-").replace("no-", "") for word in words}
+    return {key: value for key, value in inherited.items() if flag(key) in flags}
 
 
 def _record_to_inherit_from(asked: Config) -> Path | None:

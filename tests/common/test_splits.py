@@ -88,6 +88,19 @@ def test_adding_rows_in_any_order_moves_none(form, further, chance):
     assert before["train"] <= after["train"] and before["val"] <= after["val"] and 3 <= len(before["val"]) <= 20
 
 
+def test_a_chat_that_goes_on_from_a_held_out_one_is_not_trained_on():
+    def chat(*texts):
+        return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]}
+
+    tiny_models.write_rows("data.jsonl", [chat(f"#{n}#", "a", "b", "c") for n in range(3)])
+    tiny_models.write_rows("val_clean.jsonl", [chat("#1#", "a")])
+    assert numbers_in_each_split("--data.path *.jsonl --data.context 99") == {
+        "train": {0, 2},
+        "val": {1},
+        "test": set(),
+    }
+
+
 def test_a_file_that_is_sorted_by_label_trains_on_every_label_and_one_prompt_for_all_still_splits():
     tiny_models.write_rows("a.jsonl", [{"prompt": "Give a number.", "response": f"#{n}#"} for n in range(200)])
     found = numbers_in_each_split("--data.path a.jsonl")
@@ -181,6 +194,14 @@ def test_versions_of_a_photograph_stay_together_and_new_photographs_move_none():
     assert 7 not in photographs_in_each_split(val_path="other")["train"]
 
 
+def test_a_name_that_adds_a_word_to_another_is_of_a_version():
+    for number in range(40):
+        for version, name in enumerate(["{}_tank", "{}_tank_crop", "{}_tank (2)"]):
+            photograph(f"set/{name.format(number)}.png", 100 * version + number)
+    found = photographs_in_each_split()
+    assert found["val"] and not found["train"] & found["val"]
+
+
 def test_the_frames_of_a_fixed_camera_are_no_copies():
     def frame(number):
         return lambda image, _: (image.point(lambda value: value + number), [0.1 + number / 50, 0.5, 0.1, 0.1])
@@ -211,5 +232,7 @@ def test_a_forecaster_scores_only_the_times_after_its_training(run, suffix):
     whole = cli("evaluate", run, f"--data.path all.{suffix}")
     new = cli("evaluate", run, f"--data.path new.{suffix} --data.start", times[400 - 12].isoformat())
     assert json.loads(whole.stdout) == pytest.approx(json.loads(new.stdout)) and "388 of 577 windows" in whole.stderr
+    readings[:400].sample(frac=1, random_state=0).set_index(times[:400]).to_csv("elsewhere.csv")
+    assert "not scored" not in cli("evaluate", run, "--data.path elsewhere.csv").stderr
     shutil.copy(f"old.{suffix}", f"again.{suffix}")
     cli("evaluate", run, f"--data.path again.{suffix}", ok=False).refused("trained on all of")

@@ -103,7 +103,7 @@ def gemma(folder):
 
 def mistral(folder):
     words = transformers.LlamaTokenizerFast(pieces(folder), legacy=True, chat_template=INSTRUCTIONS)
-    return words, transformers.MistralConfig(**SIZES, rope_theta=1e6, sliding_window=None)
+    return words, transformers.MistralConfig(**SIZES, rope_theta=1e6, sliding_window=None, is_own_config=True)
 
 
 def gpt2(folder):

@@ -26,7 +26,7 @@ from accel_trainer import (
 
 require_extra("Object detection", "detection", "cv2", "faster_coco_eval", "PIL", "timm", "torchvision", "yaml")
 
-from accel_trainer.common.splits import TrainedOn
+from accel_trainer.common.splits import TrainedOn, must_keep_earlier_split
 from accel_trainer.tasks.detection import pictures, report
 from accel_trainer.tasks.detection.config import DetectionConfig, NmsConfig
 from accel_trainer.tasks.detection.data.batches import ImageBatch, LetterboxedImages, TrainingImages
@@ -47,7 +47,7 @@ from accel_trainer.tasks.detection.prediction.finder import Finder
 from accel_trainer.tasks.detection.prediction.options import Options
 from accel_trainer.tasks.detection.readers.loading import LoadedData, read_images
 from accel_trainer.tasks.detection.readers.splitting import leave_out_what_was_trained_on
-from accel_trainer.tasks.detection.readers.versions import own_keys
+from accel_trainer.tasks.detection.readers.versions import name_keys, own_keys
 from accel_trainer.tasks.detection.results import FinalResults
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class DetectionTask(Task[DetectionConfig]):
         known_classes = None if self.run_mode.training else self.info.classes
         data = read_images(config, known_classes, all_as_val=other_data is not None)
         if other_data is not None:
-            leave_out_what_was_trained_on(data.images, TrainedOn.read(self.run_mode.stored))
+            leave_out_what_was_trained_on(data.images, TrainedOn.of_weights(self.run_mode.stored))
             if not data.images.splits:
                 raise UsageError(f"The weights were trained on all of {other_data}. Give other images to score.")
         elif config.split_by == "content":
@@ -89,14 +89,17 @@ class DetectionTask(Task[DetectionConfig]):
 
     @property
     def _split_by(self) -> Literal["content", "count"]:
-        is_the_stored_run = self.run_mode.resuming or not self.run_mode.training
-        return self.earlier_info.split_by if self.earlier_info and is_the_stored_run else self.config.data.split_by
+        keeps_the_split = not self.run_mode.is_a_new_run or must_keep_earlier_split(
+            self.run_mode, self.config.data.path
+        )
+        return self.earlier_info.split_by if self.earlier_info and keeps_the_split else self.config.data.split_by
 
     @cached_property
     def _records(self) -> dict[str, bytes]:
         """The files that say what the weights were trained on."""
         record = TrainedOn.before(self.run_mode)
-        return record.with_examples(own_keys(self.splits["train"])).files_after(record)
+        trained = self.splits["train"]
+        return record.with_examples(own_keys(trained), name_keys(trained)).files_after(record)
 
     @property
     def splits(self) -> dict[Split, list[Sample]]:

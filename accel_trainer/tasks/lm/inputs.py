@@ -10,14 +10,14 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from accel_trainer import RunMode, UsageError, read_json
-from accel_trainer.common.splits import TrainedOn
+from accel_trainer.common.splits import TrainedOn, must_keep_earlier_split
 from accel_trainer.tasks.lm.config import DEFAULT_SEPARATOR, LanguageModelConfig
 from accel_trainer.tasks.lm.data.corpus import Corpus, Opener
 from accel_trainer.tasks.lm.data.description import Description, percentiles
 from accel_trainer.tasks.lm.data.examples import Encoder
 from accel_trainer.tasks.lm.data.fields import WHOLE_ROWS, Kind
 from accel_trainer.tasks.lm.data.form import Form, Style
-from accel_trainer.tasks.lm.data.hold_out import noted
+from accel_trainer.tasks.lm.data.hold_out import add_to_record
 from accel_trainer.tasks.lm.data.layout import Layout
 from accel_trainer.tasks.lm.data.packing import Packer
 from accel_trainer.tasks.lm.data.splits import (
@@ -77,7 +77,10 @@ class Inputs:
     def stored_format(self) -> StoredFormat:
         sources = [source for corpus in self.corpora for source in corpus.sources.values()]
         commits = {source.name.partition(" [")[0]: source.commit for source in sources if source.commit}
-        return StoredFormat(self._style, self.context, self._cut_at, commits, self._opener.config.split_by)
+        opener = self._opener
+        return StoredFormat(
+            self._style, self.context, self._cut_at, commits, opener.config.split_by, opener.needs_all_named
+        )
 
     @cached_property
     def records(self) -> dict[str, bytes]:
@@ -85,7 +88,7 @@ class Inputs:
         record = before = TrainedOn.before(self.mode)
         for part in self._parts:
             if part.split == "train" and not part.is_sample:
-                record = noted(record, part.content)
+                record = add_to_record(record, part.content)
         return record.files_after(before)
 
     # The rows
@@ -109,9 +112,12 @@ class Inputs:
         config = self.config
         opener = Opener(config.data, self.mode, config.objective)
         settled = self._settled
+        if must_keep_earlier_split(self.mode, config.data.path):
+            return replace(opener, config=replace(config.data, split_by="position"))
         if settled is None or self.mode.other_data is not None:
             return opener
         opener = replace(opener, config=replace(config.data, split_by=settled.split_by))
+        opener = replace(opener, needs_all_named=settled.needs_all_named)
         opener = replace(opener, commits=settled.commits, has_documents=settled.style.kind == "documents")
         if config.objective == "auto" and settled.style.kind != "preferences":
             opener = replace(opener, objective="sft")
@@ -143,7 +149,7 @@ class Inputs:
         tokenizer = self.earlier_tokenizer or new_tokenizer(config, self.corpora, self.adapter.tokenizer_name())
         stored_template = None if stored is None else read_json(stored / "config.json")["data"].get("chat_template")
         tokenizer = with_flags(tokenizer, config, keep_template=stored_template == config.data.chat_template)
-        if self.mode.training and not self.mode.resuming:
+        if self.mode.is_a_new_run:
             tokenizer = with_characters_of(self.corpora, tokenizer, config.data)
         return tokenizer
 
@@ -238,7 +244,7 @@ class Inputs:
     def splits(self) -> Splits:
         splits = make_splits(self._parts, self._reading.new_encoder, self._packer, self.config)
         self.description.log()
-        if self.mode.training and not self.mode.resuming:
+        if self.mode.is_a_new_run:
             self.description.refuse_if_much_is_lost(context_was_given=self.config.data.context is not None)
         return splits
 
@@ -261,7 +267,7 @@ class Inputs:
         """Those that are used. None that is scored has anything that is trained on, now or in an earlier stage."""
         parts = [part for part in self._reading.parts if part.split != "train" or self.mode.training]
         if self.mode.other_data is not None:
-            parts = without_what_was_trained_on(parts, TrainedOn.read(self.mode.stored))
+            parts = without_what_was_trained_on(parts, TrainedOn.of_weights(self.mode.stored))
             if not parts:
                 raise UsageError(
                     f"The weights were trained on all of {self.mode.other_data}. Give other data to score."

@@ -11,7 +11,7 @@ PACKING_STATE = ".base_layer.weight."
 
 def migrated_format(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     """format.json. At first it had only the kind of data and the context. `folder` is the one that it is in."""
-    stored = {"split_by": "position", **stored}
+    stored = {"split_by": "position", "needs_all_named": True, **stored}
     if "takes_chats" in stored:
         return stored
     run = folder.parent.parent if folder.parent.name == "checkpoints" else folder.parent

@@ -171,7 +171,6 @@ class TrafficConfig(Config):
         "data.horizon",
         "data.input_channels",
         "data.output_channels",
-        "data.zero_is_missing",
         "data.past_columns",
         "data.future_columns",
         "data.holidays",

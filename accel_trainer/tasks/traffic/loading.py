@@ -2,10 +2,12 @@
 
 import dataclasses
 import logging
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from accel_trainer import UsageError, counted, user_path
+from accel_trainer import UsageError, counted, read_json, user_path
 from accel_trainer.tasks.traffic.config import SeriesConfig
 from accel_trainer.tasks.traffic.network import Network
 from accel_trainer.tasks.traffic.readers import read_series
@@ -27,10 +29,10 @@ def reading_for(
     kinds = {column.name: column.categories is not None for column in stored.design.past + stored.design.future}
     covariates = {name: kinds.get(name) for name in config.covariates}
     reading = dataclasses.replace(reading, covariates=covariates)
+    if config.zero_is_missing is None and (stored.passes_on_zeros or not is_a_new_stage):
+        reading = dataclasses.replace(reading, zeros_are_gaps=stored.zeros_are_gaps)
     if is_a_new_stage:
         return reading
-    if config.zero_is_missing is None:
-        reading = dataclasses.replace(reading, zeros_are_gaps=stored.zeros_are_gaps)
     if not is_other_data:
         return dataclasses.replace(reading, sensors=stored.sensors if stored.named else [])
     return dataclasses.replace(
@@ -86,6 +88,9 @@ def load_series(path: str | None, config: SeriesConfig, reading: Reading | None 
     return series
 
 
-def without_columns(config: SeriesConfig) -> SeriesConfig:
-    """For a later stage's file, which may be laid out otherwise than the one that those flags were inherited for."""
-    return dataclasses.replace(config, time_column=None, sensor_column=None, value_column=None, key=None)
+def without_inherited_columns(config: SeriesConfig, stored: Path) -> SeriesConfig:
+    """For a later stage's file, which may be laid out otherwise than that of the run in `stored`."""
+    earlier = read_json(stored / "config.json")["data"]
+    names = ("time_column", "sensor_column", "value_column", "key")
+    unset: dict[str, Any] = {name: None for name in names if getattr(config, name) == earlier.get(name)}
+    return dataclasses.replace(config, **unset)

@@ -12,4 +12,5 @@ def migrated_network(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     if "zeros_are_gaps" not in stored:
         zeros_are_gaps = read_json(folder / "config.json")["data"]["zero_is_missing"]
         stored = {**stored, "zeros_are_gaps": zeros_are_gaps, "with_real_zeros": [], "trained_spans": []}
+        stored["passes_on_zeros"] = not zeros_are_gaps  # Which was the default, and so nobody's choice.
     return {"design": Design().as_json(), "codes": [], **stored}

@@ -56,6 +56,7 @@ class Network:
     profiles: Floats | None = None
     codes: list[float] = dataclasses.field(default_factory=list)  # For gaps, as found in training.
     zeros_are_gaps: bool | None = None  # None if the readings tell.
+    passes_on_zeros: bool = True  # Whether a later stage inherits that.
     with_real_zeros: list[str] = dataclasses.field(default_factory=list)  # Sensors.
     #: The first and last time that each stage with timestamps was trained to forecast. This one's is the last.
     trained_spans: list[list[int]] = dataclasses.field(default_factory=list)
@@ -120,6 +121,7 @@ class Network:
             "design": self.design.as_json(),
             "codes": self.codes,
             "zeros_are_gaps": self.zeros_are_gaps,
+            "passes_on_zeros": self.passes_on_zeros,
             "with_real_zeros": self.with_real_zeros,
             "trained_spans": self.trained_spans,
         }
@@ -153,7 +155,9 @@ class Network:
             stored["weekdays"],
             design,
             profiles=np.load(folder / PROFILE_FILE, allow_pickle=False) if design.needs_profile else None,
-            **{name: stored[name] for name in ("codes", "zeros_are_gaps", "with_real_zeros", "trained_spans")},
+            **{name: stored[name] for name in ("zeros_are_gaps", "passes_on_zeros", "with_real_zeros")},
+            codes=stored["codes"],
+            trained_spans=stored["trained_spans"],
         )
 
     def zero_means_a_gap(self) -> list[bool]:

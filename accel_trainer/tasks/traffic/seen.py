@@ -1,23 +1,27 @@
 """Which steps of a series some weights were trained on: by their times if both have those, or by the readings."""
 
+import itertools
+
 import numpy as np
 from numpy.typing import NDArray
 
-from accel_trainer.common.splits import Anchors, Keys, TrainedOn
+from accel_trainer.common.splits import Anchors, Keys, TrainedOn, example_seeds
 from accel_trainer.tasks.traffic.series import DAY_MS, Floats, Integers, Series, in_pieces
 
 PASSAGE_STEPS = 48
 MOST_PASSAGES = 2**18
 MOST_SENSORS = 256
+BLOCK_STEPS = 24
+#: A sensor is one that was trained on if this share of its blocks are.
+KNOWN_SHARE = 0.25
 
 
 def with_training(record: TrainedOn, series: Series, steps: int) -> TrainedOn:
     """`record`, with the first `steps` of `series` too."""
     anchors = Anchors.of(_step_keys(series)[:steps], PASSAGE_STEPS, share=min(1, MOST_PASSAGES / steps))
     some_sensors = slice(None, None, len(series.sensors) // MOST_SENSORS + 1)
-    return record.with_passages(anchors).with_examples(
-        _day_keys(series.values[:steps, some_sensors], series.clock[:steps])
-    )
+    blocks = _block_keys(series.values[:steps, some_sensors], series.clock[:steps], series.interval)
+    return record.with_passages(anchors).with_examples(blocks[blocks > 0])
 
 
 def seen_steps(series: Series, spans: list[list[int]], record: TrainedOn) -> NDArray[np.bool_]:
@@ -25,9 +29,10 @@ def seen_steps(series: Series, spans: list[list[int]], record: TrainedOn) -> NDA
     if series.stamped and spans:
         for first, last in spans:
             is_within = (first <= series.clock) & (series.clock <= last)
-            days = _day_keys(series.values[is_within], series.clock[is_within])
-            has_no_whole_day = is_within.sum() * series.interval < 2 * DAY_MS
-            if has_no_whole_day or record.has(days, days).any():  # Otherwise they are other readings of those times.
+            blocks = _block_keys(series.values[is_within], series.clock[is_within], series.interval)
+            is_too_short_to_tell = len(blocks) < 3
+            is_a_known_sensor = record.has(blocks, blocks).sum(0) > KNOWN_SHARE * (blocks > 0).sum(0)
+            if is_too_short_to_tell or is_a_known_sensor.any():  # Otherwise they are other readings of those times.
                 is_seen |= is_within
     elif len(record.passages):
         is_seen[:] = True
@@ -36,14 +41,14 @@ def seen_steps(series: Series, spans: list[list[int]], record: TrainedOn) -> NDA
     return is_seen
 
 
-def _day_keys(values: Floats, clock: Integers) -> Keys:
-    """One for each day of each sensor that has readings then."""
-    days, starts = np.unique(clock // DAY_MS, return_index=True)
-    keys = [np.zeros(0, np.uint64)]
-    for day, readings in zip(days.tolist(), np.split(values, starts[1:]), strict=False):
-        sums = np.nan_to_num(readings).view(np.uint32).sum((0, 2), dtype=np.uint64)
-        keys.append(sums[sums > 0] << np.uint64(16) ^ np.uint64(day % 2**16))
-    return np.concatenate(keys)
+def _block_keys(values: Floats, clock: Integers, interval: int) -> Keys:
+    """(blocks, sensors): a hash of each sensor's readings in each day or longer block. It is 0 if there are none."""
+    _, starts = np.unique(clock // max(DAY_MS, BLOCK_STEPS * interval), return_index=True)
+    weights = example_seeds(0, "time", clock) | np.uint64(1)
+    keys = np.zeros((len(starts), values.shape[1]), np.uint64)
+    for block, (start, stop) in enumerate(itertools.pairwise([*starts, len(clock)])):
+        keys[block] = weights[start:stop] @ np.nan_to_num(values[start:stop]).view(np.uint32).sum(2, dtype=np.uint64)
+    return keys
 
 
 def _step_keys(series: Series) -> NDArray[np.int64]:

@@ -35,7 +35,7 @@ from accel_trainer.tasks.traffic.inspection import inspection
 from accel_trainer.tasks.traffic.loading import (
     load_series,
     reading_for,
-    without_columns,
+    without_inherited_columns,
 )
 from accel_trainer.tasks.traffic.losses import summed_loss, summed_pinball, summed_weight_norms
 from accel_trainer.tasks.traffic.metrics import SUMS, error_sums, from_sums
@@ -50,6 +50,7 @@ from accel_trainer.tasks.traffic.outcome import (
 )
 from accel_trainer.tasks.traffic.predict import Predictor
 from accel_trainer.tasks.traffic.predictions import write_predictions
+from accel_trainer.tasks.traffic.readers.reading import NoSuchColumnError
 from accel_trainer.tasks.traffic.regime import Regime
 from accel_trainer.tasks.traffic.seen import seen_steps, with_training
 from accel_trainer.tasks.traffic.series import Floats, Series, show_time, slots_per_day
@@ -108,15 +109,18 @@ class TrafficTask(Task[TrafficConfig]):
         """With its covariates' categories numbered as its file has them."""
         path = self.data.path
         is_other_data = self.run_mode.other_data is not None
-        is_a_new_stage = self.run_mode.training and not self.run_mode.resuming
-        reading = reading_for(self.data, self._stored_network, is_other_data, is_a_new_stage)
+        reading = reading_for(self.data, self._stored_network, is_other_data, self.run_mode.is_a_new_run)
         try:
             series = load_series(path, self.data, reading)
-        except UsageError as error:
-            if self.config.init_from is None or "has no such column" not in str(error):
+        except NoSuchColumnError as error:
+            if self.config.init_from is None or self.run_mode.stored is None:
                 raise
             log.warning("%s The file is read without the earlier stage's flags for columns.", error)
-            series = load_series(path, self.data, dataclasses.replace(reading, config=without_columns(self.data)))
+            series = load_series(
+                path,
+                self.data,
+                dataclasses.replace(reading, config=without_inherited_columns(self.data, self.run_mode.stored)),
+            )
         if is_other_data and not series.stamped:  # The run's own --data.start may not be this file's.
             first = show_time(series.clock[0])
             log.warning("%s has no timestamps. If its first row is not at %s, give --data.start.", path, first)
@@ -142,12 +146,11 @@ class TrafficTask(Task[TrafficConfig]):
             unsplit = dataclasses.replace(self.data, split=(1, 0, 0), fold=None)
             splits = {"test": split_windows(steps, unsplit)["train"]}
             splits = self._without_what_was_seen(
-                splits, self.network.trained_spans, TrainedOn.read(self.run_mode.stored)
+                splits, self.network.trained_spans, TrainedOn.of_weights(self.run_mode.stored)
             )
             if not splits:
                 raise UsageError(f"The weights were trained on all of {self.data.path}. Give later readings to score.")
-        is_a_new_run = self.run_mode.training and not self.run_mode.resuming
-        check_splits(self.series, splits, self.data, refuses=is_a_new_run)
+        check_splits(self.series, splits, self.data, refuses=self.run_mode.is_a_new_run)
         return splits
 
     def _without_what_was_seen(
@@ -168,8 +171,7 @@ class TrafficTask(Task[TrafficConfig]):
     def _earlier_spans(self) -> list[list[int]]:
         """The times that the weights which this run began with were trained on."""
         spans = [] if self._stored_network is None else self._stored_network.trained_spans
-        is_a_new_stage = self.run_mode.training and not self.run_mode.resuming
-        return spans if is_a_new_stage or not self.series.stamped else spans[:-1]
+        return spans if self.run_mode.is_a_new_run or not self.series.stamped else spans[:-1]
 
     @cached_property
     def _records(self) -> dict[str, bytes]:
@@ -187,8 +189,8 @@ class TrafficTask(Task[TrafficConfig]):
             log.warning("There is no validation split, so the quantiles are not calibrated.")
         resuming = self.run_mode.resuming
         network = Network.of(self.series, self.config, self._training_steps, self.forecaster, stored, resuming)
-        if stored is not None and resuming and self.data.zero_is_missing is None:
-            network.zeros_are_gaps = stored.zeros_are_gaps
+        network.zeros_are_gaps = reading_for(self.data, stored, False, not resuming).zeros_are_gaps
+        network.passes_on_zeros = not resuming or stored is None or stored.passes_on_zeros
         own_span = [int(self.series.clock[0]), self._span_of("train")[1]]
         network.trained_spans = self._earlier_spans + ([own_span] if self.series.stamped else [])
         return network

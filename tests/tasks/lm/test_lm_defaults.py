@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -117,3 +119,14 @@ def test_a_base_in_4_bits_trains_resumes_predicts_and_exports(run, reference):
         before, after = (tiny_models.plain_loss(folder, rows)[1].item() for folder in ("base", "export"))
     assert summary(run)["initial_metrics"]["val/loss"] == pytest.approx(before, rel=0.005)
     assert summary(run)["metrics"]["val/loss"] == pytest.approx(after, abs=1e-3) and after < before - 0.1
+
+
+def test_a_stages_own_file_counts_unless_the_earlier_stage_overrode_it(run):
+    Path("book.txt").write_text("Once upon a time. " * 90)
+    Path("a.toml").write_text("[data]\ncontext = 16\nval_fraction = 0.2\nencoding = 'latin-1'")
+    flags = "--config a.toml --data.path book.txt"
+    command = [sys.executable, "-m", "accel_trainer", "lm", *f"{flags} {SHORT} --model.width 16".split()]
+    subprocess.run([*command, "--data.context", "8", "--out", run], check=True, capture_output=True)
+    Path("a.toml").write_text("[data]\ncontext = 16\nval_fraction = 0.3")
+    data = parse(LanguageModelConfig, [*flags.split(), "--init-from", str(run)]).data
+    assert (data.context, data.val_fraction, data.encoding) == (8, 0.3, "latin-1")

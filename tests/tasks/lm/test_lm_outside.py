@@ -24,12 +24,14 @@ def _rows():
 def test_older_and_other_readers_get_the_runs_model(run, monkeypatch):
     in_transformers_4("make", "mistral", "base")
     cli(FLAGS, "--optim.lr 0.005 --duration 150 --out", run)
+    Path("base/args.json").write_text("{}")
     trained = load(run)
     trained.export("export")
     trained.export("adapter", ["--adapter"])  # Its check fails if the tokenizer loads as another.
     replies = [trained.predict([question], temperature=0, max_tokens=12).strip() for question, _ in questions(1)]
     assert replies == [answer["content"] for _, answer in questions(1)]
     assert [answer["reply"] for answer in in_transformers_4("read", "export")] == replies
+    assert Path("export/tokenizer.model").exists() and not Path("export/args.json").exists()
     assert 'PARAMETER stop "</s>"' in Path("export/Modelfile").read_text()
 
     monkeypatch.setenv("LLAMA_CPP", str(outside.LLAMA_CPP))

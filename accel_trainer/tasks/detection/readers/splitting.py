@@ -12,7 +12,7 @@ from accel_trainer.common.splits import TrainedOn, families, held_out
 from accel_trainer.tasks.detection.config import ImagesConfig
 from accel_trainer.tasks.detection.data.samples import LabelledImages, Sample
 from accel_trainer.tasks.detection.readers.findings import Findings
-from accel_trainer.tasks.detection.readers.versions import family_keys, own_keys
+from accel_trainer.tasks.detection.readers.versions import family_keys, name_keys, own_keys
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def leave_out_what_was_trained_on(data: LabelledImages, record: TrainedOn) -> No
         samples = data.splits[split]
         own = own_keys(samples)
         keys = families(own, family_keys(samples))
-        is_seen = np.isin(keys, keys[record.has(own, own)])
+        is_seen = np.isin(keys, keys[record.has(own, name_keys(samples))])
         if is_seen.any():
             count = f"{is_seen.sum():,} of {len(samples):,}"
             log.warning("%s: the weights were trained on %s images, which are not scored.", split, count)

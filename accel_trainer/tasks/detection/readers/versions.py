@@ -1,7 +1,7 @@
 """Finding the images that are versions of one photograph: saved again, resized, flipped, turned or augmented."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import PurePath
 
 import numpy as np
@@ -16,8 +16,11 @@ from accel_trainer.tasks.detection.data.samples import Floats, Sample
 
 #: Roboflow names each version PHOTOGRAPH.rf.HASH, and other tools add a word for what they did.
 _OF_A_VERSION = re.compile(
-    r"(_(jpe?g|png|bmp|webp))*\.rf\.[0-9a-f]{8,}$|[_-](aug(mented)?|[hv]?flip(ped)?|rot(ated)?)[_-]?\d*$", re.IGNORECASE
+    r"(_(jpe?g|png|bmp|webp))*\.rf\.[0-9a-f]{8,}$|^aug(mented)?\d*[_-](?=\D)"
+    r"|[_-](aug(mented)?|[hv]?flip(ped)?|rot(ated)?)[_-]?\d*$",
+    re.IGNORECASE,
 )
+_LAST_WORD = re.compile(r"[ _-]+[^ _-]+$")
 FREQUENCIES = 4  # Of a thumbnail, in each direction, by which candidates are found.
 NEIGHBOURS = 6
 NEAR = 0.15
@@ -30,10 +33,25 @@ def own_keys(samples: list[Sample]) -> Keys:
     return as_keys(key_of((sample.pixel_digest or sample.name).encode()) for sample in samples)
 
 
+def name_keys(samples: list[Sample]) -> Keys:
+    """The key of each image's original if a tool has named it as a version, and otherwise its own key."""
+    stems = [PurePath(sample.name).stem for sample in samples]
+    originals = [_original_of(stem, ()) for stem in stems]
+    of_names = as_keys(key_of(name.encode(errors="replace")) for name in originals)
+    return np.where(np.not_equal(stems, originals), of_names, own_keys(samples))
+
+
+def _original_of(stem: str, all_stems: Container[str]) -> str:
+    """Another image's name with a word added, as in tank14_crop, is a version's too."""
+    shortened = _LAST_WORD.sub("", stem)
+    return _OF_A_VERSION.sub("", shortened if shortened in all_stems else stem)
+
+
 def family_keys(samples: list[Sample]) -> Keys:
     """The same for all versions of a photograph: the lowest key among them, of their names if those tell."""
     stems = [PurePath(sample.name).stem for sample in samples]
-    originals = [_OF_A_VERSION.sub("", stem) for stem in stems]
+    all_stems = set(stems)
+    originals = [_original_of(stem, all_stems) for stem in stems]
     with_versions = {original for stem, original in zip(stems, originals, strict=True) if original != stem}
     own = own_keys(samples)
     keys = as_keys(

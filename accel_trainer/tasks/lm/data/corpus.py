@@ -72,7 +72,7 @@ class Corpus:
         return 0 if self._holds_out_by_content else len(self.stream_head)
 
     def rows_after_the_head(self) -> Iterator[Row]:
-        """Those of a training stream."""
+        """The rows of a training stream that are not its validation data."""
         places = {where for where, _ in self.stream_head} if self._holds_out_by_content else set()
         rows = itertools.islice(self.sources["train"].rows(), self.rows_skipped, None)
         return (row for row in rows if row[0] not in places)
@@ -120,6 +120,7 @@ class Opener:
     objective: AskedObjective
     commits: Mapping[str, str] = field(default_factory=dict)  # Those that a stored run began with, by the set's name.
     has_documents: bool = False  # Whether a stored run settled on its rows' text, whatever else they have.
+    needs_all_named: bool = False  # See `Selection`.
 
     def corpora(self) -> list[Corpus]:
         config = self.config
@@ -176,6 +177,8 @@ class Opener:
             flag = f"--data.{split}-path"
             revision = config.revision if path == config.path else None
             found = self._open(path, flag, Selection({split: part} if part else {}, revision=revision))
+            if len(found) == 1 and not part:  # Whatever that is named.
+                found = {split: next(iter(found.values()))}
             if split not in found and "train" not in found:
                 raise UsageError(f"{flag} {path} has no such split. Choose one with --data.{split}-split.")
             sources[split] = found.get(split) or found["train"]
@@ -203,6 +206,7 @@ class Opener:
 
     def _open(self, path: str | None, flag: str, selection: Selection) -> Sources:
         selection = replace(selection, revision=self.commits.get(path or "", selection.revision))
+        selection = replace(selection, needs_all_named=self.needs_all_named)
         return open_sources(path, flag, self.config, selection)
 
     def _corpus(self, name: str, sources: Sources, weight: float = 1.0) -> Corpus:

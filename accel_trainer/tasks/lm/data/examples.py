@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from accel_trainer import UsageError
+from accel_trainer.common.splits import key_of
 from accel_trainer.tasks.lm.chat.chat import Chat
 from accel_trainer.tasks.lm.chat.template import Span
 from accel_trainer.tasks.lm.data.form import Form, Written
@@ -26,14 +27,14 @@ class Encoded(NamedTuple):
 
     examples: list[Example]  # None if it is dropped; for DPO the chosen and the rejected; otherwise one.
     keys: RowKeys
-    is_a_preference: bool = False
+    prompt: int = 0  # For a row with chosen and rejected answers, the key of its exact prompt.
 
 
 class WrittenRow(NamedTuple):
     where: str
     texts: list[Written]
     keys: RowKeys
-    is_a_preference: bool = False
+    prompt: int = 0
 
 
 class Encoder:
@@ -79,12 +80,13 @@ class Encoder:
         if not isinstance(record, Preference):
             return WrittenRow(where, [self._write_example(record, where)], keys)
 
+        prompt = key_of(record.prompt.encode())
         if self.fields.kind != "preferences":
             self.notes.unused("rejected", where)
-            return WrittenRow(where, [self._write_example(record.chosen, where)], keys, is_a_preference=True)
+            return WrittenRow(where, [self._write_example(record.chosen, where)], keys, prompt)
         if record.chosen == record.rejected:
             self.notes.add("have the same answer as chosen and as rejected, which teaches nothing", where)
-        return WrittenRow(where, [self._write_answer(answer, where) for answer in record], keys, is_a_preference=True)
+        return WrittenRow(where, [self._write_answer(answer, where) for answer in record], keys, prompt)
 
     def _write_text(self, text: str, where: str) -> Written:
         if self.fields.kind == "text":
@@ -134,7 +136,7 @@ class Encoder:
             for example in examples:
                 self._require_known(example.tokens, row.where)
             fitted = examples if self.fields.kind == "text" else self._fit(examples, row.where)
-            yield Encoded(fitted, row.keys, row.is_a_preference)
+            yield Encoded(fitted, row.keys, row.prompt)
 
     def _require_known(self, tokens: Tokens, where: str) -> None:
         if self.token_limit is None or tokens.max(initial=0) < self.token_limit:

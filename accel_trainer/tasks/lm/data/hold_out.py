@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from accel_trainer.common.splits import Anchors, TrainedOn, held_out, lots
-from accel_trainer.tasks.lm.data.token_cache import Tokenised
+from accel_trainer.tasks.lm.data.token_cache import Tokenised, only_spans
 
 PASSAGE_TOKENS = 128  # Texts that share so many in a row are copies there.
 
@@ -48,26 +48,24 @@ def _by_position(whole: Tokenised, fraction: float, most_tokens: float) -> np.nd
     kept = max(1, int(count * (1 - fraction)), by_tokens)
     if kept == count:
         return np.zeros(count, bool)
-    _, first_rows, groups = np.unique(whole.rows["family"][:, 0], return_index=True, return_inverse=True)
-    first_seen = np.where(whole.rows["is_a_preference"][:, 0], first_rows[groups], np.arange(count))
+    _, first_rows, groups = np.unique(whole.rows["prompt"][:, 0], return_index=True, return_inverse=True)
+    first_seen = np.where(whole.rows["prompt"][:, 0], first_rows[groups], np.arange(count))
     return first_seen >= max(np.sort(first_seen)[kept], 1)  # The first prompt is always trained on.
 
 
-def noted(record: TrainedOn, content: Tokenised) -> TrainedOn:
+def add_to_record(record: TrainedOn, content: Tokenised) -> TrainedOn:
     """`record`, with `content` too."""
     if content.trained is None:
         return record.with_passages(Anchors.of(content.tokens, PASSAGE_TOKENS))
     return record.with_examples(*content.keys)
 
 
-def without(content: Tokenised, record: TrainedOn) -> Tokenised:
+def not_in_record(content: Tokenised, record: TrainedOn) -> Tokenised:
     """The very same object, if it has nothing that `record` has."""
     if content.trained is not None:
         is_shared = record.has(*content.keys)
         return replace(content, rows=content.rows[~is_shared]) if is_shared.any() else content
     if not len(record.passages):
         return content
-    pieces = [content.tokens[start:stop] for start, stop in record.unseen_spans(content.tokens, PASSAGE_TOKENS)]
-    if sum(map(len, pieces)) == len(content.tokens):
-        return content
-    return replace(content, tokens=np.concatenate([content.tokens[:0], *pieces]))
+    spans = record.unseen_spans(content.tokens, PASSAGE_TOKENS)
+    return content if np.diff(spans).sum() == len(content.tokens) else only_spans(content, spans)

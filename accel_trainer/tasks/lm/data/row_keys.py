@@ -20,7 +20,7 @@ class RowKeys(NamedTuple):
 
 
 def keys_of(record: Record) -> RowKeys:
-    """All answers to one prompt are a family. So are documents with one lowest passage, as near copies often are."""
+    """Rows with one first prompt are a family. So are documents with one lowest passage, as near copies have."""
     own = key_of(_plain("\0".join(texts_in(record))))
     if not isinstance(record, str):
         prompt = _plain(_prompt_of(record))
@@ -35,7 +35,7 @@ def _prompt_of(record: Record) -> str:
         return record.prompt if is_cut_from_a_text else _prompt_of(record.chosen)
     if isinstance(record, Pair | str):
         return getattr(record, "prompt", "")
-    return "\0".join(message["content"] for message in record.messages if message["role"] == "user")
+    return next((message["content"] for message in record.messages if message["role"] == "user"), "")
 
 
 def _plain(text: str) -> bytes:

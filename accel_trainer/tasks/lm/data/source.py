@@ -42,6 +42,8 @@ class Selection:
     required: bool = True  # Whether data that lacks one of those is refused.
     revision: str | None = None
     held_out_files: frozenset[Path] = frozenset()  # Those that other flags name.
+    #: As a stored run may have settled: a folder has splits only if every file is named for one.
+    needs_all_named: bool = False
 
 
 def flag_for(split: Split) -> str:

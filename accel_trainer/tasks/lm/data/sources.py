@@ -35,6 +35,7 @@ SAVED_SET_MARKERS = ("dataset_dict.json", "state.json")
 
 _ABOUT_THE_DATA = re.compile(r"readme|licen[sc]e|notice|dataset_info", re.IGNORECASE)
 SAMPLED_CHARACTERS = 8192
+_DATA_SUFFIXES = {".txt", ".raw", ".tokens", *FORMATS}
 _NOT_IN_TEXT = re.compile(r"[\x01-\x07\x0e-\x1a]")
 _HUB_NAME = re.compile(r"[\w-]+/[\w-][\w.-]*")
 
@@ -66,6 +67,11 @@ def open_sources(
     if not files:
         raise UsageError(f"{flag} {written} is empty: it holds no text.")
     root = path if path.exists() else Path(os.path.commonpath([file.parent for file in files]))
+    if selection.needs_all_named:
+        by_split = _chosen_splits(files, path, selection) or _by_split(files, path)
+        is_whole = path.is_dir() and "train" in by_split and all(_outermost_split(f.relative_to(path)) for f in files)
+        by_split = by_split if is_whole or selection.splits else {"train": files}
+        return {split: _from_files(written, own, config) for split, own in by_split.items()}
     by_split = _chosen_splits(files, root, selection) or _by_split(files, root)
     if training := [file for file in by_split.get("train", ()) if file.resolve() not in selection.held_out_files]:
         by_split["train"] = training
@@ -131,7 +137,7 @@ def _is_binary(file: Path, encoding: str | None) -> bool:
 
 
 def _by_split(files: list[Path], root: Path) -> dict[Split, list[Path]]:
-    """A file that is named for validation or testing is never trained on, unless there is nothing else."""
+    """A file that is named for validation or testing is never trained on."""
     if not root.is_dir():
         return {"train": files}
     splits = {file: _outermost_split(file.relative_to(root)) for file in files}
@@ -141,17 +147,13 @@ def _by_split(files: list[Path], root: Path) -> dict[Split, list[Path]]:
     for file, split in splits.items():
         if split is not None or not any(splits.values()) or not _ABOUT_THE_DATA.match(file.name):
             by_split.setdefault(split or "train", []).append(file)
-    return by_split if "train" in by_split else {"train": files}
+    return by_split
 
 
 def _is_plainly_named(path: Path) -> bool:
-    """Whether a part of it ends with a split's name, or has nothing else but numbers."""
-    for part in path.parts:
-        words = re.findall(r"[a-z]+", part.lower().removesuffix(path.suffix.lower()))
-        words = [word for word in words if word not in ("of", "set", "data", "raw", "jsonl", "json", "txt", "csv")]
-        if words and named_split(words[-1]) and (len(words) == 1 or " " not in part):
-            return True
-    return False
+    """Whether it is a file of data, with a split's name in a part of its path that has no spaces."""
+    is_data = not path.suffix or bool({suffix.lower() for suffix in path.suffixes} & _DATA_SUFFIXES)
+    return is_data and any(named_split(part) for part in path.parts if " " not in part)
 
 
 def _chosen_splits(files: list[Path], root: Path, selection: Selection) -> dict[Split, list[Path]]:

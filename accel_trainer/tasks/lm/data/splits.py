@@ -14,7 +14,7 @@ from accel_trainer.tasks.lm.config import LanguageModelConfig, TextConfig
 from accel_trainer.tasks.lm.data.corpus import Corpus
 from accel_trainer.tasks.lm.data.datasets import Concatenation, Examples, Joined, TextDataset, WholeExamples, Windows
 from accel_trainer.tasks.lm.data.examples import Encoder
-from accel_trainer.tasks.lm.data.hold_out import hold_out, noted, without
+from accel_trainer.tasks.lm.data.hold_out import add_to_record, hold_out, not_in_record
 from accel_trainer.tasks.lm.data.layout import Layout
 from accel_trainer.tasks.lm.data.mixture import ByCorpus, Mixture
 from accel_trainer.tasks.lm.data.packing import Flags, Packer, Tokens
@@ -105,7 +105,7 @@ def without_what_is_scored(parts: list[Part]) -> list[Part]:
     scored = _record_of([part for part in parts if not (part.is_held_out and part.content.trained is None)])
     kept = []
     for part in parts:
-        rest = without(part.content, scored) if part.split == "train" and not part.is_sample else part.content
+        rest = not_in_record(part.content, scored) if part.split == "train" and not part.is_sample else part.content
         if not rest.token_count and not part.is_sample:
             log.warning(
                 "%s is both trained on and scored, so the scores show only what was memorised.", part.source.name
@@ -118,11 +118,11 @@ def without_what_is_scored(parts: list[Part]) -> list[Part]:
 
 
 def _record_of(parts: list[Part]) -> TrainedOn:
-    """Of those that are scored."""
+    """A record of the parts that are scored."""
     record = TrainedOn()
     for part in parts:
         if part.split != "train":
-            record = noted(record, part.content)
+            record = add_to_record(record, part.content)
     return record
 
 
@@ -130,7 +130,7 @@ def without_what_was_trained_on(parts: list[Part], record: TrainedOn) -> list[Pa
     """Of the parts that are scored. One that has nothing else is left out."""
     kept = []
     for part in parts:
-        rest = part.content if part.split == "train" else without(part.content, record)
+        rest = part.content if part.split == "train" else not_in_record(part.content, record)
         if rest is not part.content:
             log.warning("%s: the weights were trained on %s, which are not scored.", part.title, _lost(part, rest))
         if rest.token_count > 1 or part.split == "train":

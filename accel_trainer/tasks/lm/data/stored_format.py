@@ -20,6 +20,7 @@ class StoredFormat:
     cut_at: int | None  # The length to which examples were cut, if the context was then chosen to suit them.
     commits: dict[str, str]  # Of the hub's data sets, by name.
     split_by: Literal["content", "position"]
+    needs_all_named: bool  # Whether a folder has splits only if every file is named for one.
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -27,7 +28,7 @@ class StoredFormat:
         style = Style(
             stored["kind"], stored["takes_chats"], stored["pairs_as_chats"], date.fromisoformat(stored["day"])
         )
-        return cls(style, stored["context"], stored["cut_at"], stored["commits"], stored["split_by"])
+        return cls(style, *(stored[name] for name in ("context", "cut_at", "commits", "split_by", "needs_all_named")))
 
     def as_json(self) -> bytes:
         others = {name: value for name, value in vars(self).items() if name != "style"}

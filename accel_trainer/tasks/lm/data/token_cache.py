@@ -3,7 +3,7 @@
 import hashlib
 import json
 import mmap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from accel_trainer.tasks.lm.data.row_keys import LARGEST_FAMILY
 from accel_trainer.tasks.lm.data.source import Source
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
-VERSION = 4  # Of all that makes tokens of rows: raise it whenever a row may give others.
+VERSION = 5  # Of all that makes tokens of rows: raise it whenever a row may give others.
 TOKENS_FILE = "tokens.bin"
 TRAINED_FILE = "trained.bin"  # Empty for running text.
 EXAMPLES_FILE = "examples.bin"
@@ -28,7 +28,7 @@ FACTS_FILE = "facts.json"
 
 #: What is kept of each example: where its tokens lie, how many are targets, and its row's keys.
 EXAMPLE = np.dtype(
-    [("start", "i8"), ("stop", "i8"), ("targets", "i8"), ("own", "u8"), ("family", "u8"), ("is_a_preference", "?")]
+    [("start", "i8"), ("stop", "i8"), ("targets", "i8"), ("own", "u8"), ("family", "u8"), ("prompt", "u8")]
 )
 
 
@@ -63,7 +63,7 @@ class Tokenised:
     def keys(self) -> tuple[Keys, Keys]:
         """Each row's own, and its family's."""
         own, family = (np.ascontiguousarray(self.rows[name][:, 0]) for name in ("own", "family"))
-        return own, np.where(self.rows["is_a_preference"][:, 0], family, families(own, family, LARGEST_FAMILY))
+        return own, np.where(self.rows["prompt"][:, 0], family, families(own, family, LARGEST_FAMILY))
 
     def examples_of(self, row: int) -> list[Example]:
         assert self.trained is not None
@@ -107,7 +107,7 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> None:
                 targets = tokens[trained]
                 is_target[targets] = True
                 unknown += int(np.count_nonzero(tokens == UNKNOWN))
-                entry = (size, size + len(tokens), len(targets), *row.keys, row.is_a_preference)
+                entry = (size, size + len(tokens), len(targets), *row.keys, row.prompt)
                 size += len(tokens)
                 examples_file.write(np.array(entry, EXAMPLE).tobytes())
                 tokens_file.write(tokens.astype(dtype).tobytes())
@@ -126,6 +126,18 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> None:
         encoder.too_long,
     )
     (folder / FACTS_FILE).write_text(json.dumps(vars(facts)))
+
+
+def only_spans(content: Tokenised, spans: NDArray[np.int64]) -> Tokenised:
+    """Running text with just those (start, stop) spans, on disk like the whole."""
+
+    def write(folder: Path) -> None:
+        with (folder / TOKENS_FILE).open("wb") as file:
+            for start, stop in spans:
+                file.write(content.tokens[start:stop].data)
+
+    key = content.facts.digest, len(content.tokens), content.tokens.dtype, hashlib.sha256(spans.tobytes()).hexdigest()
+    return replace(content, tokens=_mapped(built_once("spans", key, write) / TOKENS_FILE, content.tokens.dtype))
 
 
 def _mapped(path: Path, dtype: Any) -> NDArray[Any]:

@@ -13,22 +13,16 @@ from typing import Any
 from accel_trainer import from_transformers, read_json
 
 #: All that describes a model, its tokenizer or its processor; and its licence.
-KEPT = ("*.json", "*.model", "*.model.v*", "*.tiktoken", "merges.txt", "vocab.txt", "*.jinja", "LICENSE*", "NOTICE*")
-#: Those among them that describe the base's weights, or how it was made.
-NOT_KEPT = (
-    "*.index.json",
-    "*_results.json",
-    "trainer_state.json",
-    "export.json",
-    "quantiz*",
-    "params.json",
-    "modules.json",
+KEPT = (
+    *("config.json", "generation_config.json", "*processor_config.json", "chat_template.*", "LICENSE*", "NOTICE*"),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "tekken.json"),
+    *("*.model", "*.model.v*", "*.tiktoken"),
 )
 OF_THE_MODEL = ("config.json", "generation_config.json")
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
-#: These keys of a config say who saved it, or how its weights are stored.
-OF_THE_SAVING = ("transformers_version", "_name_or_path", "quantization_config")
+#: These keys of a config say where it was saved, or how its weights are stored.
+OF_THE_SAVING = ("_name_or_path", "quantization_config")
 TOKEN_SETTINGS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
 
 
@@ -74,9 +68,9 @@ def _config_for(folder: Path, base: Path | None, trust_code: bool) -> dict[str, 
 
 def _patched(original: Mapping[str, Any], before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
     """`original`, with what changed from `before` to `after`."""
-    patched = {key: value for key, value in original.items() if key not in OF_THE_SAVING[1:]}
+    patched = {key: value for key, value in original.items() if key not in OF_THE_SAVING}
     for key, value in after.items():
-        if key in OF_THE_SAVING or value == before.get(key):
+        if key in (*OF_THE_SAVING, "transformers_version") or value == before.get(key):
             continue
         is_a_section = all(isinstance(each, Mapping) for each in (value, before.get(key), original.get(key)))
         patched[key] = _patched(original[key], before[key], value) if is_a_section else value
@@ -84,10 +78,11 @@ def _patched(original: Mapping[str, Any], before: Mapping[str, Any], after: Mapp
 
 
 def _with_older_names(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Beside the new ones."""
-    named = {
-        key: _with_older_names(value) if key.endswith("_config") and value else value for key, value in config.items()
-    }
+    """The config with transformers 4's names for its settings, beside the new ones."""
+    named = dict(config)
+    for key, value in config.items():
+        if key.endswith("_config") and isinstance(value, Mapping):
+            named[key] = _with_older_names(value)
     if "dtype" in named:
         named["torch_dtype"] = named["dtype"]
     rope = named.get("rope_parameters") or {}
@@ -118,8 +113,7 @@ def _take_tokenizer_files(folder: Path, base: Path, tokenizer: Any) -> None:
     # transformers may choose the class by config.json, which an adapter lacks.
     own_class = {} if (folder / "config.json").exists() else {"tokenizer_class": type(tokenizer).__name__}
     for file in {file for pattern in KEPT for file in base.glob(pattern)}:
-        is_ours = file.name in OF_THE_MODEL or file.name.startswith("adapter_")
-        if file.is_file() and not is_ours and not any(map(file.match, NOT_KEPT)):
+        if file.is_file() and file.name not in OF_THE_MODEL:
             shutil.copyfile(file, folder / file.name)
 
     settings = _for_older_readers(read_json(folder / TOKENIZER_CONFIG) | own_class)

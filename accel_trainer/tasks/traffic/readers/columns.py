@@ -204,6 +204,8 @@ def _is_a_status(table: Table, column: int) -> bool:
     """By its name, and by having few values or mostly one."""
     if not STATUS_NAME.search(table.name(column)):
         return False
+    if re.search(STATUS_NAME.pattern + " [a-z]{3}", table.name(column), re.IGNORECASE):  # As in Health Centre.
+        return _is_nearly_constant(table, column)
     shares = _value_shares(table, column)
     return len(shares) <= MOST_STATUSES or bool(shares.iloc[0] >= 0.5)
 

@@ -2,9 +2,14 @@
 
 from dataclasses import dataclass, field
 
+from accel_trainer import UsageError
 from accel_trainer.tasks.traffic.config import FileConfig
 
 NO_CODES = "none"
+
+
+class NoSuchColumnError(UsageError):
+    """A flag names a column that the table lacks."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from accel_trainer.tasks.traffic.readers.cells import (
 )
 from accel_trainer.tasks.traffic.readers.decimals import to_numbers
 from accel_trainer.tasks.traffic.readers.frames import read_hdf, read_parquet
-from accel_trainer.tasks.traffic.readers.reading import Reading
+from accel_trainer.tasks.traffic.readers.reading import NoSuchColumnError, Reading
 from accel_trainer.tasks.traffic.readers.tidying import read_cells
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Table:
         if name.strip().lower() in lowered:
             return lowered.index(name.strip().lower())
         listed = ", ".join(names[:MAX_LISTED_COLUMNS])
-        raise UsageError(f"{flag} {name}: {self.source.path} has no such column. It has {listed}.")
+        raise NoSuchColumnError(f"{flag} {name}: {self.source.path} has no such column. It has {listed}.")
 
     def find_all(self, names: str, flag: str) -> list[int]:
         """Names are separated by commas, unless one column has them all in its name."""
