@@ -53,7 +53,8 @@ $(READERS)/.installed: | $(STAMP)
 setup: $(STAMP)
 
 $(STAMP):
+	@echo "Installing into $(VENV). The first time, that takes some minutes."
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[dev]' $(addprefix --constraint ,$(CONSTRAINTS))
+	$(BIN)/python -m pip install --editable '.[dev]' $(addprefix --constraint ,$(CONSTRAINTS))
 	rm -f $(VENV)/.installed-*
 	touch $@

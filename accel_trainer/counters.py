@@ -121,7 +121,7 @@ class Counters:
             self.units_seen += sums.count
 
     def add_losses(self, sums: Sums) -> None:
-        """Those of an update that was applied."""
+        """Add the losses of an update that was applied."""
         self.since_log.add(sums)
         self.this_epoch.add(sums)
 

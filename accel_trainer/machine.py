@@ -21,7 +21,7 @@ class Sized(Protocol):
 
 
 def size_in_bytes(tensors: Iterable[Sized]) -> int:
-    """Of sharded ones, on all processes together."""
+    """The bytes of these tensors. Sharded ones count on all processes together."""
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 

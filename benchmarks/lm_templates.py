@@ -23,8 +23,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from accel_trainer import UsageError
 from accel_trainer.tasks.lm.chat.chat import Chat
 from accel_trainer.tasks.lm.chat.dialect import learn_dialect
+from accel_trainer.tasks.lm.chat.jinja import JinjaTemplate
 from accel_trainer.tasks.lm.chat.template import ChatTemplate, Rendered, Span
-from accel_trainer.tasks.lm.chat.writer import Writer
 
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 CITY = {"type": "string", "description": "Where."}
@@ -79,7 +79,7 @@ def trl_sources() -> dict[str, str]:
 
 def twin_spans(source: str, twin: str, chat: Chat, text: str) -> list[Span] | None:
     """What the twin marks, less the whitespace at each end. None if it writes another text."""
-    request = learn_dialect(Writer(source, SPECIAL_TOKENS, date.today())).adapt(chat)
+    request = learn_dialect(JinjaTemplate(source, SPECIAL_TOKENS, date.today())).adapt(chat)
     try:
         texts, spans = render_jinja_template(
             [request.messages],

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from accel_trainer import fit
-from accel_trainer.api import fit_folders
+from accel_trainer.api.own_model import repeated_calls
 from accel_trainer.cli import main as command
-from accel_trainer.loop.probe import Probe
+from accel_trainer.loop.same_run import Probe
 
 spent = [0.0]
 
@@ -38,7 +38,7 @@ def fit_a_small_network() -> None:
 
 def main() -> None:
     Probe.__init__, Probe.loss = timed(Probe.__init__), timed(Probe.loss)
-    fit_folders.Call.of = timed(fit_folders.Call.of)
+    repeated_calls.Call.of = timed(repeated_calls.Call.of)
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         if sys.argv[1] == "fit":

@@ -77,7 +77,7 @@ def write_model(shape: str, folder: Path, dtype: str) -> int:
     import transformers
 
     from accel_trainer import deferred_weights
-    from accel_trainer.tasks.lm.export.pieces import save_pretrained
+    from accel_trainer.hf.deferred import save_pretrained
     from accel_trainer.tasks.lm.tokenizers.subwords import as_subwords
     from accel_trainer.tasks.lm.tokenizers.tokenizer import ByteTokenizer
 

@@ -38,7 +38,12 @@ def images(folder: Path, count: int) -> None:
 
 
 CASES = {
-    "rows": (chats, (100_000, 1_000_000), "lm --data.tokenizer byte --data.context 128", "position"),
+    "rows": (
+        chats,
+        (100_000, 1_000_000),
+        "lm --data.tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --data.context 128",
+        "position",
+    ),
     "images": (images, (10_000, 100_000), "detection", "count"),
 }
 

@@ -16,8 +16,7 @@ def measure(name: str, version: str) -> dict[str, float]:
     import torch
 
     from accel_trainer.tasks.traffic.config import ForecasterConfig
-    from accel_trainer.tasks.traffic.models.forecaster import find_forecaster
-    from accel_trainer.tasks.traffic.models.shape import Shape
+    from accel_trainer.tasks.traffic.models.forecaster import Shape, find_forecaster
 
     sys.path.append(str(ROOT / "tests"))
     import traffic_references as references

@@ -58,7 +58,7 @@ def errors_under_gaps(folder: Path) -> dict[str, float]:
                 for key in {"readings", "earlier"} & set(batch):
                     batch[key][:] = torch.nan
             with torch.no_grad():
-                errors = (trained.task.caller(trained.model, batch).point - batch["truth"])[batch["scored"]]
+                errors = (trained.task.forward_pass(trained.model, batch).point - batch["truth"])[batch["scored"]]
             total += errors.abs().sum().item(), len(errors)
     return {name: total / count for name, (total, count) in sums.items()}
 
@@ -90,7 +90,7 @@ def metro_by_lightgbm() -> None:
     def table(split: str) -> tuple[Any, Any]:
         windows = task.dataset(split)
         batch = windows.at(np.arange(len(windows.starts)))
-        context = task.caller.preparation(batch, training=split == "train").context
+        context = task.forward_pass.model_inputs(batch, training=split == "train").context
         horizon = task.data.horizon
         of_window = torch.cat([batch["readings"], context.of_window], 1).flatten(1)[:, None].expand(-1, horizon, -1)
         ahead = torch.arange(horizon)[:, None].expand(len(of_window), -1, -1)

@@ -14,42 +14,68 @@ fields of `Config` and its sections.
 """
 #: Each section of the page, with the modules or folders whose names it has. A name goes to the first that fits.
 SECTIONS = {
-    "Training and loading": ("api.fit", "api.stepper", "api.load", "cli", "loop"),
     "Writing a task": ("task", "data", "machine"),
+    "Training and loading": ("api.own_model", "api.load", "cli", "loop"),
     "Settings": ("config",),
     "Errors": ("errors",),
-    "Files, text and pictures": ("io",),
+    "Files, text and pictures": ("io", "common", "hf"),
     "Large and compiled models": ("api", "runtime"),
 }
+#: These lead the page.
+MOST_USED = (
+    "fit",
+    "load",
+    "Stepper",
+    "run",
+    "train",
+    "parse",
+    "Task",
+    "Config",
+    "Loss",
+    "Progress",
+    "Evaluator",
+    "UsageError",
+)
+#: The classes that Task is made of, by their modules.
+PARTS_OF_TASK = ("training", "optimizing", "storing", "reporting", "serving")
 
 
 def page() -> str:
-    entries = defaultdict(list)
-    for line in ast.parse((PACKAGE / "__init__.pyi").read_text()).body:
-        section = next(title for title, modules in SECTIONS.items() if line.module.startswith(modules))
-        entries[section].append(entry(line.module, line.names[0].name))
-    return INTRODUCTION + "".join(f"\n## {title}\n\n" + "\n".join(entries[title]) for title in SECTIONS)
+    modules = {line.names[0].name: line.module for line in ast.parse((PACKAGE / "__init__.pyi").read_text()).body}
+    entries = defaultdict(list, {"Most used": [entry(modules.pop(name), name) for name in MOST_USED]})
+    for name, module in modules.items():
+        section = next(title for title, starts in SECTIONS.items() if module.startswith(starts))
+        entries[section].append(entry(module, name))
+    titles = [title for title in ("Most used", *SECTIONS) if entries[title]]
+    return INTRODUCTION + "".join(f"\n## {title}\n\n" + "\n".join(entries[title]) for title in titles)
+
+
+def definition(module: str, name: str) -> tuple[ast.stmt, list[str]]:
+    """The statement that defines it, and the lines of its file."""
+    path = PACKAGE / module.replace(".", "/")
+    source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
+    return [node for node in ast.parse(source).body if name_of(node) == name][-1], source.splitlines()
 
 
 def entry(module: str, name: str) -> str:
-    source = (PACKAGE / f"{module.replace('.', '/')}.py").read_text()
-    lines = source.splitlines()
-    node = [node for node in ast.parse(source).body if name_of(node) == name][-1]
+    node, lines = definition(module, name)
     if isinstance(node, ast.FunctionDef):
         return f"### {name}\n\n{code(signature(node, lines))}{prose(node)}"
     if not isinstance(node, ast.ClassDef):
         return f"### {name}\n\n{code(with_comments(node, lines))}"
 
-    bases = f"({', '.join(map(ast.unparse, node.bases))})" if node.bases else ""
+    parts = [definition(f"task.{part}", part.title()) for part in PARTS_OF_TASK] if name == "Task" else [(node, lines)]
+    members = [(member, source) for part, source in parts for member in part.body if is_public(member)]
+    bases = f"({', '.join(map(ast.unparse, node.bases))})" if node.bases and name != "Task" else ""
     declaration = [f"class {name}{bases}:"]
     if module != "config.schema":  # Their fields are the flags.
-        for member in node.body:
-            if isinstance(member, ast.AnnAssign) and is_public(member):
-                declaration += with_comments(member, lines)
+        for member, source in members:
+            if isinstance(member, ast.AnnAssign):
+                declaration += with_comments(member, source)
     text = f"### {name}\n\n{code(declaration)}{prose(node)}"
-    for member in node.body:
-        if isinstance(member, ast.FunctionDef) and is_public(member):
-            text += f"\n#### {name}.{member.name}\n\n{code(signature(member, lines))}{prose(member)}"
+    for member, source in members:
+        if isinstance(member, ast.FunctionDef):
+            text += f"\n#### {name}.{member.name}\n\n{code(signature(member, source))}{prose(member)}"
     return text
 
 

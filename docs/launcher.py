@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from accel_trainer.runtime.launcher_table import TABLE, Handling
+from accel_trainer.runtime.launch.settings_table import TABLE, Handling
 
 INTRODUCTION = """# Accelerate's settings
 

@@ -27,7 +27,7 @@ from accel_trainer.tasks.detection.readers.loading import read_images
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.task import LanguageModelTask
 from accel_trainer.tasks.traffic.config import SeriesConfig
-from accel_trainer.tasks.traffic.loading import load_series
+from accel_trainer.tasks.traffic.data.loading import load_series
 
 SECONDS_FOR_ONE = 20
 PRESET = Path(__file__).parent.parent / "recipes/configs/lm_shakespeare_fast.toml"

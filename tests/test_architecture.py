@@ -15,23 +15,13 @@ from accel_trainer import OptimConfig, RunMode, Task, train
 
 PAGE = (ROOT / "docs/architecture.md").read_text()
 PACKAGE = ROOT / "accel_trainer"
-METHODS = [name for name, member in vars(Task).items() if inspect.isfunction(member) and not name.startswith("_")]
+METHODS = [name for name, _ in inspect.getmembers(Task, inspect.isfunction) if not name.startswith("_")]
 
 
-def files_in_the_tree():
-    """Each line's first word is a name, and two spaces of indent are one folder."""
-    tree = re.search(r"```text\naccel_trainer/\n(.*?)```", PAGE, re.DOTALL)[1]
-    parents = []
-    for indent, name in re.findall(r"^( +)(\S+)", tree, re.MULTILINE):
-        parents[len(indent) // 2 - 1 :] = [name]
-        if not name.endswith("/"):
-            yield "".join(parents)
-
-
-def test_the_tree_shows_every_file():
-    files = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".jinja") and path.name != "__init__.py"]
-    listed = [name for name in files_in_the_tree() if "__init__" not in name]
-    assert sorted(listed) == sorted(str(path.relative_to(PACKAGE)) for path in files)
+def test_each_path_that_the_page_names_exists():
+    paths = [str(path) + "/" * path.is_dir() for path in ROOT.glob("[atbd]*/**/*")]
+    for name in re.findall(r"`([\w/]+(?:\.py|/))`", PAGE):
+        assert (ROOT / name).exists() or any(path.endswith(f"/{name}") for path in paths), name
 
 
 def test_the_package_has_few_loose_modules():

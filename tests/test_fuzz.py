@@ -14,7 +14,7 @@ from accel_trainer.tasks.detection.config import ImagesConfig
 from accel_trainer.tasks.detection.readers.loading import read_images
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.traffic.config import SeriesConfig
-from accel_trainer.tasks.traffic.loading import load_series
+from accel_trainer.tasks.traffic.data.loading import load_series
 
 
 @pytest.mark.parametrize("name", fuzzing.READERS)

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from accel_trainer.runtime.deferred import computed
-from accel_trainer.runtime.dtensor import local
+from accel_trainer.runtime.sharding.deferred import computed
+from accel_trainer.runtime.sharding.dtensor import local
 
 BASE_FILE = "base.txt"
 SAMPLED_WEIGHTS = 4096  # Of each tensor.
@@ -19,7 +19,7 @@ def has_adapters(model: nn.Module) -> bool:
 
 
 def sampled_digest(weights: Iterable[Tensor]) -> str:
-    """Of a spread of each tensor's values: any training changes nearly all of them."""
+    """A digest of a spread of each tensor's values: any training changes nearly all of them."""
     digest = hashlib.sha256()
     for weight in weights:
         digest.update(spread_of(weight).numpy().tobytes())
@@ -41,7 +41,7 @@ def frozen_names(model: nn.Module) -> set[str]:
 
 
 def base_digest(model: nn.Module) -> str:
-    """Without the unused originals of the modules that peft has copied to train, which may have been drawn anew."""
+    """A digest of the frozen weights, without the unused originals of modules that peft has copied to train."""
     frozen = {name: weight for name, weight in model.named_parameters() if not weight.requires_grad}
     return sampled_digest(weight for name, weight in frozen.items() if ".original_module." not in name)
 

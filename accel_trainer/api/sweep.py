@@ -20,13 +20,13 @@ from accel_trainer.config.schema import Config
 from accel_trainer.config.tree import deciding_settings, differences, flag, flatten
 from accel_trainer.config.validation import updated
 from accel_trainer.errors import DivergedError, UsageError
+from accel_trainer.io.display import text_table
 from accel_trainer.io.files import read_json, replace_file, to_json
 from accel_trainer.io.ownership import is_a_run, refuse_overwriting
 from accel_trainer.io.statuses import ENDED
-from accel_trainer.io.tables import text_table
 from accel_trainer.reporting.console import start_logging
 from accel_trainer.reporting.html.history import COMPARISON
-from accel_trainer.runtime import launcher
+from accel_trainer.runtime.launch import launcher
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +61,7 @@ class Outline(NamedTuple):
     prog: str
     result: str  # The file that it writes.
     key: str  # One that this file always has.
+    numbered: str = ""  # If given, the trials' folders are named so, with a number.
 
 
 def sweep(recipe: Recipe, flags: list[str], tried: list[str], prog: str) -> dict[str, Any]:
@@ -74,7 +75,7 @@ def sweep(recipe: Recipe, flags: list[str], tried: list[str], prog: str) -> dict
 
 
 def run_trials(recipe: Recipe, flags: list[str], tried: list[str], outline: Outline) -> Ended | None:
-    """None if it was stopped."""
+    """Train each trial in turn. Returns None if it was stopped."""
     began = time.monotonic()
     grid = _grid(tried) if not {"-h", "--help"} & set(flags) else {}
     combinations = [dict(zip(grid, each, strict=True)) for each in itertools.product(*grid.values())]
@@ -89,7 +90,9 @@ def run_trials(recipe: Recipe, flags: list[str], tried: list[str], outline: Outl
         raise UsageError(f"A {outline.name} needs an --out that is not a run's own folder, and cannot go with --debug.")
     refuse_overwriting(folder / outline.result, "--out", lambda start: f'"{outline.key}"'.encode() in start)
     refuse_overwriting(folder / COMPARISON, "--out", is_a_page)
-    trials = [_placed_in(folder, trial) for trial in trials]
+    trials = [
+        _placed_in(folder, trial, outline.numbered and f"{outline.numbered}-{n}") for n, trial in enumerate(trials, 1)
+    ]
 
     summaries = [_summary_if_ended(trial) for trial in trials]
     for number, trial in enumerate(trials):
@@ -137,30 +140,39 @@ def _trial(recipe: Recipe, flags: list[str], values: dict[str, str], prog: str) 
 
 
 def _may_be_a_tuple(kind: Any, name: str) -> bool:
-    """For a setting whose default is None."""
+    """Whether it takes several words, even for a setting whose default is None."""
     for part in name.split("."):
         kind = typing.get_type_hints(kind).get(part) if dataclasses.is_dataclass(kind) else None
     return any(typing.get_origin(option) is tuple for option in typing.get_args(kind))
 
 
 def _without_tried(config: Config, grid: dict[str, list[str]]) -> Config:
-    """For the default folder's name, which then stays the same when more values are tried."""
+    """The config without the tried values.
+
+    That is for the default folder's name, which then stays the same when more values are tried.
+    """
     defaults = flatten(dataclasses.asdict(type(config)()))
     return updated(config, {name: defaults[name] for name in grid if name in defaults})
 
 
-def _placed_in(folder: Path, trial: Trial) -> Trial:
+def _placed_in(folder: Path, trial: Trial, short_name: str) -> Trial:
+    """It is named after its values, unless it has a `short_name` and is not under the other already."""
     name = ",".join(f"{key}={quote(value, safe='+')}" for key, value in sorted(trial.values.items()))
     if len(name) > MAX_NAME_LENGTH:
         name = f"{name[:MAX_NAME_LENGTH]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
     checkpoint = trial.config.checkpoint
     if checkpoint.mirror:
         checkpoint = dataclasses.replace(checkpoint, mirror=f"{checkpoint.mirror.rstrip('/')}/{name}")
+    if short_name and not (folder / name).exists():
+        name = short_name
     return trial._replace(config=dataclasses.replace(trial.config, out=str(folder / name), checkpoint=checkpoint))
 
 
 def _summary_if_ended(trial: Trial) -> dict[str, Any]:
-    """Empty for a trial that has more to do. One that ended under other settings would not compare with the rest."""
+    """A trial's summary, which is empty for a trial that has more to do.
+
+    One that ended under other settings would not compare with the rest.
+    """
     if not (trial.folder / "summary.json").exists():
         return {}
     summary = read_json(trial.folder / "summary.json")

@@ -8,7 +8,7 @@ from typing import Any
 
 from accel_trainer.checkpoint import sharded
 from accel_trainer.checkpoint.behaviour import Behaviour
-from accel_trainer.checkpoint.layout import Save, folders_for, without_copies
+from accel_trainer.checkpoint.contents import Save, folders_for, without_copies
 from accel_trainer.checkpoint.mirror import Mirror
 from accel_trainer.checkpoint.storage.folder import Files, damage_in
 from accel_trainer.checkpoint.storage.run_folder import RunFolder
@@ -66,7 +66,7 @@ class Checkpointer:
         self._write(Save(improved=improved, metrics=metrics))
 
     def save_initial(self) -> None:
-        """So that there is always a checkpoint to go back to."""
+        """Save before the first update, so that there is always a checkpoint to go back to."""
         self.save()
         self.wait()
         self._writer.release()  # The next save may be a long way off.

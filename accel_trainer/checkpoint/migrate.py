@@ -20,7 +20,7 @@ def state(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def behaviour(checkpoint: Path) -> dict[str, Any]:
-    """For a checkpoint without behaviour.json: what its run noted that can be computed again."""
+    """What the run of a checkpoint without behaviour.json noted, as far as that can be computed again."""
     resolved = read_json(checkpoint / "config.json")["resolved"]
     arithmetic = resolved["precision"] if resolved["device"] == "cpu" else None
     return {"optimizer": {"lr": resolved["lr"]}, "conditions": {"arithmetic": arithmetic}}

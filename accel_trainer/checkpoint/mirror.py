@@ -63,8 +63,9 @@ class Mirror:
     # For the training thread
 
     def claim(self, marker: dict[str, Any], names: set[str] | None, earlier_id: str | None) -> None:
-        """Before the first update. `names` is None if the store is away, and it is then claimed when it is back.
+        """Claim the mirror before the first update.
 
+        `names` is None if the store is away, and it is then claimed when it is back.
         `earlier_id` is of a run in this folder that ended before it had results, and whose claim this one takes over.
         """
         self._marker = marker
@@ -299,7 +300,10 @@ def describe(error: BaseException) -> str:
 
 
 def _takes_the_same_course(theirs: Mapping[str, Any], ours: Mapping[str, Any], has_results: bool) -> bool:
-    """Of two markers. Without results the first weights do not count, since a script may draw new ones each time."""
+    """Whether two markers are of one run.
+
+    Without results the first weights do not count, since a script may draw new ones each time.
+    """
     if any(differences(theirs[part], ours[part]) for part in ("identity", "settings")):
         return False
     stored, now = theirs["behaviour"], Behaviour.of(ours["behaviour"])

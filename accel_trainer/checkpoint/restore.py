@@ -114,7 +114,7 @@ class Restorer:
             )
 
     def _first_listing(self) -> set[str] | None:
-        """None if the store does not answer. Training does not wait for it."""
+        """The store's files, or None if the store does not answer. Training does not wait for it."""
         listing = in_the_background(self.store.names)
         has_answered = wait([listing], ANSWER_SECONDS).done
         found = listing.exception() if has_answered else TimeoutError(f"no answer in {ANSWER_SECONDS:g} s")
@@ -130,7 +130,7 @@ class Restorer:
         return None
 
     def _newest_local_step(self) -> int | None:
-        """Of an intact checkpoint that has some training in it."""
+        """The latest update of an intact checkpoint that has some training in it."""
         steps = filter(None, reversed(self.run_folder.steps()))
         return next((step for step in steps if damage_in(self.run_folder.checkpoint(step)) is None), None)
 

@@ -24,7 +24,7 @@ from accel_trainer.io.files import read_json, replace_file
 from accel_trainer.io.jsonl import rows_backwards
 from accel_trainer.io.ownership import refuse_others_files
 from accel_trainer.io.statuses import CONCLUDED
-from accel_trainer.runtime import launcher
+from accel_trainer.runtime.launch import launcher
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.task import Task
 
@@ -66,7 +66,10 @@ def require_shared(run: Path, runtime: Runtime) -> None:
 
 
 def _appears(file: Path, within: float) -> bool:
-    """By listing, because a network file system remembers for a while that a name did not exist."""
+    """Whether the file shows up.
+
+    That is found by listing, because a network file system remembers for a while that a name did not exist.
+    """
     deadline = time.monotonic() + within
     while file not in file.parent.glob(".*"):
         if time.monotonic() >= deadline:

@@ -7,12 +7,15 @@ from typing import Any
 from accel_trainer.checkpoint.storage.folder import Files, write_folder, write_part
 from accel_trainer.checkpoint.storage.shards import Handover, Tensors, part_name
 from accel_trainer.checkpoint.storage.writer import BackgroundWriter, Snapshot
-from accel_trainer.runtime.dtensor import gathered, is_sharded, local
 from accel_trainer.runtime.runtime import Runtime
+from accel_trainer.runtime.sharding.dtensor import gathered, is_sharded, local
 
 
 def gather_on_main(weights: Tensors, runtime: Runtime) -> Snapshot:
-    """So that best/ and last/ hold one file, which any tool reads. One tensor is on the device at a time."""
+    """Gather the weights so that best/ and last/ hold one file, which any tool reads.
+
+    One tensor is on the device at a time.
+    """
     snapshot = Snapshot()
     for name, shard in weights.items():
         tensor = gathered(shard)

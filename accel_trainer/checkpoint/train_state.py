@@ -20,7 +20,7 @@ from accel_trainer.io.files import read_json, to_json
 from accel_trainer.machine import are_large
 from accel_trainer.optim.ema import Ema
 from accel_trainer.optim.optimizer import Optimizer
-from accel_trainer.runtime.dtensor import is_sharded, local, own_rows
+from accel_trainer.runtime.sharding.dtensor import is_sharded, local, own_rows
 from accel_trainer.task import Task
 
 

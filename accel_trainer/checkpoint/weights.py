@@ -14,7 +14,7 @@ from accel_trainer.checkpoint.storage.shards import StoredTensors, Tensors, stor
 from accel_trainer.errors import UsageError
 from accel_trainer.io.files import read_json, user_path
 from accel_trainer.io.statuses import CONCLUDED
-from accel_trainer.runtime.deferred import is_deferred
+from accel_trainer.runtime.sharding.deferred import is_deferred
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class StoredWeights:
         return read_json(self.folder / "weights.json")
 
     def metrics(self) -> dict[str, float]:
-        """With the test metrics, if these weights are the result of a run that has ended."""
+        """The validation metrics, with the test metrics, if these weights are the result of a run that has ended."""
         record = self.record
         summary = RunFolder(self.folder.parent).summary()
         has_ended = summary.get("status") in CONCLUDED

@@ -8,11 +8,11 @@ from accel_trainer.api.sweep import COMPARISON, MAX_TRIALS, Outline, run_trials
 from accel_trainer.errors import DivergedError, UsageError
 from accel_trainer.io.files import replace_file, to_json
 from accel_trainer.reporting.console import start_logging
-from accel_trainer.runtime import launcher
+from accel_trainer.runtime.launch import launcher
 
 log = logging.getLogger(__name__)
 
-BACKTEST = Outline("backtest", "accel-trainer backtest --folds N", "backtest.json", "backtest")
+BACKTEST = Outline("backtest", "accel-trainer backtest --folds N", "backtest.json", "backtest", numbered="fold")
 
 
 def backtest(flags: list[str], folds: int) -> dict[str, Any]:
@@ -24,15 +24,15 @@ def backtest(flags: list[str], folds: int) -> dict[str, Any]:
     if ended is None:
         return {}
     from accel_trainer.reporting.html.page import write_comparison
-    from accel_trainer.tasks.traffic.backtest import results, table
+    from accel_trainer.tasks.traffic.scoring.results import backtest_results, backtest_table
 
     folders = [trial.folder for trial in ended.trials]
-    found = results(dict(zip(map(str, folders), ended.summaries, strict=True)))
+    found = backtest_results(dict(zip(map(str, folders), ended.summaries, strict=True)))
     start_logging(is_main=launcher.rank() == 0)
     if launcher.rank() == 0:
         replace_file(ended.folder / BACKTEST.result, to_json(found))
         write_comparison(folders, ended.folder / COMPARISON)
-    log.info("\n%s\n", table(found))
+    log.info("\n%s\n", backtest_table(found))
     log.info("In %s, %s has these figures and %s the curves.", ended.folder, BACKTEST.result, COMPARISON)
     if any(summary["status"] == "diverged" for summary in ended.summaries):
         raise DivergedError("A fold diverged, so there is no mean. Try a lower --optim.lr, with another --out.")

@@ -11,8 +11,8 @@ from rich.text import Text
 
 from accel_trainer.checkpoint.weights import StoredWeights
 from accel_trainer.errors import UsageError
+from accel_trainer.io.display import Piece, bracketed
 from accel_trainer.io.files import finite, replace_file, user_path
-from accel_trainer.io.marked import Piece, bracketed
 from accel_trainer.io.ownership import refuse_overwriting
 from accel_trainer.io.text import printable
 from accel_trainer.reporting.console import start_logging

@@ -13,9 +13,9 @@ from typing import Any
 from accel_trainer.api.recipes import RECIPES, Recipe
 from accel_trainer.config.secrets import masked_text
 from accel_trainer.errors import INTERRUPTED_STATUS, RunError, UsageError
-from accel_trainer.io.screen import width_of, wrapped
+from accel_trainer.io.display import width_of, wrapped
 from accel_trainer.io.text import printable
-from accel_trainer.runtime import launcher
+from accel_trainer.runtime.launch import launcher
 
 RUN_COMMANDS = ("evaluate", "predict", "export", "report", "verify")
 RECIPE_COMMANDS = ("inspect", "plan", "sweep")

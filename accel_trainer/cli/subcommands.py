@@ -14,11 +14,11 @@ from accel_trainer.config.arguments import parse_known
 from accel_trainer.config.flags import HELP_FLAGS, parse
 from accel_trainer.config.paths import require_paths
 from accel_trainer.errors import UsageError
+from accel_trainer.io.display import figure_text, text_table
 from accel_trainer.io.files import finite, user_path
-from accel_trainer.io.tables import figure_text, text_table
 from accel_trainer.io.text import printable
 from accel_trainer.reporting.console import start_logging
-from accel_trainer.runtime import launcher
+from accel_trainer.runtime.launch import launcher
 
 if TYPE_CHECKING:
     from accel_trainer.api.load import LoadedRun

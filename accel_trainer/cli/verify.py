@@ -29,7 +29,7 @@ def verify_run(run: Path) -> None:
 
 
 def _stored_folders(path: Path) -> list[Path]:
-    """Those of a run, or `path` itself if it is one of them."""
+    """The folders of weights of a run, or `path` itself if it is one of them."""
     run = RunFolder(path)
     checkpoints = [run.checkpoint(step) for step in run.steps()]
     weights = [current(folder) for folder in (run.best, run.best_test, run.last)]

@@ -53,7 +53,7 @@ def families(own: Keys, family: Keys, largest: float = np.inf) -> Keys:
 
 
 def lots(family: Keys, seed: int = 0) -> NDArray[np.float64]:
-    """From 0 to 1. A family is held out if its lot is below the share that is."""
+    """Each family's lot, from 0 to 1. A family is held out if its lot is below the share that is."""
     return example_seeds(seed, "split", family.view(np.int64)) / 2.0**64
 
 
@@ -140,7 +140,7 @@ class TrainedOn:
         return cls.of_weights(mode.stored) if mode.is_a_new_run else cls._read(mode.stored, BEFORE_FILE)
 
     def files_after(self, before: Self) -> dict[str, bytes]:
-        """Of a run that began with `before`, and has this."""
+        """The files of a run that began with `before`, and now has this record."""
         has_a_past = len(before.examples) or len(before.passages)
         return {TRAINED_ON_FILE: self.as_bytes()} | ({BEFORE_FILE: before.as_bytes()} if has_a_past else {})
 

@@ -36,7 +36,12 @@ def parse_arguments(kind: type[T], argv: Sequence[str], prog: str) -> T:
     if texts or literal:
         others += ["--", *texts, *literal]
     with complaints_as_errors():
-        return tyro.cli(kind, args=others, prog=prog)
+        return tyro.cli(kind, args=others, prog=prog, config=help_style(others))
+
+
+def help_style(words: Sequence[str]) -> tuple[Any, ...]:
+    """tyro's markers for these words. None may be typed as a value, but would only clutter --help."""
+    return (tyro.conf.DisallowNone,) if {"-h", "--help"} & set(words) else ()
 
 
 def parse_known(kind: Any, argv: Sequence[str], prog: str | None) -> PartlyParsed[Any]:

@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 
 import tyro
 
-from accel_trainer.config.arguments import complaints_as_errors, parse_known
+from accel_trainer.config.arguments import complaints_as_errors, help_style, parse_known
 from accel_trainer.config.files import find_preset, is_a_preset, read_settings
 from accel_trainer.config.help import common_help
+from accel_trainer.config.other_names import refuse_other_flags
 from accel_trainer.config.schema import Config
 from accel_trainer.config.tree import flag, flatten, to_tree
 from accel_trainer.config.validation import ConfigT, check, suggestion, updated
@@ -38,6 +39,8 @@ def parse(kind: type[ConfigT], argv: Sequence[str], prog: str | None = None, sto
             raise UsageError("--config needs a value: a preset's name, a TOML file or a run's config.json.")
         preset, argv = parse_known(_ConfigFlag, argv, prog)
         files.append(find_preset(preset.config))
+
+    refuse_other_flags(argv, flatten(dataclasses.asdict(kind())))
 
     def resolve(defaults: ConfigT, inherited: Mapping[str, Any]) -> ConfigT:
         config = updated(defaults, inherited)
@@ -142,7 +145,9 @@ def _apply_flags(config: ConfigT, argv: Sequence[str], prog: str | None) -> Conf
     # Reading the flags' comments from the source takes longer than all the rest, and only --help shows them.
     options = () if "--help" in words else (tyro.conf.HelptextFromCommentsOff,)
     with complaints_as_errors():
-        return tyro.cli(type(config), args=words, default=config, prog=prog, description="", config=options)
+        return tyro.cli(
+            type(config), args=words, default=config, prog=prog, description="", config=(*options, *help_style(words))
+        )
 
 
 def _as_tyro_spells_them(argv: Sequence[str], config: Config) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from accel_trainer.config.schema import Config
 from accel_trainer.config.tree import flag, flatten
-from accel_trainer.io.screen import WIDTH
+from accel_trainer.io.display import WIDTH
 from accel_trainer.io.text import printable
 
 FLAG_COLUMNS = 26

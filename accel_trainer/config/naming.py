@@ -54,7 +54,7 @@ def default_folder(task_name: str, config: Config) -> Path:
 
 
 def runs_with_settings(task_name: str, config: Config) -> Iterator[Path]:
-    """Those among the task's default folders."""
+    """The runs with these settings among the task's default folders."""
     settings = deciding_settings(config)
     for run in sorted(RUNS.glob(f"{glob.escape(task_name)}-*")):
         stored = _read(run / "config.json")
@@ -71,7 +71,7 @@ def _is_stopped_and_was_not_named(run: Path) -> bool:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Empty if it is missing or damaged."""
+    """A JSON file's content, which is empty if it is missing or damaged."""
     try:
         return read_json(path)
     except UsageError:

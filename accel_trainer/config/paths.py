@@ -15,7 +15,7 @@ _DATA_SUFFIXES = (".txt", ".json", ".jsonl", ".csv", ".parquet", ".gz", ".npz", 
 
 
 def require_paths(config: Config) -> None:
-    """Only what is plainly missing. The readers have the last word."""
+    """Refuse only what is plainly missing. The readers have the last word."""
     settings = flatten(dataclasses.asdict(config))
     for key, remedy in config.required_paths.items():
         written = settings[key]

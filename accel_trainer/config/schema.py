@@ -281,7 +281,7 @@ class Config:
         return {}
 
     def implied_settings(self) -> dict[str, object]:
-        """For --help: what a run would use for settings that are None, as far as that is known without the data."""
+        """What a run would use for settings that are None, as far as --help can know that without the data."""
         return {}
 
     @classmethod

@@ -34,7 +34,7 @@ def masked(value: Any, name: str = "") -> Any:
 
 
 def masked_text(text: str, secrets: Mapping[str, str] | None = None) -> str:
-    """Without the passwords and keys in its URLs, nor any of `secrets`."""
+    """The text without the passwords and keys in its URLs, nor any of `secrets`."""
     for secret in sorted((secrets or {}).values(), key=len, reverse=True):
         if len(secret) >= SHORTEST_SECRET:
             text = text.replace(secret, MASK)
@@ -43,7 +43,7 @@ def masked_text(text: str, secrets: Mapping[str, str] | None = None) -> str:
 
 
 def secrets_among(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Of settings by dotted name, those that are secret as a whole."""
+    """The settings, by dotted name, that are secret as a whole."""
     return {key: value for key, value in settings.items() if isinstance(value, str) and masked(value, key) == MASK}
 
 

@@ -24,7 +24,7 @@ def to_tree(config: Config) -> Tree:
 
 
 def deciding_settings(config: Config) -> Tree:
-    """Those that decide a run's result, as far as this command gives them."""
+    """The settings that decide a run's result, as far as this command gives them."""
     tree = to_tree(config)
     left_open = [key for key in config.left_to_the_task if flatten(tree)[key] is None]
     return without(tree, (*config.operational, *left_open))

@@ -29,7 +29,10 @@ def check(config: Config) -> None:
 
 
 def given_secrets(config: Config) -> dict[str, str]:
-    """By dotted name. A run's config.json has none, so they are asked for where that was the source."""
+    """The secrets among the settings, by dotted name.
+
+    A run's config.json has none, so they are asked for where that was the source.
+    """
     settings = flatten(dataclasses.asdict(config))
     if lacking := lacking_their_secrets(settings):
         raise UsageError(f"A run does not store secrets. Give {' and '.join(map(flag, lacking))} again.")

@@ -13,12 +13,12 @@ from torch.utils.data import DataLoader, default_collate
 from accel_trainer.data.order import ExampleOrder, example_seeds
 from accel_trainer.errors import UsageError
 from accel_trainer.io.splits import Split
-from accel_trainer.plan import Plan
 from accel_trainer.runtime import compat
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import derive_seed, seed_globals
 from accel_trainer.runtime.stopping import follow_trainer
 from accel_trainer.task import Batch, BatchDataset, Dataset, Draw, Stream, Task
+from accel_trainer.updates import Plan
 
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"  # A fork shares the data, and starts at once.
 
@@ -26,11 +26,11 @@ START_METHOD = "fork" if sys.platform == "linux" else "spawn"  # A fork shares t
 class MicroBatch(NamedTuple):
     draw: Draw
     batch: Batch
-    stands_in: bool = False  # For one that could not be read. Its update must be abandoned.
+    is_fake: bool = False  # For one that could not be read. Its update must be abandoned.
 
     @property
     def forward_seed(self) -> int:
-        """For dropout, and whatever else the model draws."""
+        """The seed for dropout, and whatever else the model draws."""
         return derive_seed(int(self.draw.seeds[0]), "forward")
 
 
@@ -119,7 +119,9 @@ class FetchingAhead(Iterator[MicroBatch]):
         return next(self._micro_batches) if fetched is None else fetched
 
 
-def with_stand_ins(micro_batches: Iterator[MicroBatch], on_error: Callable[[Exception], None]) -> Iterator[MicroBatch]:
+def with_fakes_for_failures(
+    micro_batches: Iterator[MicroBatch], on_error: Callable[[Exception], None]
+) -> Iterator[MicroBatch]:
     """From an error on, the last one that was read comes again, so that no process misses a collective."""
     latest = next(micro_batches)  # Before the first there is nothing unsaved, and its error may pass through.
     try:
@@ -129,7 +131,7 @@ def with_stand_ins(micro_batches: Iterator[MicroBatch], on_error: Callable[[Exce
     except Exception as error:  # A data set is the user's code, and may raise anything.
         on_error(error)
     while True:
-        yield latest._replace(stands_in=True)
+        yield latest._replace(is_fake=True)
 
 
 def fetch(task: Task[Any], dataset: Dataset, draw: Draw) -> Batch:

@@ -44,7 +44,7 @@ class Sketch:
 
 
 def draw_of(dataset: Dataset, split: Split, places: np.ndarray) -> Draw:
-    """Of the sample's examples at these places. Any first few of them are spread over the whole data set."""
+    """A draw of the sample's examples at these places. Any first few of them are spread over the whole data set."""
     size = len(dataset)
     indices = places if isinstance(dataset, Stream) or size <= MOST_EXAMPLES else places * GOLDEN_RATIO % 1 * size
     indices = indices.astype(np.int64) % size
@@ -56,7 +56,7 @@ def can_be_sampled(dataset: Dataset) -> bool:
 
 
 def sketch_of(task: Task[Any], dataset: Dataset, split: Split) -> Sketch | None:
-    """None if the same seeds do not give the same examples, which then say nothing."""
+    """A data set's sketch, or None if the same seeds do not give the same examples, which then say nothing."""
     if not can_be_sampled(dataset):
         return None
 
@@ -73,7 +73,7 @@ def sketch_of(task: Task[Any], dataset: Dataset, split: Split) -> Sketch | None:
 
 
 def sketch_of_values(values: Any) -> Sketch:
-    """Of tensors, arrays and plain data, nested at will."""
+    """A sketch of tensors, arrays and plain data, nested at will."""
     sums = _Sums()
     sums.add(values)
     return sums.sketch()

@@ -133,7 +133,7 @@ def _build_unless_another_has(folder: Path, build: Callable[[Path], None]) -> No
 
 
 def checksums_of(folder: Path) -> Path:
-    """Beside the entry. Its modification time is when that was last used."""
+    """The file of an entry's checksums, beside the entry. Its modification time is when that was last used."""
     return _beside(folder, "checksums")
 
 
@@ -197,7 +197,7 @@ def _hold(folder: Path) -> None:
 
 
 def _evict_down_to(limit: float) -> None:
-    """Those that have gone unused for longest go first. One that a live process has used stays."""
+    """The entries that have gone unused for longest go first. One that a live process has used stays."""
     with contextlib.suppress(OSError):  # Another process is evicting too.
         entries = sorted(filter(_is_an_entry, cache_folder().iterdir()), key=_last_used)
         sizes = {entry: sum(file.stat().st_size for file in entry.rglob("*")) for entry in entries}

@@ -22,7 +22,7 @@ OWN_NAMES_FILE = ".run-files"
 
 
 def user_path(written: str | Path) -> Path:
-    """With `~` expanded. As in a shell, the name of a user who does not exist stays as it is."""
+    """The path with `~` expanded. As in a shell, the name of a user who does not exist stays as it is."""
     return Path(os.path.expanduser(written))  # noqa: PTH111 (Path.expanduser would raise)
 
 
@@ -50,20 +50,27 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    aside = path.with_name(f".{path.name}.partial")
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path beside `path`, with its suffix. What is written there takes its place, unless there is an error."""
+    aside = path.with_name(f".{path.stem}.partial{path.suffix}")
     with writing(path):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            aside.write_bytes(content)
+            yield aside
             sync(aside)
             aside.replace(path)
         finally:
             aside.unlink(missing_ok=True)
 
 
+def replace_file(path: Path, content: bytes) -> None:
+    with replacing(path) as aside:
+        aside.write_bytes(content)
+
+
 def own_names(folder: Path) -> list[str] | None:
-    """Those of the run that shares this folder with other files, if one does."""
+    """The files of the run that shares this folder with other files, if one does."""
     listing = folder / OWN_NAMES_FILE
     return read_text(listing).splitlines() if listing.exists() else None
 

@@ -13,12 +13,12 @@ Row = dict[str, Any]
 
 
 def headline(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the breakdowns, such as test/mae/3, which are stored but not shown."""
+    """The metrics without the breakdowns, such as test/mae/3, which are stored but not shown."""
     return {name: value for name, value in metrics.items() if name.count("/") < 2}
 
 
 def parse_row(line: bytes) -> Row | None:
-    """None for a line that is damaged, or is not a row."""
+    """The row, or None for a line that is damaged, or is not a row."""
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):

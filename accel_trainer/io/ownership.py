@@ -18,7 +18,7 @@ SAMPLED_BYTES = 2**24
 
 
 def refuse_overwriting(path: Path, flag: str, is_ours: Callable[[bytes], bool]) -> None:
-    """Unless `path` is free, or `is_ours` knows the start of it as an earlier result. `flag` chooses another place."""
+    """Refuse, unless `path` is free or `is_ours` knows its start as an earlier result. `flag` chooses another place."""
     if not _has_content(path):
         return
     if path.is_file():
@@ -37,7 +37,7 @@ def is_a_run(folder: Path) -> bool:
 
 
 def refuse_others_files(folder: Path, outputs: Collection[str]) -> None:
-    """Before a run begins in `folder`. `outputs` are the names that its task writes there."""
+    """Refuse others' files before a run begins in `folder`. `outputs` are the names that its task writes there."""
     if is_a_run(folder):
         return
     if in_the_way := [name for name in (*WRITTEN, *outputs) if _has_content(folder / name)]:
@@ -48,7 +48,7 @@ def refuse_others_files(folder: Path, outputs: Collection[str]) -> None:
 
 
 def take_names(folder: Path, outputs: Collection[str]) -> None:
-    """As a run begins. If the folder holds anything else, list what is the run's."""
+    """Take the run's names as a run begins. If the folder holds anything else, list what is the run's."""
     names = [*WRITTEN, *SHARED, *outputs]
     has_others = any(not entry.name.startswith(".") and entry.name not in names for entry in folder.iterdir())
     if has_others and not is_a_run(folder):
@@ -79,7 +79,7 @@ def _has_key(path: Path, key: str) -> bool:
 
 
 def _has_content(path: Path) -> bool:
-    """Not counting a checkpoint that a kill left half written."""
+    """Whether anything is there, not counting a checkpoint that a kill left half written."""
     if path.is_dir():
         return any(not entry.name.startswith(".step-") for entry in path.iterdir())
     return path.is_symlink() or (path.exists() and path.stat().st_size > 0)

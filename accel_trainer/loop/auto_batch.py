@@ -13,9 +13,9 @@ from accel_trainer.data.loader import load
 from accel_trainer.data.order import example_seeds
 from accel_trainer.loop.step import Step
 from accel_trainer.machine import GIB
-from accel_trainer.plan import Plan
-from accel_trainer.runtime.dtensor import local
+from accel_trainer.runtime.sharding.dtensor import local
 from accel_trainer.task import Dataset, Draw
+from accel_trainer.updates import Plan
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def fitting_micro_batch(step: Step, data: Dataset, plan: Plan) -> int:
     sizes = _possible_sizes(step, plan.share)
 
     def trial(size: int) -> _Trial:
-        """Of two passes, because the second also holds the gradients of the first."""
+        """A trial of two passes, because the second also holds the gradients of the first."""
         return _Trial(size, memory.peak(lambda: dry_run(step, data, plan, size, accumulation=2)))
 
     with torch.compiler.set_stance("force_eager"):
@@ -89,7 +89,7 @@ def _possible_sizes(step: Step, share: int) -> list[int]:
 
 
 def _next_sizes(sizes: list[int], current: int) -> list[int]:
-    """Those up to twice the current one, or else the next."""
+    """The sizes to try: up to twice the current one, or else the next."""
     larger = [size for size in sizes if size > current]
     return [size for size in larger if size <= 2 * current] or larger[:1]
 

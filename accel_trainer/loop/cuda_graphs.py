@@ -9,9 +9,9 @@ from torch import Tensor
 from accel_trainer.loop.auto_batch import dry_run
 from accel_trainer.loop.step import Step
 from accel_trainer.machine import size_in_bytes
-from accel_trainer.plan import Plan
 from accel_trainer.runtime.compiling import agrees_with_plain
 from accel_trainer.task import Dataset
+from accel_trainer.updates import Plan
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from accel_trainer.data.order import example_seeds
 from accel_trainer.errors import out_of_memory
 from accel_trainer.io.splits import Split
 from accel_trainer.optim.buffers import Buffers
-from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import seed_globals
+from accel_trainer.runtime.sharding.fsdp import inference
 from accel_trainer.task import Dataset, Draw, Evaluator, ExtraValidation, Progress, Task
 
 

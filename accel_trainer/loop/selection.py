@@ -15,8 +15,8 @@ from accel_trainer.counters import Best, Scores
 from accel_trainer.errors import UsageError
 from accel_trainer.io.splits import Split
 from accel_trainer.loop.evaluation import Evaluation, Part, parts_of
-from accel_trainer.plan import Plan
 from accel_trainer.task import Dataset, Task
+from accel_trainer.updates import Plan
 
 log = logging.getLogger(__name__)
 
@@ -42,13 +42,13 @@ class HeldOut:
 
     @property
     def datasets(self) -> dict[Split, Dataset]:
-        """Of each split's first part."""
+        """The data set of each split's first part."""
         splits: dict[Split, list[Part]] = {"val": self.val, "test": self.test}
         return {split: parts[0].dataset for split, parts in splits.items() if parts}
 
 
 def require_known_metric(config: Config, evaluation: Evaluation, val: list[Part], plan: Plan) -> None:
-    """Before training. A few examples show most names, and only if they do not show this one are all scored."""
+    """Check --eval.metric. A few examples show most names, and only if they do not show this one are all scored."""
     name = f"val/{config.eval.metric.removeprefix('val/')}"
     if not val or config.eval.at_start or config.eval.metric == type(config)().eval.metric:
         return
@@ -129,7 +129,7 @@ class Selection:
         return self.config.at_start and at_start and bool(self.data.val)
 
     def score_at_start(self, interrupted: Callable[[], bool]) -> Scores | None:
-        """For comparison alone: the weights that a run begins with are never its best."""
+        """Validate for comparison alone: the weights that a run begins with are never its best."""
         evaluation = replace(self.evaluation, interrupted=interrupted)
         scores = evaluation.score("val", self.data.val, self.plan.progress(0), self.config.max_examples)
         if scores is not None:
@@ -189,7 +189,7 @@ class Selection:
         return best
 
     def note_best_on_disk(self, checkpointer: Checkpointer) -> None:
-        """On a resume, after `recover_best`."""
+        """Note the stored best score, on a resume, after `recover_best`."""
         if self.state.counters.best.step is None:  # Otherwise it has just been checked.
             checkpointer.set_aside_damaged_best()
         if best := checkpointer.best():

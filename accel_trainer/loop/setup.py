@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from accel_trainer.checkpoint import resume
 from accel_trainer.checkpoint.mirror import Mirror
 from accel_trainer.checkpoint.restore import Restorer, marker_of
@@ -14,23 +16,22 @@ from accel_trainer.checkpoint.train_state import TrainState
 from accel_trainer.checkpoint.weights import StoredWeights
 from accel_trainer.data.loader import get_dataset
 from accel_trainer.errors import UsageError
-from accel_trainer.io.hub import without_hub_layers
+from accel_trainer.hf.loading import without_hub_layers
 from accel_trainer.loop import cuda_graphs
 from accel_trainer.loop.auto_batch import fitting_micro_batch
 from accel_trainer.loop.evaluation import Evaluation
-from accel_trainer.loop.probe import Probe
-from accel_trainer.loop.same_run import take_up
+from accel_trainer.loop.same_run import Probe, take_up
 from accel_trainer.loop.selection import HeldOut, require_known_metric
 from accel_trainer.loop.starting_pass import PassRunner, pending_pass, weights_digest
 from accel_trainer.loop.step import Step
 from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.optim.schedule import Schedule
-from accel_trainer.plan import Plan
 from accel_trainer.runtime.modes import training_mode
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import derive_seed, seed_globals
 from accel_trainer.runtime.stopping import StopRequests
 from accel_trainer.task import Dataset, Task, change_mode
+from accel_trainer.updates import Plan
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,17 @@ class Setup:
     probe: Probe
     starting_pass: PassRunner | None  # If the task has one that is still to be run.
     mirror: Mirror | None = None  # On process 0.
+
+
+def new_model(task: Task[Any]) -> nn.Module:
+    return without_hub_layers(task.build_model(), task.config.trust_code)
+
+
+def training_data(task: Task[Any]) -> Dataset:
+    dataset = get_dataset(task, "train")
+    if dataset is None:
+        raise UsageError("The training data set is empty.")
+    return dataset
 
 
 def set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopRequests) -> Setup:
@@ -90,16 +102,14 @@ def _set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: Stop
     # The data
     seed_globals(derive_seed(config.seed, "data"))
     starting_pass = pending_pass(task)
-    train_data = get_dataset(task, "train")
-    if train_data is None:
-        raise UsageError("The training data set is empty.")
+    train_data = training_data(task)
     held_out = HeldOut.of(task)
     plan = Plan(config, len(train_data), runtime.world_size, runtime.launcher.accumulation)
     runtime.wait_for_all()  # Without a timeout, since preparing the data may take one process much longer.
 
     # The model
     seed_globals(derive_seed(config.seed, "model"), runtime.device)
-    model = training_mode(without_hub_layers(task.build_model(), config.trust_code))
+    model = training_mode(new_model(task))
     if earlier_stage:
         task.load_weights(model, earlier_stage.tensors_for(model))
         log.info("This stage begins from the weights in %s.", earlier_stage.folder)
@@ -111,7 +121,7 @@ def _set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: Stop
             "Choose another --out."
         )
     digest = weights_digest(model, runtime) if starting_pass else ""  # Before the weights are sharded.
-    wrapped = runtime.prepare(model, plan.total_steps, task.compiles_by_block())
+    wrapped = runtime.prepare(model, plan.total_steps, task.compiles_by_block(), task.frozen_models())
 
     # What trains and scores it
     optimizer = Optimizer.for_task(task, model, runtime.has_fast_bf16, runtime.world_size)

@@ -22,12 +22,12 @@ from accel_trainer.io.cache import built_once
 from accel_trainer.io.files import replace_file
 from accel_trainer.io.splits import Split
 from accel_trainer.loop.evaluation import Evaluation
-from accel_trainer.plan import Plan
-from accel_trainer.runtime.deferred import computed
-from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import seed_globals
+from accel_trainer.runtime.sharding.deferred import computed
+from accel_trainer.runtime.sharding.fsdp import inference
 from accel_trainer.task import Dataset, Draw, ExampleValues, Progress, StartingPass, Task
+from accel_trainer.updates import Plan
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,10 @@ def pending_pass(task: Task[Any]) -> StartingPass | None:
 
 
 def weights_digest(model: nn.Module, runtime: Runtime) -> str:
-    """Of every value, frozen ones too, of a model that is not sharded. All processes must call this together."""
+    """A digest of every value, frozen ones too, of a model that is not sharded.
+
+    All processes must call this together.
+    """
 
     def compute() -> str:
         stored = model.state_dict().keys()
@@ -66,7 +69,7 @@ class _CachedValues:
         return built_once("starting-pass", self.key, build=lambda folder: None)
 
     def read(self, columns: int) -> Tensor:
-        """As many as there are, (examples, columns)."""
+        """All the values that are stored, (examples, columns)."""
         files = {int(file.name.partition("-")[0]): file for file in self._folder.glob("[0-9]*.safetensors")}
         parts = [torch.empty(0, columns)]
         examples = 0
@@ -111,7 +114,7 @@ class PassRunner:
         return True
 
     def run_for_debugging(self, training_data: Dataset, plan: Plan) -> None:
-        """Only for the few examples that --debug goes on to use."""
+        """Run the pass only for the few examples that --debug goes on to use."""
         for split, dataset in self.starting_pass.missing().items():
             drawn_from = training_data if split == "train" else dataset
             with self._batches(drawn_from, self._debugging_draws(split, len(dataset), plan)) as batches:
@@ -128,7 +131,7 @@ class PassRunner:
         return self.evaluation.draws(split, size, examples, self.evaluation.batch_size, AT_THE_START)
 
     def _all_values(self, split: Split, dataset: Dataset, interrupted: Callable[[], bool]) -> Tensor | None:
-        """From the cache, as far as it goes, and then from the model. None if that is interrupted."""
+        """A split's values: from the cache, as far as it goes, and then from the model. None if that is interrupted."""
         title = self.starting_pass.title
         cache = _CachedValues((self.digest, self.runtime.precision, self.starting_pass.cache_key(split)))
         known = self.runtime.on_main(lambda: cache.read(self.starting_pass.columns))

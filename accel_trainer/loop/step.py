@@ -1,11 +1,14 @@
 """One update: accumulate the gradient of the whole batch, then apply it or throw it away."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from accel_trainer.counters import MIN_LOSS_SCALE, Measurement, Sums
@@ -14,9 +17,10 @@ from accel_trainer.errors import UsageError
 from accel_trainer.optim.buffers import Buffers
 from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.runtime import compat
-from accel_trainer.runtime.dtensor import local
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import seed_globals
+from accel_trainer.runtime.sharding.dtensor import local
+from accel_trainer.runtime.sharding.fsdp import inference
 from accel_trainer.task import Loss, Task
 
 
@@ -51,6 +55,9 @@ class Step:
         `meanwhile` is called when the device has been given all its work, before the wait for it.
         """
         runtime = self.runtime
+        if type(self.task).make_batches is not Task.make_batches:
+            made = self._made_by_the_task(list(itertools.islice(micro_batches, accumulation)))
+            micro_batches, accumulation = iter(made), len(made)
         self._remember_buffers()
         sums: Any = None  # On the device: count, total, and then the parts.
         earlier_estimate = None
@@ -65,7 +72,7 @@ class Step:
             with runtime.reducing_gradients(self.wrapped, enabled=number == accumulation):
                 loss = self.task.loss(self.wrapped, micro_batch.batch, micro_batch.draw.progress)
                 own_sums = self._as_vector(loss)
-                if micro_batch.stands_in:  # That tells all processes, at no cost to the updates that go well.
+                if micro_batch.is_fake:  # That tells all processes, at no cost to the updates that go well.
                     own_sums[1] = math.nan
                 new_sums = runtime.all_reduce(own_sums)
                 sums = new_sums if sums is None else sums + new_sums
@@ -95,6 +102,20 @@ class Step:
             data_seconds=data_seconds,
             flops=flops,
         )
+
+    def _made_by_the_task(self, drawn: list[MicroBatch]) -> list[MicroBatch]:
+        first = drawn[0]
+        seed_globals(first.forward_seed, self.runtime.device)
+        with inference(self.model):
+            batches = self.task.make_batches(self.model, [each.batch for each in drawn], first.draw.progress)
+        counts = self.runtime.gather(len(batches))
+        if not batches or len(set(counts)) > 1:
+            raise UsageError(f"`make_batches` must give each process equally many batches, and gave them {counts}.")
+        is_fake = any(each.is_fake for each in drawn)
+        return [
+            MicroBatch(replace(first.draw, seeds=first.draw.seeds + 1 + number), batch, is_fake)
+            for number, batch in enumerate(send_to_device(batches, self.runtime.device))
+        ]
 
     def apply(self, measurement: Measurement, lr_factor: float | None) -> None:
         clip = self.task.config.optim.clip

@@ -9,11 +9,11 @@ from accel_trainer.checkpoint.resume import stage_name
 from accel_trainer.checkpoint.train_state import TrainState
 from accel_trainer.config.validation import suggestion
 from accel_trainer.io.files import finite
-from accel_trainer.plan import Plan
-from accel_trainer.runtime.dtensor import local
-from accel_trainer.runtime.placement import count_parameters
 from accel_trainer.runtime.runtime import Runtime
+from accel_trainer.runtime.sharding.dtensor import local
+from accel_trainer.runtime.sharding.placement import count_parameters
 from accel_trainer.task import Highlights
+from accel_trainer.updates import Plan
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Summary:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Those of the best weights."""
+        """The metrics of the best weights."""
         return self._fields["metrics"]
 
     def set_metrics(self, metrics: Mapping[str, float]) -> None:

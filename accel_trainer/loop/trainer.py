@@ -19,10 +19,10 @@ from accel_trainer.config.schema import Config
 from accel_trainer.config.secrets import masked_text
 from accel_trainer.config.validation import check, given_secrets
 from accel_trainer.counters import Measurement
-from accel_trainer.data.loader import FetchingAhead, MicroBatch, load, training_draws, with_stand_ins
+from accel_trainer.data.loader import FetchingAhead, MicroBatch, load, training_draws, with_fakes_for_failures
 from accel_trainer.errors import AnotherRunError, DivergedError, RunError, TransientError, UsageError, out_of_memory
+from accel_trainer.hf.loading import hub_kernels_only_if
 from accel_trainer.io import ownership
-from accel_trainer.io.hub import hub_kernels_only_if
 from accel_trainer.loop.auto_batch import remedy_for
 from accel_trainer.loop.guard import Fault, Guard
 from accel_trainer.loop.selection import Selection, Validation
@@ -32,11 +32,11 @@ from accel_trainer.reporting.console import Transcript, forgiving_console, start
 from accel_trainer.reporting.record import introduce, make_record
 from accel_trainer.reporting.reporter import Reporter
 from accel_trainer.reporting.trackers import require_libraries
-from accel_trainer.runtime import launcher
 from accel_trainer.runtime.failures import Failure, FailureWatch
-from accel_trainer.runtime.fsdp import inference
+from accel_trainer.runtime.launch import launcher
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import derive_seed, seed_globals
+from accel_trainer.runtime.sharding.fsdp import inference
 from accel_trainer.runtime.stopping import StopRequests, tell_the_launcher
 from accel_trainer.task import Moment, Task, change_mode
 
@@ -64,12 +64,12 @@ def train(task: Task[Any]) -> dict[str, Any]:
 
 
 def train_trial(task: Task[Any]) -> Outcome:
-    """The same for one of several runs: if it diverges it returns too, and all its processes live on."""
+    """Train one of several runs. If it diverges this returns too, and all its processes live on."""
     return _run(task, is_a_trial=True)
 
 
 def train_if_it_is_the_same_run(task: Task[Any]) -> dict[str, Any] | None:
-    """As `train`, but None if the folder holds another run. All processes then live on."""
+    """Train, or return None if the folder holds another run. All processes then live on."""
     return _run(task, is_a_trial=False, may_be_another=True).summary or None
 
 
@@ -189,7 +189,7 @@ class Trainer:
             self.checkpointer.save_initial()
 
     def _summary_if_completed(self, checkpoint: Path, is_a_trial: bool) -> dict[str, Any] | None:
-        """Only if it is this command's result, which it is not under other settings."""
+        """The summary of a completed run, if it is the result of this command with these settings."""
         folder = self.run_folder.path
         step = self.state.counters.step
         stopped_early = self.selection.early_stop_reason() is not None
@@ -261,7 +261,7 @@ class Trainer:
             draws = training_draws(self.plan, self.config.seed, self.runtime.rank, counters.step, counters.position)
             with closing(load(self.task, self.setup.train_data, draws, self.runtime)) as loaded:
                 ahead = FetchingAhead(loaded, self.runtime.device)
-                micro_batches = with_stand_ins(ahead, self.stop.because_of)
+                micro_batches = with_fakes_for_failures(ahead, self.stop.because_of)
                 while not self._done():
                     fault = self._update(micro_batches, meanwhile=ahead.fetch)
                     if reason := self.guard.rollback_reason(fault, self.plan.total_steps):
@@ -312,7 +312,7 @@ class Trainer:
             self.reporter.epoch(counters.step, self.task.training_metrics(epoch.sums.means()), epoch.seconds)
 
     def _validate_and_save(self) -> Next:
-        """Each only if it is due."""
+        """Validate if that is due, and save if that is."""
         validation = self._validate() if self.selection.due() else Validation()
         self.checkpointer.raise_if_failed()
         stopping, overdue = self.runtime.any(self.stop.requested_here(), self.checkpointer.overdue())

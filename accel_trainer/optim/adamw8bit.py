@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_trainer.io.hub import import_bitsandbytes
+from accel_trainer.hf.loading import import_bitsandbytes
 
 bitsandbytes = import_bitsandbytes()
 
 
 class AdamW8bit(bitsandbytes.optim.AdamW8bit):  # type: ignore[name-defined]
-    """Its own `step` waits for the GPU after each weight, and leaves channels-last ones in another layout."""
+    """AdamW in 8 bits, whose step neither waits for the GPU after each weight nor changes a weight's layout."""
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from accel_trainer.config.schema import EmaConfig
 from accel_trainer.optim.buffers import Buffers
 from accel_trainer.runtime import compat
-from accel_trainer.runtime.dtensor import local
+from accel_trainer.runtime.sharding.dtensor import local
 
 
 class Ema:
-    """With a decay of zero it holds nothing, and `weights` and `applied` give the model's own."""
+    """The moving average. With a decay of zero it holds nothing, and `weights` and `applied` give the model's own."""
 
     def __init__(self, model: nn.Module, config: EmaConfig) -> None:
         self.model = model

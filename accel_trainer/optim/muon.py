@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accel_trainer.runtime import compat
-from accel_trainer.runtime.dtensor import is_sharded, local, rows_each, shard_group
+from accel_trainer.runtime.sharding.dtensor import is_sharded, local, rows_each, shard_group
 
 # The momentum of a unit that gets no gradient fades away, and products of such values are subnormal numbers, on which
 # Intel CPUs are dozens of times slower. Entries under this share of their matrix's norm count as zero.
@@ -54,7 +54,7 @@ def orthogonalise(matrices: Tensor, steps: int) -> Tensor:
 
 
 def orthogonalise_together(matrices: Tensor, steps: int, processes: int) -> Arriving:
-    """The same, when every process holds these matrices: each works on its share, and all get the whole result."""
+    """Orthogonalise matrices that every process holds: each works on its share, and all get the whole result."""
     count, *shape = matrices.shape
     if processes == 1 or count == 1:
         return Arriving(orthogonalise(matrices, steps))
@@ -69,7 +69,7 @@ def orthogonalise_together(matrices: Tensor, steps: int, processes: int) -> Arri
 
 
 def orthogonalise_sharded(own_parts: Tensor, steps: int, like: Tensor) -> Tensor:
-    """The same for this process's rows of up to one matrix for each process, all of which are sharded `like` this one.
+    """Orthogonalise up to one matrix for each process, given this process's rows. All are sharded `like` this one.
 
     Process i is sent all rows of matrix i, and sends each process its rows of the result.
     """
@@ -149,7 +149,7 @@ def _descend(update: _Update) -> None:
 
 
 def _stackable(parameters: list[Tensor]) -> list[list[Tensor]]:
-    """Those with gradients, by shape. Of sharded ones, one for each process at a time."""
+    """The parameters with gradients, by shape. Of sharded ones, one for each process at a time."""
     by_shape = defaultdict(list)
     for parameter in parameters:
         if parameter.grad is not None:

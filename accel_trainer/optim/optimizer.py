@@ -15,7 +15,7 @@ from accel_trainer.config.validation import updated
 from accel_trainer.errors import UsageError, require_extra
 from accel_trainer.optim.muon import Muon
 from accel_trainer.runtime import compat
-from accel_trainer.runtime.dtensor import is_sharded, local
+from accel_trainer.runtime.sharding.dtensor import is_sharded, local
 from accel_trainer.task import ParameterGroup, Task
 
 TorchGroup = dict[str, Any]
@@ -103,7 +103,7 @@ class Optimizer:
         return self.lr * lr_factor * float(self._groups[0].get(OWN_FACTOR, 1.0))
 
     def step(self, lr_factor: float | None) -> None:
-        """None leaves the learning rates as they are."""
+        """Take a step. A factor of None leaves the learning rates as they are."""
         if lr_factor is not None:
             for group in self._groups:
                 group["lr"] = group["peak_lr"] * lr_factor * group.get(OWN_FACTOR, 1.0)
@@ -121,7 +121,7 @@ class Optimizer:
                 group[OWN_FACTOR] = group.get(OWN_FACTOR, 1.0) * rate / earlier
 
     def own_settings(self) -> dict[str, Any]:
-        """Of an optimizer that is the user's own, as it was given. The flags describe any other."""
+        """The settings of an optimizer that is the user's own, as it was given. The flags describe any other."""
         return settings_of(self.parts[0]) if self._lr is None else {"kind": "that of the flags"}
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -209,7 +209,7 @@ def _refuse_unheeded_settings(task: Task[Any], model: nn.Module, own: torch.opti
 
 
 def _torch_groups(groups: list[ParameterGroup], config: OptimConfig, lr: float) -> list[TorchGroup]:
-    """Without frozen parameters, and without the groups that this leaves empty."""
+    """The groups for torch, without frozen parameters, and without the groups that this leaves empty."""
     torch_groups = []
     for group in groups:
         trained = [parameter for parameter in group.parameters if parameter.requires_grad]

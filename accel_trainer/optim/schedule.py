@@ -3,7 +3,7 @@
 import math
 
 from accel_trainer.config.schema import ScheduleConfig
-from accel_trainer.plan import Plan
+from accel_trainer.updates import Plan
 
 
 class Schedule:

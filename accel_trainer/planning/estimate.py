@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from accel_trainer.config.schema import Config
-from accel_trainer.io.tables import text_table
+from accel_trainer.io.display import counted, text_table
 from accel_trainer.machine import GIB
 from accel_trainer.planning.gpus import Gpus
-from accel_trainer.planning.rehearsal import Needs, rehearse
+from accel_trainer.planning.rehearsal import Footprint, rehearse
 from accel_trainer.planning.remedies import Remedy, TaskWith, find_remedy
 
 log = logging.getLogger(__name__)
@@ -25,45 +25,47 @@ LEFT_OUT = (
 class Estimate:
     config: Config
     gpus: Gpus
-    needs: Needs
+    footprint: Footprint
     remedy: Remedy | None  # None if the job fits.
 
     @classmethod
     def of(cls, task_with: TaskWith, gpus: Gpus) -> Self:
         task = task_with([])
         log.info("Rehearsing one update and one evaluation. For a large model that takes a minute or two.")
-        needs = rehearse(task, gpus)
-        fits = needs.peak_bytes <= gpus.usable_bytes
-        return cls(task.config, gpus, needs, None if fits else find_remedy(task_with, task.config, gpus, needs))
+        footprint = rehearse(task, gpus)
+        fits = footprint.peak_bytes <= gpus.usable_bytes
+        return cls(task.config, gpus, footprint, None if fits else find_remedy(task_with, task.config, gpus, footprint))
 
     @property
     def host_bytes(self) -> float:
-        """Of the first machine. A checkpoint is copied there, to be written in the background."""
-        needs = self.needs
+        """The memory of the first machine. A checkpoint is copied there, to be written in the background."""
+        footprint = self.footprint
         processes = self.gpus.in_a_machine
-        saving = needs.checkpoint_bytes * min(1, processes / needs.shards)
-        return processes * (LIBRARIES_BYTES + needs.training.offloaded) + max(processes * needs.loading_bytes, saving)
+        saving = footprint.checkpoint_bytes * min(1, processes / footprint.shards)
+        return processes * (LIBRARIES_BYTES + footprint.training.offloaded) + max(
+            processes * footprint.loading_bytes, saving
+        )
 
     @property
     def hours(self) -> list[float] | None:
-        """From the least to the most."""
-        if self.gpus.peak_tflops is None or self.needs.precision == "fp32":
+        """The job's hours, from the least to the most."""
+        if self.gpus.peak_tflops is None or self.footprint.precision == "fp32":
             return None
-        flops = self.needs.flops * self.needs.plan.total_steps
+        flops = self.footprint.flops * self.footprint.plan.total_steps
         at_the_peak = flops / (self.gpus.count * self.gpus.peak_tflops * 1e12) / 3600
         return [at_the_peak / mfu for mfu in MFU_RANGE]
 
     def facts(self) -> dict[str, Any]:
-        needs = self.needs
+        footprint = self.footprint
         return {
             "fits": self.remedy is None,
-            "training_gib": needs.training.total / GIB,
-            "evaluation_gib": needs.evaluation.total / GIB,
+            "training_gib": footprint.training.total / GIB,
+            "evaluation_gib": footprint.evaluation.total / GIB,
             "host_gib": self.host_bytes / GIB,
             "usable_gib": self.gpus.usable_bytes / GIB,
-            "checkpoint_gib": needs.checkpoint_bytes / GIB,
-            "parameters": needs.parameters,
-            "trained_parameters": needs.trained_parameters,
+            "checkpoint_gib": footprint.checkpoint_bytes / GIB,
+            "parameters": footprint.parameters,
+            "trained_parameters": footprint.trained_parameters,
             "hours": self.hours,
             "flags_to_fit": None if self.remedy is None else " ".join(self.remedy.flags) or None,
         }
@@ -72,13 +74,16 @@ class Estimate:
         return "\n\n".join([self._job(), self._memory_table(), self._other_needs(), self._verdict(), LEFT_OUT])
 
     def _job(self) -> str:
-        needs = self.needs
-        plan = needs.plan
+        footprint = self.footprint
+        plan = footprint.plan
         return (
-            f"{needs.parameters:,} parameters, {needs.trained_parameters:,} trained, computing in {needs.precision}.\n"
+            f"{footprint.parameters:,} parameters, {footprint.trained_parameters:,} trained, "
+            f"computing in {footprint.precision}.\n"
             f"{plan.total_steps:,} updates of {plan.batch_size} examples = {self.gpus.count} x {self.gpus.name} x "
-            f"{plan.accumulation} x {plan.micro_batch_size}{', sharded' if needs.shards > 1 else ''}"
-            f"{', offloaded to the host' if needs.training.offloaded else ''}."
+            f"{counted(plan.accumulation, 'micro-batch', 'micro-batches')} x "
+            f"{counted(plan.micro_batch_size, 'example')}"
+            f"{', sharded' if footprint.shards > 1 else ''}"
+            f"{', offloaded to the host' if footprint.training.offloaded else ''}."
         )
 
     def _memory_table(self) -> str:
@@ -89,14 +94,14 @@ class Estimate:
             "activations and gathered weights": "activations",
             "peak": "total",
         }
-        peaks = (self.needs.training, self.needs.evaluation)
+        peaks = (self.footprint.training, self.footprint.evaluation)
         rows = [(title, *(f"{getattr(peak, kind) / GIB:,.2f}" for peak in peaks)) for title, kind in kinds.items()]
         return text_table(["GiB on each GPU, at the peak", "training", "evaluation"], rows)
 
     def _other_needs(self) -> str:
         lines = [
             f"Host memory: {self.host_bytes / GIB:,.1f} GiB on a machine with {self.gpus.in_a_machine} of the GPUs.",
-            f"Each checkpoint: {self.needs.checkpoint_bytes / GIB:,.2f} GiB.",
+            f"Each checkpoint: {self.footprint.checkpoint_bytes / GIB:,.2f} GiB.",
         ]
         if self.hours is None:
             lines.append("Time: not known. It needs a GPU by name, and 16-bit precision.")
@@ -109,7 +114,9 @@ class Estimate:
 
     def _verdict(self) -> str:
         usable = self.gpus.usable_bytes / GIB
-        sizes = f"{self.needs.peak_bytes / GIB:,.1f} GiB, and {usable:.1f} of each GPU's {self.gpus.gib:g} can be used"
+        sizes = (
+            f"{self.footprint.peak_bytes / GIB:,.1f} GiB, and {usable:.1f} of each GPU's {self.gpus.gib:g} can be used"
+        )
         remedy = self.remedy
         if remedy is None:
             return f"It fits: it needs {sizes}."
@@ -121,7 +128,10 @@ class Estimate:
                 lines.append("That batch size gives each GPU an equal share, and changes the result.")
         else:
             lines.append("More GPUs would not help. It needs smaller examples, a smaller model, or larger GPUs.")
-        if self.needs.training.state > self.needs.training.activations and self.config.optim.name != "adamw8bit":
+        if (
+            self.footprint.training.state > self.footprint.training.activations
+            and self.config.optim.name != "adamw8bit"
+        ):
             lines.append("Or use --cpu-offload, which is much slower, to keep weights and optimizer state on the host.")
         if others := self.config.memory_savers().with_another_result:
             lines.append(f"Or use {' or '.join(others)}, which needs much less, but changes what is trained.")

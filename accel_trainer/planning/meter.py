@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils.flop_counter import flop_registry
 
 from accel_trainer.runtime import compat
-from accel_trainer.runtime.dtensor import local
+from accel_trainer.runtime.sharding.dtensor import local
 
 
 @dataclass
@@ -91,7 +91,7 @@ class Meter(compat.DispatchMode):
 
 
 def _any_value(scalar: Tensor) -> bool | float | int:
-    """For code that reads a fake tensor. Checks for a special case, which saves memory, are told no."""
+    """A value for code that reads a fake tensor. Checks for a special case, which saves memory, are told no."""
     if scalar.dtype == torch.bool:
         return False
     return 1.0 if scalar.is_floating_point() else 1

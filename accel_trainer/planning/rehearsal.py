@@ -14,33 +14,33 @@ from accel_trainer.checkpoint.weights import StoredWeights
 from accel_trainer.data.loader import MicroBatch, get_dataset, load
 from accel_trainer.data.order import example_seeds
 from accel_trainer.errors import RunError, UsageError
-from accel_trainer.io.hub import without_hub_layers
 from accel_trainer.io.splits import Split
+from accel_trainer.loop.setup import new_model, training_data
 from accel_trainer.loop.step import Step
 from accel_trainer.machine import are_large, size_in_bytes
 from accel_trainer.optim.ema import Ema
 from accel_trainer.optim.optimizer import Optimizer
-from accel_trainer.plan import Plan
+from accel_trainer.planning.fake_runtime import FakeRuntime
 from accel_trainer.planning.gpus import Gpus
 from accel_trainer.planning.meter import Meter
-from accel_trainer.planning.stand_in import StandIn
 from accel_trainer.runtime import compat
-from accel_trainer.runtime.deferred import is_deferred
-from accel_trainer.runtime.dtensor import local
-from accel_trainer.runtime.fsdp import inference
+from accel_trainer.runtime.activation_checkpointing import recomputable_parts
 from accel_trainer.runtime.hardware import cpu_standing_for_a_gpu
 from accel_trainer.runtime.modes import training_mode
-from accel_trainer.runtime.placement import count_parameters
-from accel_trainer.runtime.recomputing import recomputable_parts
 from accel_trainer.runtime.seeding import derive_seed, seed_globals
+from accel_trainer.runtime.sharding.deferred import is_deferred
+from accel_trainer.runtime.sharding.dtensor import local
+from accel_trainer.runtime.sharding.fsdp import inference
+from accel_trainer.runtime.sharding.placement import count_parameters
 from accel_trainer.task import Dataset, Draw, Task, change_mode
+from accel_trainer.updates import Plan
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Peak:
-    """In bytes, of one process."""
+    """Peak memory in bytes, of one process."""
 
     weights: int
     gradients: int
@@ -55,12 +55,12 @@ class Peak:
 
     @property
     def activations(self) -> int:
-        """With gathered weights, and all else that comes and goes."""
+        """The bytes of activations, with gathered weights, and all else that comes and goes."""
         return self.total - self.state
 
 
 @dataclass(frozen=True)
-class Needs:
+class Footprint:
     plan: Plan
     precision: str
     shards: int
@@ -83,7 +83,7 @@ class _NeedsValuesError(Exception):
     """The task's code does not run on fake tensors."""
 
 
-def rehearse(task: Task[Any], gpus: Gpus) -> Needs:
+def rehearse(task: Task[Any], gpus: Gpus) -> Footprint:
     """`task` must be unused, and stays so."""
     try:
         return _Rehearsal(copy.copy(task), gpus).run(is_fake=True)
@@ -96,23 +96,21 @@ class _Rehearsal:
     def __init__(self, task: Task[Any], gpus: Gpus) -> None:
         self.task = task
         self.config = task.config
-        self.runtime = StandIn(task.config, gpus)
+        self.runtime = FakeRuntime(task.config, gpus)
         change_mode(task, machine=self.runtime.machine())
         if self.config.init_from:
             task.load_assets(StoredWeights.open(self.config.init_from).folder, training=True)
 
         seed_globals(derive_seed(self.config.seed, "data"))
-        train_data = get_dataset(task, "train")
-        if train_data is None:
-            raise UsageError("The training data set is empty.")
-        self.train_data = train_data
-        self.plan = Plan(self.config, len(train_data), gpus.count)
+        self.train_data = training_data(task)
+        self.plan = Plan(self.config, len(self.train_data), gpus.count)
         if self.config.micro_batch_size == "auto":  # It fits if the smallest does.
             self.plan.micro_batch_size = 1
         self.eval_batch_size = self.config.eval.batch_size or task.eval_batch_size(self.plan.micro_batch_size)
 
-    def run(self, is_fake: bool) -> Needs:
-        model = training_mode(without_hub_layers(self.task.build_model(), self.config.trust_code))
+    def run(self, is_fake: bool) -> Footprint:
+        model = training_mode(new_model(self.task))
+        self.frozen = self.task.frozen_models()
         has_no_values = is_deferred(model) and are_large(model.parameters())
         training_batch = self._batch("train", self.train_data, self.plan.micro_batch_size)
         val_data = get_dataset(self.task, "val")
@@ -146,13 +144,14 @@ class _Rehearsal:
         )
         return micro_batch
 
-    def _measure(self, model: nn.Module, training_batch: MicroBatch, split: Split, scored: MicroBatch) -> Needs:
+    def _measure(self, model: nn.Module, training_batch: MicroBatch, split: Split, scored: MicroBatch) -> Footprint:
         runtime = self.runtime
         loading_bytes = _loading_bytes(model)
-        wrapped = runtime.prepare(model)
+        wrapped = runtime.prepare(model, frozen=self.frozen)
+        held = nn.ModuleList([model, *self.frozen])
         meter = Meter(runtime.is_fake)
         with runtime.tensors, meter.running():
-            meter.watch([*model.parameters(), *model.buffers()])
+            meter.watch([*held.parameters(), *held.buffers()])
             optimizer = Optimizer.for_task(self.task, model, runtime.has_fast_bf16, runtime.world_size)
             step = Step(self.task, model, wrapped, optimizer, runtime)
             averages = list(Ema(model, self.config.ema).averages.values())
@@ -162,7 +161,7 @@ class _Rehearsal:
             def peak_now() -> Peak:
                 gradients = [weight.grad for weight in optimizer.parameters if weight.grad is not None]
                 peak = Peak(
-                    weights=size_in_bytes(map(local, model.parameters())),
+                    weights=size_in_bytes(map(local, held.parameters())),
                     gradients=meter.bytes_at_peak([*gradients, *buckets]),
                     optimizer=size_in_bytes(map(local, kept)),
                     total=meter.peak_bytes,
@@ -182,7 +181,7 @@ class _Rehearsal:
                 self.task.evaluator(split, self.plan.progress(0)).update(model, scored.batch)
             evaluation = peak_now()
 
-            return Needs(
+            return Footprint(
                 self.plan,
                 runtime.precision,
                 runtime.shards,
@@ -218,7 +217,7 @@ def _zeros_like(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _loading_bytes(model: nn.Module) -> int:
-    """Of a deferred model, one weight as it is stored and once more in fp32."""
+    """The host's bytes while loading. A deferred model takes one weight as it is stored, and once more in fp32."""
     if is_deferred(model):
         return 2 * 4 * max(weight.numel() for weight in model.parameters())
     return size_in_bytes(model.parameters())

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from accel_trainer.config.secrets import masked_text
-from accel_trainer.io.screen import width_of, wrapped
+from accel_trainer.io.display import width_of, wrapped
 from accel_trainer.io.text import printable
 from accel_trainer.reporting.warnings import PREFIX, Warnings
 
@@ -44,7 +44,7 @@ class _Forgiving:
             self._give_up()
 
     def _give_up(self) -> None:
-        """Or the flush at Python's exit would fail too, and change the exit status."""
+        """Stop writing, or the flush at Python's exit would fail too, and change the exit status."""
         with suppress(OSError), Path(os.devnull).open("w") as nowhere:
             os.dup2(nowhere.fileno(), self._stream.fileno())
 
@@ -87,7 +87,7 @@ class Transcript(logging.Handler):
         self.write_to(self._path)
 
     def repeat_warnings(self) -> None:
-        """On the screen alone, from which they may have scrolled."""
+        """Repeat the warnings on the screen alone, from which they may have scrolled."""
         if lines := self._warnings.lines():
             self._print("\n".join(["Warnings from above:", *(f"  - {line}" for line in lines)]))
 

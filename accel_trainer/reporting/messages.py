@@ -8,9 +8,8 @@ from typing import Any
 
 from accel_trainer.config.durations import format_seconds
 from accel_trainer.counters import Measurement
+from accel_trainer.io.display import WIDTH, figure_text, text_table
 from accel_trainer.io.jsonl import headline
-from accel_trainer.io.screen import WIDTH
-from accel_trainer.io.tables import figure_text, text_table
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def public_settings(record: Mapping[str, Any], config: Config) -> dict[str, Any]:
-    """Of config.json. Paths, prompts, names of columns and the command line are left out."""
+    """What W&B may have of config.json. Paths, prompts, names of columns and the command line are left out."""
     defaults = flatten(to_tree(type(config)()))
     choices = set(_choices_of(config))
 
@@ -58,7 +58,7 @@ def _choices_of(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def public_values(values: Mapping[str, Any], highlights: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a row of metrics, or a summary: the numbers, but for those that are named after a class or a corpus."""
+    """The numbers in a row or a summary, but for those that are named after a class or a corpus."""
     has_named_parts = highlights["breakdown"] != Highlights().breakdown
 
     def is_public(name: str, value: Any) -> bool:

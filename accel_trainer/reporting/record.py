@@ -14,11 +14,10 @@ from torch import nn
 from accel_trainer.config.secrets import masked_text
 from accel_trainer.config.tree import flatten, to_tree, without
 from accel_trainer.config.validation import given_secrets
-from accel_trainer.io.screen import WIDTH
-from accel_trainer.io.tables import counted
-from accel_trainer.plan import Plan
-from accel_trainer.runtime.placement import count_parameters
+from accel_trainer.io.display import WIDTH, counted
 from accel_trainer.runtime.runtime import Runtime
+from accel_trainer.runtime.sharding.placement import count_parameters
+from accel_trainer.updates import Plan
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +70,13 @@ def introduce(record: dict[str, Any], model: nn.Module) -> None:
     log.info("%s.", ", ".join([hardware, *extras]))
     updates = f"{counted(resolved['total_steps'], 'update')} of {counted(record['batch_size'], 'example')}"
     processes = counted(resolved["world_size"], "process", "processes")
-    division = f"{processes} x {resolved['accumulation']} x {resolved['micro_batch_size']}"
+    division = " x ".join(
+        [
+            processes,
+            counted(resolved["accumulation"], "micro-batch", "micro-batches"),
+            counted(resolved["micro_batch_size"], "example"),
+        ]
+    )
     log.info("%s = %s, peak learning rate %g.", updates, division, resolved["lr"])
 
 

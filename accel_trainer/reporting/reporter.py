@@ -18,7 +18,6 @@ from accel_trainer.io.files import replace_file, to_json
 from accel_trainer.io.jsonl import MetricsFile, Row
 from accel_trainer.io.ownership import claim
 from accel_trainer.io.statuses import CONCLUDED
-from accel_trainer.plan import Plan
 from accel_trainer.reporting import messages
 from accel_trainer.reporting.console import ProgressDisplay, Transcript
 from accel_trainer.reporting.html.page import write_report
@@ -28,6 +27,7 @@ from accel_trainer.reporting.times import Times
 from accel_trainer.reporting.trackers import Trackers
 from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.task import Exhibits
+from accel_trainer.updates import Plan
 
 log = logging.getLogger(__name__)
 

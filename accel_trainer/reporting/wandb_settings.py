@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def setting(name: str) -> str | None:
-    """As in wandb: a variable comes before the working folder's file, and that before the user's."""
+    """A setting's value. As in wandb: a variable comes before the working folder's file, and that before the user's."""
     if value := os.environ.get(f"WANDB_{name.upper()}"):
         return value
     root = user_path(os.environ.get("WANDB_DIR") or ".")

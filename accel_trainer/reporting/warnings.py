@@ -17,7 +17,7 @@ _NUMBER = re.compile(r"\d[\d.,e+-]*")
 
 
 class Warnings:
-    """Those that differ only in their numbers, like those of skipped updates, are of one kind."""
+    """A run's warnings. Those that differ only in their numbers, like those of skipped updates, are of one kind."""
 
     def __init__(self) -> None:
         self._first_of_kind: dict[str, str] = {}
@@ -25,7 +25,7 @@ class Warnings:
 
     @classmethod
     def from_log(cls, path: Path) -> Self:
-        """Of all the starts of a run."""
+        """The warnings of all the starts of a run."""
         warnings = cls()
         with mapped(path) as content:
             for text in _LOGGED_WARNING.findall(content):

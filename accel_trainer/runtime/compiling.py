@@ -17,7 +17,7 @@ Results = Callable[[], Sequence[Tensor]]
 
 
 def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """As `torch.compiler.disable`, which takes two seconds to import the compiler even if nothing is compiled."""
+    """Like `torch.compiler.disable`, which takes two seconds to import the compiler even if nothing is compiled."""
 
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
@@ -30,7 +30,7 @@ def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments,
 
 @functools.cache
 def always_compiled(function: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
-    """For a kernel, which is compiled even where the model is not, as in the trials of --micro-batch-size auto."""
+    """Compile a kernel even where the model is not, as in the trials of --micro-batch-size auto."""
     compiled = torch.compile(function, dynamic=dynamic)
 
     @never_compiled  # A stance cannot be set from within compiled code.
@@ -42,7 +42,7 @@ def always_compiled(function: Callable[..., Any], dynamic: bool | None = None) -
 
 
 def compile_block(block: nn.Module, options: Mapping[str, Any]) -> None:
-    """In training. Blocks of one class share a graph, and checkpointing and FSDP's hooks stay outside it."""
+    """Compile it in training. Blocks of one class share a graph, and checkpointing and FSDP's hooks stay outside it."""
     plain = block.forward
     compiled = torch.compile(plain, **options)
 

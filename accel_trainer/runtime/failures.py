@@ -20,7 +20,8 @@ from accel_trainer.config.secrets import masked_text
 from accel_trainer.config.validation import given_secrets
 from accel_trainer.errors import INTERRUPTED_STATUS, DivergedError, RunError
 from accel_trainer.io.text import printable
-from accel_trainer.runtime import compat, launcher
+from accel_trainer.runtime import compat
+from accel_trainer.runtime.launch import launcher
 from accel_trainer.runtime.runtime import Runtime
 
 POLL_SECONDS = 0.5
@@ -67,7 +68,7 @@ class Failure:
 
 
 def _first_sentence(error: BaseException) -> str:
-    """Without the `[file:line] ` that torch puts before it."""
+    """An error's first sentence, without the `[file:line] ` that torch puts before it."""
     first_line = str(error).partition("\n")[0]
     sentence = first_line.partition(". ")[0]
     return sentence.rpartition("] ")[2]

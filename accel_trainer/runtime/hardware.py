@@ -1,9 +1,14 @@
-"""Which device and precision a run gets, and how its kernels are set up."""
+"""Which device and precision a run gets, how its kernels and allocator are set up, and timing its work."""
 
+import ctypes
 import logging
 import os
+import platform
+import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import psutil
 import torch
@@ -11,10 +16,75 @@ from torch import Tensor
 
 from accel_trainer.config.schema import Config
 from accel_trainer.errors import UsageError
-from accel_trainer.runtime import compat, launcher
-from accel_trainer.runtime.malloc import keep_freed_memory
+from accel_trainer.runtime import compat
+from accel_trainer.runtime.launch import launcher
 
 log = logging.getLogger(__name__)
+
+
+# Advice to glibc's allocator, which holds the tensors of a run on the CPU. Elsewhere it does nothing.
+
+_LIBRARY = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+# From malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+
+
+def keep_freed_memory() -> None:
+    """By default large blocks go back after each update, and the next one pays a fault for every page."""
+    if _LIBRARY is not None and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        _LIBRARY.mallopt(_MMAP_THRESHOLD, 32 * 2**20)
+        _LIBRARY.mallopt(_TRIM_THRESHOLD, 2**30)
+
+
+def keep_no_large_blocks() -> None:
+    """Gathered weights come and go between small tensors that stay, and would leave gigabytes of holes."""
+    if _LIBRARY is not None:
+        _LIBRARY.mallopt(_MMAP_THRESHOLD, 2**20)
+        _LIBRARY.malloc_trim(0)
+
+
+def give_back_freed_memory() -> None:
+    if _LIBRARY is not None:
+        _LIBRARY.malloc_trim(0)
+
+
+# Timing work that a GPU does later than it is asked to, without waiting for it.
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._pending: deque[tuple[Any, Any]] = deque()  # Events before and after work on the GPU.
+
+    @property
+    def seconds(self) -> float:
+        """The seconds of all the work that has ended."""
+        self._collect()
+        return self._seconds
+
+    def _collect(self) -> None:
+        while self._pending and self._pending[0][1].query():
+            start, end = self._pending.popleft()
+            self._seconds += start.elapsed_time(end) / 1000
+
+    @contextmanager
+    def running(self, on_the_gpu: bool) -> Iterator[None]:
+        if not on_the_gpu:
+            began = time.perf_counter()
+            yield
+            self._seconds += time.perf_counter() - began
+            return
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
+        start.record()
+        yield
+        end.record()
+        self._pending.append((start, end))
+        self._collect()  # So that events do not pile up when nobody asks.
+
+
+# Which device and precision a run gets, and how its kernels are set up.
 
 ALLOCATOR_VARIABLES = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
 

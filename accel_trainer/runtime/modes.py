@@ -26,7 +26,7 @@ def training_mode(model: nn.Module) -> nn.Module:
 
 
 def keep_teachers_in_evaluation_mode(model: nn.Module, trained: Collection[Tensor] | None) -> None:
-    """Before `training_mode`. A pretrained part is a teacher if none of it is `trained`, or under no_grad."""
+    """Call this before `training_mode`. A pretrained part is a teacher if none of it is `trained`, or under no_grad."""
     for part in filter(_was_left_by_a_loader, _parts_in_evaluation_mode(model)):
         never_learns = trained is not None and not any(weight in trained for weight in part.parameters())
         if "forward" not in vars(part):
@@ -72,7 +72,7 @@ def _is_a_frozen_norm(module: nn.Module) -> bool:
 
 
 def _parts_in_evaluation_mode(model: nn.Module) -> list[nn.Module]:
-    """Those whose parent is in training mode."""
+    """The modules in evaluation mode whose parent is in training mode."""
     return [part for parent in model.modules() if parent.training for part in parent.children() if not part.training]
 
 

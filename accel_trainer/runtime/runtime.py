@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -18,15 +18,18 @@ from torch import Tensor, nn
 from accel_trainer.config.durations import parse_seconds
 from accel_trainer.config.schema import Config
 from accel_trainer.errors import UsageError, out_of_memory
+from accel_trainer.hf.loading import without_hub_layers
 from accel_trainer.machine import Machine, are_large
-from accel_trainer.runtime import compat, fsdp, hardware, launcher, malloc, placement, rendezvous
+from accel_trainer.runtime import compat, hardware
+from accel_trainer.runtime.activation_checkpointing import checkpoint_activations
 from accel_trainer.runtime.compiling import compile_block
-from accel_trainer.runtime.deferred import is_deferred
-from accel_trainer.runtime.dtensor import is_sharded
-from accel_trainer.runtime.gatherer import Gatherer
-from accel_trainer.runtime.launcher_settings import LauncherSettings, given_settings
-from accel_trainer.runtime.recomputing import checkpoint_activations
-from accel_trainer.runtime.stopwatch import Stopwatch
+from accel_trainer.runtime.hardware import Stopwatch
+from accel_trainer.runtime.launch import launcher, rendezvous
+from accel_trainer.runtime.launch.settings import LauncherSettings, given_settings
+from accel_trainer.runtime.sharding import fsdp, placement
+from accel_trainer.runtime.sharding.deferred import is_deferred
+from accel_trainer.runtime.sharding.dtensor import is_sharded
+from accel_trainer.runtime.sharding.fsdp import Gatherer
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -146,14 +149,19 @@ class Runtime:
 
     # The model
 
-    def prepare(self, model: nn.Module, total_steps: int = 0, by_block: bool = False) -> nn.Module:
-        """Move `model` to the device and make it autocast; return it wrapped or sharded, and compiled, as asked."""
+    def prepare(
+        self, model: nn.Module, total_steps: int = 0, by_block: bool = False, frozen: Sequence[nn.Module] = ()
+    ) -> nn.Module:
+        """Move `model` to the device and make it autocast; return it wrapped or sharded, and compiled, as asked.
+
+        The `frozen` models are placed beside it.
+        """
         if any(map(is_sharded, model.parameters())):
             raise UsageError(
                 "This model is still sharded or offloaded from an earlier run. Build it anew, and give that run's "
                 "folder as `init_from`."
             )
-        is_large = are_large(model.parameters())
+        is_large = any(are_large(each.parameters()) for each in (model, *frozen))
         self.model_was_deferred = is_deferred(model)
         self.compiled = self._compiles(total_steps, COMPILE_LARGE_FROM_STEPS if is_large else COMPILE_FROM_STEPS)
         compiling = self.launcher.compiling()
@@ -172,10 +180,14 @@ class Runtime:
         self._ddp.broadcast_buffers = any(name in stored for name, _ in model.named_buffers())
 
         if self.sharded and is_large:
-            malloc.keep_no_large_blocks()
+            hardware.keep_no_large_blocks()
         self.wait_for_all()
         with out_of_memory("placing the model", "Use more GPUs with --parallel fsdp"):
             self._place(model)
+            for other in frozen:
+                self._place(without_hub_layers(other, self.config.trust_code).requires_grad_(False).eval())
+                self.accelerator.prepare_model(other, device_placement=False, evaluation_mode=True)
+            fsdp.use_together(model, frozen)
             self.wait_for_all()  # Reading weights may take one process much longer.
             if self.sharded and is_large:
                 self._gatherer = fsdp.gather_on_demand(model, self._least_of_all)

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any, Self
 
 from accel_trainer.config.durations import parse_seconds
-from accel_trainer.runtime import launcher
+from accel_trainer.runtime.launch import launcher
 from accel_trainer.runtime.runtime import Runtime
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
@@ -57,7 +57,7 @@ class StopRequests:
                 raise KeyboardInterrupt
 
     def because_of(self, error: Exception) -> None:
-        """For an error that has left the state sound. `accept` raises it, once the state is saved."""
+        """Stop for an error that has left the state sound. `accept` raises it, once the state is saved."""
         self._error = self._error or error
         self._reason = self._reason or "error"
 

@@ -83,8 +83,8 @@ def test_fake_tensors_give_the_peak_of_real_ones(parallel, gpus):
 
     def peaks(is_fake):
         task = LanguageModelTask(parse(LanguageModelConfig, flags.split()))
-        needs = _Rehearsal(task, Gpus.from_flags(gpus, "h100")).run(is_fake)
-        return needs.training.total, needs.evaluation.total
+        footprint = _Rehearsal(task, Gpus.from_flags(gpus, "h100")).run(is_fake)
+        return footprint.training.total, footprint.evaluation.total
 
     assert peaks(is_fake=True) == pytest.approx(peaks(is_fake=False), rel=0.03)
 

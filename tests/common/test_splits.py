@@ -94,7 +94,8 @@ def test_a_chat_that_goes_on_from_a_held_out_one_is_not_trained_on():
 
     tiny_models.write_rows("data.jsonl", [chat(f"#{n}#", "a", "b", "c") for n in range(3)])
     tiny_models.write_rows("val_clean.jsonl", [chat("#1#", "a")])
-    assert numbers_in_each_split("--data.path *.jsonl --data.context 99") == {
+    tiny_models.save("llama")
+    assert numbers_in_each_split("--data.path *.jsonl --data.context 90 --data.tokenizer auto --model.name llama") == {
         "train": {0, 2},
         "val": {1},
         "test": set(),

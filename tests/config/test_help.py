@@ -10,6 +10,8 @@ import pytest
 import tiny_models
 from harness import BIN, cli
 
+from accel_trainer import Config, UsageError, parse
+
 MODEL = "--model.name ./tiny --data.path pairs.jsonl"
 
 
@@ -53,3 +55,18 @@ def test_help_ends_quietly_when_its_reader_has_left():
     with subprocess.Popen([BIN / "accel-trainer", "lm", "--help"], stdout=PIPE, stderr=PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_help_shows_no_none_among_a_flags_values(capsys):
+    with pytest.raises(SystemExit):
+        parse(Config, ["--help"])
+    shown = capsys.readouterr().out
+    assert "--out STR" in shown and "{None}" not in shown
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [("--learning_rate=1e-4", "--optim.lr"), ("--num-train-epochs", "--duration")]
+)
+def test_trainers_flags_are_answered_with_ours(theirs, ours):
+    with pytest.raises(UsageError, match=f"Use {ours}"):
+        parse(Config, [theirs])

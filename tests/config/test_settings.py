@@ -38,7 +38,7 @@ def test_the_usual_spellings_of_a_flag_all_work():
     ("flags", "message"),
     [
         ("--bach-size 4", "Did you mean --batch-size?"),
-        ("--lr 0.1", "Did you mean --optim.lr?"),
+        ("--lr 0.1", "Use --optim.lr"),
         ("--precision fp8", "--precision"),
         ("--batch-size 0", "--batch-size is 0"),
         ("--optim.lr nan", "--optim.lr is nan"),

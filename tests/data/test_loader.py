@@ -9,7 +9,7 @@ import torch
 from toy import Toy, ToyConfig
 
 from accel_trainer.data import loader
-from accel_trainer.plan import Plan
+from accel_trainer.updates import Plan
 
 
 @pytest.mark.parametrize("updates", [1, 3])

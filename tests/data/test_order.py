@@ -7,8 +7,8 @@ from toy import ToyConfig
 
 from accel_trainer.data.loader import training_draws
 from accel_trainer.data.order import ExampleOrder, example_seeds
-from accel_trainer.plan import Plan
 from accel_trainer.runtime.seeding import derive_seed
+from accel_trainer.updates import Plan
 
 seeds = st.integers(0, 2**70)
 

@@ -9,6 +9,7 @@ import tiny_models
 import torch
 import transformers
 from harness import assert_same_run, assert_same_tensors, events, in_a_process, series, summary, toy, weights
+from taught import in_place_of_the_toy
 from watching import assert_as_on_the_cpu, resolved, skip_without_bitsandbytes, updates, watch, watching
 
 from accel_trainer import fit
@@ -43,6 +44,16 @@ def test_a_deterministic_resume_is_bit_identical(run, reference, flags):
     toy(run, flags)
     assert_same_run(run, reference)
     assert "offload" in flags or len(updates(reference)[-1]["waits"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("processes", "flags"), [(1, ""), pytest.param(2, "--parallel fsdp", marks=pytest.mark.gpu(2))]
+)
+def test_a_task_makes_its_batches_and_calls_its_teacher(run, reference, processes, flags):
+    flags = f"--model.blocks 1 --duration 3 {flags}"
+    toy(reference, flags, "--device cpu", processes=processes, before=in_place_of_the_toy)
+    toy(run, flags, "--precision bf16", processes=processes, before=in_place_of_the_toy)
+    assert series(run, "train/loss") == pytest.approx(series(reference, "train/loss"), rel=0.03)
 
 
 def test_a_run_moves_between_cpus_and_a_gpu(run, reference):

@@ -168,7 +168,7 @@ def test_offloaded_weights_stay_on_the_host_and_learn_the_same(run, reference):
 
 def count_in_generating():
     """Prints the waits of each token that is sampled, and the kinds of attention that were allowed meanwhile."""
-    from accel_trainer.tasks.lm import generate
+    from accel_trainer.tasks.lm.serving import generate
 
     choose = generate._choose
 

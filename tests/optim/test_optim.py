@@ -13,7 +13,7 @@ from accel_trainer.optim.ema import Ema
 from accel_trainer.optim.muon import Muon, orthogonalise
 from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.optim.schedule import Schedule
-from accel_trainer.plan import Plan
+from accel_trainer.updates import Plan
 
 
 def with_random_gradients(*models):

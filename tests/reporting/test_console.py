@@ -7,7 +7,7 @@ import pytest
 from harness import cli, summary, toy
 
 from accel_trainer import figure_text
-from accel_trainer.io.screen import wrapped
+from accel_trainer.io.display import wrapped
 from accel_trainer.reporting.messages import metrics_line
 from accel_trainer.reporting.warnings import Warnings
 

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -56,10 +57,12 @@ def test_fp16_on_a_cpu_casts_and_scales_only_once_it_is_enabled():
     assert computes_in() == torch.float16 and accelerator.scaler.scale(torch.ones(())) == 2**16
 
 
-def test_amx_is_claimed_only_by_a_cpu_that_lists_it():
-    with open("/proc/cpuinfo") as info:  # noqa: PTH123
-        listed = "amx_tile" in info.read()
-    assert compat.cpu_has_amx() in (False, listed)
+@pytest.mark.parametrize(("is_listed", "is_allowed"), [(True, True), (True, False), (False, True)])
+def test_amx_needs_both_the_units_and_the_kernels_leave(monkeypatch, is_listed, is_allowed):
+    assert torch.cpu._is_amx_tile_supported() == ("amx_tile" in Path("/proc/cpuinfo").read_text())
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: is_listed)
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: is_allowed)
+    assert compat.cpu_has_amx() == (is_listed and is_allowed)
 
 
 class Halves(nn.Module):

@@ -14,9 +14,10 @@ from labelled import coco_set
 
 from accel_trainer import agrees_with_plain, always_compiled
 from accel_trainer.tasks.lm.data.packing import Example, Packer
-from accel_trainer.tasks.lm.models import attention, head_compiled
-from accel_trainer.tasks.lm.models.head_tiles import LogitSoftcap
-from accel_trainer.tasks.traffic.models import splines
+from accel_trainer.tasks.lm.models import attention
+from accel_trainer.tasks.lm.models.fused_head import compiled as head_compiled
+from accel_trainer.tasks.lm.models.fused_head.tiles import LogitSoftcap
+from accel_trainer.tasks.traffic.models import stgncde
 
 PAIRS = "lm --data.path rows.jsonl --data.prompt-field question --data.response-field answer --sample.tokens 0"
 COMPILED = "--compile on --precision fp32 --batch-size 4 --eval.every 0 --eval.max-examples 2 --optim.name sgd"
@@ -138,7 +139,7 @@ def test_a_fast_path_that_fails_or_differs_is_given_up_with_a_warning(caplog):
 
 def test_the_splines_table_has_every_patterns_matrix():
     masks = torch.rand(50, 5) < 0.6
-    assert torch.equal(splines.matrices_from_a_table(masks), splines.matrices_as_needed(masks, torch.float32))
+    assert torch.equal(stgncde.matrices_from_a_table(masks), stgncde.matrices_as_needed(masks, torch.float32))
 
 
 def test_a_kernel_is_compiled_even_where_the_model_is_not(monkeypatch):

@@ -9,7 +9,7 @@ from torch import nn
 
 from accel_trainer import UsageError, computed, deferred_file, deferred_weights, is_deferred
 from accel_trainer.checkpoint.storage.shards import StoredTensors
-from accel_trainer.runtime.deferred import Deferred, Rows
+from accel_trainer.runtime.sharding.deferred import Deferred, Rows
 
 STEPS = {
     "normal": lambda x: x.normal_(std=0.5),

@@ -18,10 +18,11 @@ from harness import BIN, assert_same_tensors, cli, free_port, series, toy, weigh
 from test_launchers import TOY, finish, resolved
 
 from accel_trainer import Config, UsageError
-from accel_trainer.runtime import launcher, launcher_settings
-from accel_trainer.runtime.fsdp import Sharding
-from accel_trainer.runtime.launcher_settings import LauncherSettings, given_settings
-from accel_trainer.runtime.launcher_table import TABLE, Handling, row_for
+from accel_trainer.runtime.launch import launcher
+from accel_trainer.runtime.launch import settings as launcher_settings
+from accel_trainer.runtime.launch.settings import LauncherSettings, given_settings
+from accel_trainer.runtime.launch.settings_table import TABLE, Handling, row_for
+from accel_trainer.runtime.sharding.fsdp import Sharding
 
 FSDP = {"distributed_type": "FSDP", "num_processes": 4}
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from harness import BIN, ROOT, TIMEOUT, free_port, series, signal_each, steps_saved, summary, wait_until
 
-from accel_trainer.runtime.launcher import _cores
+from accel_trainer.runtime.launch.launcher import _cores
 
 TOY, LM = ROOT / "tests/toy.py", ROOT / "recipes/lm.py"
 SMALL_LM = ["--duration=4", "--model.layers=1", "--model.width=16", "--eval.max-examples=8", "--sample.tokens=4"]

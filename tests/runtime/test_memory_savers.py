@@ -10,7 +10,7 @@ from torch import nn
 
 from accel_trainer import OptimConfig, ParameterGroup, UsageError, fit
 from accel_trainer.optim.optimizer import Optimizer
-from accel_trainer.runtime.recomputing import checkpoint_activations
+from accel_trainer.runtime.activation_checkpointing import checkpoint_activations
 
 
 def block():

@@ -10,8 +10,8 @@ from harness import cli
 from torch import nn
 
 from accel_trainer import UsageError, from_transformers
-from accel_trainer.runtime.fsdp import inference
 from accel_trainer.runtime.modes import training_mode
+from accel_trainer.runtime.sharding.fsdp import inference
 
 
 class Switching(nn.Linear):

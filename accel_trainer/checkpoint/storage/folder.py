@@ -102,7 +102,7 @@ def recover(parent: Path) -> list[Path]:
 
 
 def current(folder: Path) -> Path:
-    """For readers, which change nothing: where `folder`'s content is, if a crash came between the two renames."""
+    """Where `folder`'s content is, even if a crash came between the two renames. It changes nothing."""
     replaced = _sibling(folder, "replaced")
     return replaced if not folder.exists() and replaced.exists() else folder
 

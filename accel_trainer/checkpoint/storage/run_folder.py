@@ -63,7 +63,7 @@ class RunFolder:
             raise TransientError(f"Another job is running in {self.path}. Stop it first, or choose another --out.")
 
     def is_locked(self) -> bool:
-        """By a job that is running on this machine."""
+        """Whether it is locked by a job that is running on this machine."""
         try:
             with (self.path / ".lock").open("r+b") as file:
                 return not self._try_lock(file.fileno()) and _is_alive_here(file.read(1024).decode(errors="replace"))
@@ -108,7 +108,7 @@ class RunFolder:
         return sorted(int(match[1]) for match in matches if match)
 
     def summary(self) -> dict[str, Any]:
-        """Empty if it is missing or damaged."""
+        """The run's summary, which is empty if it is missing or damaged."""
         try:
             return read_json(self.path / "summary.json")
         except UsageError:
@@ -157,7 +157,7 @@ class RunFolder:
 
 
 def retained(steps: list[int], keep: int | str, good_step: int) -> set[int]:
-    """Of `steps`, oldest first: the newest `keep`, and the one that a rollback would go to."""
+    """The `steps` to keep, oldest first: the newest `keep`, and the one that a rollback would go to."""
     if not isinstance(keep, int) or not steps:
         return set(steps)
     good = max((step for step in steps if step <= good_step), default=steps[0])

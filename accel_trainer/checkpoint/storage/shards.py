@@ -17,7 +17,7 @@ from torch import Tensor
 
 from accel_trainer.errors import RunError, UsageError
 from accel_trainer.io.files import read_json
-from accel_trainer.runtime.deferred import Pick, Rows, deferred
+from accel_trainer.runtime.sharding.deferred import Pick, Rows, deferred
 
 Tensors = dict[str, Tensor]
 
@@ -74,7 +74,7 @@ class StoredTensors(Mapping[str, Tensor]):
         return self._rows.get(parameter_name)
 
     def read_all(self) -> Tensors:
-        """With each part opened once."""
+        """Read all the tensors, with each part opened once."""
         parts = stored_as(self._path)
         with self._opened(parts) as files:
             file_of = dict(zip(parts, files, strict=True))

@@ -34,7 +34,7 @@ class OpenFolder(NamedTuple):
 
 @contextmanager
 def opened(folder: Path) -> Iterator[OpenFolder | None]:
-    """Its files stay readable while training removes or replaces it. None if it is not there."""
+    """Open a folder, whose files then stay readable while training removes or replaces it. None if it is not there."""
     with ExitStack() as stack:
         try:
             manifest = (folder / MANIFEST).read_bytes()
@@ -46,7 +46,7 @@ def opened(folder: Path) -> Iterator[OpenFolder | None]:
 
 
 def in_the_background(function: Callable[[], T]) -> Future[T]:
-    """In a daemon thread, since a store may never answer."""
+    """Call it in a daemon thread, since a store may never answer."""
     future: Future[T] = Future()
 
     def call() -> None:
@@ -99,12 +99,12 @@ class Store:
         return result
 
     def _top_entries(self) -> list[dict[str, Any]]:
-        """Not by `exists` or `find`, which take a store that cannot be reached for an empty one."""
+        """The store's top entries. `exists` and `find` would take a store that is away for an empty one."""
         self._files.invalidate_cache()
         return self._files.ls(self._root, detail=True)
 
     def names(self) -> set[str]:
-        """Of all its files, as they are now."""
+        """The names of all its files, as they are now."""
         try:
             top = self._ask(self._top_entries)
         except FileNotFoundError as error:
@@ -138,7 +138,10 @@ class Store:
         self._ask(self._files.mv, f"{path}.partial", path)
 
     def create(self, name: str, content: bytes) -> None:
-        """Of two jobs that do so at once, one gets a FileExistsError. Some stores cannot tell, or refuse this."""
+        """Create a file.
+
+        Of two jobs that do so at once, one gets a FileExistsError. Some stores cannot tell, or refuse this.
+        """
         self._make_parent(self._path(name))
         self._ask(self._files.pipe_file, self._path(name), content, mode="create")
 
@@ -169,7 +172,7 @@ class Store:
     # Folders
 
     def upload(self, folder: OpenFolder | None, name: str) -> None:
-        """Unless it is there already. An older one of that name stays whole until this one is."""
+        """Upload a folder, unless it is there already. An older one of that name stays whole until this one is."""
         self._finish_replacing(name)
         stored = self.read(f"{name}/{MANIFEST}")
         if folder is None or stored == folder.manifest:
@@ -257,14 +260,17 @@ def staged(name: str) -> str:
 
 
 def steps_in(names: set[str], complete: bool = True) -> list[int]:
-    """Those of the checkpoints among a store's `names`, oldest first."""
+    """The updates of the checkpoints among a store's `names`, oldest first."""
     file = re.escape(MANIFEST) if complete else ".+"
     matches = (re.fullmatch(rf"checkpoints/step-(\d+)(\.next)?/{file}", name) for name in names)
     return sorted({int(match[1]) for match in matches if match})
 
 
 def _listed_in(manifest: bytes) -> list[str]:
-    """Only plain names, since they become paths on this machine. None, if the manifest is damaged."""
+    """A manifest's files: only plain names, since they become paths on this machine.
+
+    None, if the manifest is damaged.
+    """
     try:
         files: Any = json.loads(manifest)["files"]
         return [name for name in files if PurePosixPath(name).name == name and name not in ("", "..")]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accel_trainer.checkpoint.storage.folder import Files, write_folder
 from accel_trainer.checkpoint.storage.shards import Tensors
-from accel_trainer.runtime.malloc import give_back_freed_memory
+from accel_trainer.runtime.hardware import give_back_freed_memory
 
 
 class Snapshot(Tensors):

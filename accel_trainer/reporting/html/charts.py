@@ -38,7 +38,7 @@ STYLE: Any = {
 
 
 class Size(NamedTuple):
-    """In pixels, of which there are 100 to the inch."""
+    """A chart's size in pixels, of which there are 100 to the inch."""
 
     width: int
     height: int
@@ -82,7 +82,10 @@ def colour_of(number: int) -> str:
 
 
 def as_svgs(charts: Sequence[Chart], size: Size) -> list[bytes]:
-    """Without titles or legends. They take turns on one figure, since making axes takes longer than drawing on them."""
+    """The charts without titles or legends.
+
+    They take turns on one figure, since making axes takes longer than drawing on them.
+    """
     import matplotlib
 
     svgs = []
@@ -109,7 +112,7 @@ def as_png(chart: Chart, size: Size) -> bytes:
 
 
 def _new_axes(size: Size, top_margin: int) -> Any:
-    """With fixed margins, so that the charts line up, and nothing is drawn twice to measure it."""
+    """Axes with fixed margins, so that the charts line up, and nothing is drawn twice to measure it."""
     from matplotlib.figure import Figure
 
     width = size.width - LEFT_MARGIN - RIGHT_MARGIN
@@ -160,7 +163,7 @@ def _set_scales(chart: Chart, axes: Any) -> None:
 
 
 def _plot_marks(kind: str, steps: list[int], axes: Any) -> None:
-    """As one broken line, since there may be hundreds. Skips are common, so they are short."""
+    """Plot events as one broken line, since there may be hundreds. Skips are common, so they are short."""
     height = 0.06 if kind == "skip" else 1.0
     across = [step for step in steps for _ in range(3)]
     up = [0.0, height, float("nan")] * len(steps)

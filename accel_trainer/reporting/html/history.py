@@ -72,7 +72,7 @@ class History:
 
     @property
     def texts(self) -> dict[str, Text]:
-        """Those that the task concluded with, by their key in the summary."""
+        """The texts that the task concluded with, by their key in the summary."""
         titles = self._highlights().get("texts", {})
         return {key: Text(title, self.summary[key]) for key, title in titles.items() if self.summary.get(key)}
 

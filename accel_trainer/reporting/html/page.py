@@ -12,10 +12,9 @@ import jinja2
 
 from accel_trainer.config.durations import format_seconds
 from accel_trainer.errors import UsageError
+from accel_trainer.io.display import figure_text, split_at_brackets
 from accel_trainer.io.files import replace_file
-from accel_trainer.io.marked import split_at_brackets
 from accel_trainer.io.ownership import is_a_run, refuse_overwriting
-from accel_trainer.io.tables import figure_text
 from accel_trainer.io.text import printable
 from accel_trainer.reporting.html import tables
 from accel_trainer.reporting.html.charts import COLOURS, MARK_COLOURS, Chart, Line, Size, as_png, as_svgs, colour_of
@@ -71,7 +70,7 @@ def write_report(folder: Path) -> None:
 
 
 def rebuild_report(folder: Path) -> None:
-    """For a folder that the user has named."""
+    """Write the report again, for a folder that the user has named."""
     if (folder / "summary.json").exists() and not is_a_run(folder):
         raise UsageError(f"{folder} is not a run folder: its summary.json is another program's.")
     with _reading_runs([folder]):
@@ -101,7 +100,7 @@ def _reading_runs(folders: Sequence[Path]) -> Iterator[None]:
 
 
 def _named(runs: Sequence[History]) -> Runs:
-    """By their folders' names or, if two are alike, their paths."""
+    """Name the runs by their folders' names or, if two are alike, their paths."""
     by_name = {run.folder.resolve().name: run for run in runs}
     return by_name if len(by_name) == len(runs) else {str(run.folder): run for run in runs}
 

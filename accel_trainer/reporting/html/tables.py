@@ -22,7 +22,7 @@ class Table(NamedTuple):
 
 
 class _MetricOfPart(NamedTuple):
-    """As in test/ap/cat."""
+    """A metric of one class or horizon, as in test/ap/cat."""
 
     split: str
     metric: str
@@ -78,7 +78,7 @@ def _table(columns: list[Column], labels: list[str], title: str = "") -> Table:
 
 
 def _scores(runs: Runs) -> list[Column]:
-    """Those of the best weights, and then those of --eval.at-start."""
+    """The scores of the best weights, and then those of --eval.at-start."""
     columns = [Column(name, run.summary.get("metrics") or {}) for name, run in runs.items()]
     for name, run in runs.items():
         if initial := run.summary.get("initial_metrics"):

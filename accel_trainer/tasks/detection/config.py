@@ -266,7 +266,7 @@ def names_a_detector(transformers_config: Mapping[str, Any]) -> bool:
 
 
 def _config_file(name: str) -> Path | None:
-    """Of a transformers model in a folder or on the hub."""
+    """The config of a transformers model in a folder or on the hub."""
     path = user_path(name)
     if (path / "config.json").is_file():
         return path / "config.json"

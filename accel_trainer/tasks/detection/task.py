@@ -27,28 +27,27 @@ from accel_trainer import (
 require_extra("Object detection", "detection", "cv2", "faster_coco_eval", "PIL", "timm", "torchvision", "yaml")
 
 from accel_trainer.common.splits import TrainedOn, must_keep_earlier_split
-from accel_trainer.tasks.detection import pictures, report
 from accel_trainer.tasks.detection.config import DetectionConfig, NmsConfig
+from accel_trainer.tasks.detection.data import report
 from accel_trainer.tasks.detection.data.batches import ImageBatch, LetterboxedImages, TrainingImages
 from accel_trainer.tasks.detection.data.images import ImageCache
+from accel_trainer.tasks.detection.data.report import inspection
 from accel_trainer.tasks.detection.data.samples import Sample
-from accel_trainer.tasks.detection.detections import BATCH_SIZE, DetectionsByImage, detect
-from accel_trainer.tasks.detection.evaluator import DetectionEvaluator
-from accel_trainer.tasks.detection.export import ExportArguments, export
-from accel_trainer.tasks.detection.inspection import inspection
-from accel_trainer.tasks.detection.model_info import ModelInfo
+from accel_trainer.tasks.detection.data.splits import leave_out_what_was_trained_on, name_keys, own_keys
 from accel_trainer.tasks.detection.models import choose_architecture
 from accel_trainer.tasks.detection.models.architecture import Architecture
+from accel_trainer.tasks.detection.models.model_info import ModelInfo
 from accel_trainer.tasks.detection.models.pretrained import PretrainedArchitecture
 from accel_trainer.tasks.detection.models.pretrained_source import PretrainedSource
-from accel_trainer.tasks.detection.operating_point import DEFAULT_THRESHOLD
-from accel_trainer.tasks.detection.prediction.command import PredictArguments, objects_in, predict
-from accel_trainer.tasks.detection.prediction.finder import Finder
-from accel_trainer.tasks.detection.prediction.options import Options
 from accel_trainer.tasks.detection.readers.loading import LoadedData, read_images
-from accel_trainer.tasks.detection.readers.splitting import leave_out_what_was_trained_on
-from accel_trainer.tasks.detection.readers.versions import name_keys, own_keys
-from accel_trainer.tasks.detection.results import FinalResults
+from accel_trainer.tasks.detection.scoring import pictures
+from accel_trainer.tasks.detection.scoring.detections import BATCH_SIZE, DetectionsByImage, detect
+from accel_trainer.tasks.detection.scoring.evaluator import DetectionEvaluator
+from accel_trainer.tasks.detection.scoring.matching import DEFAULT_THRESHOLD
+from accel_trainer.tasks.detection.scoring.results import FinalResults
+from accel_trainer.tasks.detection.serving.export import ExportArguments, export
+from accel_trainer.tasks.detection.serving.finder import Finder, Options
+from accel_trainer.tasks.detection.serving.predict import PredictArguments, objects_in, predict
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +106,7 @@ class DetectionTask(Task[DetectionConfig]):
 
     @cached_property
     def earlier_info(self) -> ModelInfo | None:
-        """Of the weights that the task starts from, if any."""
+        """The classes and size of the weights that the task starts from, if any."""
         folder = self.run_mode.stored
         return None if folder is None else ModelInfo.read(folder)
 

@@ -109,7 +109,7 @@ class TextConfig:
 
     @property
     def weights(self) -> dict[str, float]:
-        """Those of --data.mix, by path."""
+        """The weights of --data.mix, by path."""
         weights: dict[str, float] = {}
         for share in self.mix:
             path, _, written = share.rpartition("=")
@@ -276,7 +276,7 @@ class LanguageModelConfig(Config):
 
     @property
     def usual_lr(self) -> float:
-        """For this model and optimizer, under next-token prediction."""
+        """The learning rate for this model and optimizer, under next-token prediction."""
         optimizer = self.optim.name
         if self.model.lora_rank:
             return LORA_LR_SCALE * FINE_TUNING_LR[optimizer]

@@ -13,27 +13,26 @@ from accel_trainer import RunMode, UsageError, read_json
 from accel_trainer.common.splits import TrainedOn, must_keep_earlier_split
 from accel_trainer.tasks.lm.config import DEFAULT_SEPARATOR, LanguageModelConfig
 from accel_trainer.tasks.lm.data.corpus import Corpus, Opener
-from accel_trainer.tasks.lm.data.description import Description, percentiles
 from accel_trainer.tasks.lm.data.examples import Encoder
-from accel_trainer.tasks.lm.data.fields import WHOLE_ROWS, Kind
-from accel_trainer.tasks.lm.data.form import Form, Style
-from accel_trainer.tasks.lm.data.hold_out import add_to_record
-from accel_trainer.tasks.lm.data.layout import Layout
 from accel_trainer.tasks.lm.data.packing import Packer
+from accel_trainer.tasks.lm.data.prompt_format import PromptFormat, StoredFormat, Style
+from accel_trainer.tasks.lm.data.report import DataReport, percentiles
 from accel_trainer.tasks.lm.data.splits import (
     NewEncoder,
     Part,
     Splits,
+    add_to_record,
     make_splits,
     tokenise,
     without_what_is_scored,
     without_what_was_trained_on,
 )
-from accel_trainer.tasks.lm.data.stored_format import StoredFormat
-from accel_trainer.tasks.lm.data.vocabulary import new_tokenizer, with_characters_of, with_flags
 from accel_trainer.tasks.lm.models.adapter import LONG_CONTEXT, ModelAdapter
+from accel_trainer.tasks.lm.readers.fields import WHOLE_ROWS, Kind
+from accel_trainer.tasks.lm.readers.row_format import RowFormat
 from accel_trainer.tasks.lm.tokenizers.subwords import as_subwords, load_tokenizer
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
+from accel_trainer.tasks.lm.tokenizers.vocabulary import new_tokenizer, with_characters_of, with_flags
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +61,7 @@ class Inputs:
 
     @cached_property
     def earlier_tokenizer(self) -> Tokenizer | None:
-        """That of the weights that the task starts from."""
+        """The tokenizer of the weights that the task starts from."""
         return None if self.mode.stored is None else load_tokenizer(self.mode.stored, self.config.trust_code)
 
     @cached_property
@@ -96,7 +95,7 @@ class Inputs:
     @cached_property
     def corpora(self) -> list[Corpus]:
         corpora = self._opener.corpora()
-        kinds = {layout.fields.kind for corpus in corpora for layout in corpus.layouts.values()}
+        kinds = {row_format.fields.kind for corpus in corpora for row_format in corpus.row_formats.values()}
         if kinds - {"preferences"} and ("preferences" in kinds or self._opener.objective == "dpo"):
             others = [corpus.sources[split].name for corpus in corpora for split in _without_preferences(corpus)]
             raise UsageError(
@@ -125,10 +124,10 @@ class Inputs:
 
     @cached_property
     def data_kind(self) -> Kind:
-        """That of the data that is read. Where none is, as in `predict`, that of the run."""
+        """The kind of the data that is read. Where none is, as in `predict`, that of the run."""
         if self._settled is not None and self.mode.other_data is None:
             return self._settled.style.kind
-        kinds = [next(iter(corpus.layouts.values())).fields.kind for corpus in self.corpora]
+        kinds = [next(iter(corpus.row_formats.values())).fields.kind for corpus in self.corpora]
         if not kinds:
             return "chats" if self._bare_tokenizer.has_template else "text"
         return next((kind for kind in kinds if kind in WHOLE_ROWS), kinds[0])
@@ -154,8 +153,8 @@ class Inputs:
         return tokenizer
 
     @cached_property
-    def form(self) -> Form:
-        return Form(self._style, self.tokenizer, self.config.data.separator)
+    def form(self) -> PromptFormat:
+        return PromptFormat(self._style, self.tokenizer, self.config.data.separator)
 
     @cached_property
     def _style(self) -> Style:
@@ -196,13 +195,13 @@ class Inputs:
         assert self._cut_at is not None
         if self.config.data.stream or not self.corpora:  # The longest example is not known.
             return self._cut_at
-        whole = [part for part in self._reading.parts if part.layout.fields.keeps_rows_whole]
+        whole = [part for part in self._reading.parts if part.row_format.fields.keeps_rows_whole]
         inputs = max(length - 1 for part in whole for length, _ in part.content.facts.lengths)
         return min(self._cut_at, max(LONG_CONTEXT, math.ceil(inputs / CONTEXT_MULTIPLE) * CONTEXT_MULTIPLE))
 
     @cached_property
     def _fixed_context(self) -> int | None:
-        """None if it follows from the lengths of the examples."""
+        """The context, or None if it follows from the lengths of the examples."""
         model = self.config.model
         asked = self.config.data.context
         limit = self.adapter.max_positions()
@@ -232,7 +231,7 @@ class Inputs:
         usual = min(USUAL_LONGEST_CONTEXT, limit)
         if self.config.data.stream or usual == limit:
             return usual
-        parts = [part for part in self._read(limit).parts if part.layout.fields.keeps_rows_whole]
+        parts = [part for part in self._read(limit).parts if part.row_format.fields.keeps_rows_whole]
         lengths = [percentiles(part) for part in parts if part.content.facts.lengths]
         most, longest = (max((each[share] - 1 for each in lengths), default=0) for share in (99, 100))
         enough = max(usual, math.ceil(most / CONTEXT_MULTIPLE) * CONTEXT_MULTIPLE)
@@ -249,8 +248,8 @@ class Inputs:
         return splits
 
     @cached_property
-    def description(self) -> Description:
-        return Description(self._parts, self.tokenizer, self._packer, self.adapter.max_positions())
+    def description(self) -> DataReport:
+        return DataReport(self._parts, self.tokenizer, self._packer, self.adapter.max_positions())
 
     @property
     def trained_markers(self) -> set[int]:
@@ -264,7 +263,7 @@ class Inputs:
 
     @cached_property
     def _parts(self) -> list[Part]:
-        """Those that are used. None that is scored has anything that is trained on, now or in an earlier stage."""
+        """The parts that are used. None that is scored has anything that is trained on, now or in an earlier stage."""
         parts = [part for part in self._reading.parts if part.split != "train" or self.mode.training]
         if self.mode.other_data is not None:
             parts = without_what_was_trained_on(parts, TrainedOn.of_weights(self.mode.stored))
@@ -282,11 +281,11 @@ class Inputs:
         return self._read(self._cut_at or self.adapter.row_length())
 
     def _read(self, length: int) -> _Reading:
-        new_encoder: Callable[[Layout], Encoder] = partial(
+        new_encoder: Callable[[RowFormat], Encoder] = partial(
             Encoder, form=self.form, length=length, token_limit=self.adapter.token_limit()
         )
         return _Reading(tokenise(self.corpora, new_encoder, self.config.data), new_encoder)
 
 
 def _without_preferences(corpus: Corpus) -> list[Any]:
-    return [split for split, layout in corpus.layouts.items() if layout.fields.kind != "preferences"]
+    return [split for split, row_format in corpus.row_formats.items() if row_format.fields.kind != "preferences"]

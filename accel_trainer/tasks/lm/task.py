@@ -26,29 +26,27 @@ from accel_trainer import (
     read_json,
 )
 from accel_trainer.tasks.lm.config import LanguageModelConfig, ModelKind
-from accel_trainer.tasks.lm.data.datasets import Examples
-from accel_trainer.tasks.lm.data.fields import Kind
-from accel_trainer.tasks.lm.data.mixture import ByCorpus, ByCorpusEvaluator, Mixture
+from accel_trainer.tasks.lm.data.datasets import ByCorpus, ByCorpusEvaluator, Examples, Mixture
 from accel_trainer.tasks.lm.data.packing import TextBatch
+from accel_trainer.tasks.lm.data.prompt_format import FORMAT_FILE
 from accel_trainer.tasks.lm.data.splits import Splits
-from accel_trainer.tasks.lm.data.stored_format import FORMAT_FILE
 from accel_trainer.tasks.lm.data.stream import TextStream
-from accel_trainer.tasks.lm.export.arguments import HELP as EXPORT_HELP
 from accel_trainer.tasks.lm.inputs import Inputs
 from accel_trainer.tasks.lm.migrate import drop_packing_state
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter
-from accel_trainer.tasks.lm.models.builtin import DecoderAdapter
+from accel_trainer.tasks.lm.models.decoder_adapter import DecoderAdapter
 from accel_trainer.tasks.lm.models.own_model import OwnModelAdapter
-from accel_trainer.tasks.lm.models.pretrained import TransformersAdapter
+from accel_trainer.tasks.lm.models.pretrained.adapter import TransformersAdapter
 from accel_trainer.tasks.lm.objectives.dpo import DpoObjective, check_settings
 from accel_trainer.tasks.lm.objectives.next_token import NextTokenObjective
 from accel_trainer.tasks.lm.objectives.objective import Objective
 from accel_trainer.tasks.lm.objectives.reference import Reference
-from accel_trainer.tasks.lm.predict import answer, print_continuation
-from accel_trainer.tasks.lm.prompts import Prompter
-from accel_trainer.tasks.lm.samples import Sampler
-from accel_trainer.tasks.lm.scores.answers import answer_validation
-from accel_trainer.tasks.lm.scores.choices import choice_validation
+from accel_trainer.tasks.lm.readers.fields import Kind
+from accel_trainer.tasks.lm.scoring.exact_match import answer_validation
+from accel_trainer.tasks.lm.scoring.multiple_choice import choice_validation
+from accel_trainer.tasks.lm.serving.export.arguments import HELP as EXPORT_HELP
+from accel_trainer.tasks.lm.serving.predict import answer, print_continuation
+from accel_trainer.tasks.lm.serving.prompts import Prompter, Sampler
 from accel_trainer.tasks.lm.tokenizers.tokenizer import VOCABULARY_FILE, Tokenizer
 
 log = logging.getLogger(__name__)

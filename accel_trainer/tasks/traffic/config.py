@@ -107,7 +107,7 @@ class SeriesConfig(FileConfig):
 
     @property
     def zeros_are_gaps(self) -> bool | None:
-        """None if the readings are to tell. In papers, they all are."""
+        """Whether all zeros are gaps, or None if the readings are to tell. In papers, they all are."""
         return True if self.zero_is_missing is None and self.protocol == "published" else self.zero_is_missing
 
     @property

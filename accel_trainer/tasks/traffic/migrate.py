@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer import read_json
-from accel_trainer.tasks.traffic.design import Design
+from accel_trainer.tasks.traffic.data.features import Features
 
 
 def migrated_network(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -13,4 +13,4 @@ def migrated_network(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
         zeros_are_gaps = read_json(folder / "config.json")["data"]["zero_is_missing"]
         stored = {**stored, "zeros_are_gaps": zeros_are_gaps, "with_real_zeros": [], "trained_spans": []}
         stored["passes_on_zeros"] = not zeros_are_gaps  # Which was the default, and so nobody's choice.
-    return {"design": Design().as_json(), "codes": [], **stored}
+    return {"design": Features().as_json(), "codes": [], **stored}

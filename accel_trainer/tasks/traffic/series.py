@@ -11,9 +11,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from accel_trainer import UsageError
-from accel_trainer.tasks.traffic.config import FileConfig, interval_ms
-
 SECOND_MS = 1000
 MINUTE_MS = 60 * SECOND_MS
 HOUR_MS = 60 * MINUTE_MS
@@ -26,8 +23,6 @@ MAX_READINGS = 2**30
 READINGS_AT_ONCE = 2**22
 MAX_LISTED_NAMES = 8
 MAX_SLOTS_PER_DAY = DAY_MS // MINUTE_MS
-ASSUMED_START = "2024-01-01"
-ASSUMED_INTERVAL = "5m"
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
@@ -53,7 +48,7 @@ class Series:
     with_real_zeros: list[str] = field(default_factory=list)  # Sensors, where that was told from the readings.
 
     def of_sensors(self, sensors: list[str]) -> Self:
-        """In that order. One that this series lacks has no readings."""
+        """The series of those sensors, in that order. One that this series lacks has no readings."""
         if sensors == self.sensors:
             return self
         covariates = {
@@ -67,7 +62,7 @@ class Series:
         )
 
     def share_observed(self, channels: tuple[int, ...], by_sensor: bool = False) -> NDArray[np.float64]:
-        """Of the readings in those channels, for each step or each sensor."""
+        """The share of the readings in those channels, for each step or each sensor."""
         masks = (~np.isnan(piece[..., list(channels)]) for piece in in_pieces(self.values))
         if by_sensor:
             return np.sum([mask.mean(2).sum(0) for mask in masks], axis=0) / len(self.values)
@@ -113,7 +108,7 @@ def in_pieces(values: Floats) -> Iterator[Floats]:
 
 
 def listed(names: list[str]) -> str:
-    """For a message."""
+    """Some of the names, for a message."""
     more = f" and {len(names) - MAX_LISTED_NAMES:,} more" if len(names) > MAX_LISTED_NAMES else ""
     return ", ".join(names[:MAX_LISTED_NAMES]) + more
 
@@ -123,12 +118,12 @@ def time_of_day(clock: Integers) -> Floats:
 
 
 def weekday(clock: Any) -> Any:
-    """Of an array or a tensor. Monday is 0."""
+    """The weekdays of an array or a tensor. Monday is 0."""
     return (clock // DAY_MS + THURSDAY) % DAYS_PER_WEEK
 
 
 def slot_of_day(clock: Any, slots: int) -> Any:
-    """Of an array or a tensor."""
+    """The times of day of an array or a tensor."""
     return clock % DAY_MS * slots // DAY_MS
 
 
@@ -150,24 +145,3 @@ def show_interval(milliseconds: int) -> str:
 def numbered_ids(sensors: int) -> list[str]:
     """The ids of sensors that their file does not name."""
     return [str(index) for index in range(sensors)]
-
-
-def without_timestamps(values: Floats, sensors: list[str] | None, config: FileConfig) -> Series:
-    """One step after another, from --data.start."""
-    try:
-        start = datetime.fromisoformat(config.start or ASSUMED_START).replace(tzinfo=None)
-    except ValueError:
-        raise UsageError(
-            f"--data.start {config.start}: expected a date such as 2016-07-01 or 2016-07-01T06:00."
-        ) from None
-    start_ms = (start - EPOCH) // timedelta(milliseconds=1)
-    interval = interval_ms(config.interval or ASSUMED_INTERVAL)
-    return Series(
-        values,
-        sensors=sensors or numbered_ids(values.shape[1]),
-        clock=start_ms + interval * np.arange(len(values)),
-        interval=interval,
-        named=sensors is not None,
-        dated=config.start is not None,
-        stamped=False,
-    )

@@ -25,38 +25,41 @@ from accel_trainer import (
     UsageError,
 )
 from accel_trainer.common.splits import TrainedOn
-from accel_trainer.tasks.traffic import pictures, results
-from accel_trainer.tasks.traffic.baselines import Baselines, BaselineScores
-from accel_trainer.tasks.traffic.calling import Caller, note_extras
 from accel_trainer.tasks.traffic.config import SeriesConfig, TrafficConfig
-from accel_trainer.tasks.traffic.evaluator import CalibrationData, ForecastEvaluator
-from accel_trainer.tasks.traffic.export import export
-from accel_trainer.tasks.traffic.inspection import inspection
-from accel_trainer.tasks.traffic.loading import (
-    load_series,
-    reading_for,
-    without_inherited_columns,
-)
-from accel_trainer.tasks.traffic.losses import summed_loss, summed_pinball, summed_weight_norms
-from accel_trainer.tasks.traffic.metrics import SUMS, error_sums, from_sums
-from accel_trainer.tasks.traffic.models.forecaster import find_forecaster
-from accel_trainer.tasks.traffic.models.head import WithHead
-from accel_trainer.tasks.traffic.models.shape import Shape
-from accel_trainer.tasks.traffic.network import Network
-from accel_trainer.tasks.traffic.outcome import (
+from accel_trainer.tasks.traffic.data.loading import load_series, reading_for, without_inherited_columns
+from accel_trainer.tasks.traffic.data.network import Network, for_other_sensors
+from accel_trainer.tasks.traffic.data.report import inspection
+from accel_trainer.tasks.traffic.data.splits import (
     check_splits,
     has_readings,
+    seen_steps,
+    split_windows,
+    truth_steps,
+    unseen_windows,
     warn_if_small_truths_rule_mape,
+    with_training,
 )
-from accel_trainer.tasks.traffic.predict import Predictor
-from accel_trainer.tasks.traffic.predictions import write_predictions
+from accel_trainer.tasks.traffic.data.training_defaults import TrainingDefaults
+from accel_trainer.tasks.traffic.data.windows import Windows
+from accel_trainer.tasks.traffic.models.forecaster import Shape, find_forecaster
+from accel_trainer.tasks.traffic.models.forward import ForwardPass, note_extras
+from accel_trainer.tasks.traffic.models.head import WithHead
 from accel_trainer.tasks.traffic.readers.reading import NoSuchColumnError
-from accel_trainer.tasks.traffic.regime import Regime
-from accel_trainer.tasks.traffic.seen import seen_steps, with_training
+from accel_trainer.tasks.traffic.scoring import pictures, results
+from accel_trainer.tasks.traffic.scoring.baselines import Baselines, BaselineScores
+from accel_trainer.tasks.traffic.scoring.evaluator import CalibrationData, ForecastEvaluator
+from accel_trainer.tasks.traffic.scoring.metrics import (
+    SUMS,
+    error_sums,
+    from_sums,
+    summed_loss,
+    summed_pinball,
+    summed_weight_norms,
+)
+from accel_trainer.tasks.traffic.scoring.predictions import write_predictions
 from accel_trainer.tasks.traffic.series import Floats, Series, show_time, slots_per_day
-from accel_trainer.tasks.traffic.splits import split_windows, truth_steps, unseen_windows
-from accel_trainer.tasks.traffic.transfer import for_other_sensors
-from accel_trainer.tasks.traffic.windows import Windows
+from accel_trainer.tasks.traffic.serving.export import export
+from accel_trainer.tasks.traffic.serving.predict import Predictor
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +109,7 @@ class TrafficTask(Task[TrafficConfig]):
 
     @cached_property
     def series(self) -> Series:
-        """With its covariates' categories numbered as its file has them."""
+        """The readings, with its covariates' categories numbered as its file has them."""
         path = self.data.path
         is_other_data = self.run_mode.other_data is not None
         reading = reading_for(self.data, self._stored_network, is_other_data, self.run_mode.is_a_new_run)
@@ -201,8 +204,8 @@ class TrafficTask(Task[TrafficConfig]):
         return None if folder is None else Network.load(folder)
 
     @cached_property
-    def caller(self) -> Caller:
-        return Caller(self.network, self.config, self._shape())
+    def forward_pass(self) -> ForwardPass:
+        return ForwardPass(self.network, self.config, self._shape())
 
     @property
     def _training_steps(self) -> int:
@@ -211,9 +214,9 @@ class TrafficTask(Task[TrafficConfig]):
 
     @cached_property
     def _is_trained(self) -> NDArray[np.bool_]:
-        """Of each sensor."""
+        """Whether each sensor was trained on."""
         is_trained = has_readings(self.series.values[: self._training_steps], self.data)
-        is_trained[self.network.design.newcomers] = False
+        is_trained[self.network.features.newcomers] = False
         return is_trained
 
     # What every task has
@@ -222,16 +225,16 @@ class TrafficTask(Task[TrafficConfig]):
         return self._build(self._shape(), self.network.graph)
 
     def _build(self, shape: Shape, graph: Floats | None) -> nn.Module:
-        design = self.network.design
-        if design.departures:
+        features = self.network.features
+        if features.departures:
             shape = dataclasses.replace(shape, input_channels=2 * shape.input_channels)
         model = self.forecaster.build(self.config.model, shape, graph)
         note_extras(model)
-        if not design.has_head:
+        if not features.has_head:
             return model
-        sizes = self.caller.preparation.context_sizes()
+        sizes = self.forward_pass.model_inputs.context_sizes()
         return WithHead(
-            model, shape, sizes, len(self.config.model.quantiles), design.departures, bool(design.newcomers)
+            model, shape, sizes, len(self.config.model.quantiles), features.departures, bool(features.newcomers)
         )
 
     def _shape(self) -> Shape:
@@ -254,21 +257,21 @@ class TrafficTask(Task[TrafficConfig]):
         if split not in self.splits:
             return None
         variation = self._regime().variation() if split == "train" else None
-        return Windows(self._series_for_the_model, self.splits[split], self.data, self.network.design, variation)
+        return Windows(self._series_for_the_model, self.splits[split], self.data, self.network.features, variation)
 
-    def _regime(self) -> Regime:
-        return Regime(self.config, self.forecaster, self.network, len(self.splits["train"]))
+    def _regime(self) -> TrainingDefaults:
+        return TrainingDefaults(self.config, self.forecaster, self.network, len(self.splits["train"]))
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor], progress: Progress) -> Loss:
         truth = batch["truth"]
         scored = batch["scored"]
-        point, quantiles = self.caller(model, batch, progress.step)
-        std = self.caller.output_std
+        point, quantiles = self.forward_pass(model, batch, progress.step)
+        std = self.forward_pass.output_std
         total = summed_loss(point, truth, scored, std, self.config.loss)
         count = scored.sum()
         parts = dict(zip(SUMS, error_sums(point.detach(), truth, scored, self.config.metrics).sum(1), strict=True))
         if quantiles is not None:
-            parts["pinball"] = summed_pinball(quantiles, truth, scored, std, self.caller.levels, self.config.loss)
+            parts["pinball"] = summed_pinball(quantiles, truth, scored, std, self.forward_pass.levels, self.config.loss)
             total = total + parts["pinball"]
         if self.config.loss.weight_penalty:
             # Times the count, which the loop divides by.
@@ -287,7 +290,7 @@ class TrafficTask(Task[TrafficConfig]):
         calibrates_on = None
         if is_validation and self.run_mode.training:
             calibrates_on = CalibrationData(self._span_of(split), self._is_trained)
-        return ForecastEvaluator(self.caller, self.config, is_validation, calibrates_on)
+        return ForecastEvaluator(self.forward_pass, self.config, is_validation, calibrates_on)
 
     def _span_of(self, split: Split) -> tuple[int, int]:
         """The first and last time that it forecasts."""
@@ -325,9 +328,9 @@ class TrafficTask(Task[TrafficConfig]):
     def identity(self) -> dict[str, Any]:
         graph = self.network.graph
         data = {name: getattr(self.data, name) for name in DEFINING_SETTINGS}
-        data["protocol"] = "published" if self.network.design.published else "auto"
+        data["protocol"] = "published" if self.network.features.published else "auto"
         data["zero_is_missing"] = self.network.zeros_are_gaps
-        data["days_before"] = self.network.design.days_before
+        data["days_before"] = self.network.features.days_before
         data["readings"] = self.series.digest()
         data["graph"] = None if graph is None else hashlib.sha256(graph.tobytes()).hexdigest()[:12]
         return {
@@ -354,7 +357,7 @@ class TrafficTask(Task[TrafficConfig]):
     # Showing results
 
     def inspect_data(self, examples: int) -> Inspection:
-        return inspection(self.series, self.splits, self.data, self.network.design, examples)
+        return inspection(self.series, self.splits, self.data, self.network.features, examples)
 
     def exhibits(self, model: nn.Module, moment: Moment) -> Exhibits:
         if moment != "start":
@@ -377,11 +380,13 @@ class TrafficTask(Task[TrafficConfig]):
             return conclusion
 
         batch_size = self.config.eval.batch_size or self.eval_batch_size(1)
-        scores = write_predictions(folder / "predictions", test, self.caller, model, batch_size, self.config.metrics)
+        scores = write_predictions(
+            folder / "predictions", test, self.forward_pass, model, batch_size, self.config.metrics
+        )
         self._plots = {
-            "pictures/forecast.png": pictures.plot_forecasts(test, self.caller, model, scores),
+            "pictures/forecast.png": pictures.plot_forecasts(test, self.forward_pass, model, scores),
             "pictures/error_by_horizon.png": pictures.plot_errors(
-                metrics, baselines["test"], self.data.horizon, self.caller.levels
+                metrics, baselines["test"], self.data.horizon, self.forward_pass.levels
             ),
         }
         conclusion["test_span"] = [show_time(time) for time in self._span_of("test")]
@@ -392,7 +397,7 @@ class TrafficTask(Task[TrafficConfig]):
         return conclusion
 
     def _score_baselines(self, metrics: dict[str, float]) -> dict[str, BaselineScores]:
-        """On each split that the model was scored on."""
+        """Score them on each split that the model was scored on."""
         baselines = Baselines(self.series, self.data, self._training_steps)
         return {
             split: baselines.score(starts, self.config.metrics)
@@ -405,13 +410,13 @@ class TrafficTask(Task[TrafficConfig]):
     def infer(self, model: nn.Module, input: Any, **options: Any) -> Any:
         """`input` is a DataFrame of the latest readings, or a file's path. The options are the --data flags."""
         flags = [f"--data.{name}={value}" for name, value in options.items()]
-        return Predictor(model, self.caller, self.network, self.data).frame(input, flags)
+        return Predictor(model, self.forward_pass, self.network, self.data).frame(input, flags)
 
     def predict(self, model: nn.Module, argv: list[str]) -> None:
-        Predictor(model, self.caller, self.network, self.data).command(argv)
+        Predictor(model, self.forward_pass, self.network, self.data).command(argv)
 
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
         """Writes model.onnx, which takes raw readings and gives raw forecasts, and model.json, which describes it."""
         if argv:
             raise UsageError(f"A forecaster's export takes --to alone, and not {argv[0]}.")
-        export(model, self.caller, self.network, self.data, folder)
+        export(model, self.forward_pass, self.network, self.data, folder)

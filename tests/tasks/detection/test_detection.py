@@ -23,9 +23,9 @@ from torchvision.ops import box_convert, box_iou
 
 from accel_trainer import load
 from accel_trainer.tasks.detection.config import MODEL_SIZES, ImagesConfig
-from accel_trainer.tasks.detection.detections import to_xywh
 from accel_trainer.tasks.detection.models.detector import Detector
 from accel_trainer.tasks.detection.readers.loading import read_images
+from accel_trainer.tasks.detection.scoring.detections import to_xywh
 
 QUICK = "--model.name pico --data.size 96 --batch-size 4 --precision fp32 --log.every 1"
 REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.TOO_MANY_REQUESTS)

@@ -13,8 +13,8 @@ from torch import nn
 
 from accel_trainer import Loss, Progress, parse
 from accel_trainer.tasks.detection import task as task_module
-from accel_trainer.tasks.detection.boxes import ScoredBoxes
 from accel_trainer.tasks.detection.config import DetectionConfig, DetectorConfig
+from accel_trainer.tasks.detection.data.boxes import ScoredBoxes
 from accel_trainer.tasks.detection.models import choose_architecture
 from accel_trainer.tasks.detection.models.architecture import Architecture, Candidates
 from accel_trainer.tasks.detection.models.detector import Detector

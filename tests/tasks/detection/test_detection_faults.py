@@ -236,4 +236,4 @@ def test_a_models_classes_are_matched_in_any_letter_case():
     voc("set", ONE)
     data = read_images(ImagesConfig(path="set"), ["Blue", "Red"], all_as_val=True)
     assert data.images.splits["val"][0].labels.tolist() == [1]
-    assert "another letter case" in str(data.findings.places)
+    assert "another letter case" in str(data.repairs.places)

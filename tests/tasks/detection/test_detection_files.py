@@ -23,7 +23,7 @@ NAMES = "names: [blue, green, red]\n"
 
 def read(path="set", **settings):
     loaded = read_images(ImagesConfig(str(path), **{"val_fraction": 0, **settings}))
-    notes = [f"{kind}: {place}" for kind, places in loaded.findings.places.items() for place in places]
+    notes = [f"{kind}: {place}" for kind, places in loaded.repairs.places.items() for place in places]
     return loaded.images, "\n".join(notes)
 
 

@@ -13,18 +13,24 @@ from labelled import CLASSES, picture, scenes
 from torchvision.ops import box_iou, generalized_box_iou
 
 from accel_trainer import Draw, Progress, UsageError
-from accel_trainer.tasks.detection.boxes import generalised_iou, iou, nms
 from accel_trainer.tasks.detection.config import AugmentConfig, DetectionConfig, DetectionLossConfig, NmsConfig
 from accel_trainer.tasks.detection.data.batches import LetterboxedImages, Targets, TrainingImages
+from accel_trainer.tasks.detection.data.boxes import generalised_iou, iou, nms
 from accel_trainer.tasks.detection.data.images import GREY, ImageCache
-from accel_trainer.tasks.detection.data.resizing import Resizing
-from accel_trainer.tasks.detection.data.samples import Sample
+from accel_trainer.tasks.detection.data.samples import Resizing, Sample
 from accel_trainer.tasks.detection.data.synthetic import Drawing
-from accel_trainer.tasks.detection.detections import Detections, to_xywh
-from accel_trainer.tasks.detection.metrics import coco_scores
 from accel_trainer.tasks.detection.models.built_in import BuiltInArchitecture
-from accel_trainer.tasks.detection.models.dense_decoding import BINS, FIRST_BIN, SIDE_CHANNELS, STRIDES, decode_maps
-from accel_trainer.tasks.detection.models.dense_loss import assign, dense_loss
+from accel_trainer.tasks.detection.models.dense_head import (
+    BINS,
+    FIRST_BIN,
+    SIDE_CHANNELS,
+    STRIDES,
+    assign,
+    decode_maps,
+    dense_loss,
+)
+from accel_trainer.tasks.detection.scoring.detections import Detections, to_xywh
+from accel_trainer.tasks.detection.scoring.metrics import coco_scores
 
 
 def samples():
@@ -169,7 +175,7 @@ def test_boxes_are_assigned_alike_in_chunks_and_the_first_of_two_equal_boxes_win
     decoded = decode_maps(random_maps(0))
     at_once = assign(decoded, truth, DetectionLossConfig())
     assert at_once.weights[0, :20].any() and not at_once.weights[0, 20:].any()
-    monkeypatch.setattr("accel_trainer.tasks.detection.models.dense_loss.PAIRS_ON_A_CPU", pairs)
+    monkeypatch.setattr("accel_trainer.tasks.detection.models.dense_head.PAIRS_ON_A_CPU", pairs)
     torch.testing.assert_close(assign(decoded, truth, DetectionLossConfig()), at_once)
 
 

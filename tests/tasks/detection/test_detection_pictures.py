@@ -6,10 +6,10 @@ import torch
 from labelled import picture
 from PIL import Image
 
-from accel_trainer.tasks.detection import drawing, pictures
 from accel_trainer.tasks.detection.data.samples import Sample
 from accel_trainer.tasks.detection.data.synthetic import Drawing
-from accel_trainer.tasks.detection.detections import Detections
+from accel_trainer.tasks.detection.scoring import pictures
+from accel_trainer.tasks.detection.scoring.detections import Detections
 
 LIGHT_GREY = [211, 211, 211]
 
@@ -17,7 +17,7 @@ LIGHT_GREY = [211, 211, 211]
 def labelled(box, text):
     """One box on a black image of 100 by 100."""
     black = torch.zeros(3, 100, 100, dtype=torch.uint8)
-    return drawing.draw_boxes(black, np.array([box], float), np.array([0]), [text])
+    return pictures.draw_boxes(black, np.array([box], float), np.array([0]), [text])
 
 
 def test_a_label_stands_above_its_box_and_hides_nothing_in_it():
@@ -29,7 +29,7 @@ def test_a_label_stands_above_its_box_and_hides_nothing_in_it():
 def test_in_a_shoal_no_label_covers_any_small_object():
     corners = np.random.RandomState(0).permutation([(x, y) for x in range(0, 200, 14) for y in range(0, 200, 14)])[:25]
     boxes = np.hstack([corners, corners + 10]).astype(float)
-    image = drawing.draw_boxes(torch.zeros(3, 210, 210, dtype=torch.uint8), boxes, np.zeros(25, int), ["fish"] * 25)
+    image = pictures.draw_boxes(torch.zeros(3, 210, 210, dtype=torch.uint8), boxes, np.zeros(25, int), ["fish"] * 25)
     assert not any(image[:, y + 2 : y + 8, x + 2 : x + 8].any() for x, y in corners)
     assert (image.amin(0) > 150).sum() > 100  # The white of some texts.
 
@@ -56,8 +56,8 @@ def test_the_sheet_has_headings_and_shows_a_crowd_thin_and_grey():
     nothing = Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))
     sheet = np.asarray(Image.open(io.BytesIO(pictures.beside_truth([sample], {0: nothing}, ["person"], 0.3))))
 
-    left_heading, right_heading = np.hsplit(sheet[: drawing.HEADING_HEIGHT], 2)
+    left_heading, right_heading = np.hsplit(sheet[: pictures.HEADING_HEIGHT], 2)
     assert 0 < (left_heading < 128).sum() < (right_heading < 128).sum()
-    truth = sheet[drawing.HEADING_HEIGHT + drawing.SHEET_GAP :, drawing.SHEET_GAP :][:200, :400]
+    truth = sheet[pictures.HEADING_HEIGHT + pictures.SHEET_GAP :, pictures.SHEET_GAP :][:200, :400]
     drawn = truth[truth.any(axis=2)]
     assert drawn.tolist() == [LIGHT_GREY] * 400

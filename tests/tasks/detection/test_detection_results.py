@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from accel_trainer.tasks.detection import metrics
 from accel_trainer.tasks.detection.data.samples import Sample
-from accel_trainer.tasks.detection.detections import Detections, to_xywh
-from accel_trainer.tasks.detection.mistakes import BACKGROUND, Mistakes
-from accel_trainer.tasks.detection.operating_point import THRESHOLDS, scores_at_threshold
-from accel_trainer.tasks.detection.prediction import tiles
+from accel_trainer.tasks.detection.scoring import metrics
+from accel_trainer.tasks.detection.scoring.detections import Detections, to_xywh
+from accel_trainer.tasks.detection.scoring.matching import BACKGROUND, THRESHOLDS, Mistakes, scores_at_threshold
+from accel_trainer.tasks.detection.serving import finder
 
 CLASSES = ["a", "b", "c"]
 
@@ -108,10 +107,10 @@ def test_mistakes_are_told_apart_and_the_worst_image_comes_first():
 
 @given(st.integers(64, 900), st.integers(64, 900), st.integers(64, 300))
 def test_tiles_cover_the_image_and_overlap(width, height, side):
-    windows = np.array(tiles.windows(sample([], [], size=(width, height)), side))
+    windows = np.array(finder.tile_windows(sample([], [], size=(width, height)), side))
     assert [*windows[:, :2].min(0), *windows[:, 2:].max(0)] == [0, 0, width, height]
     for axis in (0, 1):
-        assert np.diff(np.unique(windows[:, axis])).max(initial=0) <= (1 - tiles.OVERLAP) * side + 1
+        assert np.diff(np.unique(windows[:, axis])).max(initial=0) <= (1 - finder.OVERLAP) * side + 1
 
 
 @given(st.integers(0, 1000), st.booleans())
@@ -129,7 +128,7 @@ def test_a_perfect_detectors_pieces_merge_into_each_object_once(seed, sees_the_w
         parts = parts[(to_xywh(parts)[:, 2:] > 0).all(1)]
         return found(parts, random.uniform(0.5, 1, len(parts)), [0] * len(parts))
 
-    windows = tiles.windows(image, 160)
+    windows = finder.tile_windows(image, 160)
     whole = seen((0, 0, 750, 500)) if sees_the_whole else found([], [], [])
-    merged = tiles.merge(image, windows, [seen(window) for window in windows], whole).corners()
+    merged = finder.merge_tiles(image, windows, [seen(window) for window in windows], whole).corners()
     np.testing.assert_allclose(merged[np.argsort(merged[:, 0])], boxes[np.argsort(boxes[:, 0])], atol=0.02)

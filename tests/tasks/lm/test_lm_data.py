@@ -14,7 +14,7 @@ from accel_trainer import Draw, Progress, UsageError
 from accel_trainer.tasks.lm.config import TextConfig
 from accel_trainer.tasks.lm.data.datasets import Windows
 from accel_trainer.tasks.lm.data.packing import IGNORED, Packer
-from accel_trainer.tasks.lm.data.sources import open_sources, python_documentation
+from accel_trainer.tasks.lm.readers.sources import open_sources, python_documentation
 from accel_trainer.tasks.lm.tokenizers.tokenizer import ByteTokenizer, CharTokenizer
 
 

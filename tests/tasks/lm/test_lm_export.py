@@ -22,8 +22,8 @@ from safetensors.torch import load_file
 from accel_trainer import RunError, UsageError, parse
 from accel_trainer.checkpoint.weights import StoredWeights
 from accel_trainer.tasks.lm.config import LanguageModelConfig
-from accel_trainer.tasks.lm.export import transformers_forms
-from accel_trainer.tasks.lm.export.folder import ExportFolder
+from accel_trainer.tasks.lm.serving.export import formats
+from accel_trainer.tasks.lm.serving.export.folder import ExportFolder
 from accel_trainer.tasks.lm.task import LanguageModelTask
 
 ROWS = [{"prompt": f"What is {n} and 1?", "response": f"<sum>{n + 1}"} for n in range(8)]
@@ -192,13 +192,13 @@ def test_only_a_checked_export_is_written_and_only_over_an_export(monkeypatch):
         with pytest.raises(UsageError, match=message):
             export(folder, flags)
 
-    save_rightly = transformers_forms.WholeModel.save
+    save_rightly = formats.WholeModel.save
 
     def save_a_little_wrongly(self, converted, folder):
         converted.model.norm.weight.data *= 1.02  # Less than bf16 is allowed.
         save_rightly(self, converted, folder)
 
-    monkeypatch.setattr(transformers_forms.WholeModel, "save", save_a_little_wrongly)
+    monkeypatch.setattr(formats.WholeModel, "save", save_a_little_wrongly)
     for folder in ("out", "new"):
         with pytest.raises(RunError, match="reloaded model disagrees"):
             export(folder, "--dtype bf16")

@@ -12,9 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from accel_trainer import Draw, Progress, parse
 from accel_trainer.tasks.lm.config import DecoderConfig, LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import IGNORED, Example, Packer
-from accel_trainer.tasks.lm.generate import Sampling, generate
-from accel_trainer.tasks.lm.models import head, head_tiles, products
 from accel_trainer.tasks.lm.models.decoder import Decoder
+from accel_trainer.tasks.lm.models.fused_head import loss as head
+from accel_trainer.tasks.lm.models.fused_head import tiles
+from accel_trainer.tasks.lm.serving.generate import Sampling, generate
 from accel_trainer.tasks.lm.task import LanguageModelTask
 
 ROWS = tiny_models.pairs(8)
@@ -82,7 +83,7 @@ def test_an_adapted_head_has_the_plain_models_loss():
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (torch.bfloat16, 3e-2), (torch.float16, 3e-3)])
 @pytest.mark.parametrize("softcap", [head.LogitSoftcap(), head.LogitSoftcap(0.5, 3.0)])
 def test_the_chunked_loss_equals_torchs_under_autocast_and_loss_scaling(monkeypatch, dtype, tolerance, softcap):
-    monkeypatch.setattr(head_tiles, "CPU_LOGITS", 1)  # Chunks of 256 rows, and a last one that is not full.
+    monkeypatch.setattr(tiles, "CPU_LOGITS", 1)  # Chunks of 256 rows, and a last one that is not full.
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(8, 2500), (3 * torch.randn(2, 150, 8)).requires_grad_()
     targets = torch.randint(2500, (2, 150)).where(torch.rand(2, 150) > 0.2, IGNORED)
@@ -101,7 +102,7 @@ def test_the_chunked_loss_equals_torchs_under_autocast_and_loss_scaling(monkeypa
 @pytest.mark.parametrize("softcap", [head.LogitSoftcap(), head.LogitSoftcap(0.5, 3.0)])
 @pytest.mark.parametrize("trained", [("weight", "bias"), ("bias",), ()])
 def test_chunked_log_probs_equal_torchs_whatever_weight_each_is_given(monkeypatch, dtype, tolerance, softcap, trained):
-    monkeypatch.setattr(head_tiles, "CPU_LOGITS", 1)
+    monkeypatch.setattr(tiles, "CPU_LOGITS", 1)
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(8, 2500).requires_grad_(False), (3 * torch.randn(2, 180, 8)).requires_grad_()
     inputs = [hidden, *(getattr(layer, name).requires_grad_() for name in trained)]
@@ -136,7 +137,7 @@ class Watch(TorchDispatchMode):
 
 @pytest.mark.parametrize(("mode", "count"), [("no gradient", 1), ("frozen", 2), ("trained", 4)])
 def test_log_probs_take_no_more_products_than_needed_and_keep_no_logits(monkeypatch, mode, count):
-    monkeypatch.setattr(head_tiles, "CPU_LOGITS", 1)
+    monkeypatch.setattr(tiles, "CPU_LOGITS", 1)
     positions, width, vocabulary = 600, 8, 4000
     layer = torch.nn.Linear(width, vocabulary).requires_grad_(mode != "frozen")
     hidden, targets = torch.randn(1, positions, width, requires_grad=True), torch.randint(vocabulary, (1, positions))
@@ -152,7 +153,7 @@ def test_log_probs_take_no_more_products_than_needed_and_keep_no_logits(monkeypa
         if log_probs.requires_grad:
             log_probs.sum().backward()
     assert watch.multiplications == count * positions * width * vocabulary
-    assert watch.largest == head_tiles.FEWEST_ROWS * head_tiles.CPU_TILE
+    assert watch.largest == tiles.FEWEST_ROWS * tiles.CPU_TILE
     assert sum(saved) < positions * vocabulary / 50
 
 
@@ -213,9 +214,9 @@ def test_documents_in_a_window_are_kept_apart_whether_packed_or_padded(decoder, 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch was built without oneDNN")
 @pytest.mark.parametrize("onednn", [False, True])
 def test_both_libraries_give_the_products_on_any_processor(monkeypatch, onednn):
-    monkeypatch.setattr(products, "_prefers_onednn", lambda: onednn)
+    monkeypatch.setattr(tiles, "_prefers_onednn", lambda: onednn)
     torch.manual_seed(0)
     x, weight, bias, total = torch.randn(5, 7), torch.randn(9, 7), torch.randn(9), torch.ones(5, 3)
-    torch.testing.assert_close(products.linear(x, weight[2:5], bias[2:5]), x @ weight[2:5].T + bias[2:5])
-    products.add_product(total, x, weight[2:5].T, factor=2)
+    torch.testing.assert_close(tiles.linear(x, weight[2:5], bias[2:5]), x @ weight[2:5].T + bias[2:5])
+    tiles.add_product(total, x, weight[2:5].T, factor=2)
     torch.testing.assert_close(total, 1 + 2 * x @ weight[2:5].T)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from accel_trainer.tasks.lm.config import DecoderConfig
-from accel_trainer.tasks.lm.generate import Sampling, generate
-from accel_trainer.tasks.lm.models.builtin import DecoderDecoding
 from accel_trainer.tasks.lm.models.decoder import Decoder
+from accel_trainer.tasks.lm.models.decoder_adapter import DecoderDecoding
+from accel_trainer.tasks.lm.serving.generate import Sampling, generate
 
 VOCABULARY, CONTEXT = 11, 16
 

@@ -43,7 +43,7 @@ def test_older_and_other_readers_get_the_runs_model(run, monkeypatch):
     of_the_base, ours = in_transformers_4("fields", "base.gguf", "files/model.gguf")
     assert ours["llama.rope.freq_base"] == 1e6 and ours["general.file_type"] == 7
     assert all(ours[name] == value for name, value in of_the_base.items() if name.startswith(("llama", "tokenizer")))
-    with pytest.raises(UsageError, match="is not an earlier export"):
+    with pytest.raises(UsageError, match="is not an earlier result"):
         trained.export("base.gguf")
 
 

@@ -21,8 +21,8 @@ from tiny_models import write_rows
 
 from accel_trainer import Draw, Progress, UsageError, parse
 from accel_trainer.tasks.lm.config import LanguageModelConfig
-from accel_trainer.tasks.lm.data.files import read_blocks
-from accel_trainer.tasks.lm.data.json_rows import json_rows
+from accel_trainer.tasks.lm.readers.json_rows import json_rows
+from accel_trainer.tasks.lm.readers.rows import read_blocks
 from accel_trainer.tasks.lm.task import LanguageModelTask
 
 if sys.version_info >= (3, 14):

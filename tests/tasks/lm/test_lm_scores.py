@@ -18,11 +18,11 @@ from tokenizers import processors
 
 from accel_trainer import UsageError, parse
 from accel_trainer.tasks.lm.config import DecoderConfig, LanguageModelConfig
-from accel_trainer.tasks.lm.generate import BATCH_TOKENS, PROMPT_SPREAD, Sampling, generate, generate_greedily
 from accel_trainer.tasks.lm.models.decoder import Decoder
-from accel_trainer.tasks.lm.models.decoding import DecoderDecoding
-from accel_trainer.tasks.lm.scores.matching import answer_in
-from accel_trainer.tasks.lm.scores.questions import read_questions
+from accel_trainer.tasks.lm.models.kv_cache import DecoderDecoding
+from accel_trainer.tasks.lm.readers.questions import read_questions
+from accel_trainer.tasks.lm.scoring.exact_match import answer_in
+from accel_trainer.tasks.lm.serving.generate import BATCH_TOKENS, PROMPT_SPREAD, Sampling, generate, generate_greedily
 from accel_trainer.tasks.lm.task import LanguageModelTask
 
 PAIRS = "--data.prompt-field question --data.response-field answer"

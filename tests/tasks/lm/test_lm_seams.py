@@ -17,7 +17,7 @@ from accel_trainer.tasks.lm import task as lm
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import IGNORED
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelLosses
-from accel_trainer.tasks.lm.models.decoding import Decoding
+from accel_trainer.tasks.lm.models.kv_cache import Decoding
 from accel_trainer.tasks.lm.objectives.next_token import NextTokenEvaluator
 from accel_trainer.tasks.lm.objectives.objective import Objective
 

@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 
 from accel_trainer import Machine, computed, is_deferred, parse
 from accel_trainer.checkpoint.weights import StoredWeights
-from accel_trainer.runtime.placement import compute_weights, count_parameters
+from accel_trainer.runtime.sharding.placement import compute_weights, count_parameters
 from accel_trainer.task import change_mode
 from accel_trainer.tasks.lm.config import LanguageModelConfig
-from accel_trainer.tasks.lm.models.frozen import FrozenLinear, pack_nf4, unpack_nf4
+from accel_trainer.tasks.lm.models.pretrained.frozen import FrozenLinear, pack_nf4, unpack_nf4
 from accel_trainer.tasks.lm.task import LanguageModelTask
 
 DATA = "--data.path rows.jsonl --data.prompt-field question --data.response-field answer"
@@ -33,10 +33,10 @@ def _rows():
 
 def as_large():
     from accel_trainer import machine
-    from accel_trainer.tasks.lm.export import pieces
+    from accel_trainer.hf import deferred
 
     machine.LARGE_BYTES = 1
-    pieces.FILE_BYTES = 20_000
+    deferred.FILE_BYTES = 20_000
 
 
 def built(flags, **machine):

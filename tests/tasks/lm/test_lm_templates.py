@@ -16,10 +16,10 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.lm.chat import losses, renderer
+from accel_trainer.tasks.lm.chat import renderer
 from accel_trainer.tasks.lm.chat.chat import Chat
+from accel_trainer.tasks.lm.chat.jinja import JinjaTemplate
 from accel_trainer.tasks.lm.chat.template import ChatTemplate, plain_template
-from accel_trainer.tasks.lm.chat.writer import Writer
 
 SURVEY = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/lm_templates.py"))
 CHATS, TOOLS, SPECIAL_TOKENS = SURVEY["CHATS"], SURVEY["TOOLS"], SURVEY["SPECIAL_TOKENS"]
@@ -133,7 +133,7 @@ def test_texts_that_repeat_or_quote_the_template_move_no_span(name):
     generator = random.Random(name)
     harmless = template.render(CHATS["several turns"], "here").text
     # A template acts on the tags that it looks for, and gpt-oss refuses its own.
-    sought = {"think>", "<|channel|>", *Writer(SOURCES[name], {}, date.today()).sought_tags()}
+    sought = {"think>", "<|channel|>", *JinjaTemplate(SOURCES[name], {}, date.today()).sought_tags()}
     quotable = re.sub("|".join(map(re.escape, sought)) + r'|[A-Z]+_\d|["\\\']', "", harmless[-400:])
     pieces = [*template.turn_ends, "assistant", "user", "ok", "ok", "@~1~@", quotable.replace("\n", " "), quotable]
     if "<|" in sought:  # It escapes every marker.
@@ -225,7 +225,7 @@ def test_a_template_that_cannot_teach_stopping_is_warned_of():
     source += "{{ '## assistant:' * add_generation_prompt }}"
     rendered = template_of(source).render(chat_of(ASK, says("assistant", 'say "hi"'), ASK, REPLY), "here")
     assert trained(rendered) == [' say "hi"', " A"]
-    assert rendered.losses == [losses.NO_END]
+    assert rendered.losses == [renderer.NO_END]
 
 
 def test_a_plain_header_is_not_taken_for_an_end_marker():
@@ -271,12 +271,12 @@ def test_a_marker_in_the_name_of_an_argument_does_not_end_the_call():
 @pytest.mark.parametrize(
     ("source", "kind", "loss"),
     [
-        ("deepseek_r1_distill", "inline reasoning", losses.REASONING),
-        ("qwen3", "reasoning in two turns", losses.EARLIER_REASONING),
-        ("llama3_1", "text beside a call", losses.BESIDE_CALL),
-        ("deepseekv3", "call and result", losses.TOOLS),
-        (CHATML.replace("in messages", "in messages if m.role != 'system'"), "system text", losses.SYSTEM),
-        (CHATML.replace("m.content", "m.content | lower"), "several turns", losses.REWRITTEN),
+        ("deepseek_r1_distill", "inline reasoning", renderer.REASONING),
+        ("qwen3", "reasoning in two turns", renderer.EARLIER_REASONING),
+        ("llama3_1", "text beside a call", renderer.BESIDE_CALL),
+        ("deepseekv3", "call and result", renderer.TOOLS),
+        (CHATML.replace("in messages", "in messages if m.role != 'system'"), "system text", renderer.SYSTEM),
+        (CHATML.replace("m.content", "m.content | lower"), "several turns", renderer.REWRITTEN),
     ],
     ids=lambda value: value[:20],
 )
@@ -429,8 +429,8 @@ def test_a_chat_takes_two_renders_at_most_and_one_if_its_shape_is_known(source, 
     template = template_of(source)
     template.render(CHATS["call and result"], "here")
     renders = []
-    write = Writer.write
-    monkeypatch.setattr(Writer, "write", lambda *arguments: renders.append(1) or write(*arguments))
+    write = JinjaTemplate.write
+    monkeypatch.setattr(JinjaTemplate, "write", lambda *arguments: renders.append(1) or write(*arguments))
     for word, expected in [("first", 2), ("second", 1)]:
         renders.clear()
         turn = [says("user", word), calls(word), says("tool", f'"{word}"'), says("assistant", word)]
@@ -440,7 +440,7 @@ def test_a_chat_takes_two_renders_at_most_and_one_if_its_shape_is_known(source, 
 
 def test_the_cache_of_shapes_is_bounded(monkeypatch):
     monkeypatch.setattr(renderer, "CACHED_CHARACTERS", 2000)
-    subject = renderer.Renderer(Writer(CHATML, SPECIAL_TOKENS, date.today()))
+    subject = renderer.Renderer(JinjaTemplate(CHATML, SPECIAL_TOKENS, date.today()))
     for width in range(200):
         assert trained(subject.render(chat_of(says("user", "Q" + " " * width), REPLY))) == ["A<|im_end|>"]
     assert len(subject._layouts) < 20

@@ -23,8 +23,8 @@ from harness import (
 
 from accel_trainer import Draw, Progress, parse
 from accel_trainer.tasks.traffic.config import SeriesConfig, TrafficConfig
+from accel_trainer.tasks.traffic.data.splits import split_windows
 from accel_trainer.tasks.traffic.models import FORECASTERS
-from accel_trainer.tasks.traffic.splits import split_windows
 from accel_trainer.tasks.traffic.task import TrafficTask
 
 SMALL = "traffic --model.width 8 --device cpu --precision fp32 --duration 8 --log.every 1 --data.path flow.csv"
@@ -243,7 +243,7 @@ def test_losses_follow_their_formulas(name, formula, units):
         task.network.scaler.std,
     )
     truth = windows_of_the_test_split()[:, 12:]
-    inputs = task.caller.preparation(batch, training=True).inputs
+    inputs = task.forward_pass.model_inputs(batch, training=True).inputs
     error = (model(inputs).detach().numpy() * std + mean - truth)[truth != 0] / (std if units == "scaled" else 1)
     expected = formula(error).mean() + 0.5 * torch.linalg.norm(model.layer.weight).item()
     assert (loss.total / loss.count).item() == pytest.approx(expected, rel=1e-5)
@@ -277,7 +277,7 @@ def test_weekdays_are_merged_when_training_sees_too_few_of_them(interval, days):
     np.save("flow.npy", readings().to_numpy())
     task = task_for(f"--data.path flow.npy --data.start 2024-05-13 --data.interval {interval}")
     batches = [batch_of(task.dataset(split), np.arange(55)) for split in ("train", "val", "test")]
-    told = [task.caller.preparation(batch, training=False).weekday for batch in batches]
+    told = [task.forward_pass.model_inputs(batch, training=False).weekday for batch in batches]
     assert set(torch.cat(told).unique().tolist()) == days
 
 

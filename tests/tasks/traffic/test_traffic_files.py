@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from accel_trainer import UsageError
 from accel_trainer.tasks.traffic.config import FileConfig
-from accel_trainer.tasks.traffic.readers import read_graph, read_series
+from accel_trainer.tasks.traffic.readers.files import read_graph, read_series
 
 IDS = ["a2", "a10", "b 1"]
 

@@ -15,10 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel_trainer import load, parse
-from accel_trainer.tasks.traffic import gaps, intervals
 from accel_trainer.tasks.traffic.config import SeriesConfig, TrafficConfig
+from accel_trainer.tasks.traffic.data import windows
+from accel_trainer.tasks.traffic.data.splits import split_windows
 from accel_trainer.tasks.traffic.models import FORECASTERS
-from accel_trainer.tasks.traffic.splits import split_windows
+from accel_trainer.tasks.traffic.scoring import intervals
 from accel_trainer.tasks.traffic.task import TrafficTask
 
 IDS = ["east", "north", "south"]
@@ -100,7 +101,7 @@ def test_the_stored_calibration_is_that_of_the_validation_split(trained):
     val = run.task.dataset("val")
     batch = val.at(np.arange(len(val)))
     with torch.no_grad():
-        quantiles = run.task.caller(run.model, batch).quantiles
+        quantiles = run.task.forward_pass(run.model, batch).quantiles
     by_window = (batch["truth"][..., None] <= quantiles).float().mean((2, 3))
     below = np.average(by_window, axis=0, weights=0.5 ** np.linspace(4, 0, len(val)))
     np.testing.assert_allclose(below[:, [0, 2]], [[0.1, 0.9]] * HORIZON, atol=0.005)
@@ -148,7 +149,7 @@ def test_a_late_or_silent_feed_costs_little(trained, missing, allowed):
     batch = test.at(np.arange(len(test)))
     batch["readings"][:, -missing:] = torch.nan
     with torch.no_grad():
-        error = (run.task.caller(run.model, batch).point - batch["truth"]).abs().mean()
+        error = (run.task.forward_pass(run.model, batch).point - batch["truth"]).abs().mean()
     assert error < allowed * run.metrics["test/mae"]
     assert error < summary(trained)["baselines"]["historical_average"]["mae"]
 
@@ -156,15 +157,15 @@ def test_a_late_or_silent_feed_costs_little(trained, missing, allowed):
 def test_a_gap_is_filled_from_what_is_usual_and_the_readings_near_it():
     usual = torch.arange(40.0).view(1, 40, 1, 1)
     observed = usual < 5
-    found = gaps.filled(torch.where(observed, usual + 7, torch.nan), observed, usual, gaps.nearness(40))
+    found = windows.filled(torch.where(observed, usual + 7, torch.nan), observed, usual, windows.nearness(40))
     above_usual = (found - usual).flatten()
     assert above_usual[:5].tolist() == [7] * 5 and above_usual[5] == pytest.approx(7, abs=0.01)
     assert (above_usual.diff() <= 1e-5).all() and above_usual[-1] == 0
 
 
 def test_simulated_gaps_follow_the_seed_and_have_each_kind():
-    made = gaps.simulate(list(range(400)), steps=12, sensors=20, rate=0.2).in_window
-    np.testing.assert_array_equal(made[7], gaps.simulate([7], 12, 20, 0.2).in_window[0])
+    made = windows.simulate(list(range(400)), steps=12, sensors=20, rate=0.2).in_window
+    np.testing.assert_array_equal(made[7], windows.simulate([7], 12, 20, 0.2).in_window[0])
     assert made.any(1).mean() == pytest.approx(0.23, abs=0.03) and made.all(1).mean() == pytest.approx(0.05, abs=0.01)
     assert made[:, -1].mean() > 2 * made[:, 0].mean() and made[:, -1].all(1).any()
 
@@ -195,8 +196,8 @@ def test_nothing_unknown_at_the_origin_reaches_the_model(horizon):
     def forecast(frame):
         task, model = task_on(frame, f"{KNOWN} --data.timezone America/Chicago --data.horizon {horizon}")
         test = task.dataset("test")
-        assert len(task.network.design.days_before) == 3
-        return task.caller(model, test.at(np.array([origin - 12 - test.starts.start]))).quantiles
+        assert len(task.network.features.days_before) == 3
+        return task.forward_pass(model, test.at(np.array([origin - 12 - test.starts.start]))).quantiles
 
     def altered(steps, columns, value):
         copy = frame.copy()
@@ -215,7 +216,7 @@ def test_the_days_before_change_no_window_and_need_a_long_enough_series():
     for days, expected in ((20, []), (30, [1]), (60, [1, 7])):
         task, _ = task_on(counts(days)[IDS], "")
         plain, _ = task_on(counts(days)[IDS], "--data.days-before")
-        assert (task.network.design.days_before, plain.network.design.days_before) == (expected, [])
+        assert (task.network.features.days_before, plain.network.features.days_before) == (expected, [])
         assert task.splits == plain.splits
 
 
@@ -227,15 +228,15 @@ def test_stid_departs_from_the_usual_week_once_that_is_known(flags, days, depart
     frame = counts(days)[IDS]
     frame.to_csv("a.csv")
     task = TrafficTask(parse(TrafficConfig, ["--data.path", "a.csv", *flags.split()]))
-    assert task.network.design.departures == departures
+    assert task.network.features.departures == departures
     drift = 0.07 * frame.to_numpy().std() / frame.to_numpy().mean()
     assert task.dataset("train").variation.jitter == pytest.approx(drift * departures, rel=0.1)
-    assert task.caller(task.build_model(), task.dataset("val").at(np.arange(2))).point.isfinite().all()
+    assert task.forward_pass(task.build_model(), task.dataset("val").at(np.arange(2))).point.isfinite().all()
 
 
 def test_holidays_are_those_of_the_region_and_an_unknown_one_is_refused():
-    assert "Christmas Day" in task_on(counts()[IDS], "--data.holidays us-mn")[0].network.design.holidays
-    assert "Epiphany" in task_on(counts()[IDS], "--data.holidays DE-BY")[0].network.design.holidays
+    assert "Christmas Day" in task_on(counts()[IDS], "--data.holidays us-mn")[0].network.features.holidays
+    assert "Epiphany" in task_on(counts()[IDS], "--data.holidays DE-BY")[0].network.features.holidays
     cli("traffic --data.path counts.csv --data.holidays Narnia", ok=False).refused("--data.holidays Narnia")
 
 

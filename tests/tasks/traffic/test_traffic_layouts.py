@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from accel_trainer import UsageError
 from accel_trainer.tasks.traffic.config import SeriesConfig
-from accel_trainer.tasks.traffic.loading import load_series
-from accel_trainer.tasks.traffic.readers import read_series
+from accel_trainer.tasks.traffic.data.loading import load_series
+from accel_trainer.tasks.traffic.readers.files import read_series
 from accel_trainer.tasks.traffic.readers.reading import Reading
 
 

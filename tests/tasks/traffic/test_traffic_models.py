@@ -9,10 +9,9 @@ from harness import ROOT
 
 from accel_trainer import parse
 from accel_trainer.tasks.traffic.config import ForecasterConfig, TrafficConfig
-from accel_trainer.tasks.traffic.models import matrix_field
+from accel_trainer.tasks.traffic.models import stgncde
 from accel_trainer.tasks.traffic.models.dcrnn import diffusion_supports, truth_probability
-from accel_trainer.tasks.traffic.models.forecaster import find_forecaster
-from accel_trainer.tasks.traffic.models.shape import Shape
+from accel_trainer.tasks.traffic.models.forecaster import Shape, find_forecaster
 
 
 def build(config, shape, graph=None):
@@ -67,7 +66,7 @@ def test_agcrn_matches_its_equations(order, channels):
 
 @pytest.mark.parametrize(("missing", "steps", "channels"), [(0.0, 12, 1), (0.3, 12, 1), (0.5, 5, 2)])
 def test_stgncde_matches_torchcde(monkeypatch, missing, steps, channels):
-    monkeypatch.setattr(matrix_field, "_block_rows", lambda weight: 6)  # Several blocks, and a short last one.
+    monkeypatch.setattr(stgncde, "_block_rows", lambda weight: 6)  # Several blocks, and a short last one.
     torch.manual_seed(0)
     model = build(ForecasterConfig("stgncde", width=8, node_dim=3), Shape(5, steps, 4, channels))
     inputs = torch.randn(4, steps, 5, channels)

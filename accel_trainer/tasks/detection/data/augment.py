@@ -42,7 +42,7 @@ class _Tile(NamedTuple):
 
 
 class _AxisMap(NamedTuple):
-    """From the image to its tile, along one axis: scale * coordinate + offset. A flip has a negative scale."""
+    """A map from the image to its tile, along one axis: scale * coordinate + offset. A flip has a negative scale."""
 
     scale: float
     offset: float

@@ -13,8 +13,7 @@ from accel_trainer import BatchDataset, Draw, Progress
 from accel_trainer.tasks.detection.config import AugmentConfig
 from accel_trainer.tasks.detection.data.augment import MOSAIC_IMAGES, Objects, compose
 from accel_trainer.tasks.detection.data.images import GREY, ImageCache
-from accel_trainer.tasks.detection.data.resizing import Frame
-from accel_trainer.tasks.detection.data.samples import Floats, Pixels, Sample
+from accel_trainer.tasks.detection.data.samples import Floats, Frame, Pixels, Sample
 
 FRAME_QUANTILE = 0.85  # Of the training images' widths and heights.
 

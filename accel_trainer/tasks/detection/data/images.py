@@ -14,8 +14,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from accel_trainer import RunError, UsageError, may_pass, read_error, retried
-from accel_trainer.tasks.detection.data.resizing import Resizing, Size
-from accel_trainer.tasks.detection.data.samples import Floats, Pixels, Sample, Source
+from accel_trainer.tasks.detection.data.samples import Floats, Pixels, Resizing, Sample, Size, Source
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm", ".avif")
 Image.init()
@@ -187,7 +186,7 @@ def _turn_for(image: Image.Image) -> AbstractContextManager[object]:
 
 
 def _pixel_digest(image: Image.Image) -> str:
-    """That of all its bytes, without a copy of them all."""
+    """A digest of all its bytes, without a copy of them all."""
     digest = hashlib.sha256()
     for top in range(0, image.height, STRIP_ROWS):
         digest.update(image.crop((0, top, image.width, min(top + STRIP_ROWS, image.height))).tobytes())
@@ -221,15 +220,15 @@ def _over_grey(image: Image.Image) -> Image.Image:
 
 
 def _is_deep_colour(image: Image.Image) -> bool:
-    """Of an image that is not decoded yet. Pillow would keep the upper 8 of its 16 bits."""
+    """Whether an undecoded image has 16-bit colour. Pillow would keep the upper 8 of its 16 bits."""
     if image.mode not in ("RGB", "RGBA"):
         return False
     if image.format == "TIFF":
         return 16 in np.atleast_1d(image.getexif().get(ExifTags.Base.BitsPerSample, 8))
     layouts = [tile.args for tile in getattr(image, "tile", ())]
     if image.format == "PPM":
-        return any(isinstance(layout, tuple) and layout[-1] == WHITE_LEVELS[-1] for layout in layouts)
-    return image.format == "PNG" and any(";16" in str(layout) for layout in layouts)
+        return any(isinstance(tree, tuple) and tree[-1] == WHITE_LEVELS[-1] for tree in layouts)
+    return image.format == "PNG" and any(";16" in str(tree) for tree in layouts)
 
 
 def _from_deep_colour(content: bytes) -> Image.Image:

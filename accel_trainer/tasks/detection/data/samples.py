@@ -1,13 +1,17 @@
-"""Labelled images, in the one form that every reader's result is brought to."""
+"""Labelled images in the one form that every reader's result is brought to, and the size at which a model sees one."""
 
 import hashlib
+import math
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from accel_trainer import Split
+from accel_trainer.tasks.detection.config import SIZE_MULTIPLE
+
+# Labelled images, in the one form that every reader's result is brought to.
 
 Floats = NDArray[np.floating]
 Labels = NDArray[np.int64]  # Indices into the list of classes.
@@ -61,3 +65,45 @@ class LabelledImages:
             content.update(sample.boxes.round(3).tobytes())
             content.update(labels_and_crowds.tobytes())
         return f"{len(samples):,} images, sha256 {content.hexdigest()[:12]}"
+
+
+# The size at which a model sees an image.
+
+
+class Size(NamedTuple):
+    width: int
+    height: int
+
+
+class Frame(NamedTuple):
+    """The size of the images in a batch."""
+
+    height: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Resizing:
+    longer_side: int
+    #: Whether the shorter side is stretched to the same length, as some pretrained models know images.
+    stretch: bool = False
+    #: The most that the shorter side may be. An image that reaches it stays below `longer_side`.
+    shorter_side: int | None = None
+    multiple: int = SIZE_MULTIPLE  # Of a frame's sides.
+
+    def size_of(self, sample: Sample) -> Size:
+        if self.stretch:
+            return Size(self.longer_side, self.longer_side)
+        scale = self.longer_side / max(sample.width, sample.height)
+        if self.shorter_side is not None and scale * min(sample.width, sample.height) > self.shorter_side:
+            shortest = min(sample.width, sample.height)
+            # Rounded down, as transformers does.
+            return Size(self.shorter_side * sample.width // shortest, self.shorter_side * sample.height // shortest)
+        return Size(max(1, round(sample.width * scale)), max(1, round(sample.height * scale)))
+
+    def frame_around(self, width: float, height: float) -> Frame:
+        """The least that holds such an image and that the model takes."""
+        return Frame(
+            height=math.ceil(height / self.multiple) * self.multiple,
+            width=math.ceil(width / self.multiple) * self.multiple,
+        )

@@ -4,8 +4,7 @@ from typing import Any
 
 from accel_trainer.tasks.detection.config import MODEL_SIZES, DetectionConfig
 from accel_trainer.tasks.detection.models.architecture import Architecture
-from accel_trainer.tasks.detection.models.built_in import BuiltInArchitecture
-from accel_trainer.tasks.detection.models.user import UserArchitecture
+from accel_trainer.tasks.detection.models.built_in import BuiltInArchitecture, UserArchitecture
 
 
 def choose_architecture(config: DetectionConfig, classes: list[str]) -> Architecture[Any]:

@@ -6,10 +6,10 @@ from typing import Generic, NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from accel_trainer import Loss, ParameterGroup
-from accel_trainer.tasks.detection.boxes import ScoredBoxes
 from accel_trainer.tasks.detection.config import DetectionConfig, NmsConfig
 from accel_trainer.tasks.detection.data.batches import ImageBatch, Targets
-from accel_trainer.tasks.detection.data.resizing import Resizing
+from accel_trainer.tasks.detection.data.boxes import ScoredBoxes
+from accel_trainer.tasks.detection.data.samples import Resizing
 
 Outputs = TypeVar("Outputs")
 Weights = dict[str, Tensor]
@@ -40,7 +40,7 @@ class Architecture(ABC, Generic[Outputs]):
 
     @abstractmethod
     def build(self, weights_follow: bool) -> nn.Module:
-        """With `weights_follow`, stored weights are about to be loaded, so none need be downloaded."""
+        """Make the model. With `weights_follow`, stored weights are about to be loaded, so none need be downloaded."""
 
     @abstractmethod
     def forward(self, model: nn.Module, images: Tensor) -> Outputs:

@@ -1,4 +1,4 @@
-"""Backbones from timm."""
+"""Backbones from timm, and keeping a pretrained model's batch norms as they are."""
 
 import logging
 from typing import Any, Self
@@ -8,10 +8,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.detection.models.dense_decoding import STRIDES
-from accel_trainer.tasks.detection.models.norms import keep_statistics
+from accel_trainer.tasks.detection.models.dense_head import STRIDES
 
 log = logging.getLogger(__name__)
+
+
+# Keeping a pretrained model's batch norms as they are.
+
+
+def keep_statistics(model: nn.Module) -> None:
+    """They keep what they learnt from large batches, which also makes a batch's images independent of each other."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.eval()
+
+
+# Backbones from timm.
 
 # Transformers are built for one image size unless told otherwise, and each family is told in its own way.
 ANY_IMAGE_SIZE: list[dict[str, Any]] = [

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from accel_trainer.tasks.detection.models.dense_decoding import BINS, SIDE_CHANNELS, STRIDES, bin_distances
+from accel_trainer.tasks.detection.models.dense_head import BINS, SIDE_CHANNELS, STRIDES, bin_distances
 
 PRIOR_SCORE = 0.01
 PRIOR_DISTANCE = 2.0  # In strides. From a flat distribution, first guesses would be far too large for small objects.

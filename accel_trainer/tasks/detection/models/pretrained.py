@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from accel_trainer import Loss, ParameterGroup, UsageError, from_transformers
-from accel_trainer.tasks.detection.boxes import ScoredBoxes, best_pairs
+from accel_trainer.hf.loading import require_all_weights
+from accel_trainer.hf.private import forget_kernels
 from accel_trainer.tasks.detection.config import DetectionConfig, NmsConfig
 from accel_trainer.tasks.detection.data.batches import ImageBatch, Targets
-from accel_trainer.tasks.detection.data.resizing import Resizing
+from accel_trainer.tasks.detection.data.boxes import ScoredBoxes, best_pairs
+from accel_trainer.tasks.detection.data.samples import Resizing
 from accel_trainer.tasks.detection.models.architecture import Architecture, Candidates, Weights
-from accel_trainer.tasks.detection.models.norms import keep_statistics
+from accel_trainer.tasks.detection.models.backbones import keep_statistics
 from accel_trainer.tasks.detection.models.pretrained_loss import Labels, SummedLoss, labels_of
 from accel_trainer.tasks.detection.models.pretrained_source import FLAG, PretrainedSource, locate
 
@@ -108,13 +110,7 @@ class PretrainedArchitecture(Architecture[Queries]):
                 )
             finally:
                 transformers.logging.set_verbosity(verbosity)
-        if missing := sorted(key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked")):
-            raise UsageError(
-                f"{FLAG} {name} lacks {len(missing)} of the model's tensors, which would be random: "
-                f"{', '.join(missing[:3])}. To train from scratch, add --model.no-pretrained."
-            )
-        if unused := sorted(key for key in loading["unexpected_keys"] if not key.endswith("num_batches_tracked")):
-            log.info("%s has %d tensors that the model does not use, such as %s.", name, len(unused), unused[0])
+        require_all_weights(name, loading)
         weights: Weights = original.state_dict()
         return weights
 
@@ -124,8 +120,7 @@ class PretrainedArchitecture(Architecture[Queries]):
         settings["id2label"] = dict(enumerate(classes))
         settings["label2id"] = {name: label for label, name in enumerate(classes)}
         config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-        # A config may name a kernel on the hub, which would be fetched and run.
-        config._attn_implementation = None  # noqa: SLF001 (a loaded config has no public setter)
+        forget_kernels(config)
         return config
 
     def _from_config(self, classes: list[str]) -> Any:

@@ -7,27 +7,23 @@ It is taken on the host. Its matching is done there in any case, and on a GPU it
 times for each image.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from accel_trainer import never_compiled
+from accel_trainer.hf.private import losses_of_one_process
 from accel_trainer.tasks.detection.data.batches import ImageBatch
 
 Labels = Sequence[Mapping[str, Tensor]]
 
-#: By these, transformers' losses ask whether there are other processes.
-_ASKING_FOR_PROCESSES = ("is_accelerate_available", "_is_torch_distributed_initialized")
 _DENOISING = "denoising_meta_values"
 
 
 def labels_of(batch: ImageBatch) -> Labels:
-    """As transformers takes them: centres and sizes, as fractions. It knows no ignored boxes."""
+    """The boxes as transformers takes them: centres and sizes, as fractions. It knows no ignored boxes."""
     targets = batch.targets
     height, width = batch.pixels.shape[1:3]
     size = torch.tensor([width, height] * 2).to(targets.boxes.device, non_blocking=True)
@@ -72,7 +68,7 @@ class SummedLoss:
         # RT-DETR and its kin put the decoder's layers after the batch, and the others before it.
         layers_come_first = _DENOISING not in named
         total = logits.new_zeros((), dtype=torch.float32)
-        with _as_the_only_process(), torch.autocast("cpu", enabled=False):
+        with losses_of_one_process(), torch.autocast("cpu", enabled=False):
             for index, image in enumerate(labels):
                 own_logits, *own_others = _of_image([logits, *others], index, layers_come_first)
                 own_named = dict(zip(named, _of_image(list(named.values()), index, layers_come_first), strict=True))
@@ -84,7 +80,7 @@ class SummedLoss:
 
 
 def _mapped(convert: Callable[[Tensor], Any], value: Any) -> Any:
-    """With each tensor converted, at any depth, and the host in the place of any device."""
+    """The value with each tensor converted, at any depth, and the host in the place of any device."""
     if isinstance(value, Tensor):
         return convert(value)
     if isinstance(value, dict):
@@ -126,13 +122,3 @@ def _of_image(values: Sequence[Any], index: int, layers_come_first: bool) -> lis
         else:
             own.append(value)
     return own
-
-
-@contextmanager
-def _as_the_only_process() -> Iterator[None]:
-    losses = [module for name, module in list(sys.modules.items()) if name.startswith("transformers.loss.")]
-    with ExitStack() as stack:
-        for module in losses:
-            for name in vars(module).keys() & _ASKING_FOR_PROCESSES:
-                stack.enter_context(patch.object(module, name, lambda *_: False))
-        yield

@@ -8,10 +8,13 @@ from accel_trainer import Split, UsageError, named_split, read_json
 from accel_trainer.tasks.detection.data.samples import Source
 from accel_trainer.tasks.detection.readers.entries import (
     ANGLE_FIELDS,
+    NAMESAKES,
     UNKNOWN_ANGLE,
+    UNNAMED,
     Box,
     Entry,
     Reading,
+    Repairs,
     bounding_box,
     class_name,
     distinct_names,
@@ -20,9 +23,7 @@ from accel_trainer.tasks.detection.readers.entries import (
     parse_numbers,
     to_corners,
 )
-from accel_trainer.tasks.detection.readers.findings import NAMESAKES, UNNAMED, Findings
-from accel_trainer.tasks.detection.readers.layout import Layout
-from accel_trainer.tasks.detection.readers.paths import fold
+from accel_trainer.tasks.detection.readers.folders import FileTree, fold
 
 MAX_BYTES = 2 * 2**30
 SNIFFED_BYTES = 2**16
@@ -38,9 +39,9 @@ class _Contents(NamedTuple):
     entries: list[Entry]
 
 
-def annotation_files(layout: Layout, doubtful_too: bool = False) -> list[Path]:
-    """Those that look like COCO's. Beside `instances` files, its captions and keypoints are passed over."""
-    files = [file for file in layout.with_suffix(".json") if _looks_like_coco(file, doubtful_too)]
+def annotation_files(tree: FileTree, doubtful_too: bool = False) -> list[Path]:
+    """The files that look like COCO's. Beside `instances` files, its captions and keypoints are passed over."""
+    files = [file for file in tree.with_suffix(".json") if _looks_like_coco(file, doubtful_too)]
     return [file for file in files if fold(file.name).startswith("instances")] or files
 
 
@@ -58,25 +59,25 @@ def _looks_like_coco(file: Path, doubtful_too: bool) -> bool:
     return _LIST_OF_RECORDS.search(head) is not None
 
 
-def read_coco(layout: Layout, files: list[Path], findings: Findings) -> Reading:
+def read_coco(tree: FileTree, files: list[Path], repairs: Repairs) -> Reading:
     several = len(files) > 1
     splits: dict[Path, Split | None] = dict.fromkeys(files)
     if several:
-        splits = {file: named_split(file.stem) or layout.split_of(file) for file in files}
+        splits = {file: named_split(file.stem) or tree.split_of(file) for file in files}
 
     category_ids: dict[str, int] = {}
     entries: list[Entry] = []
     labelled_by: dict[tuple[Source, Split | None], Path] = {}
     for file, split in splits.items():
         if split is None and "train" in splits.values():
-            findings.note("annotation files of no split, left out", file)
+            repairs.note("annotation files of no split, left out", file)
             continue
         document = read_json(file, MAX_BYTES)
         may_be_unlabelled = several and (split == "test" or "images" not in document)
         if may_be_unlabelled and not document.get("annotations"):
-            findings.note("annotation files without annotations, left out", file)
+            repairs.note("annotation files without annotations, left out", file)
             continue
-        contents = _read_document(document, file, layout, split, findings)
+        contents = _read_document(document, file, tree, split, repairs)
         for entry in contents.entries:
             other = labelled_by.setdefault((entry.source, split), file)
             if other != file:
@@ -88,13 +89,13 @@ def read_coco(layout: Layout, files: list[Path], findings: Findings) -> Reading:
 
 
 def _read_document(
-    document: dict[str, Any], file: Path, layout: Layout, split: Split | None, findings: Findings
+    document: dict[str, Any], file: Path, tree: FileTree, split: Split | None, repairs: Repairs
 ) -> _Contents:
     try:
         annotations = document["annotations"]
-        names = _category_names(document["categories"], annotations, file, findings)
-        by_id = _read_images(document["images"], file, layout, split, findings)
-        _read_annotations(annotations, by_id, names, file, findings)
+        names = _category_names(document["categories"], annotations, file, repairs)
+        by_id = _read_images(document["images"], file, tree, split, repairs)
+        _read_annotations(annotations, by_id, names, file, repairs)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"an entry lacks {error}" if isinstance(error, KeyError) else "an entry has the wrong type"
         raise UsageError(
@@ -116,14 +117,14 @@ def _id(value: Any) -> Id:
     return int(value)
 
 
-def _category_names(categories: list[Any], annotations: list[Any], file: Path, findings: Findings) -> dict[int, str]:
+def _category_names(categories: list[Any], annotations: list[Any], file: Path, repairs: Repairs) -> dict[int, str]:
     used_ids = {_id(annotation["category_id"]) for annotation in annotations}
     pairs = [(int(category["id"]), class_name(category["name"])) for category in categories]
     names = dict(pairs)
     if len(names) < len(set(pairs)):
         raise UsageError(f"{file}: two categories have the same id. Give each its own.")
     for number in [number for number, name in names.items() if not name]:
-        findings.note(UNNAMED, f"{file}, category {number}")
+        repairs.note(UNNAMED, f"{file}, category {number}")
         names[number] = f"class {number}"
     # Roboflow adds a parent category without boxes, which may have the name of its only child.
     used_names = {name for number, name in names.items() if number in used_ids}
@@ -132,56 +133,56 @@ def _category_names(categories: list[Any], annotations: list[Any], file: Path, f
     return dict(zip(ids, distinct, strict=True))
 
 
-def _read_images(images: list[Any], file: Path, layout: Layout, split: Split | None, findings: Findings) -> EntriesById:
+def _read_images(images: list[Any], file: Path, tree: FileTree, split: Split | None, repairs: Repairs) -> EntriesById:
     by_id: EntriesById = {}
-    file_split = split or layout.split_of(file)
+    file_split = split or tree.split_of(file)
     for image in images:
         written = image.get("file_name") or image["coco_url"]
         image_id = _id(image["id"])
         if image_id in by_id:
             raise UsageError(f"{file}: two images have the id {image_id}, so their boxes cannot be told apart.")
-        path = layout.find_image(written, file, file_split)
+        path = tree.find_image(written, file, file_split)
         if path is None:
             kind = (
-                NAMESAKES if layout.has_namesake(written, file_split) else "labelled images that do not exist, left out"
+                NAMESAKES if tree.has_namesake(written, file_split) else "labelled images that do not exist, left out"
             )
-            findings.note(kind, f"{file}: {written}")
+            repairs.note(kind, f"{file}: {written}")
             by_id[image_id] = None
             continue
         width, height = parse_numbers([image.get("width") or 0, image.get("height") or 0])
         by_id[image_id] = Entry(
             source=path,
             name=written,
-            split=split or layout.split_of(path),
+            split=split or tree.split_of(path),
             label_file=file,
             stated_size=(width, height),
             image_id=image_id,
         )
     if by_id and all(entry is None for entry in by_id.values()):
-        raise UsageError(f"None of the images in {file}, such as {written}, is under {layout.root}.")
+        raise UsageError(f"None of the images in {file}, such as {written}, is under {tree.root}.")
     return by_id
 
 
 def _read_annotations(
-    annotations: list[Any], by_id: EntriesById, names: dict[int, str], file: Path, findings: Findings
+    annotations: list[Any], by_id: EntriesById, names: dict[int, str], file: Path, repairs: Repairs
 ) -> None:
     for index, annotation in enumerate(annotations):
         where = f"annotation {annotation.get('id', index)}"
         image_id = _id(annotation["image_id"])
         if image_id not in by_id:
-            findings.note("boxes of an image that is not listed, left out", f"{file}, {where}")
+            repairs.note("boxes of an image that is not listed, left out", f"{file}, {where}")
             continue
         entry = by_id[image_id]
         if entry is None:
             continue
         category = annotation["category_id"]
         if _id(category) in names:
-            _add_box(entry, annotation, names[int(category)], where, findings)
+            _add_box(entry, annotation, names[int(category)], where, repairs)
         else:
             entry.problems.append(f"{entry.place(where)}: category {category} is outside the list of categories.")
 
 
-def _add_box(entry: Entry, annotation: dict[str, Any], name: str, where: str, findings: Findings) -> None:
+def _add_box(entry: Entry, annotation: dict[str, Any], name: str, where: str, repairs: Repairs) -> None:
     attributes = annotation.get("attributes")
     attributes = attributes if isinstance(attributes, dict) else {}
     try:
@@ -192,7 +193,7 @@ def _add_box(entry: Entry, annotation: dict[str, Any], name: str, where: str, fi
             polygons = annotation.get("segmentation") or ()
             corners = bounding_box(parse_numbers(value for polygon in polygons for value in polygon))
             degrees = 0
-            findings.note("polygons, replaced by their boxes", entry.place(where))
+            repairs.note("polygons, replaced by their boxes", entry.place(where))
         (area,) = parse_numbers([annotation.get("area") or 0])
     except (ValueError, TypeError):
         entry.problems.append(f"{entry.place(where)}: `bbox` should be four numbers: x, y, width and height.")

@@ -1,7 +1,8 @@
-"""What a reader finds, before the images have been opened, and the conversions that all readers need."""
+"""What a reader finds before the images have been opened, and an account of what was repaired or left out."""
 
 import math
 import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,43 @@ from typing import Any, NamedTuple
 
 from accel_trainer import Split, UsageError
 from accel_trainer.tasks.detection.data.samples import Source
+
+# What was repaired or left out while the data was read.
+
+SHOWN_LINES = 20
+
+# Kinds of finding.
+ROTATED = "rotated boxes, replaced by the upright box around them"
+REPEATED = "boxes that are listed twice, used once"
+CROWDS = "crowd boxes in a table, neither objects nor background"
+UNNAMED = "classes without a name, named by number"
+NAMESAKES = "labels whose image is missing, left out though another folder has one of that name"
+TURNED_BY_DECODER = "TIFF images turned upright by their orientation"
+SCALED_COLOUR = "16-bit colour images, scaled to the bits that they use"
+
+
+class Repairs:
+    """The places, under a heading for each kind of finding."""
+
+    def __init__(self) -> None:
+        self.places: dict[str, list[str]] = defaultdict(list)
+
+    def note(self, kind: str, place: object) -> None:
+        self.places[kind].append(str(place))
+
+    def forget(self, kind: str) -> None:
+        self.places.pop(kind, None)
+
+
+def listed(lines: Sequence[str], limit: int | None = SHOWN_LINES) -> str:
+    """An indented list to follow a heading. Lines past `limit` are only counted."""
+    shown = list(lines[:limit])
+    if len(shown) < len(lines):
+        shown.append(f"and {len(lines) - len(shown):,} more")
+    return "".join(f"\n    {line}" for line in shown)
+
+
+# What a reader finds, before the images have been opened, and the conversions that all readers need.
 
 Corners = tuple[float, float, float, float]  # Left, top, right, bottom.
 
@@ -58,7 +96,7 @@ class Reading:
 
 
 def class_name(value: object) -> str:
-    """Empty for none."""
+    """A class's name, or an empty one if it has none."""
     single_spaced = " ".join(("" if value is None else str(value)).split())
     return unicodedata.normalize("NFC", single_spaced)
 
@@ -87,7 +125,7 @@ def parse_numbers(values: Any) -> list[float]:
 
 
 def bounding_box(polygon: Sequence[float]) -> Corners:
-    """Of the points x, y, x, y and so on."""
+    """The box of the points x, y, x, y and so on."""
     xs = polygon[0::2]
     ys = polygon[1::2]
     return min(xs), min(ys), max(xs), max(ys)

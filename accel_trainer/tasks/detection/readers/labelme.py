@@ -11,20 +11,19 @@ from accel_trainer.tasks.detection.readers.entries import (
     Box,
     Corners,
     Entry,
+    Repairs,
     bounding_box,
     class_name,
     parse_numbers,
 )
-from accel_trainer.tasks.detection.readers.findings import Findings
-from accel_trainer.tasks.detection.readers.label_files import LabelFiles, add_entry
-from accel_trainer.tasks.detection.readers.layout import Layout
+from accel_trainer.tasks.detection.readers.folders import FileTree, LabelFiles, add_entry
 
 TRIED_FILES = 8
 WITH_AN_AREA = ("rectangle", "polygon", "circle", "mask", "rotation", "oriented_rectangle")
 
 
-def holds_labelme(layout: Layout) -> bool:
-    beside_images = [file for file in layout.with_suffix(".json") if layout.image_for(file) is not None]
+def holds_labelme(tree: FileTree) -> bool:
+    beside_images = [file for file in tree.with_suffix(".json") if tree.image_for(file) is not None]
     for file in beside_images[:TRIED_FILES]:
         with contextlib.suppress(UsageError):
             if isinstance(read_json(file, MAX_LABEL_BYTES).get("shapes"), list):
@@ -32,34 +31,34 @@ def holds_labelme(layout: Layout) -> bool:
     return False
 
 
-def read_labelme(layout: Layout, findings: Findings) -> LabelFiles:
+def read_labelme(tree: FileTree, repairs: Repairs) -> LabelFiles:
     by_image: dict[Path, Entry] = {}
-    for file in layout.with_suffix(".json"):
-        image = layout.image_for(file)
+    for file in tree.with_suffix(".json"):
+        image = tree.image_for(file)
         try:
             labels = read_json(file, MAX_LABEL_BYTES)
         except UsageError as error:
-            if entry := add_entry(by_image, image, file, layout, findings):
+            if entry := add_entry(by_image, image, file, tree, repairs):
                 entry.problems.append(str(error))
             continue
         if not isinstance(labels.get("shapes"), list):
-            findings.note("files that are not read", file)
-        elif entry := add_entry(by_image, image, file, layout, findings):
+            repairs.note("files that are not read", file)
+        elif entry := add_entry(by_image, image, file, tree, repairs):
             with contextlib.suppress(ValueError):
                 width, height = parse_numbers([labels.get("imageWidth"), labels.get("imageHeight")])
                 entry.stated_size = (width, height)
             for number, shape in enumerate(labels["shapes"], 1):
-                _add_shape(entry, shape, f"shape {number}", findings)
+                _add_shape(entry, shape, f"shape {number}", repairs)
     classes = sorted({box.name for entry in by_image.values() for box in entry.boxes})
     return LabelFiles("labelme", classes, by_image)
 
 
-def _add_shape(entry: Entry, shape: Any, where: str, findings: Findings) -> None:
+def _add_shape(entry: Entry, shape: Any, where: str, repairs: Repairs) -> None:
     try:
         name = class_name(shape["label"])
         kind = shape.get("shape_type") or "polygon"
         if kind not in WITH_AN_AREA:
-            findings.note("points and lines, left out", entry.place(where))
+            repairs.note("points and lines, left out", entry.place(where))
         elif name:
             entry.boxes.append(Box(name, _corners_of(kind, shape["points"]), where))
         else:

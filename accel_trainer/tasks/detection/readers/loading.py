@@ -7,12 +7,11 @@ from accel_trainer import SPLITS, Split, UsageError
 from accel_trainer.tasks.detection.config import ImagesConfig
 from accel_trainer.tasks.detection.data import synthetic
 from accel_trainer.tasks.detection.data.samples import LabelledImages, Sample
-from accel_trainer.tasks.detection.readers.entries import Entry, Reading
-from accel_trainer.tasks.detection.readers.findings import Findings, listed
+from accel_trainer.tasks.detection.data.splits import settle_splits
+from accel_trainer.tasks.detection.readers.entries import Entry, Reading, Repairs, listed
 from accel_trainer.tasks.detection.readers.formats import read_path
+from accel_trainer.tasks.detection.readers.hub_sets import Row
 from accel_trainer.tasks.detection.readers.repair import probe_all, to_sample
-from accel_trainer.tasks.detection.readers.splitting import settle_splits
-from accel_trainer.tasks.detection.readers.tables import Row
 
 SHOWN_REASONS = 3
 
@@ -21,54 +20,54 @@ SHOWN_REASONS = 3
 class LoadedData:
     source: str  # Where it came from and in which format, in words.
     images: LabelledImages
-    findings: Findings
+    repairs: Repairs
 
 
 def read_images(config: ImagesConfig, classes: list[str] | None = None, all_as_val: bool = False) -> LoadedData:
     """`classes` are a trained model's. With `all_as_val`, all that is at `config.path` is one split to score."""
-    findings = Findings()
+    repairs = Repairs()
     if config.path is None:
-        return LoadedData("synthetic shapes, since no --data.path was given", synthetic.shapes(), findings)
+        return LoadedData("synthetic shapes, since no --data.path was given", synthetic.shapes(), repairs)
 
-    reading = read_path(config.path, config, findings)
+    reading = read_path(config.path, config, repairs)
     sources = [f"{config.path} ({reading.kind})"]
     if all_as_val:
         for entry in reading.entries:
             entry.split = "val"
     else:
-        _give_splits(reading.entries, findings)
+        _give_splits(reading.entries, repairs)
         own_paths: dict[Split, str | None] = {"val": config.val_path, "test": config.test_path}
         for split, path in own_paths.items():
             if path is not None:
-                other = read_path(path, config, findings)
+                other = read_path(path, config, repairs)
                 _replace_split(reading, split, other)
                 sources.append(f"{split}: {path} ({other.kind})")
 
     classes = classes or list(dict.fromkeys(reading.classes))
     entries = sorted((entry for entry in reading.entries if entry.split), key=_sort_key)
-    images = LabelledImages(classes, _to_samples(entries, classes, reading.first_id, findings))
-    _report_problems(entries, config.skip_bad, findings)
-    _require_boxes(images, "val" if all_as_val else "train", sources[0], findings)
+    images = LabelledImages(classes, _to_samples(entries, classes, reading.first_id, repairs))
+    _report_problems(entries, config.skip_bad, repairs)
+    _require_boxes(images, "val" if all_as_val else "train", sources[0], repairs)
 
     if not all_as_val:
-        settle_splits(images, config, findings)
-    return LoadedData("; ".join(sources), images, findings)
+        settle_splits(images, config, repairs)
+    return LoadedData("; ".join(sources), images, repairs)
 
 
-def _give_splits(entries: list[Entry], findings: Findings) -> None:
+def _give_splits(entries: list[Entry], repairs: Repairs) -> None:
     """An entry that still has no split afterwards is left out."""
     splits = {entry.split for entry in entries}
     for entry in entries:
         if len(splits) == 1:  # Whatever its folder is called, it is what the user asked to use.
             entry.split = "train"
         elif entry.split is None and "train" in splits:
-            findings.note("labelled images outside the split folders, left out", entry.source)
+            repairs.note("labelled images outside the split folders, left out", entry.source)
         elif entry.split is None:
             entry.split = "train"
 
 
 def _replace_split(reading: Reading, split: Split, other: Reading) -> None:
-    """With the same split of `other`, or with all of it if it has no such split."""
+    """Replace a split with the same split of `other`, or with all of it if it has no such split."""
     replacement = [entry for entry in other.entries if entry.split == split] or other.entries
     for entry in replacement:
         entry.split = split
@@ -77,7 +76,7 @@ def _replace_split(reading: Reading, split: Split, other: Reading) -> None:
 
 
 def _sort_key(entry: Entry) -> tuple[int, str]:
-    """By id, as COCO's evaluator breaks ties between scores; otherwise by name."""
+    """Sort by id, as COCO's evaluator breaks ties between scores; otherwise by name."""
     if isinstance(entry.image_id, int):
         return entry.image_id, ""
     if isinstance(entry.source, Row):
@@ -85,16 +84,14 @@ def _sort_key(entry: Entry) -> tuple[int, str]:
     return 0, f"{entry.image_id or entry.name}\0{entry.source}"
 
 
-def _to_samples(
-    entries: list[Entry], classes: list[str], first_id: int, findings: Findings
-) -> dict[Split, list[Sample]]:
+def _to_samples(entries: list[Entry], classes: list[str], first_id: int, repairs: Repairs) -> dict[Split, list[Sample]]:
     """Entries with problems are passed over."""
     labels = {name: label for label, name in enumerate(classes)}
     default_ids = {name: first_id + label for name, label in labels.items()}
-    labels |= _in_another_case({box.name for entry in entries for box in entry.boxes}, labels, findings)
+    labels |= _in_another_case({box.name for entry in entries for box in entry.boxes}, labels, repairs)
     by_split: dict[Split | None, list[Sample]] = defaultdict(list)
     for entry, probe in zip(entries, probe_all(entries), strict=True):
-        sample = to_sample(entry, probe, labels, findings)
+        sample = to_sample(entry, probe, labels, repairs)
         if sample is None:
             continue
         samples = by_split[entry.split]
@@ -104,18 +101,18 @@ def _to_samples(
     return {split: by_split[split] for split in SPLITS if by_split[split]}
 
 
-def _in_another_case(names: set[str], labels: dict[str, int], findings: Findings) -> dict[str, int]:
+def _in_another_case(names: set[str], labels: dict[str, int], repairs: Repairs) -> dict[str, int]:
     """The labels of those names that are one of a model's classes but for their letter case."""
     found = {}
     for name in sorted(names - labels.keys()):
         alike = [known for known in labels if known.casefold() == name.casefold()]
         if len(alike) == 1:
             found[name] = labels[alike[0]]
-            findings.note("classes that the model has in another letter case", f"{name}, as {alike[0]}")
+            repairs.note("classes that the model has in another letter case", f"{name}, as {alike[0]}")
     return found
 
 
-def _report_problems(entries: list[Entry], skip_bad: bool, findings: Findings) -> None:
+def _report_problems(entries: list[Entry], skip_bad: bool, repairs: Repairs) -> None:
     problems = list(dict.fromkeys(problem for entry in entries for problem in entry.problems))
     if problems and not skip_bad:
         raise UsageError(
@@ -123,12 +120,12 @@ def _report_problems(entries: list[Entry], skip_bad: bool, findings: Findings) -
             "Mend them, or add --data.skip-bad to leave those images out."
         )
     for problem in problems:
-        findings.note("bad images or labels, left out by --data.skip-bad", problem)
+        repairs.note("bad images or labels, left out by --data.skip-bad", problem)
 
 
-def _require_boxes(images: LabelledImages, split: Split, source: str, findings: Findings) -> None:
+def _require_boxes(images: LabelledImages, split: Split, source: str, repairs: Repairs) -> None:
     if any(len(sample.boxes) for sample in images.splits.get(split, ())):
         return
     wanted = "training boxes" if split == "train" else "boxes"
-    reasons = "".join(f"\n  {kind}:{listed(places, SHOWN_REASONS)}" for kind, places in findings.places.items())
+    reasons = "".join(f"\n  {kind}:{listed(places, SHOWN_REASONS)}" for kind, places in repairs.places.items())
     raise UsageError(f"{source} has no {wanted}.{reasons}")

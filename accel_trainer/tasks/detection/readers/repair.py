@@ -11,9 +11,17 @@ from numpy.typing import ArrayLike
 from accel_trainer import built_once, content_key
 from accel_trainer.tasks.detection.data.images import DEEP_COLOUR, UPRIGHT, Probe, probe
 from accel_trainer.tasks.detection.data.samples import Floats, Sample
-from accel_trainer.tasks.detection.readers.entries import Box, Entry, upright_around
-from accel_trainer.tasks.detection.readers.findings import REPEATED, ROTATED, SCALED_COLOUR, TURNED_BY_DECODER, Findings
-from accel_trainer.tasks.detection.readers.tables import Row
+from accel_trainer.tasks.detection.readers.entries import (
+    REPEATED,
+    ROTATED,
+    SCALED_COLOUR,
+    TURNED_BY_DECODER,
+    Box,
+    Entry,
+    Repairs,
+    upright_around,
+)
+from accel_trainer.tasks.detection.readers.hub_sets import Row
 
 PROBE_VERSION = 3
 PROBES_FILE = "probes.json"
@@ -47,8 +55,8 @@ def probe_all(entries: list[Entry]) -> list[Probe]:
     return [Probe(*fields) for fields in json.loads((folder / PROBES_FILE).read_text())]
 
 
-def to_sample(entry: Entry, image: Probe, labels: dict[str, int], findings: Findings) -> Sample | None:
-    """None if the entry has problems, to which this may add. `labels` has each class's index."""
+def to_sample(entry: Entry, image: Probe, labels: dict[str, int], repairs: Repairs) -> Sample | None:
+    """The sample, or None if the entry has problems, to which this may add. `labels` has each class's index."""
     if image.problem:
         entry.problems.append(f"{entry.source} {image.problem}.")
     for box in entry.boxes:
@@ -57,12 +65,12 @@ def to_sample(entry: Entry, image: Probe, labels: dict[str, int], findings: Find
     if entry.problems:
         return None
 
-    sample = _without_boxes(entry, image, findings)
-    entry.boxes = _each_once(entry, findings)
-    _note_boxes(ROTATED, [box.degrees for box in entry.boxes], entry, findings)
+    sample = _without_boxes(entry, image, repairs)
+    entry.boxes = _each_once(entry, repairs)
+    _note_boxes(ROTATED, [box.degrees for box in entry.boxes], entry, repairs)
     upright = [upright_around(box.corners, box.degrees) if box.degrees else box.corners for box in entry.boxes]
     boxes = np.array(upright, np.float64).reshape(-1, 4)
-    scale = _scale_to_pixels(entry, sample, boxes, findings)
+    scale = _scale_to_pixels(entry, sample, boxes, repairs)
     if scale is None:
         return None
     boxes *= np.tile(scale, 2)
@@ -73,9 +81,9 @@ def to_sample(entry: Entry, image: Probe, labels: dict[str, int], findings: Find
     kept = (sizes > ROUNDING).all(axis=1)
     swapped = (ordered != boxes).any(axis=1)
     overhanging = (abs(clipped - ordered) > ROUNDING).any(axis=1)
-    _note_boxes("boxes of zero area or outside their image, left out", ~kept, entry, findings)
-    _note_boxes("boxes with swapped corners, put in order", kept & swapped, entry, findings)
-    _note_boxes("boxes past the border, clipped", kept & overhanging, entry, findings)
+    _note_boxes("boxes of zero area or outside their image, left out", ~kept, entry, repairs)
+    _note_boxes("boxes with swapped corners, put in order", kept & swapped, entry, repairs)
+    _note_boxes("boxes past the border, clipped", kept & overhanging, entry, repairs)
 
     stated_areas = np.array([box.area or np.nan for box in entry.boxes]) * np.prod(scale)
     sample.boxes = clipped[kept]
@@ -85,16 +93,16 @@ def to_sample(entry: Entry, image: Probe, labels: dict[str, int], findings: Find
     return sample
 
 
-def _each_once(entry: Entry, findings: Findings) -> list[Box]:
+def _each_once(entry: Entry, repairs: Repairs) -> list[Box]:
     """A repeated box would count as an object that no detector can find."""
     distinct: dict[Box, Box] = {}
     for box in entry.boxes:
         if distinct.setdefault(box._replace(where="", area=None), box) is not box:
-            findings.note(REPEATED, entry.place(box.where))
+            repairs.note(REPEATED, entry.place(box.where))
     return list(distinct.values())
 
 
-def _without_boxes(entry: Entry, image: Probe, findings: Findings) -> Sample:
+def _without_boxes(entry: Entry, image: Probe, repairs: Repairs) -> Sample:
     """The image, turned the way in which it was labelled."""
     sample = Sample(
         entry.name, entry.source, image.width, image.height, digest=image.digest, pixel_digest=image.pixel_digest
@@ -105,25 +113,25 @@ def _without_boxes(entry: Entry, image: Probe, findings: Findings) -> Sample:
         sample.width = image.height
         sample.height = image.width
         sample.apply_exif = False
-        findings.note("images labelled without their EXIF rotation, used as stored", entry.source)
+        repairs.note("images labelled without their EXIF rotation, used as stored", entry.source)
     elif image.orientation != UPRIGHT and not image.turned_by_decoder:
-        findings.note("images turned upright by their EXIF orientation", entry.source)
+        repairs.note("images turned upright by their EXIF orientation", entry.source)
     if image.turned_by_decoder:
-        findings.note(TURNED_BY_DECODER, entry.source)
+        repairs.note(TURNED_BY_DECODER, entry.source)
     if image.mode == DEEP_COLOUR:
         sample.deep_colour = True
-        findings.note(SCALED_COLOUR, entry.source)
+        repairs.note(SCALED_COLOUR, entry.source)
     if image.mode in CONVERTED_MODES:
-        findings.note(f"{CONVERTED_MODES[image.mode]} images, converted to RGB", entry.source)
+        repairs.note(f"{CONVERTED_MODES[image.mode]} images, converted to RGB", entry.source)
     return sample
 
 
-def _note_boxes(kind: str, mask: ArrayLike, entry: Entry, findings: Findings) -> None:
+def _note_boxes(kind: str, mask: ArrayLike, entry: Entry, repairs: Repairs) -> None:
     for index in np.flatnonzero(mask):
-        findings.note(kind, entry.place(entry.boxes[index].where))
+        repairs.note(kind, entry.place(entry.boxes[index].where))
 
 
-def _scale_to_pixels(entry: Entry, sample: Sample, boxes: Floats, findings: Findings) -> Floats | None:
+def _scale_to_pixels(entry: Entry, sample: Sample, boxes: Floats, repairs: Repairs) -> Floats | None:
     """The factors, for x and y, from the label file's units to the image's pixels. None if they are unclear."""
     actual = np.array([sample.width, sample.height], np.float64)
     if entry.normalised:
@@ -145,11 +153,11 @@ def _scale_to_pixels(entry: Entry, sample: Sample, boxes: Floats, findings: Find
     fits_actual = (reach <= OVERHANG * actual).all()
     fits_stated = (reach <= OVERHANG * stated).all()
     if fits_actual and not fits_stated:
-        findings.note("images whose stated size is wrong, with boxes kept as they are", mismatch)
+        repairs.note("images whose stated size is wrong, with boxes kept as they are", mismatch)
         return unscaled
     scale = actual / stated
     if abs(scale[0] / scale[1] - 1) < ASPECT_SLACK:
-        findings.note("images resized since they were labelled, with boxes scaled to fit", mismatch)
+        repairs.note("images resized since they were labelled, with boxes scaled to fit", mismatch)
         return scale
     entry.problems.append(f"{mismatch}, so the boxes' places are unclear. Correct the size or the image.")
     return None

@@ -15,15 +15,14 @@ from accel_trainer.tasks.detection.readers.entries import (
     Box,
     Corners,
     Entry,
+    Repairs,
     bounding_box,
     class_name,
     is_turned,
     parse_numbers,
     to_corners,
 )
-from accel_trainer.tasks.detection.readers.findings import Findings
-from accel_trainer.tasks.detection.readers.label_files import LabelFiles, add_entry
-from accel_trainer.tasks.detection.readers.layout import Layout
+from accel_trainer.tasks.detection.readers.folders import FileTree, LabelFiles, add_entry
 
 MAX_DEPTH = 32
 DECLARATION_BYTES = 200
@@ -33,10 +32,10 @@ _TURNED_BOX_TAGS = ("cx", "cy", "w", "h", "angle")
 _COORDINATE_TAG = re.compile(r"[xy]\d*")
 
 
-def read_voc(layout: Layout, origin: str, findings: Findings) -> LabelFiles:
+def read_voc(tree: FileTree, origin: str, repairs: Repairs) -> LabelFiles:
     by_image: dict[Path, Entry] = {}
-    for file in layout.with_suffix(".xml"):
-        _read_file(file, layout, by_image, findings)
+    for file in tree.with_suffix(".xml"):
+        _read_file(file, tree, by_image, repairs)
 
     boxes = [box for entry in by_image.values() for box in entry.boxes]
     first_pixel = _guess_first_pixel(boxes) if origin == "auto" else int(origin)
@@ -46,12 +45,12 @@ def read_voc(layout: Layout, origin: str, findings: Findings) -> LabelFiles:
     return LabelFiles(f"Pascal VOC, pixels counted from {first_pixel}", classes, by_image, first_id=1)
 
 
-def _read_file(file: Path, layout: Layout, by_image: dict[Path, Entry], findings: Findings) -> None:
-    image = layout.image_for(file)
+def _read_file(file: Path, tree: FileTree, by_image: dict[Path, Entry], repairs: Repairs) -> None:
+    image = tree.image_for(file)
     try:
         root = _parse_xml(file)
     except UsageError as error:
-        if entry := add_entry(by_image, image, file, layout, findings):
+        if entry := add_entry(by_image, image, file, tree, repairs):
             entry.problems.append(str(error))
         return
     if root.tag != "annotation":
@@ -59,23 +58,23 @@ def _read_file(file: Path, layout: Layout, by_image: dict[Path, Entry], findings
 
     # The file's own name comes first, because <filename> is often from before the image was renamed.
     if image is None:
-        named = layout.find_image(root.findtext("filename", ""), file, layout.split_of(file))
+        named = tree.find_image(root.findtext("filename", ""), file, tree.split_of(file))
         if (
             named is not None
             and named not in by_image
-            and layout.may_label(file, named)
+            and tree.may_label(file, named)
             and not file.with_stem(named.stem).exists()
         ):
             image = named
-    if entry := add_entry(by_image, image, file, layout, findings):
+    if entry := add_entry(by_image, image, file, tree, repairs):
         with contextlib.suppress(ValueError):
             width, height = parse_numbers([root.findtext("size/width"), root.findtext("size/height")])
             entry.stated_size = (width, height)
         for element in root.iter("object"):
-            _add_box(entry, element, findings)
+            _add_box(entry, element, repairs)
 
 
-def _add_box(entry: Entry, element: Element, findings: Findings) -> None:
+def _add_box(entry: Entry, element: Element, repairs: Repairs) -> None:
     where = f"line {element.get('line')}"
     degrees = 0.0
     try:
@@ -88,7 +87,7 @@ def _add_box(entry: Entry, element: Element, findings: Findings) -> None:
             degrees = math.degrees(radians)
         else:
             corners = _polygon_corners(element)
-            findings.note("polygons, replaced by their boxes", entry.place(where))
+            repairs.note("polygons, replaced by their boxes", entry.place(where))
     except ValueError:
         entry.problems.append(f"{entry.place(where)}: the object needs numbers in xmin, ymin, xmax and ymax.")
         return
@@ -135,7 +134,7 @@ def _counted_from_zero(box: Box, first_pixel: int) -> Box:
 
 
 def _parse_xml(file: Path) -> Element:
-    """With lower-case tags, and each element's line as its only attribute."""
+    """The file's tree, with lower-case tags, and each element's line as its only attribute."""
     text = read_text(file, _declared_encoding(file), limit=MAX_LABEL_BYTES)
     builder = TreeBuilder()
     parser = expat.ParserCreate()
@@ -168,7 +167,7 @@ def _parse_xml(file: Path) -> Element:
 
 
 def _plain_tag(tag: str) -> str:
-    """Without its namespace."""
+    """A tag without its namespace."""
     return tag.split(":")[-1].lower()
 
 

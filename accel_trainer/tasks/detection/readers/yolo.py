@@ -1,23 +1,225 @@
-"""YOLO: a text file for each image, with a class and fractions of the image on each line."""
+"""YOLO: a data.yaml, and a text file for each image with a class and fractions of the image on each line."""
 
+import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from accel_trainer import UsageError
+import yaml
+
+from accel_trainer import Split, UsageError, named_split, read_text, walk
+from accel_trainer.tasks.detection.data.images import SUFFIXES
 from accel_trainer.tasks.detection.readers.entries import (
     MAX_CLASSES,
     Box,
     Entry,
+    Repairs,
     bounding_box,
+    class_name,
+    distinct_names,
     parse_numbers,
     to_corners,
 )
-from accel_trainer.tasks.detection.readers.findings import Findings
-from accel_trainer.tasks.detection.readers.label_files import LabelFiles, add_entry
-from accel_trainer.tasks.detection.readers.layout import Layout
-from accel_trainer.tasks.detection.readers.manifest import Manifest, numbered_classes, read_class_names
-from accel_trainer.tasks.detection.readers.paths import fold, read_lines
+from accel_trainer.tasks.detection.readers.folders import (
+    FileTree,
+    ImagesBySplit,
+    LabelFiles,
+    add_entry,
+    first_named_split,
+    fold,
+    follow,
+    path_steps,
+    read_lines,
+)
+
+# A YOLO set's data.yaml: its classes, and where the images of each split are.
+
+YAML_SUFFIXES = (".yaml", ".yml")
+MAX_YAML_BYTES = 4 * 2**20
+MAX_DEPTH = 2  # A data.yaml is looked for in the folder, and in those directly inside it.
+SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
+NO_VALUE = ("", "null", "~", "None")
+_CLASS_NUMBER = re.compile(r"[0-9]{1,5}")
+
+
+@dataclass
+class Manifest:
+    """What a data.yaml says. Its `download` script is never run."""
+
+    file: Path
+    classes: list[str] | None
+    keypoints: bool
+    sources: dict[Split | None, list[Path]]  # Folders of images, and lists of them.
+
+    def files(self) -> list[Path]:
+        """The images that it names, and the label files that may be theirs."""
+        files: list[Path] = []
+        for folder in self._image_folders():
+            files += walk(folder)
+            labels = _labels_folder(folder)
+            if labels != folder:
+                files += walk(labels)
+        return files
+
+    def images(self, tree: FileTree, repairs: Repairs) -> ImagesBySplit:
+        images: ImagesBySplit = {split: [] for split in self.sources}
+        for split, sources in self.sources.items():
+            for source in sources:
+                if source.is_dir():
+                    images[split] += [file for file in walk(source) if file.suffix.lower() in SUFFIXES]
+                else:
+                    images[split] += tree.listed_images(source, split, repairs)
+        return images
+
+    def _image_folders(self) -> list[Path]:
+        folders = []
+        for sources in self.sources.values():
+            for source in sources:
+                folders += [source] if source.is_dir() else self._folders_in_list(source)
+        return folders
+
+    def _folders_in_list(self, image_list: Path) -> list[Path]:
+        written = dict.fromkeys("/".join(path_steps(line.text)[:-1]) for line in read_lines(image_list))
+        located = [_locate(folder, [image_list.parent, self.file.parent]) for folder in written]
+        return [folder for folder in located if folder is not None]
+
+
+def find_manifest(tree: FileTree, repairs: Repairs) -> Manifest | None:
+    """The topmost. Of several side by side, data.yaml."""
+    files = tree.with_suffix(*YAML_SUFFIXES)
+    files = [file for file in files if len(file.relative_to(tree.root).parts) <= MAX_DEPTH]
+    files = [file for file in files if file.parent == tree.root] or files
+    files = [file for file in files if fold(file.stem) in ("data", "dataset")] or files
+    documents = [read_manifest(file, repairs) for file in files]
+    manifests = [manifest for manifest in documents if manifest is not None]
+    if len(manifests) > 1:
+        raise UsageError(f"{manifests[0].file} and {manifests[1].file} both describe data. Give one as --data.path.")
+    return manifests[0] if manifests else None
+
+
+def read_manifest(file: Path, repairs: Repairs) -> Manifest | None:
+    """A data.yaml, or None if the file is some other YAML."""
+    try:
+        # Every value stays text, so that classes named `no` or `007` do too.
+        document = yaml.load(read_text(file, limit=MAX_YAML_BYTES), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise UsageError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+    except RecursionError:
+        raise UsageError(f"{file} is nested too deeply.") from None
+    if not isinstance(document, dict) or not any(key in document for key in ("names", "nc", "train")):
+        return None
+    if isinstance(document.get("train"), dict) and "names" not in document:  # The settings of some training.
+        return None
+    return Manifest(
+        file,
+        classes=_classes(document, file),
+        keypoints="kpt_shape" in document,
+        sources=_sources(document, file, repairs),
+    )
+
+
+def read_class_names(file: Path) -> list[str]:
+    """The names from a file with a name on each line."""
+    lines = read_text(file, limit=MAX_YAML_BYTES).rstrip().split("\n")
+    names = [class_name(line) for line in lines]
+    if "" in names:
+        number = names.index("") + 1
+        raise UsageError(f"{file}, line {number} is empty, so the classes' numbers are unclear. Remove it.")
+    return distinct_names(names, range(len(names)), file)
+
+
+def numbered_classes(count: int) -> list[str]:
+    return [f"class {number}" for number in range(count)]
+
+
+def _classes(document: dict[str, Any], file: Path) -> list[str] | None:
+    names = document.get("names")
+    stated = document.get("nc")
+    count = int(stated) if isinstance(stated, str) and _CLASS_NUMBER.fullmatch(stated) else None
+    if not names:
+        return None if count is None else numbered_classes(count)
+    if isinstance(names, str):
+        names_file = _locate(names, [file.parent])
+        if names_file is not None:
+            return read_class_names(names_file)
+
+    by_id = _names_by_id(names, file)
+    ids = range(max(by_id) + 1)
+    if count not in (None, len(by_id), len(ids)):
+        raise UsageError(f"{file}: `nc` is {count}, but `names` has {len(by_id)}. Make them agree.")
+    return distinct_names([by_id.get(number) or f"class {number}" for number in ids], ids, file)
+
+
+def _names_by_id(names: Any, file: Path) -> dict[int, str]:
+    if isinstance(names, list):
+        names = dict(enumerate(names))
+    well_formed = isinstance(names, dict) and all(
+        _CLASS_NUMBER.fullmatch(str(key)) and isinstance(name, str) for key, name in names.items()
+    )
+    if not well_formed:
+        raise UsageError(f"{file}: `names` should be a list of class names, or a mapping from 0, 1, ... to names.")
+    return {int(key): class_name(name) for key, name in names.items()}
+
+
+def _sources(document: dict[str, Any], file: Path, repairs: Repairs) -> dict[Split | None, list[Path]]:
+    root = file.parent
+    if isinstance(document.get("path"), str):
+        root = _locate(document["path"], [file.parent]) or root
+
+    sources: dict[Split | None, list[Path]] = {}
+    for key, value in document.items():
+        if key not in SPLIT_KEYS or value in NO_VALUE:
+            continue
+        paths = value if isinstance(value, list) else [value]
+        for written in paths:
+            if not isinstance(written, str):
+                raise UsageError(f"{file}: `{key}` should be a path, or a list of paths.")
+            if source := _locate(written, [root, file.parent]):
+                sources.setdefault(named_split(key), []).append(source)
+            elif key == "test":  # Exports name a test folder whether or not there is one.
+                repairs.note("splits that do not exist, left out", f"{file}: test: {written}")
+            else:
+                raise UsageError(f"{file}: `{key}: {written}` does not exist. Give it relative to {file.parent}.")
+    return sources
+
+
+def _locate(written: str, bases: list[Path]) -> Path | None:
+    if written.startswith(("/", "~")):
+        absolute = os.path.expanduser(written)  # noqa: PTH111 (Path raises for an unknown user)
+        if found := follow(Path("/"), path_steps(absolute)):
+            return found
+    for steps in _interpretations(path_steps(written)):
+        for base in bases:
+            if found := follow(base, steps):
+                return found
+    return None
+
+
+def _interpretations(steps: list[str]) -> list[list[str]]:
+    """What a path may mean, the likeliest first.
+
+    Paths are often another machine's, or one level off as Roboflow's are, so their tails are tried too.
+    """
+    inside = [step for step in steps if step != ".."]
+    tails = [steps[start:] for start in range(1, len(steps))]
+    readings = [inside, steps, *tails]  # `../train` inside the data set comes before a neighbour's folder of that name.
+    split = first_named_split(steps[-2:])
+    if split is None:
+        return readings
+    return [reading for reading in readings if any(named_split(step) == split for step in reading)]
+
+
+def _labels_folder(images: Path) -> Path:
+    """The parallel folder for labels, or else the images' own."""
+    steps = images.parts
+    for index in reversed(range(1, len(steps))):
+        if fold(steps[index]) in ("images", "jpegimages"):
+            return follow(Path(*steps[:index]), ["labels", *steps[index + 1 :]]) or images
+    return follow(images.parent, ["labels", images.name]) or images
+
+
+# YOLO: a text file for each image, with a class and fractions of the image on each line.
 
 NAME_FILES = ("classes.txt", "labels.txt", "_classes.txt", "_darknet.labels")
 # Boxes do run past the border, but not by a whole image.
@@ -36,36 +238,36 @@ class _Shape(NamedTuple):
     coordinates: list[float]  # A box's centre and size, or a polygon's points.
 
 
-def read_yolo(layout: Layout, manifest: Manifest | None, findings: Findings) -> LabelFiles:
-    name_files = [file for file in layout.files if fold(file.name) in NAME_FILES or file.suffix.lower() == ".names"]
+def read_yolo(tree: FileTree, manifest: Manifest | None, repairs: Repairs) -> LabelFiles:
+    name_files = [file for file in tree.files if fold(file.name) in NAME_FILES or file.suffix.lower() == ".names"]
     classes = manifest.classes if manifest else None
     if classes is None and name_files:
         classes = _agreed_classes(name_files)
     keypoints = manifest is not None and manifest.keypoints
-    not_labels = set(name_files) | {split_list.file for split_list in layout.split_lists()}
+    not_labels = set(name_files) | {split_list.file for split_list in tree.split_lists()}
 
     by_image: dict[Path, Entry] = {}
-    for file in layout.with_suffix(".txt"):
+    for file in tree.with_suffix(".txt"):
         if file in not_labels:
             continue
-        image = layout.image_for(file)
+        image = tree.image_for(file)
         if image is None and _OTHER_TEXT.match(fold(file.stem)):
             continue
-        if entry := add_entry(by_image, image, file, layout, findings):
+        if entry := add_entry(by_image, image, file, tree, repairs):
             entry.normalised = True
-            _add_boxes(entry, file, classes, keypoints, findings)
+            _add_boxes(entry, file, classes, keypoints, repairs)
 
     if classes is None:
         ids = {int(box.name.removeprefix("class ")) for entry in by_image.values() for box in entry.boxes}
         count = max(ids, default=-1) + 1
         if count - len(ids) > MAX_UNUSED_IDS:
             raise UsageError(
-                f"{layout.root} has a class {count - 1}, but only {len(ids)} different ones and no names. Mend that "
+                f"{tree.root} has a class {count - 1}, but only {len(ids)} different ones and no names. Mend that "
                 "label or, if there are so many classes, list them in data.yaml or classes.txt."
             )
         classes = numbered_classes(count)
         if ids:
-            findings.note("no data.yaml or classes.txt, so classes are named by number", layout.root)
+            repairs.note("no data.yaml or classes.txt, so classes are named by number", tree.root)
     return LabelFiles("YOLO text", classes, by_image)
 
 
@@ -78,7 +280,7 @@ def _agreed_classes(name_files: list[Path]) -> list[str]:
     return names[first]
 
 
-def _add_boxes(entry: Entry, file: Path, classes: list[str] | None, keypoints: bool, findings: Findings) -> None:
+def _add_boxes(entry: Entry, file: Path, classes: list[str] | None, keypoints: bool, repairs: Repairs) -> None:
     try:
         lines = read_lines(file)
     except UsageError as error:
@@ -94,7 +296,7 @@ def _add_boxes(entry: Entry, file: Path, classes: list[str] | None, keypoints: b
         if len(shape.coordinates) == 4:
             corners = to_corners(shape.coordinates, "cxcywh")
         else:
-            findings.note("polygons, replaced by their boxes", entry.place(where))
+            repairs.note("polygons, replaced by their boxes", entry.place(where))
             corners = bounding_box(shape.coordinates)
         entry.boxes.append(Box(shape.class_name, corners, where))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from accel_trainer.tasks.lm.chat import trials
 from accel_trainer.tasks.lm.chat.chat import Chat, Message, ToolCall
-from accel_trainer.tasks.lm.chat.writer import THINK_END, THINK_START, RawMessage, Request, Writer
+from accel_trainer.tasks.lm.chat.jinja import THINK_END, THINK_START, JinjaTemplate, RawMessage, Request
 
 USUAL_REASONING_KEY = "reasoning_content"
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")  # As Mistral's templates demand.
@@ -109,7 +109,7 @@ def _answered_call(result: RawMessage, calls: list[dict[str, Any]]) -> int:
     return names.index(result["name"]) if result.get("name") in names else 0
 
 
-def learn_dialect(writer: Writer) -> Dialect:
+def learn_dialect(writer: JinjaTemplate) -> Dialect:
     dialect = Dialect(knows_developer=re.search("""['"]developer['"]""", writer.source) is not None)
     with_parts = replace(dialect, content_as_parts=True)
     if not _writes_reply(writer, dialect) and _writes_reply(writer, with_parts):
@@ -117,12 +117,12 @@ def learn_dialect(writer: Writer) -> Dialect:
     return _with_reasoning_form(writer, _with_call_form(writer, dialect))
 
 
-def _writes_reply(writer: Writer, dialect: Dialect) -> bool:
+def _writes_reply(writer: JinjaTemplate, dialect: Dialect) -> bool:
     text = writer.attempt(dialect.adapt(Chat([trials.ASK, trials.REPLY])))
     return trials.QUESTION in text and trials.ANSWER in text
 
 
-def _with_call_form(writer: Writer, dialect: Dialect) -> Dialect:
+def _with_call_form(writer: JinjaTemplate, dialect: Dialect) -> Dialect:
     chat = Chat([trials.ASK, trials.CALL], tools=trials.TOOLS)
     for short_ids, as_json in product((False, True), repeat=2):
         form = replace(dialect, short_ids=short_ids, arguments_as_json=as_json)
@@ -144,7 +144,7 @@ def _has_sound_arguments(text: str) -> bool:
     return trials.VALUE in text and not as_python and not encoded_twice
 
 
-def _with_reasoning_form(writer: Writer, dialect: Dialect) -> Dialect:
+def _with_reasoning_form(writer: JinjaTemplate, dialect: Dialect) -> Dialect:
     keys = dict.fromkeys([USUAL_REASONING_KEY, *_REASONING_WORD.findall(writer.source)])
     forms = [replace(dialect, reasoning=Reasoning.FIELD, reasoning_key=key) for key in keys]
     if re.search("""['"]thinking['"]""", writer.source):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from accel_trainer.tasks.lm.chat import trials
 from accel_trainer.tasks.lm.chat.chat import Chat, Message
 from accel_trainer.tasks.lm.chat.dialect import Dialect
-from accel_trainer.tasks.lm.chat.writer import Writer
+from accel_trainer.tasks.lm.chat.jinja import JinjaTemplate
 
 _MARKER = r"<[^<>\n]{1,60}>|\[/?[A-Za-z_]+\]"
 _CACHED_GAPS = 256
@@ -28,7 +28,7 @@ def _common_length(first: list[str], second: list[str]) -> int:
 
 
 class Markers:
-    def __init__(self, writer: Writer, dialect: Dialect, options: Mapping[str, Any]) -> None:
+    def __init__(self, writer: JinjaTemplate, dialect: Dialect, options: Mapping[str, Any]) -> None:
         self._writer = writer
         self._dialect = dialect
         self._options = dict(options)

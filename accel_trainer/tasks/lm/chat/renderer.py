@@ -1,17 +1,76 @@
-"""Rendering chats with one template: the real text, and the trained turns as its skeleton shows them."""
+"""Rendering chats with one template: the real text, the trained turns, and what the template left out."""
 
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from accel_trainer.tasks.lm.chat import losses, trials
+from accel_trainer.tasks.lm.chat import trials
 from accel_trainer.tasks.lm.chat.chat import Chat, Message
 from accel_trainer.tasks.lm.chat.dialect import learn_dialect
-from accel_trainer.tasks.lm.chat.layout import Layout, Mismatch, Outline, without_blanks
+from accel_trainer.tasks.lm.chat.jinja import REMEDY, JinjaTemplate, Refusal, Request, TemplateFailure
 from accel_trainer.tasks.lm.chat.markers import Markers
-from accel_trainer.tasks.lm.chat.skeleton import SLOT, Skeleton, has_words_of, is_written, tag_pattern
-from accel_trainer.tasks.lm.chat.turns import Span, Turn, find_turns
-from accel_trainer.tasks.lm.chat.writer import REMEDY, Refusal, Request, TemplateFailure, Writer
+from accel_trainer.tasks.lm.chat.skeleton import SLOT, Kind, Skeleton, has_words_of, is_written, tag_pattern
+from accel_trainer.tasks.lm.chat.turns import Mismatch, Outline, Span, Turn, TurnPlaces, find_turns, without_blanks
+
+# What a template left out of a chat: a cause to refuse it, or a loss to warn of.
+
+NO_CALLS = f"the chat template cannot write tool calls. {REMEDY}"
+NO_RESULTS = f"the chat template cannot write the results of tool calls. {REMEDY}"
+
+# Each completes "3 row(s) ...".
+REASONING = "have reasoning that the chat template leaves out"
+EARLIER_REASONING = "have reasoning in earlier turns, which the chat template leaves out"
+SYSTEM = "have system text that the chat template leaves out"
+TOOLS = "have tool definitions that the chat template leaves out"
+BESIDE_CALL = "have text beside a tool call, which the chat template leaves out"
+PART_OF_REPLY = "have a reply of which the chat template leaves out a part"
+REWRITTEN = "have text that the chat template rewrites"
+NO_END = "have a reply that the chat template ends with no marker, so that the model does not learn to stop"
+
+
+def find_losses(skeleton: Skeleton, written: set[int], trained: frozenset[int]) -> list[str]:
+    """`written` has the numbers of the slots that the template wrote."""
+    messages = skeleton.request.messages
+    lost = [slot for number, slot in enumerate(skeleton.slots) if number not in written and slot.kind is not Kind.NAME]
+    if not lost:
+        return []
+    kept = {skeleton.slots[number] for number in written}
+    kept_kinds = {slot.kind for slot in kept}
+    kept_messages = {slot.message for slot in kept if slot.kind is not Kind.NAME}
+    last_reply = max((index for index, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+
+    losses = []
+    for slot in lost:
+        message = messages[slot.message]
+        if slot.kind in (Kind.FUNCTION, Kind.ARGUMENT):
+            if Kind.FUNCTION not in kept_kinds:
+                raise Refusal(NO_CALLS)
+            calls = "some of the parallel tool calls" if len(message["tool_calls"]) > 1 else "all or part of the call"
+            raise Refusal(f"the chat template leaves out {calls} in message {slot.message + 1}. {REMEDY}")
+        if message["role"] == "tool":
+            raise Refusal(NO_RESULTS)
+        if slot.message in trained and slot.message not in kept_messages and "tool_calls" not in message:
+            raise vanished(slot.message)
+        if slot.kind is Kind.REASONING:
+            losses.append(REASONING if slot.message == last_reply else EARLIER_REASONING)
+        elif "tool_calls" in message:
+            losses.append(BESIDE_CALL)
+        elif slot.message in trained and slot not in kept:
+            raise vanished(slot.message)
+        elif slot.message in trained:
+            losses.append(PART_OF_REPLY)
+        elif message["role"] in ("system", "developer"):
+            losses.append(SYSTEM)
+        else:
+            losses.append(f"have text with the role {message['role']!r}, which the chat template leaves out")
+    return list(dict.fromkeys(losses))
+
+
+def vanished(index: int) -> Refusal:
+    return Refusal(f"the chat template leaves out the reply in message {index + 1}. {REMEDY}")
+
+
+# Rendering chats with one template: the real text, and the trained turns as its skeleton shows them.
 
 #: Layouts are forgotten when their skeletons have this many characters together.
 CACHED_CHARACTERS = 1_000_000
@@ -26,12 +85,12 @@ class Rendered(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: JinjaTemplate) -> None:
         self._writer = writer
         self._dialect = learn_dialect(writer)
         self._tags = tag_pattern(writer.sought_tags())
         self._markers: dict[str, Markers] = {}
-        self._layouts: dict[str, Layout] = {}
+        self._layouts: dict[str, TurnPlaces] = {}
         self._cached_characters = 0
 
     def render(self, chat: Chat) -> Rendered:
@@ -47,7 +106,7 @@ class Renderer:
         if layout.ending:
             text += layout.ending
             spans[-1] = Span(spans[-1].start, len(text))
-        rewritten = [losses.REWRITTEN] if alignment.is_rewritten else []
+        rewritten = [REWRITTEN] if alignment.is_rewritten else []
         return Rendered(text, spans, layout.losses + rewritten)
 
     def prompt(self, chat: Chat) -> str:
@@ -80,9 +139,9 @@ class Renderer:
 
     def _check_tool_support(self, request: Request) -> None:
         if any("tool_calls" in message for message in request.messages) and not self._writes_calls:
-            raise Refusal(losses.NO_CALLS)
+            raise Refusal(NO_CALLS)
         if any(message["role"] == "tool" for message in request.messages) and not self._writes_results:
-            raise Refusal(losses.NO_RESULTS)
+            raise Refusal(NO_RESULTS)
 
     @cached_property
     def _writes_calls(self) -> bool:
@@ -99,7 +158,7 @@ class Renderer:
     def _try_with_tools(self, messages: list[Message]) -> str:
         return self._writer.attempt(self._dialect.adapt(Chat(messages, tools=trials.TOOLS)))
 
-    def _cached_layout(self, request: Request, skeleton: Skeleton, trained: frozenset[int]) -> Layout:
+    def _cached_layout(self, request: Request, skeleton: Skeleton, trained: frozenset[int]) -> TurnPlaces:
         key = repr((*skeleton.request, trained))
         if key not in self._layouts:
             layout = self._layout(request, skeleton, trained)
@@ -110,13 +169,13 @@ class Renderer:
             self._cached_characters += len(key) + sum(map(len, layout.outline.literals))
         return self._layouts[key]
 
-    def _layout(self, request: Request, skeleton: Skeleton, trained: frozenset[int]) -> Layout:
+    def _layout(self, request: Request, skeleton: Skeleton, trained: frozenset[int]) -> TurnPlaces:
         if SLOT.search(repr((request.tools, request.options))):  # It would be taken for a message's.
             raise Mismatch
         markers = self.markers(request.options)
         written = self._writer.write(skeleton.request)
         outline = Outline(written, len(skeleton.slots))
-        lost = losses.find_losses(skeleton, set(outline.slots), trained) + self._lost_tools(request, written)
+        lost = find_losses(skeleton, set(outline.slots), trained) + self._lost_tools(request, written)
         if not markers.lead("user").strip():  # Only whitespace parts a question from its answer.
             raise Mismatch
 
@@ -138,20 +197,20 @@ class Renderer:
                 start = without_blanks(start, marked_outline, outline, markers)
                 stop = without_blanks(stop, marked_outline, outline, markers)
             if start == stop and turn.is_ended:
-                raise losses.vanished(turn.message)
+                raise vanished(turn.message)
             places.append((start, stop))
         if turns and not any(markers.reply):
-            lost.append(losses.NO_END)
-        return Layout(outline, places, _ending(request, turns, markers), lost)
+            lost.append(NO_END)
+        return TurnPlaces(outline, places, _ending(request, turns, markers), lost)
 
     def _lost_tools(self, request: Request, written: str) -> list[str]:
         names = [tool.get("function", tool).get("name", "") for tool in request.tools]
         if names and not (self._writes_tools and all(name in written for name in names)):
-            return [losses.TOOLS]
+            return [TOOLS]
         return []
 
     def _render_by_prefixes(self, request: Request, text: str, skeleton: Skeleton, trained: frozenset[int]) -> Rendered:
-        """For a template whose own text depends on the words of a chat. It takes two renders for each turn."""
+        """Render for a template whose own text depends on the words of a chat. It takes two renders for each turn."""
         spans = []
         for index in sorted(trained):
             before = self._write(request._replace(messages=request.messages[:index]), to_be_answered=True)
@@ -162,13 +221,13 @@ class Renderer:
         written = {number for number, wanted in enumerate(skeleton.texts) if is_written(wanted, text)}
         others = set(range(len(skeleton.texts))) - written
         rewritten = {number for number in others if has_words_of(skeleton.texts[number], text)}
-        lost = losses.find_losses(skeleton, written | rewritten, trained) + self._lost_tools(request, text)
-        return Rendered(text, spans, [*lost, losses.REWRITTEN] if rewritten else lost)
+        lost = find_losses(skeleton, written | rewritten, trained) + self._lost_tools(request, text)
+        return Rendered(text, spans, [*lost, REWRITTEN] if rewritten else lost)
 
 
 def _trained_turns(turns: list[Turn], trained: frozenset[int]) -> list[Turn]:
     if missing := trained - {turn.message for turn in turns}:
-        raise losses.vanished(min(missing))
+        raise vanished(min(missing))
     return [turn for turn in turns if turn.message in trained]
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from accel_trainer.tasks.lm.chat.writer import THINK_END, THINK_START, RawMessage, Request
+from accel_trainer.tasks.lm.chat.jinja import THINK_END, THINK_START, RawMessage, Request
 
 SLOT = re.compile(r"@~(\d+)~@")  # No escaping, and no change of case, alters it.
 _MAY_HOLD_MARKER = re.compile(r"[<\[@]")
@@ -149,6 +149,6 @@ def is_written(text: str, written: str) -> bool:
 
 
 def has_words_of(text: str, written: str) -> bool:
-    """For a text that a template may have escaped, or put in another case."""
+    """Whether its words are there, for a text that a template may have escaped, or put in another case."""
     lowered = written.lower()
     return all(word in lowered for word in re.findall(r"\w+", text.lower()))

@@ -7,10 +7,39 @@ from typing import Any
 
 from accel_trainer import UsageError
 from accel_trainer.tasks.lm.chat.chat import Chat
-from accel_trainer.tasks.lm.chat.plain import plain_template
+from accel_trainer.tasks.lm.chat.jinja import REMEDY, JinjaTemplate, Refusal
 from accel_trainer.tasks.lm.chat.renderer import Rendered, Renderer
 from accel_trainer.tasks.lm.chat.turns import Span
-from accel_trainer.tasks.lm.chat.writer import REMEDY, Refusal, Writer
+
+# The template for a tokenizer that has none, or whose own cannot write the data.
+
+_TOOLS = "{% if tools %}{{ 'tools:\\n' }}{% for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}{% endif %}"
+_REASONING = (
+    "{% if message.reasoning_content %}{{ '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}{% endif %}"
+)
+_CALLS = (
+    "{% for call in message.tool_calls or [] %}"
+    "{{ '\\n' if message.content or not loop.first else '' }}"
+    "{{ '<tool_call>' }}{{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}"
+    "{{ '</tool_call>' }}{% endfor %}"
+)
+
+
+def plain_template(with_start_token: bool) -> str:
+    """Each message is its role, a colon and a line break, then its text. The end token closes the assistant's."""
+    return (
+        ("{{ bos_token }}" if with_start_token else "")
+        + _TOOLS
+        + "{% for message in messages %}{{ message.role + ':\\n' }}"
+        + _REASONING
+        + "{{ message.content or '' }}"
+        + _CALLS
+        + "{{ (eos_token or '') if message.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
+        + "{{ 'assistant:\\n' if add_generation_prompt else '' }}"
+    )
+
+
+# Template
 
 __all__ = ["ChatTemplate", "Rendered", "Span", "plain_template"]
 
@@ -74,5 +103,5 @@ class ChatTemplate:
             if name not in self._sources:
                 names = ", ".join(sorted(self._sources))
                 raise Refusal(f"none of the tokenizer's chat templates ({names}) is the default. {REMEDY}")
-            self._renderers[name] = Renderer(Writer(self._sources[name], self.special_tokens, self.day))
+            self._renderers[name] = Renderer(JinjaTemplate(self._sources[name], self.special_tokens, self.day))
         return self._renderers[name]

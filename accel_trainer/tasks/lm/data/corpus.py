@@ -13,16 +13,12 @@ from pathlib import Path
 from accel_trainer import RunMode, Split, UsageError, built_once
 from accel_trainer.common.splits import as_keys, families, held_out
 from accel_trainer.tasks.lm.config import TextConfig
-from accel_trainer.tasks.lm.data.fields import DOCUMENTS, can_be_read, named_by_flags
-from accel_trainer.tasks.lm.data.files import no_progress
-from accel_trainer.tasks.lm.data.layout import AskedObjective, Layout, first_row
-from accel_trainer.tasks.lm.data.notes import Notes
-from accel_trainer.tasks.lm.data.progress import show_progress
-from accel_trainer.tasks.lm.data.row_keys import LARGEST_FAMILY, RowKeys, keys_of
-from accel_trainer.tasks.lm.data.rows import Row
-from accel_trainer.tasks.lm.data.source import Selection, Source
-from accel_trainer.tasks.lm.data.sources import open_sources
 from accel_trainer.tasks.lm.data.token_cache import VERSION
+from accel_trainer.tasks.lm.readers.fields import DOCUMENTS, RowNotes, can_be_read, named_by_flags
+from accel_trainer.tasks.lm.readers.records import LARGEST_FAMILY, RowKeys, keys_of
+from accel_trainer.tasks.lm.readers.row_format import AskedObjective, RowFormat, first_row
+from accel_trainer.tasks.lm.readers.rows import Row, Selection, Source, no_progress, show_progress
+from accel_trainer.tasks.lm.readers.sources import open_sources
 from accel_trainer.tasks.lm.tokenizers.tokenizer import characters_in
 
 log = logging.getLogger(__name__)
@@ -38,7 +34,7 @@ Sources = dict[Split, Source]
 class Corpus:
     name: str  # Empty unless it is one of a mix.
     sources: Sources
-    layouts: dict[Split, Layout]
+    row_formats: dict[Split, RowFormat]
     val_fraction: float
     splits_by_content: bool
     weight: float = 1.0
@@ -68,7 +64,7 @@ class Corpus:
 
     @property
     def rows_skipped(self) -> int:
-        """At the start of a training stream, for being its validation data."""
+        """The rows at the start of a training stream, for being its validation data."""
         return 0 if self._holds_out_by_content else len(self.stream_head)
 
     def rows_after_the_head(self) -> Iterator[Row]:
@@ -78,36 +74,36 @@ class Corpus:
         return (row for row in rows if row[0] not in places)
 
     def keys_of(self, row: Row) -> RowKeys:
-        """Of a row of the training data."""
-        return keys_of(self.layouts["train"].read(*row, Notes()))
+        """The keys of a row of the training data."""
+        return keys_of(self.row_formats["train"].read(*row, RowNotes()))
 
     def has_chats(self, split: Split, stream: bool) -> bool:
         """A stream is judged by the first row of each file."""
         source = self.sources[split]
-        layout = self.layouts[split]
-        if not layout.fields.keeps_rows_whole:
+        row_format = self.row_formats[split]
+        if not row_format.fields.keeps_rows_whole:
             return False
         if stream:
-            return layout.has_chats(source.first_rows(FILES_TRIED))
+            return row_format.has_chats(source.first_rows(FILES_TRIED))
 
         def build(folder: Path) -> None:
             with show_progress(source, "Reading") as advance:
-                (folder / "found.json").write_text(json.dumps(layout.has_chats(source.rows(advance))))
+                (folder / "found.json").write_text(json.dumps(row_format.has_chats(source.rows(advance))))
 
-        folder = built_once("has-chats", (VERSION, source.key, layout), build)
+        folder = built_once("has-chats", (VERSION, source.key, row_format), build)
         return bool(json.loads((folder / "found.json").read_text()))
 
     def characters(self, split: Split) -> str:
-        """Those that occur in the split, each once."""
+        """The characters that occur in the split, each once."""
         source = self.sources[split]
-        layout = self.layouts[split]
+        row_format = self.row_formats[split]
 
         def build(folder: Path) -> None:
             with show_progress(source, "Reading") as advance:
-                found = characters_in(layout.texts(source.rows(advance)))
+                found = characters_in(row_format.texts(source.rows(advance)))
             (folder / "found.json").write_text(json.dumps(found))
 
-        folder = built_once("characters", (VERSION, source.key, layout), build)
+        folder = built_once("characters", (VERSION, source.key, row_format), build)
         return json.loads((folder / "found.json").read_text())
 
 
@@ -212,27 +208,27 @@ class Opener:
     def _corpus(self, name: str, sources: Sources, weight: float = 1.0) -> Corpus:
         if not self.mode.training and "val" in sources:  # Otherwise the end of the training data is scored.
             sources.pop("train", None)
-        layouts = {split: self._layout_of(source) for split, source in sources.items()}
+        row_formats = {split: self._row_format_of(source) for split, source in sources.items()}
         fraction = VAL_FRACTION if self.config.val_fraction is None else self.config.val_fraction
-        return Corpus(name, sources, layouts, fraction, self.config.split_by == "content", weight)
+        return Corpus(name, sources, row_formats, fraction, self.config.split_by == "content", weight)
 
-    def _layout_of(self, source: Source) -> Layout:
+    def _row_format_of(self, source: Source) -> RowFormat:
         """Other data, a later stage's, and the corpora of a mix need not have the fields that the flags name."""
         config = self.config
         named = named_by_flags(config)
         if self.has_documents and named is None:
             _, row = first_row(source)
             if isinstance(row, Mapping) and DOCUMENTS.are_in(row):
-                return Layout(DOCUMENTS, objective=self.objective)
+                return RowFormat(DOCUMENTS, objective=self.objective)
         if named is not None and (config.mix or self.mode.stored is not None or self.mode.other_data is not None):
             _, row = first_row(source)
             if not isinstance(row, Mapping) or (not named.are_in(row) and can_be_read(config, row)):
                 config = TextConfig()
-        return Layout.of(source, config, self.objective)
+        return RowFormat.of(source, config, self.objective)
 
 
 def _short_name(path: str, earlier: list[Corpus]) -> str:
-    """For the names of metrics: the file's, without suffixes, and numbered if another corpus has it."""
+    """A corpus's name in metrics: the file's, without suffixes, and numbered if another corpus has it."""
     words = [re.sub(r"\W+", "_", part.partition(".")[0]).strip("_") for part in Path(path).parts]
     name = next((word for word in reversed(words) if word), "data")
     return f"{name}_{len(earlier) + 1}" if any(corpus.name == name for corpus in earlier) else name

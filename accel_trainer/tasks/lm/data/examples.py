@@ -10,13 +10,12 @@ from accel_trainer import UsageError
 from accel_trainer.common.splits import key_of
 from accel_trainer.tasks.lm.chat.chat import Chat
 from accel_trainer.tasks.lm.chat.template import Span
-from accel_trainer.tasks.lm.data.form import Form, Written
-from accel_trainer.tasks.lm.data.layout import Layout
-from accel_trainer.tasks.lm.data.notes import Notes
 from accel_trainer.tasks.lm.data.packing import Example, Tokens
-from accel_trainer.tasks.lm.data.records import Pair, Preference
-from accel_trainer.tasks.lm.data.row_keys import RowKeys, keys_of
-from accel_trainer.tasks.lm.data.rows import Row
+from accel_trainer.tasks.lm.data.prompt_format import PromptFormat, Written
+from accel_trainer.tasks.lm.readers.fields import RowNotes
+from accel_trainer.tasks.lm.readers.records import Pair, Preference, RowKeys, keys_of
+from accel_trainer.tasks.lm.readers.row_format import RowFormat
+from accel_trainer.tasks.lm.readers.rows import Row
 
 BATCH_CHARACTERS = 2**19  # Tokenised in one call.
 ROW_OVERHEAD = 64  # In characters, so that a batch of empty rows ends too.
@@ -38,21 +37,21 @@ class WrittenRow(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, layout: Layout, form: Form, length: int, token_limit: int | None = None) -> None:
+    def __init__(self, row_format: RowFormat, form: PromptFormat, length: int, token_limit: int | None = None) -> None:
         """`length` is the most inputs of an example. The model lacks the tokenizer's own ids from `token_limit` on."""
-        self.layout = layout
-        self.fields = layout.fields
+        self.row_format = row_format
+        self.fields = row_format.fields
         self.form = form
         self.tokenizer = form.tokenizer
         self.length = length
         self.token_limit = token_limit
-        self.notes = Notes()
+        self.notes = RowNotes()
         self.lengths: Counter[int] = Counter()  # How many examples had each number of tokens, before any was cut.
         self.too_long = 0  # How many rows were dropped for that.
 
     def key(self) -> object:
         """All that the examples depend on besides the rows, for a cache key."""
-        shared = (type(self).__name__, self.layout, self.tokenizer.digest(), self.token_limit)
+        shared = (type(self).__name__, self.row_format, self.tokenizer.digest(), self.token_limit)
         return (*shared, self.length, self.form.key()) if self.fields.keeps_rows_whole else shared
 
     def encode(self, rows: Iterable[Row]) -> Iterator[Encoded]:
@@ -73,7 +72,7 @@ class Encoder:
     # From rows to texts
 
     def write(self, where: str, row: Any) -> WrittenRow:
-        record = self.layout.read(where, row, self.notes)
+        record = self.row_format.read(where, row, self.notes)
         keys = RowKeys() if self.fields.kind == "text" else keys_of(record)
         if isinstance(record, str):
             return WrittenRow(where, [self._write_text(record, where)], keys)

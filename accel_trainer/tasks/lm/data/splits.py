@@ -1,4 +1,4 @@
-"""Corpora as tokens, and those as the data sets that the loop reads."""
+"""Corpora as tokens, split so that nothing scored is trained on, and then as the data sets that the loop reads."""
 
 import hashlib
 import itertools
@@ -8,27 +8,103 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from accel_trainer import SPLITS, BatchDataset, Split, UsageError
-from accel_trainer.common.splits import TrainedOn
+from accel_trainer.common.splits import Anchors, TrainedOn, held_out, lots
 from accel_trainer.tasks.lm.config import LanguageModelConfig, TextConfig
 from accel_trainer.tasks.lm.data.corpus import Corpus
-from accel_trainer.tasks.lm.data.datasets import Concatenation, Examples, Joined, TextDataset, WholeExamples, Windows
+from accel_trainer.tasks.lm.data.datasets import (
+    ByCorpus,
+    Concatenation,
+    Examples,
+    Joined,
+    Mixture,
+    TextDataset,
+    WholeExamples,
+    Windows,
+)
 from accel_trainer.tasks.lm.data.examples import Encoder
-from accel_trainer.tasks.lm.data.hold_out import add_to_record, hold_out, not_in_record
-from accel_trainer.tasks.lm.data.layout import Layout
-from accel_trainer.tasks.lm.data.mixture import ByCorpus, Mixture
 from accel_trainer.tasks.lm.data.packing import Flags, Packer, Tokens
-from accel_trainer.tasks.lm.data.rows import Row
-from accel_trainer.tasks.lm.data.source import Source
 from accel_trainer.tasks.lm.data.stream import TextStream
-from accel_trainer.tasks.lm.data.token_cache import Tokenised, tokenised
+from accel_trainer.tasks.lm.data.token_cache import Tokenised, only_spans, tokenised
+from accel_trainer.tasks.lm.readers.row_format import RowFormat
+from accel_trainer.tasks.lm.readers.rows import Row, Source
 
 log = logging.getLogger(__name__)
+
+
+# Making a validation split of the training data, and keeping what is scored apart from what is trained on.
+
+PASSAGE_TOKENS = 128  # Texts that share so many in a row are copies there.
+
+
+class HoldOut(NamedTuple):
+    rest: Tokenised
+    held: Tokenised | None  # None if there was too little to share.
+
+
+def hold_out(whole: Tokenised, fraction: float, most_tokens: float, by_content: bool) -> HoldOut:
+    """Set that share aside, up to `most_tokens`. Running text gives its end."""
+    size = len(whole.tokens)
+    if whole.trained is None:
+        cut = int(max(size * (1 - fraction), size - most_tokens))
+        rest = replace(whole, tokens=whole.tokens[:cut])
+        return HoldOut(rest, replace(whole, tokens=whole.tokens[cut:]) if cut < size else None)
+
+    is_held = (_by_content if by_content else _by_position)(whole, fraction, most_tokens)
+    if not is_held.any():
+        return HoldOut(whole, None)
+    return HoldOut(replace(whole, rows=whole.rows[~is_held]), replace(whole, rows=whole.rows[is_held]))
+
+
+def _by_content(whole: Tokenised, fraction: float, most_tokens: float) -> np.ndarray:
+    _, family = whole.keys
+    is_held = held_out(family, fraction)
+    drawn = lots(family)
+    order = np.argsort(drawn[is_held])
+    sizes = (whole.rows["stop"] - whole.rows["start"]).sum(1)[is_held][order]
+    if sizes.sum() > most_tokens:
+        is_held &= drawn <= drawn[is_held][order][sizes.cumsum().searchsorted(most_tokens)]
+    return is_held
+
+
+def _by_position(whole: Tokenised, fraction: float, most_tokens: float) -> np.ndarray:
+    """All answers to a preference's prompt stay on one side, which is that of the first."""
+    count = len(whole.rows)
+    by_tokens = min(count - 1, int(whole.rows["start"][:, 0].searchsorted(len(whole.tokens) - most_tokens)))
+    kept = max(1, int(count * (1 - fraction)), by_tokens)
+    if kept == count:
+        return np.zeros(count, bool)
+    _, first_rows, groups = np.unique(whole.rows["prompt"][:, 0], return_index=True, return_inverse=True)
+    first_seen = np.where(whole.rows["prompt"][:, 0], first_rows[groups], np.arange(count))
+    return first_seen >= max(np.sort(first_seen)[kept], 1)  # The first prompt is always trained on.
+
+
+def add_to_record(record: TrainedOn, content: Tokenised) -> TrainedOn:
+    """`record`, with `content` too."""
+    if content.trained is None:
+        return record.with_passages(Anchors.of(content.tokens, PASSAGE_TOKENS))
+    return record.with_examples(*content.keys)
+
+
+def not_in_record(content: Tokenised, record: TrainedOn) -> Tokenised:
+    """The very same object, if it has nothing that `record` has."""
+    if content.trained is not None:
+        is_shared = record.has(*content.keys)
+        return replace(content, rows=content.rows[~is_shared]) if is_shared.any() else content
+    if not len(record.passages):
+        return content
+    spans = record.unseen_spans(content.tokens, PASSAGE_TOKENS)
+    return content if np.diff(spans).sum() == len(content.tokens) else only_spans(content, spans)
+
+
+# Corpora as tokens, and those as the data sets that the loop reads.
 
 VAL_TOKENS = 500_000  # The most that is held out, unless --data.val-fraction is given.
 STREAM_SAMPLE_ROWS = 100
 
-NewEncoder = Callable[[Layout], Encoder]
+NewEncoder = Callable[[RowFormat], Encoder]
 
 
 @dataclass(frozen=True)
@@ -38,7 +114,7 @@ class Part:
     corpus: Corpus
     split: Split
     source: Source
-    layout: Layout
+    row_format: RowFormat
     content: Tokenised
     is_sample: bool = False  # Of a training stream, whose first rows these are. They are only looked at.
     is_held_out: bool = False  # From the training data, whose facts it shares.
@@ -70,22 +146,22 @@ def tokenise(corpora: list[Corpus], new_encoder: NewEncoder, config: TextConfig)
 
 
 def _tokenise_corpus(corpus: Corpus, new_encoder: NewEncoder, stream: bool) -> dict[Split, Part]:
-    """Of a training stream only its head, which takes the place of validation, and a sample of what follows."""
+    """A corpus's parts. A training stream gives only its head, for validation, and a sample of what follows."""
 
-    def part(split: Split, source: Source, layout: Layout) -> Part:
-        return Part(corpus, split, source, layout, tokenised(source, new_encoder(layout)))
+    def part(split: Split, source: Source, row_format: RowFormat) -> Part:
+        return Part(corpus, split, source, row_format, tokenised(source, new_encoder(row_format)))
 
     parts: dict[Split, Part] = {}
     for split, source in corpus.sources.items():
-        layout = corpus.layouts[split]
+        row_format = corpus.row_formats[split]
         if split != "train" or not stream:
-            parts[split] = part(split, source, layout)
+            parts[split] = part(split, source, row_format)
             continue
         head = corpus.stream_head
         sample = list(itertools.islice(corpus.rows_after_the_head(), STREAM_SAMPLE_ROWS))
-        parts["train"] = replace(part("train", _of_rows(source, sample), layout), is_sample=True)
+        parts["train"] = replace(part("train", _of_rows(source, sample), row_format), is_sample=True)
         if head:
-            parts["val"] = part("val", _of_rows(source, head), layout)
+            parts["val"] = part("val", _of_rows(source, head), row_format)
     return parts
 
 
@@ -127,7 +203,7 @@ def _record_of(parts: list[Part]) -> TrainedOn:
 
 
 def without_what_was_trained_on(parts: list[Part], record: TrainedOn) -> list[Part]:
-    """Of the parts that are scored. One that has nothing else is left out."""
+    """The parts, of which those that are scored lose what was trained on. One that has nothing else is left out."""
     kept = []
     for part in parts:
         rest = part.content if part.split == "train" else not_in_record(part.content, record)
@@ -178,7 +254,7 @@ def make_splits(parts: list[Part], new_encoder: NewEncoder, packer: Packer, conf
 
 def dataset_of(part: Part, packer: Packer) -> TextDataset:
     content = part.content
-    if part.layout.fields.keeps_rows_whole:
+    if part.row_format.fields.keeps_rows_whole:
         return Examples(content, packer)
 
     tokens: Tokens | Joined = content.tokens
@@ -211,7 +287,7 @@ def _stream(
 ) -> TextStream:
     return TextStream(
         corpus.sources["train"],
-        new_encoder(corpus.layouts["train"]),
+        new_encoder(corpus.row_formats["train"]),
         packer,
         block_tokens=config.data.shuffle_tokens,
         held_out=corpus.rows_skipped,
@@ -222,9 +298,9 @@ def _stream(
 
 
 def _stream_digest(corpus: Corpus, config: TextConfig) -> str:
-    """Of what can be known without reading it all, and of the settings that decide its order."""
+    """A digest of what can be known without reading it all, and of the settings that decide its order."""
     source = corpus.sources["train"]
     _, first_row = next(source.rows())
-    fields = corpus.layouts["train"].fields
+    fields = corpus.row_formats["train"].fields
     outline = (source.outline, first_row, fields, len(corpus.stream_head), config.shuffle_tokens)
     return f"a stream, sha256 {hashlib.sha256(repr(outline).encode()).hexdigest()[:12]}"

@@ -10,9 +10,8 @@ import numpy as np
 
 from accel_trainer import Draw, Stream, UsageError, resumed
 from accel_trainer.tasks.lm.data.examples import Encoder
-from accel_trainer.tasks.lm.data.files import no_progress
 from accel_trainer.tasks.lm.data.packing import Example, Flags, Packer, TextBatch, Tokens
-from accel_trainer.tasks.lm.data.source import Source
+from accel_trainer.tasks.lm.readers.rows import Source, no_progress
 
 
 @dataclass(frozen=True)

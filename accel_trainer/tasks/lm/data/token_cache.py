@@ -15,9 +15,8 @@ from accel_trainer import built_once
 from accel_trainer.common.splits import Keys, families
 from accel_trainer.tasks.lm.data.examples import Encoder
 from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example, Flags, Tokens
-from accel_trainer.tasks.lm.data.progress import show_progress
-from accel_trainer.tasks.lm.data.row_keys import LARGEST_FAMILY
-from accel_trainer.tasks.lm.data.source import Source
+from accel_trainer.tasks.lm.readers.records import LARGEST_FAMILY
+from accel_trainer.tasks.lm.readers.rows import Source, show_progress
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
 VERSION = 5  # Of all that makes tokens of rows: raise it whenever a row may give others.
@@ -34,7 +33,7 @@ EXAMPLE = np.dtype(
 
 @dataclass(frozen=True)
 class Facts:
-    """Of a whole source, whichever splits it is shared out among."""
+    """The facts of a whole source, whichever splits it is shared out among."""
 
     digest: str
     unknown: int  # How many of the tokens are UNKNOWN.

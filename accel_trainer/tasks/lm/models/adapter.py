@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from accel_trainer import ParameterGroup, RunMode, UsageError
 from accel_trainer.tasks.lm.config import LanguageModelConfig
-from accel_trainer.tasks.lm.data.fields import Kind
 from accel_trainer.tasks.lm.data.packing import SequenceBatch, TextBatch
-from accel_trainer.tasks.lm.models.decoding import Decoding
+from accel_trainer.tasks.lm.models.kv_cache import Decoding
+from accel_trainer.tasks.lm.readers.fields import Kind
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -111,7 +111,7 @@ class ModelAdapter(ABC):
         )
 
     def sequence_log_probs(self, model: nn.Module, batch: SequenceBatch) -> Tensor:
-        """Their sum in each example, (examples,)."""
+        """The sum of the targets' log-probabilities in each example, (examples,)."""
         log_probs = self.target_log_probs(model, batch)
         return log_probs.new_zeros(len(batch["lengths"])).index_add(0, batch["owners"], log_probs)
 
@@ -144,7 +144,7 @@ class ModelAdapter(ABC):
         return 0.0
 
     def flops(self, batch: TextBatch) -> float:
-        """Of the forward and backward pass; 0 if they are not known."""
+        """The FLOPs of the forward and backward pass; 0 if they are not known."""
         return 0.0
 
     def parameter_groups(self, model: nn.Module, usual: list[ParameterGroup]) -> list[ParameterGroup]:
@@ -152,7 +152,7 @@ class ModelAdapter(ABC):
         return _without_stacks_in_hidden(usual)
 
     def end_tokens(self) -> Collection[int]:
-        """Those that end a response, besides the tokenizer's."""
+        """The tokens that end a response, besides the tokenizer's."""
         return ()
 
     def assets(self) -> dict[str, bytes]:

@@ -14,18 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accel_trainer import agrees_with_plain, always_compiled, never_compiled
+from accel_trainer.hf.attention import dense_mask
 
 SHORTEST_FOR_BLOCKS = 1024  # In shorter rows there is little to skip.
 TRIAL_HEADS = 2
 TRIAL_EXAMPLE_LENGTH = 300
 TOLERANCE = 0.02
-
-
-def dense_mask(position_ids: Tensor) -> Tensor:
-    """(batch, 1, time, time). A token may look back as far as its position, which is to the start of its example."""
-    columns = torch.arange(position_ids.shape[1], device=position_ids.device)
-    distance = columns[:, None] - columns
-    return (distance >= 0) & (distance <= position_ids[:, None, :, None])
 
 
 @dataclass(frozen=True)
@@ -54,7 +48,7 @@ class BlockAttention:
 
 @never_compiled
 def block_attention(position_ids: Tensor, head_width: int) -> BlockAttention | None:
-    """None where the dense mask is to be used."""
+    """Attention by blocks, or None where the dense mask is to be used."""
     is_worth_it = position_ids.is_cuda and position_ids.shape[1] >= SHORTEST_FOR_BLOCKS
     if not is_worth_it or not torch.is_grad_enabled() or not torch.is_autocast_enabled("cuda"):
         return None

@@ -67,7 +67,7 @@ def probe_logits(logits_of: Callable[[Tensor], Tensor], vocab_size: int) -> Verd
 
 @torch.no_grad()
 def probe_loss(mean_loss: MeanLoss, vocab_size: int, length: int) -> Verdict:
-    """For a model that may give nothing but its loss, on rows of `length` tokens.
+    """Test causality for a model that may give nothing but its loss, on rows of `length` tokens.
 
     Changing the targets before a cut changes the loss by a sum of the logits before it. All else cancels: the later
     positions' share, and any auxiliary loss. So in a causal model that change is the same whatever follows the cut.

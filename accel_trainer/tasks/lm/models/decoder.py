@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel_trainer.tasks.lm.config import DecoderConfig
-from accel_trainer.tasks.lm.models.head import mean_cross_entropy, target_log_probs
+from accel_trainer.tasks.lm.models.fused_head.loss import mean_cross_entropy, target_log_probs
 
 #: What each module remembers of the tokens before, while generating.
 Cache = dict[nn.Module, Any]
@@ -218,7 +218,7 @@ class Decoder(nn.Module):
         return self.dropout(EMBEDDING_RMS * norm(x))
 
     def _positions(self, start: int, stop: int, position_ids: Tensor | None) -> Positions:
-        """Of the tokens from `start` to `stop` in a row."""
+        """The positions of the tokens from `start` to `stop` in a row."""
         if position_ids is None:
             return Positions(self.cos[start:stop], self.sin[start:stop])
         attend = None if self.packed_attention is None else self.packed_attention(position_ids)

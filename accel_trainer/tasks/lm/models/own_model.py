@@ -16,9 +16,9 @@ from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import IGNORED, TextBatch
 from accel_trainer.tasks.lm.models import causality
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelInputs, ModelLosses, once_built
-from accel_trainer.tasks.lm.models.builtin import with_taps_apart
 from accel_trainer.tasks.lm.models.decoder import Decoder
-from accel_trainer.tasks.lm.models.decoding import DecoderDecoding, Decoding, TransformersDecoding
+from accel_trainer.tasks.lm.models.decoder_adapter import with_taps_apart
+from accel_trainer.tasks.lm.models.kv_cache import DecoderDecoding, Decoding, TransformersDecoding
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class OwnModelAdapter(ModelAdapter):
         return _mean_loss(call(model, input_ids, labels))
 
     def _probe_causality(self) -> causality.Verdict:
-        """On a spare copy, since a call may change a model's state."""
+        """Test on a spare copy, since a call may change a model's state."""
         with causality.fixed_randomness():
             row_length = self.row_length()
             spare = self._new_model().eval()
@@ -149,7 +149,10 @@ def _expects_shifted_labels(model: nn.Module, vocab_size: int, context: int) -> 
 
 
 def _loss_and_gradients(model: nn.Module, input_ids: Tensor, labels: Tensor) -> Tensor:
-    """As one vector. The loss is not enough: under an output layer that starts at zero, every label has the same."""
+    """The loss and gradients as one vector.
+
+    The loss is not enough: under an output layer that starts at zero, every label has the same.
+    """
     call = _call_for(model)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         loss = _mean_loss(call(model, input_ids, labels))

@@ -112,7 +112,10 @@ def _won_by_length(batch: PairBatch) -> Tensor:
 
 
 def _turn_off_dropout(model: nn.Module) -> None:
-    """In the modules and not in the config, which an export keeps. LoRA's dropout is only there if it was asked for."""
+    """Turn it off in the modules and not in the config, which an export keeps.
+
+    LoRA's dropout is only there if it was asked for.
+    """
     for name, module in model.named_modules():
         if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
             module.p = 0.0

@@ -54,7 +54,7 @@ class Reference(StartingPass):
         self._was_stored = self._weights_digest is not None
 
     def _key(self, split: Split) -> str:
-        """With its name, since splits that were cut from one file differ only in their size, if in that."""
+        """A split's key. It has the name, since splits of one file may differ in nothing else."""
         return f"{split}: {self.splits.digests[f'{split}_text']}"
 
     def of(self, split: Split, pairs: Tensor) -> Tensor:

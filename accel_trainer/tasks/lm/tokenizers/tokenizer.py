@@ -125,7 +125,10 @@ class CharTokenizer(Tokenizer):
         self._ids[[ord(character) for character in characters]] = np.arange(self.size)
 
     def extended(self, texts: Iterable[str]) -> "CharTokenizer":
-        """With the characters of `texts` too. New ones go at the end, so that trained weights keep their meaning."""
+        """The tokenizer with the characters of `texts` too.
+
+        New ones go at the end, so that trained weights keep their meaning.
+        """
         new = set(characters_in(texts)) - set(self.characters)
         return CharTokenizer(self.characters + "".join(sorted(new)))
 

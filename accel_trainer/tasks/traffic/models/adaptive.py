@@ -37,7 +37,7 @@ class WeightPool(nn.Module):
 
 
 def initialise(model: nn.Module) -> None:
-    """As the authors of both AGCRN and STG-NCDE do."""
+    """Draw the weights as the authors of both AGCRN and STG-NCDE do."""
     for parameter in model.parameters():
         if parameter.ndim > 1:
             nn.init.xavier_uniform_(parameter)

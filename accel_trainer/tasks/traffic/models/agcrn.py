@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_trainer.tasks.traffic.models.adaptive import WeightPool, initialise, learned_supports, spread
-from accel_trainer.tasks.traffic.models.forecaster import Forecaster
-from accel_trainer.tasks.traffic.models.shape import Shape
+from accel_trainer.tasks.traffic.models.forecaster import Forecaster, Shape
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_trainer import never_compiled
-from accel_trainer.tasks.traffic.models.forecaster import Forecaster
-from accel_trainer.tasks.traffic.models.shape import Shape
+from accel_trainer.tasks.traffic.models.forecaster import Forecaster, Shape
 
 _MAX_EXPONENT = 700  # math.exp overflows a little above this.
 

@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from accel_trainer.tasks.traffic.models.forecaster import Forecaster
-from accel_trainer.tasks.traffic.models.shape import Shape
+from accel_trainer.tasks.traffic.models.forecaster import Forecaster, Shape
 
 SKIP_WIDTH = 8  # Times the width.
 END_WIDTH = 16
@@ -76,7 +75,7 @@ class Layer(nn.Module):
 
 
 class GraphWaveNet(nn.Module):
-    """Without a road graph it uses the learned one alone."""
+    """Graph WaveNet. Without a road graph it uses the learned one alone."""
 
     roads: Tensor
 

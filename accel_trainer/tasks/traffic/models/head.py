@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from accel_trainer.tasks.traffic.models.shape import Shape
+from accel_trainer.tasks.traffic.models.forecaster import Shape
 
 #: Differences between forecasts are small in scaled units.
 MAGNIFICATION = 4.0

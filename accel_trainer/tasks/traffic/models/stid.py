@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from accel_trainer.tasks.traffic.models.forecaster import Forecaster
-from accel_trainer.tasks.traffic.models.shape import Shape
+from accel_trainer.tasks.traffic.models.forecaster import Forecaster, Shape
 from accel_trainer.tasks.traffic.series import DAYS_PER_WEEK
 
 

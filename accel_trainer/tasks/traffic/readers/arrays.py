@@ -1,8 +1,11 @@
-"""NumPy's files, never unpickled; and opening any binary file that may hold several things."""
+"""Readings in arrays, which have no timestamps: NumPy's and MATLAB's files. Nothing is unpickled."""
 
+import logging
 import math
+import multiprocessing
 import zipfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accel_trainer import UsageError, read_error
-from accel_trainer.tasks.traffic.series import MAX_READINGS
+from accel_trainer.tasks.traffic.readers.reading import Reading
+from accel_trainer.tasks.traffic.series import MAX_READINGS, Untimed, in_pieces, listed
+
+log = logging.getLogger(__name__)
+
+
+# NumPy's files, never unpickled; and opening any binary file that may hold several things.
 
 MAX_UNPACKED_BYTES = 2**33
 MAX_REASON_LENGTH = 200
@@ -76,7 +85,7 @@ def read_array(path: Path, key: str | None) -> NDArray[Any]:
 
 
 def _stated_size(archive: Any, name: str) -> int:
-    """From the array's header, before any of it is unpacked."""
+    """The size from the array's header, before any of it is unpacked."""
     with archive.zip.open(f"{name}.npy") as file:
         is_version_1 = np.lib.format.read_magic(file) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
@@ -87,3 +96,123 @@ def _stated_size(archive: Any, name: str) -> int:
 def check_size(path: Path, cells: int) -> None:
     if cells > MAX_READINGS:
         raise UsageError(f"{path} has {cells:,} cells, and the limit is {MAX_READINGS:,}. Use a part of it.")
+
+
+# Readings in arrays, which have no timestamps: NumPy's and MATLAB's files.
+
+AXES = ("day", "time", "sensor", "channel")
+#: Undoing z-scores leaves rounding errors of up to this many deviations where a reading was zero.
+ROUNDING = 1e-5
+#: The mean of z-scores is within this of 0, and their deviation of 1, though the scaler saw only a part of them.
+Z_SCORE_TOLERANCE = 0.6
+SAMPLED_STEPS = 500
+
+
+def read_arrays(files: list[Path], reading: Reading) -> Untimed:
+    """Several follow each other in time."""
+    if reading.covariates:
+        raise UsageError(f"{files[0]} has no named columns to take as covariates. Use --data.input-channels.")
+    arrays = [_read(file, reading) for file in files]
+    for file, array in zip(files, arrays, strict=True):
+        if array.shape[1:] != arrays[0].shape[1:]:
+            raise UsageError(f"{file} has shape {array.shape} and {files[0]} {arrays[0].shape}, so they do not join.")
+    if len(files) == 1:
+        return Untimed(arrays[0], sensors=None)
+    log.info("The arrays follow each other by name, from %s to %s.", files[0].name, files[-1].name)
+    check_size(files[0].parent, sum(array.size for array in arrays))
+    return Untimed(np.concatenate(arrays), sensors=None)
+
+
+def _read(path: Path, reading: Reading) -> NDArray[Any]:
+    config = reading.config
+    if path.suffix.lower() == ".mat":
+        array = _read_matlab(path, config.key)
+        if not config.axes and not reading.sensors and len(array) < max(array.shape):
+            raise UsageError(
+                f"{path} has shape {array.shape}, so time may not be its first axis. Name its axes with --data.axes, "
+                "as in: sensor time, or sensor day time."
+            )
+        return _in_our_order(array, path, config.axes)
+
+    array = _in_our_order(read_array(path, config.key), path, config.axes)
+    if zipfile.is_zipfile(path):
+        return _in_raw_units(array, path)
+    return array
+
+
+def _in_our_order(array: NDArray[Any], path: Path, axes: tuple[str, ...]) -> NDArray[Any]:
+    """(steps, sensors, channels)."""
+    names = list(axes or AXES[1:][: array.ndim])
+    if len(set(names)) != array.ndim or len(names) != array.ndim or "time" not in names or not array.size:
+        raise UsageError(
+            f"{path} has shape {array.shape}; expected (steps, sensors), (steps, sensors, channels), or a different "
+            "word of --data.axes for each axis, with time among them."
+        )
+    absent = [name for name in AXES if name not in names]
+    array = array.reshape(array.shape + (1,) * len(absent))
+    array = array.transpose([(names + absent).index(name) for name in AXES])
+    return array.reshape(-1, *array.shape[2:])
+
+
+def _read_matlab(path: Path, key: str | None) -> NDArray[Any]:
+    import h5py
+    import scipy.io
+
+    with opening(path, "a MATLAB file"):
+        if h5py.is_hdf5(path):  # Saved with -v7.3, which reverses the axes.
+            with h5py.File(path) as file:
+                shapes = {name: each.shape for name, each in file.items() if _is_plain_dataset(each)}
+                array = file[_choose_variable(path, shapes, key)][()].T
+        else:
+            # In a process of its own, because scipy's reader can crash on a damaged file.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as reader:
+                variables = reader.submit(scipy.io.whosmat, path).result()
+                shapes = {name: shape for name, shape, kind in variables if kind not in ("char", "cell")}
+                name = _choose_variable(path, shapes, key)
+                array = reader.submit(scipy.io.loadmat, path, variable_names=[name]).result()[name]
+    if not isinstance(array, np.ndarray) or not is_numeric(array.dtype):
+        raise UsageError(f"{path} holds a struct, a table or a sparse matrix. Save the readings as a plain array.")
+    return array
+
+
+def _is_plain_dataset(node: Any) -> bool:
+    return hasattr(node, "shape") and not node.is_virtual and not node.external
+
+
+def _choose_variable(path: Path, shapes: dict[str, tuple[int, ...]], key: str | None) -> str:
+    name = choose_key(path, list(shapes), key, usual="data")
+    check_size(path, int(np.prod(shapes[name], dtype=float)))
+    if others := [other for other in shapes if other != name]:
+        log.warning("%s: only %s is read, and not %s.", path, name, listed(others))
+    return name
+
+
+def _in_raw_units(array: NDArray[Any], path: Path) -> NDArray[Any]:
+    """LargeST's archives hold z-scores in their first channel, beside the `mean` and `std` that made them."""
+    with opening(path, "a NumPy file of numbers"), np.load(path, allow_pickle=False) as archive:
+        names = archive.files
+    if not {"mean", "std"} <= set(names) or not _look_like_z_scores(array[..., 0]):
+        if len(names) > 1:
+            log.warning("%s holds %s. Only one is read, which --data.key can name.", path, listed(names))
+        return array
+
+    mean = read_array(path, "mean").ravel()
+    std = read_array(path, "std").ravel()
+    if not len(mean) == len(std) == 1:
+        raise UsageError(
+            f"{path} seems to hold z-scores, with a mean and std for each of something. Save the readings."
+        )
+    log.warning("%s holds z-scores, which are turned back into readings with its mean and std.", path)
+    array = array.astype(np.float32, copy=False)
+    for piece in in_pieces(array[..., 0]):
+        readings = piece * std.astype(np.float64) + mean
+        piece[:] = np.where(np.abs(readings) < ROUNDING * std, 0, readings)
+    return array
+
+
+def _look_like_z_scores(values: NDArray[Any]) -> bool:
+    sample = values[:: max(1, len(values) // SAMPLED_STEPS)]
+    sample = sample[np.isfinite(sample)]
+    if not (sample < 0).any():
+        return False
+    return bool(abs(sample.mean()) < Z_SCORE_TOLERANCE and abs(sample.std() - 1) < Z_SCORE_TOLERANCE)

@@ -1,10 +1,12 @@
-"""Which of a table's other columns is what: sensor ids, readings or notes."""
+"""Which of a table's columns is what: sensor ids, readings, covariates or notes."""
 
 import logging
 import re
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from accel_trainer import UsageError
 from accel_trainer.tasks.traffic.readers.arrays import is_numeric
@@ -12,9 +14,12 @@ from accel_trainer.tasks.traffic.readers.cells import NUMBER, as_text, is_missin
 from accel_trainer.tasks.traffic.readers.reading import Reading
 from accel_trainer.tasks.traffic.readers.table import Table
 from accel_trainer.tasks.traffic.readers.time_columns import refuse_times_as_ids
-from accel_trainer.tasks.traffic.series import listed
+from accel_trainer.tasks.traffic.series import Covariate, Integers, listed
 
 log = logging.getLogger(__name__)
+
+
+# Which of a table's other columns is what: sensor ids, readings or notes.
 
 SENSOR_NAME = re.compile(
     r"(sensor|station|detector|node|site|link|segment|location|counter).?(id|no|name)?|id", re.IGNORECASE
@@ -56,7 +61,7 @@ MIN_NUMBERED_ROWS = 12
 
 
 def id_columns(table: Table, times: pd.Series, columns: list[int], reading: Reading) -> list[int]:
-    """Those that say which sensor a row is of. None do in a wide table, which has a column for each sensor."""
+    """The columns that say which sensor a row is of. None do in a wide table, which has a column for each sensor."""
     config = reading.config
     if config.sensor_column == "none":
         return []
@@ -83,7 +88,7 @@ def id_columns(table: Table, times: pd.Series, columns: list[int], reading: Read
 
 
 def _could_hold_ids(table: Table, column: int) -> bool:
-    """Not if it tells of the readings' quality, or if whole files lack it, as when each has its own sensors."""
+    """Whether a column could hold ids: not if it tells of quality, or if whole files lack it."""
     if STATUS_NAME.search(table.name(column)):
         return False
     if table.source.files is None:
@@ -102,7 +107,7 @@ def _mostly_distinct(times: pd.Series) -> bool:
 
 
 def _recurs_as_ids_do(table: Table, column: int) -> bool:
-    """For a column that is named like ids, where each row has a time of its own."""
+    """Whether its values recur, for a column that is named like ids, where each row has a time of its own."""
     if not holds_numbers(table, column):
         return True
     ids = table.frame[column].map(as_text)
@@ -139,7 +144,7 @@ def asked_value_columns(table: Table, reading: Reading) -> list[int]:
 
 
 def the_value_column(table: Table, columns: list[int]) -> int:
-    """Of a long table's other `columns`, when none was asked for."""
+    """The one of readings, out of a long table's other `columns`, when none was asked for."""
     candidates = [column for column in columns if holds_numbers(table, column)] or columns
     candidates = [column for column in candidates if not _is_a_status(table, column)] or candidates
     if len(candidates) != 1:
@@ -172,7 +177,7 @@ def _numbers_the_rows(table: Table, column: int, file_of_row: pd.Series) -> bool
 
 
 def sensor_columns(table: Table, columns: list[int], reading: Reading) -> list[int]:
-    """Of a wide table's columns of numbers. Those that are plainly no sensors go, and doubtful ones are refused."""
+    """The sensors among a wide table's numbers. Those that are plainly no sensors go, and doubtful ones are refused."""
     if table.names is None or len(columns) < 2:
         return columns
     of_the_run = [column for column in columns if table.name(column) in reading.sensors]
@@ -201,7 +206,7 @@ def _quantity_of(name: str) -> str | None:
 
 
 def _is_a_status(table: Table, column: int) -> bool:
-    """By its name, and by having few values or mostly one."""
+    """Whether it tells of quality: by its name, and by having few values or mostly one."""
     if not STATUS_NAME.search(table.name(column)):
         return False
     if re.search(STATUS_NAME.pattern + " [a-z]{3}", table.name(column), re.IGNORECASE):  # As in Health Centre.
@@ -216,7 +221,7 @@ def _is_nearly_constant(table: Table, column: int) -> bool:
 
 
 def _commonest(table: Table, column: int) -> float:
-    """0 unless it is a positive number. A dead or quiet sensor's is zero, or a code."""
+    """The commonest value, or 0 unless it is a positive number. A dead or quiet sensor's is zero, or a code."""
     return max(0.0, float(np.nan_to_num(pd.to_numeric(_value_shares(table, column).index[0], errors="coerce"))))
 
 
@@ -240,3 +245,63 @@ def _holds_notes(table: Table, column: int) -> bool:
     texts = [as_text(value) for value in values.unique()]
     content = "".join(text for text in texts if not is_missing(text))
     return content != "" and not re.search(r"\d", content)
+
+
+# Columns that say something about a step besides its readings, as numbers or as categories.
+
+#: Among categories `None` and `-` say something, such as that there is no holiday.
+NO_CATEGORY = frozenset(["", "na", "n/a", "#n/a", "nan", "<na>", "null"])
+
+
+class _Column(NamedTuple):
+    values: NDArray[np.floating]  # (rows,), NaN where missing.
+    categories: list[str] | None
+
+
+def find_covariates(table: Table, reading: Reading) -> dict[str, int]:
+    for given in reading.config.missing_values:
+        name = given.rpartition("=")[0]
+        if name and name.lower() not in map(str.lower, reading.covariates):
+            raise UsageError(
+                f"--data.missing-values {given}: {name} is no covariate. The readings' codes take no name."
+            )
+    return {name: table.find(name, "The covariate") for name in reading.covariates}
+
+
+def on_the_grid(
+    table: Table, columns: dict[str, int], slot_of_row: Integers, shape: tuple[int, int], reading: Reading
+) -> dict[str, Covariate]:
+    """`shape` is (steps, sensors), or (steps, 1) for a wide table, and a row's slot is its place in that, flattened."""
+    covariates = {}
+    for name, column in columns.items():
+        values, categories = _read_column(table, name, column, reading)
+        by_slot = pd.Series(values).groupby(slot_of_row)
+        merged = by_slot.mean() if categories is None else by_slot.min()
+        if differing := int((by_slot.nunique() > 1).sum()):
+            taken = "mean" if categories is None else "first in the alphabet"
+            log.warning("%s has several values for one time in %d cases. The %s is used.", name, differing, taken)
+        grid = np.full(shape, np.nan, np.float32)
+        grid.flat[merged.index.to_numpy()] = merged.to_numpy()
+        covariates[name] = Covariate(grid, categories)
+    return covariates
+
+
+def _read_column(table: Table, name: str, column: int, reading: Reading) -> _Column:
+    codes = reading.codes(name)
+    places, distinct = pd.factorize(table.frame[column], use_na_sentinel=False)
+    texts = pd.Series([as_text(value) for value in distinct], dtype=object)
+    texts = texts.mask(texts.isin(codes), "")
+
+    is_categorical = reading.covariates[name]
+    if is_categorical is None:
+        is_filled = ~texts.map(is_missing).to_numpy(bool)[places]
+        is_a_number = texts.map(looks_like_number).to_numpy(bool)[places]
+        is_categorical = bool(is_a_number.sum() < is_filled.sum() / 2)
+    if is_categorical:
+        categories = sorted({text for text in texts if text.lower() not in NO_CATEGORY})
+        numbered = texts.map({category: number for number, category in enumerate(categories)})
+        return _Column(numbered.to_numpy(np.float64)[places], categories)
+
+    values = table.numbers([column], reading.config.decimal, codes)[:, 0]
+    is_a_code = np.isin(values, pd.to_numeric(pd.Series(codes), errors="coerce"))
+    return _Column(np.where(is_a_code | np.isinf(values), np.nan, values), None)

@@ -1,12 +1,14 @@
 """Road graphs: edge lists, dense matrices and DCRNN's pickle."""
 
+import codecs
 import itertools
 import logging
+import pickle
 import re
 import zipfile
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,14 +16,78 @@ from numpy.typing import NDArray
 from accel_trainer import UsageError
 from accel_trainer.tasks.traffic.config import FileConfig
 from accel_trainer.tasks.traffic.readers.arrays import opening, read_array
-from accel_trainer.tasks.traffic.readers.cells import Cells, is_missing, looks_like_number
-from accel_trainer.tasks.traffic.readers.decimals import to_numbers
-from accel_trainer.tasks.traffic.readers.pickles import LabelledMatrix, Matrix, read_pickled_graph
+from accel_trainer.tasks.traffic.readers.cells import Cells, as_text, is_missing, looks_like_number, to_numbers
+from accel_trainer.tasks.traffic.readers.csv_excel import read_cells
 from accel_trainer.tasks.traffic.readers.reading import Reading
-from accel_trainer.tasks.traffic.readers.tidying import read_cells
 from accel_trainer.tasks.traffic.series import Integers, numbered_ids
 
 log = logging.getLogger(__name__)
+
+
+# DCRNN's pickled graph, from which only lists, dicts and arrays of numbers are taken.
+
+Matrix = NDArray[np.float64]
+
+_NUMPY_CONSTRUCTORS = ("_reconstruct", "_frombuffer", "ndarray", "dtype")
+_PLAIN_NUMBERS = re.compile(r"[fiub][1248]")  # NumPy's codes, such as f4.
+
+
+class LabelledMatrix(NamedTuple):
+    matrix: Matrix
+    ids: list[str] | None  # Of its rows and columns alike, if the file has any.
+
+
+class _Array:
+    """Stands in for ndarray and dtype while unpickling, so that NumPy gets only checked numbers."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+        self.state: Any = None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def to_numpy(self) -> Matrix:
+        if self.state is None:  # Protocol 5.
+            content, dtype, shape, order = self.arguments
+        else:
+            _version, shape, dtype, is_fortran, content = self.state
+            order = "F" if is_fortran else "C"
+        type_code = dtype.arguments[0]
+        if not _PLAIN_NUMBERS.fullmatch(type_code):
+            raise pickle.UnpicklingError("its matrix does not hold plain numbers")
+        if isinstance(content, str):
+            content = content.encode("latin-1")
+        stored_byte_order = dtype.state[1]
+        byte_order = ">" if stored_byte_order == ">" else "<"
+        array = np.frombuffer(content, byte_order + type_code)
+        return array.reshape(shape, order=order).astype(np.float64)
+
+
+class _RestrictedUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        package, _, _ = module.partition(".")
+        if package == "numpy" and name in _NUMPY_CONSTRUCTORS:
+            return _Array
+        if (module, name) == ("_codecs", "encode"):  # How protocols before 3 store bytes.
+            return lambda text, _encoding: codecs.latin_1_encode(text)[0]
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only lists, dicts and arrays are allowed")
+
+
+def read_pickled_graph(path: Path) -> LabelledMatrix:
+    """[ids, id map, matrix], or the matrix alone."""
+    with opening(path, "DCRNN's [ids, id map, matrix]"), path.open("rb") as file:
+        content = _RestrictedUnpickler(file, encoding="latin-1").load()
+        if not isinstance(content, list | tuple):
+            return LabelledMatrix(content.to_numpy(), None)
+        ids, _, stored = content
+        matrix = stored.to_numpy()
+        if ids:
+            ids = [as_text(sensor) for sensor in ids]
+        return LabelledMatrix(matrix, ids)
+
+
+# Graphs
 
 SMALLEST_WEIGHT = 0.1
 
@@ -65,7 +131,7 @@ def _require_size(path: Path, shape: tuple[int, ...], sensors: int) -> None:
 
 
 def _in_order_of(sensors: list[str], named: bool, found: LabelledMatrix, path: Path) -> Matrix:
-    """By id if both have the same ids, and as it stands if either has none."""
+    """The graph in the series' order: by id if both have the same ids, and as it stands if either has none."""
     matrix, ids = found
     if ids is None:
         return matrix

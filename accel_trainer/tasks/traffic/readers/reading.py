@@ -1,11 +1,17 @@
-"""What a reader is told besides the file's name."""
+"""What a reader is told besides the file's name, and the clock of a file that has none."""
 
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+import numpy as np
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.traffic.config import FileConfig
+from accel_trainer.tasks.traffic.config import FileConfig, interval_ms
+from accel_trainer.tasks.traffic.series import EPOCH, Floats, Series, numbered_ids
 
 NO_CODES = "none"
+ASSUMED_START = "2024-01-01"
+ASSUMED_INTERVAL = "5m"
 
 
 class NoSuchColumnError(UsageError):
@@ -32,3 +38,24 @@ class Reading:
             if column.lower() == (covariate or "").lower() and given != NO_CODES:
                 codes.append(code)
         return codes
+
+
+def without_timestamps(values: Floats, sensors: list[str] | None, config: FileConfig) -> Series:
+    """One step after another, from --data.start."""
+    try:
+        start = datetime.fromisoformat(config.start or ASSUMED_START).replace(tzinfo=None)
+    except ValueError:
+        raise UsageError(
+            f"--data.start {config.start}: expected a date such as 2016-07-01 or 2016-07-01T06:00."
+        ) from None
+    start_ms = (start - EPOCH) // timedelta(milliseconds=1)
+    interval = interval_ms(config.interval or ASSUMED_INTERVAL)
+    return Series(
+        values,
+        sensors=sensors or numbered_ids(values.shape[1]),
+        clock=start_ms + interval * np.arange(len(values)),
+        interval=interval,
+        named=sensors is not None,
+        dated=config.start is not None,
+        stamped=False,
+    )

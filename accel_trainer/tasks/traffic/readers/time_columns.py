@@ -241,7 +241,10 @@ def refuse_times_as_ids(table: Table, times: pd.Series, column: int) -> None:
 
 
 def _begins_with_row_numbers(table: Table) -> bool:
-    """As pandas writes them. Without a name they need not be in order, since rows may have been sorted or dropped."""
+    """Whether it does, as pandas writes them.
+
+    Without a name they need not be in order, since rows may have been sorted or dropped.
+    """
     if not table.names or not INDEX_NAME.fullmatch(table.names[0]):
         return False
     numbers = pd.to_numeric(table.frame[0], errors="coerce")

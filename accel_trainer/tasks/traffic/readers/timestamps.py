@@ -93,7 +93,7 @@ def _from_numbers(texts: list[str]) -> _Parsed:
 
 
 def _utc_offsets(texts: list[str], place: Place) -> Integers | None:
-    """In milliseconds. None if no time has one."""
+    """The times' offsets in milliseconds. None if no time has one."""
     matches = [_OFFSET.search(text) for text in texts]
     if not any(matches):
         return None

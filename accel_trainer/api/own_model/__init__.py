@@ -1,0 +1,1 @@
+"""`fit` and `Stepper`: training a model that you already have."""

@@ -1,0 +1,1 @@
+"""What the launcher has told this process, and forming the process group."""

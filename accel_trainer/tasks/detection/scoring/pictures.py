@@ -1,0 +1,259 @@
+"""Boxes on images, and the pictures of a run. An image is a tensor of bytes here, (3, height, width)."""
+
+import colorsys
+import functools
+import io
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor, resize, to_pil_image
+from torchvision.utils import draw_bounding_boxes, make_grid
+
+from accel_trainer import new_figure, to_png
+from accel_trainer.tasks.detection.data.batches import TrainingImages
+from accel_trainer.tasks.detection.data.images import load
+from accel_trainer.tasks.detection.data.samples import Floats, Labels, Pixels, Sample
+from accel_trainer.tasks.detection.scoring.detections import Detections
+from accel_trainer.tasks.detection.scoring.matching import BACKGROUND, Cell, Mistakes
+from accel_trainer.tasks.detection.scoring.metrics import RECALL_POINTS
+
+# Boxes on an image, and images on a sheet. An image is a tensor of bytes here, (3, height, width).
+
+WHITE = 255
+HUE_STEP = 0.618  # The golden ratio, which keeps the hues of any number of classes apart.
+PIXELS_PER_LINE_WIDTH = 400  # Lines and text grow with the image.
+SHEET_COLUMNS = 4
+SHEET_GAP = 6
+HEADING_HEIGHT = 20
+HEADING_FONT_SIZE = 14
+CAPTION_FONT_SIZE = 11
+SMALL_OBJECT = 4  # Lines of text. A larger object may have a text on it.
+
+
+def draw_boxes(image: Tensor, boxes: Floats, labels: Labels, texts: Sequence[str]) -> Tensor:
+    """Each box in its class's colour. Its text goes where it hides no small object, or else is left out."""
+    if len(boxes) == 0:
+        return image
+    _, height, width = image.shape
+    unit = max(1, round(max(height, width) / PIXELS_PER_LINE_WIDTH))
+    font = _font(7 + 3 * unit)
+    colours = [_colour(label) for label in labels.tolist()]
+    # The first ends up on top.
+    outlined = draw_bounding_boxes(image, torch.tensor(boxes).flip(0), colors=colours[::-1], width=unit + 1)
+
+    picture = to_pil_image(outlined)
+    pen = ImageDraw.Draw(picture)
+    is_small = (boxes[:, 2:] - boxes[:, :2]).min(axis=1) < SMALL_OBJECT * font.size
+    kept_free = boxes[is_small]
+    for box, text, colour in zip(boxes, texts, colours, strict=True):
+        _, _, text_width, text_height = font.getbbox(text)
+        place = _place_for_text(box, text_width + 2, text_height + 2, picture.size, kept_free)
+        if place is not None:
+            left, top, right, bottom = place.tolist()
+            pen.rectangle((left, top, right - 1, bottom - 1), fill=colour)
+            pen.text((left + 1, top), text, "white", font)
+            kept_free = np.vstack([kept_free, place])
+    return pil_to_tensor(picture)
+
+
+def draw_ignored_boxes(image: Tensor, boxes: Floats) -> Tensor:
+    """Thin, grey and without text."""
+    if len(boxes) == 0:
+        return image
+    return draw_bounding_boxes(image, torch.tensor(boxes), colors="lightgrey", width=1)
+
+
+def sheet(tiles: Sequence[Tensor], headings: Sequence[str] = (), captions: Sequence[str] = ()) -> bytes:
+    """A PNG of the tiles in rows. The headings repeat across the columns, and each caption is one tile's."""
+    if captions:
+        tiles = [_with_caption(tile, caption) for tile, caption in zip(tiles, captions, strict=True)]
+    height = max(tile.shape[1] for tile in tiles)
+    width = max(tile.shape[2] for tile in tiles)
+    padded = [F.pad(tile, (0, width - tile.shape[2], 0, height - tile.shape[1]), value=WHITE) for tile in tiles]
+    grid = make_grid(padded, nrow=SHEET_COLUMNS, padding=SHEET_GAP, pad_value=WHITE)
+    if headings:
+        grid = torch.cat([_heading_row(headings, width, grid.shape[2]), grid], dim=1)
+    return encode(grid, "PNG", compress_level=3)
+
+
+def encode(image: Tensor, file_format: str, **options: Any) -> bytes:
+    content = io.BytesIO()
+    to_pil_image(image).save(content, file_format, **options)
+    return content.getvalue()
+
+
+def _place_for_text(
+    box: Floats, width: float, height: float, image_size: tuple[int, int], kept_free: Floats
+) -> Floats | None:
+    """The first of above, below, right, left and inside that covers nothing in `kept_free`."""
+    left, top, right, bottom = box
+    corners = np.array([(left, top - height), (left, bottom), (right, top), (left - width, top), (left, top)])
+    corners = np.minimum(corners, np.subtract(image_size, (width, height))).clip(min=0).round()
+    for corner in corners:
+        end = corner + (width, height)  # noqa: RUF005 (an array)
+        covers = (corner < kept_free[:, 2:] - 1) & (end > kept_free[:, :2] + 1)
+        if not covers.all(axis=1).any():
+            return np.concatenate([corner, end])
+    return None
+
+
+def _with_caption(tile: Tensor, caption: str) -> Tensor:
+    row = Image.new("RGB", (tile.shape[2], HEADING_HEIGHT), "white")
+    ImageDraw.Draw(row).text((0, HEADING_HEIGHT), caption, "black", _font(CAPTION_FONT_SIZE), anchor="ld")
+    return torch.cat([pil_to_tensor(row), tile], dim=1)
+
+
+def _heading_row(headings: Sequence[str], tile_width: int, sheet_width: int) -> Tensor:
+    row = Image.new("RGB", (sheet_width, HEADING_HEIGHT), "white")
+    pen = ImageDraw.Draw(row)
+    for column, left in enumerate(range(SHEET_GAP, sheet_width, tile_width + SHEET_GAP)):
+        heading = headings[column % len(headings)]
+        pen.text((left, HEADING_HEIGHT), heading, "black", _font(HEADING_FONT_SIZE), anchor="ld")
+    return pil_to_tensor(row)
+
+
+@functools.cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    """matplotlib's, which has more alphabets than Pillow's."""
+    import matplotlib
+
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)
+
+
+def _colour(label: int) -> tuple[int, ...]:
+    rgb = colorsys.hsv_to_rgb(h=label * HUE_STEP % 1, s=0.85, v=0.75)
+    return tuple(round(255 * value) for value in rgb)
+
+
+# The pictures of a run: a training batch, and what the detector finds and gets wrong.
+
+TILE_SIZE = 400
+TRAINING_IMAGES = 8
+COMPARED_IMAGES = 6
+SHOWN_CLASSES = 20
+NAMED_CURVES = 10
+MAX_NAME_LENGTH = 30
+
+
+def with_detections(pixels: Pixels, sample: Sample, detections: Detections, classes: Sequence[str]) -> Tensor:
+    """`pixels` is the sample's image, at any size."""
+    scale = pixels.shape[1] / sample.width
+    texts = [f"{classes[detection.label]} {detection.score:.2f}" for detection in detections.each()]
+    return draw_boxes(_to_tensor(pixels), detections.corners() * scale, detections.labels, texts)
+
+
+def training_batch(data: TrainingImages, classes: Sequence[str]) -> bytes:
+    batch = data.preview(TRAINING_IMAGES)
+    scale = TILE_SIZE / max(data.frame)
+    images = resize(batch.pixels.permute(0, 3, 1, 2), [round(side * scale) for side in data.frame])
+    targets = batch.targets
+    tiles = []
+    for row, image in enumerate(images):
+        present = targets.real[row] | targets.ignored[row]
+        boxes = targets.boxes[row, present].numpy() * scale
+        labels = targets.labels[row, present].numpy()
+        ignored = targets.ignored[row, present].numpy()
+        tiles.append(_with_truth(image, boxes, labels, ignored, classes))
+    return sheet(tiles)
+
+
+def beside_truth(
+    samples: Sequence[Sample], detections: Mapping[int, Detections], classes: Sequence[str], threshold: float
+) -> bytes:
+    evenly_spaced = np.linspace(0, len(samples) - 1, COMPARED_IMAGES).astype(int)
+    tiles = []
+    for index in np.unique(evenly_spaced).tolist():
+        sample = samples[index]
+        pixels = load(sample, TILE_SIZE)
+        true_boxes = sample.boxes * (pixels.shape[1] / sample.width)
+        confident = detections[index].where(detections[index].scores > threshold)
+        tiles.append(_with_truth(_to_tensor(pixels), true_boxes, sample.labels, sample.crowd, classes))
+        tiles.append(with_detections(pixels, sample, confident, classes))
+    return sheet(tiles, headings=["truth", f"predicted, score above {threshold:g}"])
+
+
+def worst_images(samples: Sequence[Sample], mistakes: Mistakes, classes: Sequence[str]) -> bytes:
+    tiles = []
+    captions = []
+    for index, (missed, false) in list(mistakes.by_image.items())[:COMPARED_IMAGES]:
+        sample = samples[index]
+        pixels = load(sample, TILE_SIZE)
+        true_boxes = sample.boxes * (pixels.shape[1] / sample.width)
+        tiles.append(_with_truth(_to_tensor(pixels), true_boxes, sample.labels, ~missed, classes))
+        tiles.append(with_detections(pixels, sample, false, classes))
+        captions += [f"{missed.sum()} missed in {sample.name}", f"{len(false.scores)} false"]
+    return sheet(tiles, ["missed; the others are grey", f"false, score above {mistakes.threshold:g}"], captions)
+
+
+def confusion(mistakes: Mistakes, classes: Sequence[str], split: str) -> bytes:
+    """Counts, shaded by their share of the row. Of many classes, those with the most mistakes."""
+    wrong = Counter[int]()
+    for cell, count in mistakes.confusion.items():
+        for label in set(cell) - {BACKGROUND}:
+            wrong[label] += count if cell.truth != cell.predicted else 0
+    labels = [*sorted(label for label, _ in wrong.most_common(SHOWN_CLASSES)), BACKGROUND]
+    counts = np.array([[mistakes.confusion[Cell(truth, predicted)] for predicted in labels] for truth in labels])
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+
+    side = 4 + 0.3 * len(labels)
+    figure = new_figure(side, side)
+    axes = figure.subplots()
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    for row, column in np.argwhere(counts):
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize=8)
+    names = ["(nothing)" if label == BACKGROUND else classes[label][:MAX_NAME_LENGTH] for label in labels]
+    axes.set_xticks(range(len(names)), names, rotation=45, ha="right", parse_math=False)
+    axes.set_yticks(range(len(names)), names, parse_math=False)
+    title = f"{split} split, score above {mistakes.threshold:g}"
+    if len(wrong) > SHOWN_CLASSES:
+        title += f": the {SHOWN_CLASSES} classes with the most mistakes"
+    axes.set(xlabel="predicted; the shade is the share of the row", ylabel="truth", title=title)
+    axes.grid(visible=False)
+    return to_png(figure)
+
+
+def precision_recall(curves: Mapping[str, Floats], split: str) -> bytes:
+    """The curves. Of many classes, the worst are named."""
+    figure = new_figure(8, 4.5)
+    axes = figure.subplots()
+    recall = np.linspace(0, 1, RECALL_POINTS)
+    worst_first = sorted(curves, key=lambda name: curves[name].mean())
+    for name in worst_first[NAMED_CURVES:]:
+        axes.plot(recall, curves[name], color="0.8", linewidth=0.6)
+
+    lines = []
+    captions = []
+    for name in reversed(worst_first[:NAMED_CURVES]):
+        lines += axes.plot(recall, curves[name], linewidth=1.2)
+        captions.append(f"{name[:MAX_NAME_LENGTH]}  {curves[name].mean():.3f}")
+    mean_curve = np.mean(list(curves.values()), axis=0)
+    lines += axes.plot(recall, mean_curve, color="black", linewidth=2.2)
+    captions.append(f"all classes  {mean_curve.mean():.3f}")
+
+    # The captions are set afterwards, since matplotlib gives a meaning to `$` and to a leading `_` in a label.
+    legend = figure.legend(lines, [""] * len(lines), loc="outside right upper", title="AP50")
+    for text, caption in zip(legend.get_texts(), captions, strict=True):
+        text.set(text=caption, parse_math=False)
+    axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02), title=f"{split} split, at IoU 0.5")
+    return to_png(figure)
+
+
+def _with_truth(
+    image: Tensor, boxes: Floats, labels: Labels, ignored: NDArray[np.bool_], classes: Sequence[str]
+) -> Tensor:
+    image = draw_ignored_boxes(image, boxes[ignored])
+    real = ~ignored
+    return draw_boxes(image, boxes[real], labels[real], [classes[label] for label in labels[real]])
+
+
+def _to_tensor(pixels: Pixels) -> Tensor:
+    return torch.tensor(pixels).permute(2, 0, 1)

@@ -1,0 +1,1 @@
+"""Using a trained detector: predicting and exporting."""

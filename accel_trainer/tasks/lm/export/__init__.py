@@ -1,1 +1,0 @@
-"""Writing a trained model for use without this package."""

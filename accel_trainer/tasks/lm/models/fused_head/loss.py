@@ -1,0 +1,160 @@
+"""The output layer and its loss as one operation, which never holds all the logits. tiles.py has the maths.
+
+The cost is in matrix products the size of the logits:
+
+                                        no gradient    frozen layer    trained layer
+    the mean loss                       1              2               3
+    each target's log-probability       1              2               4
+
+Gradients are formed in the forward pass where that can be done, and the backward pass just scales them. It cannot be
+done for a trained layer's log-probabilities: its gradient sums over the targets, with weights that only the backward
+pass brings. There the logits are computed twice.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from accel_trainer import never_compiled
+from accel_trainer.tasks.lm.data.packing import IGNORED
+from accel_trainer.tasks.lm.models.fused_head.compiled import quickest_losses
+from accel_trainer.tasks.lm.models.fused_head.tiles import Gradients, Layer, LogitSoftcap, add_weighted_gradients
+
+PLAIN_VOCABULARY = 2048  # Up to this, the logits are no larger than the other activations.
+NO_SOFTCAP = LogitSoftcap()
+
+
+def mean_cross_entropy(
+    hidden: Tensor, head: nn.Linear, targets: Tensor, scored: Tensor | None, softcap: LogitSoftcap = NO_SOFTCAP
+) -> Tensor:
+    """The mean loss of the targets that are not IGNORED, or 0 if there are none.
+
+    `hidden` is (batch, time, width) and `targets` is (batch, time). `scored` lists the flat places of the targets
+    that count, if not all do.
+    """
+    hidden = hidden.flatten(0, 1)
+    targets = targets.flatten()
+    if scored is not None:
+        hidden = hidden[scored]
+        targets = targets[scored]
+    if len(head.weight) <= PLAIN_VOCABULARY:
+        logits = softcap(F.linear(hidden, head.weight.to(hidden.dtype), head.bias).float())
+        total = F.cross_entropy(logits, targets, reduction="sum")
+    else:
+        total = _in_chunks(_SummedLoss, hidden, head, targets, softcap)
+    return total / (targets != IGNORED).sum().clamp(min=1)
+
+
+def target_log_probs(
+    hidden: Tensor, head: nn.Linear, targets: Tensor, scored: Tensor | None, softcap: LogitSoftcap = NO_SOFTCAP
+) -> Tensor:
+    """The log-probability of each target that counts, (targets,), in fp32. The arguments are as above."""
+    hidden = hidden.flatten(0, 1)
+    targets = targets.flatten()
+    if scored is not None:
+        hidden = hidden[scored]
+        targets = targets[scored]
+    if len(head.weight) <= PLAIN_VOCABULARY:
+        logits = softcap(F.linear(hidden, head.weight.to(hidden.dtype), head.bias).float())
+        return -F.cross_entropy(logits, targets, reduction="none")
+    return -_in_chunks(_EachLoss, hidden, head, targets, softcap)
+
+
+def log_probs_of_logits(logits: Tensor, targets: Tensor, scored: Tensor | None) -> Tensor:
+    """The targets' log-probabilities, for a model that gives its `logits`, (batch, time, vocabulary)."""
+    log_probs = -F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+    return log_probs if scored is None else log_probs[scored]
+
+
+@never_compiled  # It would unroll the loops, and keep every chunk.
+def _in_chunks(
+    function: type[torch.autograd.Function], hidden: Tensor, head: nn.Linear, targets: Tensor, softcap: LogitSoftcap
+) -> Tensor:
+    """`hidden` is (positions, width), and `targets` is (positions,)."""
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    inputs = (hidden, head.weight, head.bias)
+    # Asked here, because inside an autograd function the gradient mode is always off.
+    needed = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
+    with torch.autocast(device, enabled=False):
+        return function.apply(*inputs, targets, softcap, dtype, needed)
+
+
+class _SummedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        softcap: LogitSoftcap,
+        dtype: torch.dtype,
+        needed: list[bool],  # Which of the first three want a gradient.
+    ) -> Tensor:
+        gradients = Gradients.zeros((hidden, weight, bias), needed)
+        context.gradients = gradients
+        layer = Layer.cast(weight, bias, softcap, dtype)
+        total = hidden.new_zeros((), dtype=torch.float32)
+        losses_of = quickest_losses(layer, hidden, gradients)
+        for rows in layer.chunks(len(hidden)):
+            total += losses_of(hidden[rows], targets[rows], gradients.of_rows(rows)).losses.sum()
+        return total
+
+    @staticmethod
+    def backward(context: Any, outer: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        scaled = [None if gradient is None else gradient.mul_(outer) for gradient in context.gradients]
+        context.gradients = None  # Autograd takes over a gradient that nothing else holds, and copies any other.
+        return *scaled, None, None, None, None
+
+
+class _EachLoss(torch.autograd.Function):
+    """The loss at each position, (positions,)."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        softcap: LogitSoftcap,
+        dtype: torch.dtype,
+        needed: list[bool],
+    ) -> Tensor:
+        hidden_needs_one, *layer_needs = needed
+        layer_is_frozen = not any(layer_needs)
+        gradients = Gradients.zeros((hidden, None, None), (hidden_needs_one and layer_is_frozen, False, False))
+        layer = Layer.cast(weight, bias, softcap, dtype)
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        log_sum_exp = torch.empty_like(losses)
+        losses_of = quickest_losses(layer, hidden, gradients)
+        for rows in layer.chunks(len(hidden)):
+            losses[rows], log_sum_exp[rows] = losses_of(hidden[rows], targets[rows], gradients.of_rows(rows))
+
+        context.layer_is_frozen = layer_is_frozen
+        if layer_is_frozen:
+            context.save_for_backward(gradients.hidden)
+        else:
+            context.save_for_backward(hidden, weight, bias, targets, log_sum_exp)
+            context.softcap = softcap
+            context.dtype = dtype
+        return losses
+
+    @staticmethod
+    def backward(context: Any, outer: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        if context.layer_is_frozen:
+            (of_hidden,) = context.saved_tensors
+            return of_hidden * outer[:, None], None, None, None, None, None, None
+
+        hidden, weight, bias, targets, log_sum_exp = context.saved_tensors
+        gradients = Gradients.zeros((hidden, weight, bias), context.needs_input_grad[:3])
+        layer = Layer.cast(weight, bias, context.softcap, context.dtype)
+        with torch.autocast(hidden.device.type, enabled=False):
+            for rows in layer.chunks(len(hidden)):
+                add_weighted_gradients(
+                    hidden[rows], targets[rows], layer, gradients.of_rows(rows), log_sum_exp[rows], outer[rows]
+                )
+        return *gradients, None, None, None, None

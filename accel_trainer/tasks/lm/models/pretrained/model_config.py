@@ -1,0 +1,166 @@
+"""A transformers model's config, and what a run decided about the model."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+from accel_trainer import UsageError, from_transformers, read_json
+from accel_trainer.hf.private import forget_kernels
+from accel_trainer.tasks.lm.config import LanguageModelConfig
+from accel_trainer.tasks.lm.models.pretrained.frozen import Held
+from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
+
+# A transformers model's config, and what can be read from it before there are any weights.
+
+
+class TransformersConfig:
+    """Families of models name the same thing differently, and many have no such thing."""
+
+    def __init__(self, config: LanguageModelConfig, stored: dict[str, Any], revision: str | None) -> None:
+        """`stored` is what `to_dict` gave in an earlier run, or empty."""
+        name = config.model.name
+        with from_transformers("--model.name", name, trust_code=config.trust_code) as transformers:
+            model_type = stored.get("model_type")
+            has_remote_code = "auto_map" in stored
+            if model_type in transformers.CONFIG_MAPPING and not has_remote_code:
+                self.outer = transformers.CONFIG_MAPPING[model_type].from_dict(stored)
+            else:
+                _refuse_an_adapter(transformers, name, revision)
+                self.outer = transformers.AutoConfig.from_pretrained(
+                    name, revision=revision, trust_remote_code=config.trust_code
+                )
+        if not config.trust_code:
+            forget_kernels(self.outer)
+        self.text = self.outer.get_text_config()  # The language model's part, where there are others.
+        if config.model.dropout is not None:
+            self._set_dropout(config.model.dropout)
+
+    def _set_dropout(self, probability: float) -> None:
+        for key, value in self.text.to_dict().items():
+            if key.endswith(("dropout", "pdrop")) and isinstance(value, float):
+                setattr(self.text, key, probability)
+
+    def adopt_vocabulary(self, tokenizer: Tokenizer) -> None:
+        self.text.update(
+            {
+                "vocab_size": tokenizer.size,
+                "bos_token_id": next(iter(tokenizer.start), None),
+                "eos_token_id": tokenizer.end[0] if tokenizer.stop else None,
+                "pad_token_id": None,
+            }
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return json.loads(self.outer.to_json_string(use_diff=False))
+
+    @property
+    def vocab_size(self) -> int:
+        return self.text.vocab_size
+
+    @property
+    def dtype(self) -> str | None:
+        """The type of the stored weights, as torch names it."""
+        dtype = self.outer.dtype or self.text.dtype
+        return None if dtype is None else str(dtype).removeprefix("torch.")
+
+    @property
+    def max_positions(self) -> int | None:
+        limit = getattr(self.text, "max_position_embeddings", None)
+        return limit if isinstance(limit, int) and limit > 0 else None
+
+    @property
+    def attention_width(self) -> int:
+        """Summed over the layers."""
+        if not hasattr(self.text, "num_attention_heads"):
+            return 0
+        return getattr(self.text, "num_hidden_layers", 0) * getattr(self.text, "hidden_size", 0)
+
+    @property
+    def head_width(self) -> int:
+        return getattr(self.text, "head_dim", None) or self.text.hidden_size // self.text.num_attention_heads
+
+    def attends_to_all_before(self, context: int) -> bool:
+        """Whether every layer has plain causal attention, in rows of up to `context`."""
+        window = getattr(self.text, "sliding_window", None) or context
+        layer_types = set(getattr(self.text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+        return window >= context and not layer_types and hasattr(self.text, "num_attention_heads")
+
+    @property
+    def has_attention_dropout(self) -> bool:
+        settings = self.text.to_dict().items()
+        return any(value for key, value in settings if key.startswith("att") and key.endswith(("dropout", "pdrop")))
+
+    @property
+    def has_router(self) -> bool:
+        return hasattr(self.text, "output_router_logits")
+
+    @property
+    def router_weight(self) -> float:
+        return getattr(self.text, "router_aux_loss_coef", None) or getattr(self.text, "aux_loss_coef", None) or 0.0
+
+    @property
+    def active_experts(self) -> float:
+        """The share of the experts that a token goes through."""
+        experts = getattr(self.text, "num_local_experts", None) or getattr(self.text, "num_experts", None)
+        if not isinstance(experts, int):
+            return 1.0
+        return getattr(self.text, "num_experts_per_tok", 1) / experts
+
+
+def _refuse_an_adapter(transformers: Any, name: str, revision: str | None) -> None:
+    """transformers would load it onto its base model, frozen, and with none of the checks made here."""
+    if transformers.utils.find_adapter_config_file(name, revision=revision) is not None:
+        raise UsageError(
+            f"{name} is a LoRA adapter, and not a whole model. Give the run that trained it, or the merged model "
+            "that `accel-trainer export RUN --to DIR` writes without --adapter. Other adapters: merge them with peft."
+        )
+
+
+# transformers.json: what a run decided about its transformers model, so that later commands decide the same.
+
+RECORD_FILE = "transformers.json"
+
+
+@dataclass(frozen=True)
+class Record:
+    """A run that was stored before a field existed gets its default, which leaves that run's model as it was."""
+
+    #: Under LoRA it is the base model's, without the rows for new tokens.
+    config: dict[str, Any] = field(default_factory=dict)
+    #: Its makers' settings for generating.
+    generation: dict[str, Any] = field(default_factory=dict)
+    #: Under LoRA, the digest of the frozen weights.
+    base: str | None = None
+    #: --model.name and --model.revision, and the hub commit that they stood for.
+    name: str | None = None
+    revision: str | None = None
+    commit: str | None = None
+    #: Whether the first stage began from that model's weights.
+    pretrained: bool | None = None
+    #: The type in which the pretrained weights came, as torch names it.
+    dtype: str | None = None
+    #: The rows of the embedding, in a pretrained model.
+    token_limit: int | None = None
+    #: The tokens from this one on are not the pretrained model's.
+    first_new_token: int | None = None
+    #: Under LoRA, the tokens whose rows train.
+    learnt_tokens: list[int] = field(default_factory=list)
+    #: Under LoRA, how the frozen weights are held.
+    held: Held = "fp32"
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        stored = read_json(folder / RECORD_FILE)
+        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """The tokens at which the model's makers end generation."""
+        ends = self.generation.get("eos_token_id")
+        if ends is None:
+            return []
+        return ends if isinstance(ends, list) else [ends]
+
+    def files(self) -> dict[str, bytes]:
+        return {RECORD_FILE: json.dumps(asdict(self), indent=2).encode()}

@@ -1,0 +1,1 @@
+"""From files to records: documents, pairs, chats and preferences."""

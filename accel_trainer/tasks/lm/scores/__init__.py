@@ -1,1 +1,0 @@
-"""Scores besides the loss."""

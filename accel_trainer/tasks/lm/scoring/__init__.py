@@ -1,0 +1,1 @@
+"""Scores beside the loss: multiple choice and generated answers."""

@@ -1,0 +1,1 @@
+"""Writing a model for transformers, peft, llama.cpp and Ollama."""

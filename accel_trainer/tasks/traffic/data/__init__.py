@@ -1,0 +1,1 @@
+"""From a series to batches, and from those to a model's inputs."""

@@ -1,0 +1,112 @@
+"""What is known of a step besides its readings: covariates and public holidays."""
+
+import functools
+import logging
+import warnings
+from dataclasses import dataclass
+from datetime import date
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from accel_trainer import UsageError, require_extra
+from accel_trainer.tasks.traffic.series import DAY_MS, EPOCH, Covariate, Floats, Integers, listed
+
+log = logging.getLogger(__name__)
+
+
+# A covariate as a model gets it: scaled if it is a number, and one-hot if it is a category.
+
+MAX_CATEGORIES = 64
+#: So much of each tail is left out of the mean and the deviation. One impossible value would squash all others.
+TAIL = 0.001
+MAX_DEVIATIONS = 5.0
+
+
+@dataclass
+class Column:
+    name: str
+    categories: list[str] | None = None
+    mean: float = 0.0
+    std: float = 1.0
+
+    @classmethod
+    def fit(cls, name: str, covariate: Covariate, training_steps: int) -> Self:
+        known = covariate.values[:training_steps]
+        known = known[~np.isnan(known)]
+        if not known.size:
+            raise UsageError(f"The covariate {name} has no value in the training span. Leave it out.")
+        if covariate.categories is not None:
+            numbers, counts = np.unique(known.astype(np.int64), return_counts=True)
+            commonest = numbers[np.argsort(-counts, kind="stable")][:MAX_CATEGORIES]
+            return cls(name, categories=sorted(covariate.categories[number] for number in commonest))
+        ordinary = known.clip(*np.quantile(known, [TAIL, 1 - TAIL]))
+        deviation = ordinary.std(dtype=np.float64) or known.std(dtype=np.float64) or 1.0
+        return cls(name, mean=float(ordinary.mean(dtype=np.float64)), std=float(deviation))
+
+    @property
+    def width(self) -> int:
+        """How many features it makes."""
+        return 2 if self.categories is None else len(self.categories)
+
+    def values_of(self, covariate: Covariate) -> Floats:
+        """A file's values, with categories numbered as they are here. Any other category is missing."""
+        if self.categories is None or covariate.categories is None:
+            return covariate.values
+        if unknown := [category for category in covariate.categories if category not in self.categories]:
+            log.warning(
+                "%s: these are rare or absent in training, and count as missing: %s.", self.name, listed(unknown)
+            )
+        numbers = {category: number for number, category in enumerate(self.categories)}
+        renumbered = np.array([*(numbers.get(each, np.nan) for each in covariate.categories), np.nan], np.float32)
+        return renumbered[np.nan_to_num(covariate.values, nan=-1).astype(np.int64)]
+
+    def features(self, values: Tensor) -> Tensor:
+        """(...), NaN where missing, to (..., width)."""
+        if self.categories is not None:
+            return (values[..., None] == torch.arange(self.width, device=values.device)).float()
+        missing = values.isnan()
+        scaled = ((values - self.mean) / self.std).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+        return torch.stack([torch.where(missing, 0.0, scaled), missing.float()], -1)
+
+
+# Public holidays, from the `holidays` package. A day is a number, counted from 1970.
+
+YEARS = range(EPOCH.year, 2100)
+DAYS = (date(YEARS.stop, 1, 1) - EPOCH.date()).days
+NO_HOLIDAY = 0
+UNSEEN_HOLIDAY = 1
+
+
+def holiday_names(region: str, clock: Integers) -> list[str]:
+    """The names of the holidays within the span of `clock`."""
+    first, last = clock[[0, -1]] // DAY_MS
+    return sorted({name for day, name in _calendar(region).items() if first <= day <= last})
+
+
+def holiday_of_each_day(region: str, names: list[str]) -> Integers:
+    """(DAYS,): NO_HOLIDAY, UNSEEN_HOLIDAY or, counting on from there, a place in `names`."""
+    numbers = {name: number for number, name in enumerate(names, UNSEEN_HOLIDAY + 1)}
+    days = np.full(DAYS, NO_HOLIDAY)
+    for day, name in _calendar(region).items():
+        days[day] = numbers.get(name, UNSEEN_HOLIDAY)
+    return days
+
+
+@functools.cache
+def _calendar(region: str) -> dict[int, str]:
+    """A day off in lieu has the name of its holiday."""
+    require_extra("--data.holidays", "traffic", "holidays")
+    import holidays
+
+    country, _, subdivision = region.upper().partition("-")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Some calendars are known for a part of the years alone.
+            # A fixed language, since the names are stored, and would follow the user's locale.
+            found = holidays.country_holidays(country, subdivision or None, YEARS, language="en_US")
+    except NotImplementedError as error:
+        raise UsageError(f"--data.holidays {region}: {error}. Give an ISO code, such as DE or US-MN.") from None
+    in_range = {day: name for day, name in found.items() if day.year in YEARS}
+    return {(day - EPOCH.date()).days: name.partition(" (")[0] for day, name in in_range.items()}

@@ -1,0 +1,323 @@
+"""Tables as people save them, as text or in Excel, brought to one form."""
+
+import io
+import logging
+import re
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from accel_trainer import UsageError, read_text
+from accel_trainer.tasks.traffic.readers.arrays import choose_key, opening
+from accel_trainer.tasks.traffic.readers.cells import Cells, as_text, is_missing, looks_like_number, looks_like_time
+from accel_trainer.tasks.traffic.readers.reading import Reading
+from accel_trainer.tasks.traffic.series import listed
+
+log = logging.getLogger(__name__)
+
+
+# CSV and its kin, as rows of text.
+
+MAX_TEXT_BYTES = 2**29
+MAX_LINE_CHARACTERS = 2**21
+#: pandas makes every row as wide as the widest. That may add so many cells, or ten for each that the file has.
+MAX_PADDING = 2**24
+#: In the order in which they are tried. The comma comes late, because it may be a decimal mark.
+SEPARATORS = ("\t", ";", "|", ",", " ")
+LINES_FOR_THE_SEPARATOR = 100
+
+_COMMENT = re.compile(r"#(?!N/A)(?!\s*[,;\t|])")  # Not Excel's #N/A, nor a column named #.
+_DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?')
+_QUOTED_CELL = re.compile(r'(?<![^\t;|, ])"(?:[^"]|"")*+"')
+_DOS_END_OF_FILE = "\x1a"
+#: Added to each line as one more cell. pandas fills up a short row, which must be told from one with empty cells.
+_END_OF_ROW = _DOS_END_OF_FILE
+
+
+class Delimited(NamedTuple):
+    rows: pd.DataFrame  # Indexed by line. Past a row's end its cells are None.
+    separator: str
+
+
+def read_delimited(path: Path, reading: Reading) -> Delimited:
+    """Blank lines and comments are left out, but not rows of empty cells."""
+    text = read_text(path, reading.config.encoding, encoding_flag="--data.encoding", limit=MAX_TEXT_BYTES)
+    lines = pd.Series(text.replace(_DOS_END_OF_FILE, "").split("\n"), dtype=object)
+    lines.index += 1
+    lengths = lines.str.len()
+    if lengths.max() > MAX_LINE_CHARACTERS:
+        raise UsageError(
+            f"{path}, line {lengths.idxmax()} has over {MAX_LINE_CHARACTERS:,} characters, which is the limit."
+        )
+
+    is_hashed = lines.str.match(_COMMENT)
+    hashed = lines[is_hashed]
+    declared = _DECLARED_SEPARATOR.fullmatch(lines[1].rstrip(" "))
+    lines = lines[~is_hashed].iloc[1 if declared else 0 :]
+    separator = declared[1] if declared else _guess_separator(lines)
+    if not separator.isascii():
+        lines = lines.str.replace(separator, "\t")  # pandas splits at single bytes.
+        hashed = hashed.str.replace(separator, "\t")
+        separator = "\t"
+    rows = _split(lines, separator, path)
+    if len(hashed) and len(rows):
+        rows = pd.concat([rows, _rows_among(hashed, rows, separator, path)]).sort_index()
+    return Delimited(rows, separator)
+
+
+def widths(rows: pd.DataFrame) -> pd.Series:
+    return rows.notna().sum(axis=1)
+
+
+def usual_width(rows: pd.DataFrame) -> int:
+    """The commonest width; of equally common ones, the first."""
+    return int(widths(rows).value_counts(sort=False).idxmax())
+
+
+def _guess_separator(lines: pd.Series) -> str:
+    """The first that most lines have outside quotes."""
+    sample = lines[lines.str.strip() != ""].head(LINES_FOR_THE_SEPARATOR)
+    unquoted = sample.str.strip(" ").str.replace(_QUOTED_CELL, '""', regex=True)
+    common = [each for each in SEPARATORS if unquoted.str.contains(each, regex=False).mean() > 0.5]
+    return common[0] if common else ","
+
+
+def _split(lines: pd.Series, separator: str, path: Path) -> pd.DataFrame:
+    if lines.empty:
+        return pd.DataFrame()
+    if separator == " ":
+        lines = lines.str.strip()
+    ending = f"{separator}{_END_OF_ROW}\n"
+    try:
+        # After an empty row, since pandas would take the excess of a wide first row for an index.
+        split = pd.read_csv(
+            io.StringIO(ending + ending.join(lines) + ending),
+            sep=separator,
+            names=range(_most_cells(lines, separator, path) + 2),
+            dtype=object,
+            na_filter=False,
+            skipinitialspace=True,
+            engine="c",
+        ).to_numpy()[1:]
+    except ValueError:
+        raise _open_quote(lines, separator, path) from None
+
+    codes, texts = pd.factorize(split.ravel())
+    codes = codes.reshape(split.shape)
+    is_past_the_end = np.logical_or.accumulate((texts == _END_OF_ROW)[codes], axis=1)
+    line_breaks = np.array([text.count("\n") for text in texts])[codes].sum(1)
+    last_lines = lines.index[np.cumsum(1 + line_breaks) - 1]
+    cells = np.array([as_text(text.replace(ending, "\n")) for text in texts], object)[codes]
+    cells[is_past_the_end] = None
+    is_blank = is_past_the_end[:, 0] | (is_past_the_end[:, 1] & (cells[:, 0] == ""))
+    return pd.DataFrame(cells[~is_blank], last_lines[~is_blank], dtype=object)
+
+
+def _without_quoted_cells(lines: pd.Series, separator: str) -> pd.Series:
+    """A letter stands in for each, so that separators in it do not count."""
+    quoted_cell = f'(?<![^{re.escape(separator)}]) *+"(?:[^"]|"")*+"'
+    return lines.str.replace(quoted_cell, "q", regex=True)
+
+
+def _most_cells(lines: pd.Series, separator: str, path: Path) -> int:
+    unquoted = _without_quoted_cells(lines, separator)
+    counts = 1 + unquoted.str.count(" +" if separator == " " else re.escape(separator))
+    if counts.max() * len(lines) > MAX_PADDING + 10 * counts.sum():
+        raise UsageError(
+            f"{path}, line {counts.idxmax()}: {counts.max()} cells, where other rows have {counts.median():.0f}. "
+            "Mend that row."
+        )
+    return int(counts.max())
+
+
+def _opens_a_quote(lines: pd.Series, separator: str) -> pd.Series:
+    return _without_quoted_cells(lines, separator).str.contains(f'(?:^|{re.escape(separator)}) *"')
+
+
+def _open_quote(lines: pd.Series, separator: str, path: Path) -> UsageError:
+    line = _opens_a_quote(lines, separator).idxmax()
+    return UsageError(f"{path}, line {line}: the rows from here cannot be split into cells. Is a quote left open?")
+
+
+def _rows_among(hashed: pd.Series, others: pd.DataFrame, separator: str, path: Path) -> pd.DataFrame:
+    """The lines that begin with # and are no comments: `#2 Bridge` is a sensor."""
+    width = usual_width(others)
+    candidates = _split(hashed[~_opens_a_quote(hashed, separator)], separator, path)
+    candidates = candidates[widths(candidates) == width].iloc[:, :width]
+    first_line = others.index[0]
+    begins_with_data = _is_data(others.iloc[0].dropna().tolist())
+    if not begins_with_data:
+        candidates = candidates.loc[first_line:]
+    first_cells = set(others[0])
+    ids_come_first = not _is_data(list(first_cells))
+
+    kept = []
+    commented_out = []
+    for line, first, *rest in candidates.itertuples(name=None):
+        is_the_header = begins_with_data and line == first_line - 1 and not first.startswith("# ")
+        without_hash = first.lstrip("# ")
+        is_like_the_others = looks_like_time(without_hash) or without_hash in first_cells
+        has_an_id = any(map(looks_like_time, rest)) or (ids_come_first and _is_data(rest))
+        if not is_like_the_others and (has_an_id or is_the_header):
+            kept.append(line)
+        elif _is_data([without_hash, *rest]):
+            commented_out.append(line)
+    if commented_out:
+        log.warning(
+            "%s: %d row(s) begin with #, from line %d, and are left out.", path, len(commented_out), commented_out[0]
+        )
+    return candidates.loc[kept]
+
+
+def _is_data(cells: list[str]) -> bool:
+    return any(looks_like_number(cell) or looks_like_time(cell) for cell in cells)
+
+
+# Excel workbooks.
+
+MAX_SHEET_CELLS = 2**25
+
+
+class _Survey(NamedTuple):
+    filled_rows: int
+    last_row: int
+    formulas: set[tuple[int, int]]  # Rows and columns.
+
+
+def read_sheet(path: Path, reading: Reading) -> pd.DataFrame:
+    """The sheet of readings, from its first row, with each cell in its own type."""
+    key = reading.config.key
+    with opening(path, "an Excel workbook"):
+        with closing(_open(path, with_formulas=True)) as book:
+            sheets = [sheet for sheet in book.worksheets if key not in book.sheetnames or key == sheet.title]
+            surveys = {sheet.title: _survey(sheet, path) for sheet in sheets}
+
+        # A sheet of notes is no rival to the sheet of readings.
+        most_rows = max(survey.filled_rows for survey in surveys.values())
+        name = choose_key(path, [name for name, survey in surveys.items() if survey.filled_rows > most_rows / 10], key)
+        if others := [other for other, survey in surveys.items() if other != name and survey.filled_rows]:
+            log.warning("%s: only the sheet %s is read, and not %s.", path, name, listed(others))
+
+        survey = surveys[name]
+        if survey.formulas:
+            _require_calculated(path, name, survey.formulas)
+        return pd.read_excel(
+            path, name, engine="openpyxl", header=None, dtype=object, na_filter=False, nrows=survey.last_row
+        )
+
+
+def _open(path: Path, with_formulas: bool) -> Any:
+    import openpyxl
+
+    book = openpyxl.load_workbook(path, read_only=True, data_only=not with_formulas)
+    for sheet in book.worksheets:
+        sheet.reset_dimensions()  # Some writers state a wrong size.
+    return book
+
+
+def _survey(sheet: Any, path: Path) -> _Survey:
+    """One stray cell can make a small file stand for a huge grid, which pandas would build."""
+    filled_rows = last_row = width = 0
+    formulas = set()
+    for row in sheet.iter_rows():
+        filled = [cell for cell in row if cell.value is not None]
+        if not filled:
+            continue
+        filled_rows += 1
+        last_row = filled[-1].row
+        width = max(width, filled[-1].column)
+        formulas |= {(cell.row, cell.column) for cell in filled if cell.data_type == "f"}
+        if last_row * width > MAX_SHEET_CELLS:
+            raise UsageError(
+                f"{path}: the sheet {sheet.title} reaches to row {last_row:,} and column {width:,}, which makes over "
+                f"{MAX_SHEET_CELLS:,} cells. Delete any stray cell there, or save the table as CSV or Parquet."
+            )
+    return _Survey(filled_rows, last_row, formulas)
+
+
+def _require_calculated(path: Path, name: str, formulas: set[tuple[int, int]]) -> None:
+    """A program that writes formulas stores no values for them. Only a spreadsheet does."""
+    with closing(_open(path, with_formulas=False)) as book:
+        for row in book[name].iter_rows():
+            for cell in row:
+                has_no_value = cell.value is None and cell.data_type == "n"
+                if has_no_value and hasattr(cell, "row") and (cell.row, cell.column) in formulas:
+                    raise UsageError(
+                        f"{path}, cell {cell.coordinate} is a formula that was never calculated. "
+                        "Open the file in a spreadsheet, and save it."
+                    )
+
+
+# Tidying
+
+#: How many rows the titles are judged by, and whether the last column is ever filled.
+ROWS_FOR_TITLES = 100
+ROWS_FOR_THE_LAST_COLUMN = 200
+
+
+def read_cells(path: Path, reading: Reading, keep_empty_rows: bool = False) -> Cells:
+    """A table's cells, without title rows, comments, empty rows or empty outer columns."""
+    suffix = path.suffix.lower()
+    if suffix == ".xls":
+        raise UsageError(f"{path} is in Excel's old format. Save it as .xlsx or CSV.")
+    if suffix in (".xlsx", ".xlsm"):
+        rows, separator = read_sheet(path, reading).map(as_text).astype(object), ""
+        rows.index += 1
+    else:
+        rows, separator = read_delimited(path, reading)
+
+    filled_lines = rows.index[_is_filled(rows).any(axis=1)]
+    if filled_lines.empty:
+        raise UsageError(f"{path} is empty: it holds no cells.")
+    titles = _count_titles(rows.loc[filled_lines[:ROWS_FOR_TITLES]])
+    rows = rows.loc[filled_lines[titles] : filled_lines[-1]]
+    empty_lines = rows.index.difference(filled_lines)
+    if not keep_empty_rows:
+        rows = rows.drop(empty_lines)
+
+    is_filled = _is_filled(rows)
+    _require_equal_widths(rows, is_filled, path)
+    used_columns = rows.columns[is_filled.any()]
+    grid = rows.where(is_filled, "").loc[:, used_columns[0] : used_columns[-1]].to_numpy(object)
+    return Cells(path, grid, rows.index.to_numpy(), separator, min(empty_lines, default=None))
+
+
+def _is_filled(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.notna() & (rows != "")
+
+
+def _count_titles(rows: pd.DataFrame) -> int:
+    """A title has words in it, and far fewer filled cells than the table, or another width. Not all rows are titles."""
+    width = usual_width(rows)
+    own_widths = widths(rows)
+    is_filled = _is_filled(rows)
+    fullest = is_filled[own_widths == width].sum(axis=1).max()
+    for index, line in enumerate(rows.index):
+        filled = rows.loc[line][is_filled.loc[line]]
+        has_words = not all(looks_like_number(cell) or is_missing(cell) or looks_like_time(cell) for cell in filled)
+        narrower = own_widths[line] < width - 1
+        wider = own_widths[line] > width and len(filled) != fullest
+        sparse = len(filled) <= fullest / 2
+        is_title = has_words and (narrower or wider or sparse)
+        if not is_title:
+            return index
+    return 0
+
+
+def _require_equal_widths(rows: pd.DataFrame, is_filled: pd.DataFrame, path: Path) -> None:
+    """A separator at the end of some lines is harmless. Any other difference would shift readings."""
+    width = usual_width(rows)
+    own_widths = widths(rows)
+    last_column_is_filled = is_filled[width - 1][own_widths == width].head(ROWS_FOR_THE_LAST_COLUMN).any()
+    least_width = width if last_column_is_filled else width - 1
+    too_narrow = (own_widths < least_width) & is_filled.any(axis=1)
+    too_wide = is_filled.iloc[:, width:].any(axis=1)
+    wrong = too_narrow | too_wide
+    if wrong.any():
+        line = wrong.idxmax()
+        raise UsageError(
+            f"{path}, line {line}: {own_widths[line]} cells, where other rows have {width}. Mend that row."
+        )

@@ -1,0 +1,1 @@
+"""Errors, intervals and baselines, and the files and pictures that show them."""

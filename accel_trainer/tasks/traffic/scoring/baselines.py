@@ -1,0 +1,87 @@
+"""Forecasts that need no training."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from accel_trainer.tasks.traffic.config import MetricsConfig, SeriesConfig
+from accel_trainer.tasks.traffic.data.scaling import slot_of_week
+from accel_trainer.tasks.traffic.scoring.metrics import error_sums, from_sums
+from accel_trainer.tasks.traffic.series import DAY_MS, DAYS_PER_WEEK, Floats, Integers, Series, slots_per_day
+
+#: {baseline: {metric: value}}
+BaselineScores = dict[str, dict[str, float]]
+
+READINGS_AT_ONCE = 2**18
+
+
+class Baselines:
+    """The last value and the last window repeat a missing reading as zero, as published figures do."""
+
+    def __init__(self, series: Series, config: SeriesConfig, training_steps: int) -> None:
+        self.series = series
+        self.config = config
+        self._channels = list(config.output_channels)
+        self._slots = slot_of_week(series.clock, slots_per_day(series.interval))
+        self._average = self._historical_average(training_steps)
+        has_a_week = training_steps * series.interval >= DAYS_PER_WEEK * DAY_MS
+        self._season = max(1, round((DAYS_PER_WEEK if has_a_week else 1) * DAY_MS / series.interval))
+
+    def score(self, starts: range, config: MetricsConfig) -> BaselineScores:
+        """Score the baselines on the windows that begin at `starts`."""
+        ahead = np.arange(self.config.horizon)
+        at_once = math.ceil(READINGS_AT_ONCE / (len(ahead) * len(self.series.sensors)))
+        totals: dict[str, Tensor] = {}
+        for first in range(starts.start, starts.stop, at_once):
+            origins = np.arange(first, min(first + at_once, starts.stop))[:, None] + self.config.input_length
+            truth = torch.from_numpy(self._readings(origins + ahead))
+            scored = ~truth.isnan()
+            truth = truth.nan_to_num()
+            for name, forecast in self._forecasts(origins).items():
+                sums = error_sums(torch.from_numpy(forecast).nan_to_num(), truth, scored, config)
+                totals[name] = sums + totals.get(name, 0)
+        return {name: from_sums(by_horizon.sum(1).numpy()) for name, by_horizon in totals.items()}
+
+    def _readings(self, steps: Integers) -> Floats:
+        return self.series.values[steps][..., self._channels]
+
+    def _forecasts(self, origins: Integers) -> dict[str, Floats]:
+        """Functions from the first step, (batch, 1), to what broadcasts to (batch, horizon, sensors, channels)."""
+        ahead = np.arange(self.config.horizon)
+        repeated = min(self.config.input_length, self.config.horizon)
+        average = self._average[self._slots[origins + ahead]]
+        a_season_before = origins - self._season + ahead % self._season
+        seasonal = self._readings(a_season_before.clip(min=0))
+        is_unknown = np.isnan(seasonal) | (a_season_before < 0)[..., None, None]
+        return {
+            "last_value": self._readings(origins - 1),
+            "last_window": self._readings(origins - repeated + ahead % repeated),
+            "historical_average": average,
+            "seasonal_naive": np.where(is_unknown, average, seasonal),
+        }
+
+    def _historical_average(self, training_steps: int) -> Floats:
+        """(slots of the week, sensors, channels): each sensor's training mean in its finest group with readings.
+
+        The groups are all steps, the time of day and, given two weeks, the weekday too. A sensor with no readings at
+        all gets the mean of all sensors.
+        """
+        slots = slots_per_day(self.series.interval)
+        shape = (DAYS_PER_WEEK, slots, len(self.series.sensors), len(self._channels))
+        totals = np.zeros(shape)
+        counts = np.zeros(shape)
+        for slot, readings in zip(self._slots[:training_steps], self.series.values, strict=False):
+            known = readings[:, self._channels]
+            totals[divmod(slot, slots)] += np.where(np.isnan(known), 0, known)
+            counts[divmod(slot, slots)] += ~np.isnan(known)
+
+        pooled_axes: list[tuple[int, ...]] = [(0, 1, 2), (0, 1), (0,)]
+        if self.series.repeats_every_weekday(training_steps):
+            pooled_axes.append(())
+        average = np.zeros(shape, np.float32)
+        for axes in pooled_axes:
+            count = counts.sum(axes, keepdims=True)
+            np.copyto(average, totals.sum(axes, keepdims=True) / np.maximum(count, 1), "same_kind", where=count > 0)
+        return average.reshape(-1, *shape[2:])

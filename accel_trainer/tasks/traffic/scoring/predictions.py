@@ -1,0 +1,108 @@
+"""The test split's forecasts on disk, and their errors by sensor."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from accel_trainer import replace_file
+from accel_trainer.io.files import replacing
+from accel_trainer.tasks.traffic.config import MetricsConfig
+from accel_trainer.tasks.traffic.data.windows import Windows
+from accel_trainer.tasks.traffic.models.forward import Forecast, ForwardPass
+from accel_trainer.tasks.traffic.scoring.intervals import coverage_terms
+from accel_trainer.tasks.traffic.scoring.metrics import error_terms, from_sums
+from accel_trainer.tasks.traffic.series import Integers
+
+#: {sensor: {metric: value}}, for those that have a reading to score.
+SensorScores = dict[str, dict[str, float]]
+
+_LIKE_A_FORMULA = re.compile(r"[=+\-@\t\r]")
+_NEGATIVE_NUMBER = re.compile(r"-[\d.]+")
+
+
+def forecast_on_the_cpu(forward_pass: ForwardPass, model: nn.Module, batch: dict[str, Tensor]) -> Forecast:
+    device = next(model.parameters()).device
+    point, quantiles = forward_pass(model, {name: value.to(device) for name, value in batch.items()})
+    return Forecast(point.cpu(), None if quantiles is None else quantiles.cpu())
+
+
+def write_predictions(
+    folder: Path, test: Windows, forward_pass: ForwardPass, model: nn.Module, batch_size: int, config: MetricsConfig
+) -> SensorScores:
+    """Batch by batch, since all of them may be far larger than the series."""
+    sums: Any = 0
+    interval_sums: Any = 0
+    has_interval = len(forward_pass.levels) > 1
+    with ExitStack() as stack:
+        files: dict[str, IO[bytes]] = {}
+        for windows in _batches(len(test), batch_size):
+            batch = test.at(windows)
+            forecast = forecast_on_the_cpu(forward_pass, model, batch)
+            for name, array in _arrays(forecast, batch, test).items():
+                if name not in files:
+                    shape = (len(test), *array.shape[1:])
+                    files[name] = stack.enter_context(_array_file(folder / f"test_{name}.npy", shape))
+                files[name].write(array.numpy().astype("<f4").tobytes())
+            terms = error_terms(forecast.point, batch["truth"], batch["scored"], config)
+            sums = sums + _by_sensor(terms)
+            if has_interval and forecast.quantiles is not None:
+                interval_sums += _by_sensor(coverage_terms(forecast.quantiles, batch["truth"], batch["scored"]))
+
+    scores = {sensor: from_sums(own) for sensor, own in zip(test.series.sensors, sums.T.numpy(), strict=True)}
+    if has_interval:
+        covered, width, count = interval_sums
+        for place, own in enumerate(scores.values()):
+            own["coverage"] = float(covered[place] / count[place])
+            own["interval_width"] = float(width[place] / count[place])
+    replace_file(folder / "errors_by_sensor.csv", _as_csv(scores).encode())
+    return {sensor: own for sensor, own in scores.items() if not np.isnan(own["mae"])}
+
+
+def _by_sensor(terms: list[Tensor]) -> Tensor:
+    return torch.stack([term.sum((0, 1, 3), dtype=torch.float32) for term in terms]).double()
+
+
+def _batches(windows: int, size: int) -> Iterator[Integers]:
+    return (np.arange(first, min(first + size, windows)) for first in range(0, windows, size))
+
+
+def _arrays(forecast: Forecast, batch: dict[str, Tensor], test: Windows) -> dict[str, Tensor]:
+    """The arrays to write, with an axis of channels only if there are several."""
+    zero_marks_a_gap = test.config.zero_is_missing is not False and not test.series.has_zeros
+    truth = batch["truth"] if zero_marks_a_gap else torch.where(batch["scored"], batch["truth"], torch.nan)
+    arrays = {"pred": forecast.point, "true": truth}
+    if forecast.quantiles is not None:
+        arrays["quantiles"] = forecast.quantiles
+    return {name: array.squeeze(3) for name, array in arrays.items()}
+
+
+@contextmanager
+def _array_file(path: Path, shape: tuple[int, ...]) -> Iterator[IO[bytes]]:
+    with replacing(path) as aside, aside.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+        yield file
+
+
+def _as_csv(scores: SensorScores) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["sensor", *next(iter(scores.values()))])
+    for sensor, own in scores.items():
+        cells = ["" if np.isnan(value) else f"{value:.6g}" for value in own.values()]
+        writer.writerow([escape_formula(sensor), *cells])
+    return text.getvalue()
+
+
+def escape_formula(sensor: str) -> str:
+    """A spreadsheet would run an id that begins like a formula."""
+    if _LIKE_A_FORMULA.match(sensor) and not _NEGATIVE_NUMBER.fullmatch(sensor):
+        return f"'{sensor}"
+    return sensor

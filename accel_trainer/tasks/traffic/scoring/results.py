@@ -1,0 +1,102 @@
+"""Tables of results, of one run or of a backtest's."""
+
+import math
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+from accel_trainer import figure_text, text_table
+from accel_trainer.tasks.traffic.scoring.baselines import BaselineScores
+from accel_trainer.tasks.traffic.scoring.metrics import METRICS, PERCENTAGES
+from accel_trainer.tasks.traffic.scoring.predictions import SensorScores
+
+# Tables of results.
+
+WORST_SENSORS = 5
+
+
+def title_of(metric: str) -> str:
+    return metric.upper() + ("%" if metric in PERCENTAGES else "")
+
+
+def table(metrics: dict[str, Any], baselines: dict[str, BaselineScores], horizon: int) -> str:
+    """The errors of the test split, if there is one.
+
+    Rows for some horizons, for all together, and for each baseline.
+    """
+    split = "test" if "test" in baselines else "val"
+    rows = _by_horizon(metrics, [f"{split}/{name}" for name in METRICS], horizon)
+    for baseline, scores in baselines[split].items():
+        rows.append(_row(baseline, [scores[name] for name in METRICS]))
+    return text_table(["", *(f"{split} {title_of(name)}" for name in METRICS)], rows)
+
+
+def interval_table(metrics: dict[str, Any], horizon: int) -> str:
+    keys: list[str] = [key for key in ("test/pinball", "test/coverage", "test/interval_width") if key in metrics]
+    titles = [key.replace("/", " ").replace("_", " ") for key in keys]
+    calibrated = text_table(["", *titles], _by_horizon(metrics, keys, horizon))
+    return f"{calibrated}\nGo by this table: the val/ figures of the quantiles are from before calibration."
+
+
+def worst_sensors(scores: SensorScores) -> SensorScores:
+    return {sensor: scores[sensor] for sensor in sorted(scores, key=lambda each: -scores[each]["mae"])[:WORST_SENSORS]}
+
+
+def sensor_table(scores: SensorScores) -> str:
+    rows = [_row(sensor, [own[name] for name in METRICS]) for sensor, own in scores.items()]
+    return text_table(["sensor", *map(title_of, METRICS)], rows)
+
+
+def _by_horizon(metrics: dict[str, Any], keys: list[str], horizon: int) -> list[list[str]]:
+    """For 12 steps these are 1, 3, 6 and 12, as in papers. The report has them all."""
+    shown = sorted({1, math.ceil(horizon / 4), math.ceil(horizon / 2), horizon})
+    rows = [_row(f"horizon {ahead}", [metrics.get(f"{key}/{ahead}") for key in keys]) for ahead in shown]
+    return [*rows, _row("pooled", [metrics.get(key) for key in keys])]
+
+
+def _row(label: str, values: Iterable[float | None]) -> list[str]:
+    return [label, *map(figure_text, values)]
+
+
+# What `accel-trainer backtest` makes of its runs.
+
+
+def backtest_results(summaries: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """The figures from each fold's summary, by its folder.
+
+    A fold that diverged has no scores, and then there is no mean.
+    """
+    folds = []
+    for folder, summary in summaries.items():
+        pooled = {name: value for name, value in summary["metrics"].items() if name.count("/") == 1}
+        folds.append(
+            {
+                "folder": folder,
+                "status": summary["status"],
+                "test_span": summary.get("test_span"),
+                "metrics": {name: value for name, value in pooled.items() if name.startswith("test/")},
+                "baselines": summary.get("baselines", {}),
+            }
+        )
+    by_name = {name: [fold["metrics"].get(name) for fold in folds] for name in folds[0]["metrics"]}
+    means = {name: statistics.fmean(values) for name, values in by_name.items() if None not in values}
+    return {"backtest": "traffic", "folds": folds, "mean": means}
+
+
+def backtest_table(found: dict[str, Any]) -> str:
+    folds = found["folds"]
+    titles = {f"test/{name}": title_of(name) for name in METRICS}
+    if any("test/coverage" in fold["metrics"] for fold in folds):
+        titles["test/coverage"] = "coverage"
+
+    def cells(metrics: dict[str, float | None]) -> list[str]:
+        return ["-" if metrics.get(key) is None else f"{metrics[key]:.4g}" for key in titles]
+
+    rows = []
+    for number, fold in enumerate(folds, 1):
+        errors = {name: scores["mae"] for name, scores in fold["baselines"].items() if scores["mae"] is not None}
+        best = min(errors, key=lambda name: errors[name], default=None)
+        start = fold["test_span"][0] if fold["test_span"] else fold["status"]
+        rows.append([number, start, *cells(fold["metrics"]), "-" if best is None else f"{errors[best]:.4g} ({best})"])
+    rows.append(["mean", "", *cells(found["mean"]), ""])
+    return text_table(["fold", "tested from", *titles.values(), "best baseline's MAE"], rows)
