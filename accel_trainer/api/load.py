@@ -126,7 +126,7 @@ def _eval_batch_size(task: Task[Any], weights: StoredWeights | None) -> int:
     return config.eval.batch_size or task.eval_batch_size(micro_batch_size)
 
 
-# Load
+# Opening a run
 
 # How the run was trained says nothing about this machine, or about how much of a split to score.
 NOT_FROM_THE_RUN = ("--device=auto", "--precision=auto", "--threads=None", "--workers=0", "--eval.max-examples=None")

@@ -14,7 +14,7 @@ from accel_trainer.hf.loading import from_transformers
 from accel_trainer.machine import size_in_bytes
 from accel_trainer.runtime.sharding.deferred import computed, deferred_file, is_deferred
 
-# Which commit of a hub model is meant, and reading its weights later.
+# Reading
 
 
 def resolve_commit(flag: str, name: str, revision: str | None) -> str | None:
@@ -49,7 +49,7 @@ class _DeferredFile:
         pass
 
 
-# Writing a transformers model whose weights are deferred, a file at a time.
+# Writing, a file at a time
 
 FILE_BYTES = 2**31
 ONLY_FILE = "model.safetensors"

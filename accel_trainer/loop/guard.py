@@ -13,7 +13,7 @@ from accel_trainer.counters import Health, Measurement
 from accel_trainer.errors import DivergedError
 from accel_trainer.loop.same_run import Probe
 
-# Telling when a loss that is still finite has blown up. The guard alone calls this.
+# Telling when a loss that is still finite has blown up.
 
 WINDOW = 10
 # A loss has blown up when it has risen by this many times its lowest value, and has also undone this share of its fall.
@@ -94,7 +94,7 @@ def _lowest_loss(health: Health) -> float | None:
     return min((loss for loss in (first, health.lowest_median) if loss is not None), default=None)
 
 
-# Which updates are skipped, which checkpoint is good, and going back to it. Nothing else changes a run's Health.
+# The guard
 
 SPIKE_WINDOW = 100
 SPIKE_MIN_HISTORY = 10

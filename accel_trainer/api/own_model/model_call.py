@@ -71,7 +71,7 @@ def watching_the_loss() -> Iterator[_Watch]:
         yield watch
 
 
-# Model call
+# Calling the model
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 

@@ -64,7 +64,7 @@ class Gatherer:
         return self._latest
 
 
-# Fsdp
+# Sharding
 
 _GATHERERS: WeakKeyDictionary[nn.Module, Gatherer] = WeakKeyDictionary()
 _BESIDE: WeakKeyDictionary[nn.Module, Sequence[nn.Module]] = WeakKeyDictionary()
