@@ -24,7 +24,9 @@ from accel_trainer import UsageError
 from accel_trainer.tasks.lm.chat.chat import Chat
 from accel_trainer.tasks.lm.chat.dialect import learn_dialect
 from accel_trainer.tasks.lm.chat.jinja import JinjaTemplate
-from accel_trainer.tasks.lm.chat.template import ChatTemplate, Rendered, Span
+from accel_trainer.tasks.lm.chat.renderer import Rendered
+from accel_trainer.tasks.lm.chat.template import ChatTemplate
+from accel_trainer.tasks.lm.chat.turns import Span
 
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 CITY = {"type": "string", "description": "Where."}

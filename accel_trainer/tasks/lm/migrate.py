@@ -10,7 +10,7 @@ PACKING_STATE = ".base_layer.weight."
 
 
 def migrated_format(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """format.json. At first it had only the kind of data and the context. `folder` is the one that it is in."""
+    """Bring the format.json in `folder` up to date. At first it had only the kind of data and the context."""
     stored = {"split_by": "position", "needs_all_named": True, **stored}
     if "takes_chats" in stored:
         return stored

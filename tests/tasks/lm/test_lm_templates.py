@@ -271,11 +271,11 @@ def test_a_marker_in_the_name_of_an_argument_does_not_end_the_call():
 @pytest.mark.parametrize(
     ("source", "kind", "loss"),
     [
-        ("deepseek_r1_distill", "inline reasoning", renderer.REASONING),
-        ("qwen3", "reasoning in two turns", renderer.EARLIER_REASONING),
-        ("llama3_1", "text beside a call", renderer.BESIDE_CALL),
-        ("deepseekv3", "call and result", renderer.TOOLS),
-        (CHATML.replace("in messages", "in messages if m.role != 'system'"), "system text", renderer.SYSTEM),
+        ("deepseek_r1_distill", "inline reasoning", renderer.LOST_REASONING),
+        ("qwen3", "reasoning in two turns", renderer.LOST_EARLIER_REASONING),
+        ("llama3_1", "text beside a call", renderer.LOST_BESIDE_CALL),
+        ("deepseekv3", "call and result", renderer.LOST_TOOLS),
+        (CHATML.replace("in messages", "in messages if m.role != 'system'"), "system text", renderer.LOST_SYSTEM),
         (CHATML.replace("m.content", "m.content | lower"), "several turns", renderer.REWRITTEN),
     ],
     ids=lambda value: value[:20],

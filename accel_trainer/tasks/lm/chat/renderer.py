@@ -12,65 +12,19 @@ from accel_trainer.tasks.lm.chat.markers import Markers
 from accel_trainer.tasks.lm.chat.skeleton import SLOT, Kind, Skeleton, has_words_of, is_written, tag_pattern
 from accel_trainer.tasks.lm.chat.turns import Mismatch, Outline, Span, Turn, TurnPlaces, find_turns, without_blanks
 
-# What a template left out of a chat: a cause to refuse it, or a loss to warn of.
-
+# Causes to refuse a chat.
 NO_CALLS = f"the chat template cannot write tool calls. {REMEDY}"
 NO_RESULTS = f"the chat template cannot write the results of tool calls. {REMEDY}"
 
-# Each completes "3 row(s) ...".
-REASONING = "have reasoning that the chat template leaves out"
-EARLIER_REASONING = "have reasoning in earlier turns, which the chat template leaves out"
-SYSTEM = "have system text that the chat template leaves out"
-TOOLS = "have tool definitions that the chat template leaves out"
-BESIDE_CALL = "have text beside a tool call, which the chat template leaves out"
-PART_OF_REPLY = "have a reply of which the chat template leaves out a part"
+# What a template left out of a chat. Each completes "3 row(s) ...".
+LOST_REASONING = "have reasoning that the chat template leaves out"
+LOST_EARLIER_REASONING = "have reasoning in earlier turns, which the chat template leaves out"
+LOST_SYSTEM = "have system text that the chat template leaves out"
+LOST_TOOLS = "have tool definitions that the chat template leaves out"
+LOST_BESIDE_CALL = "have text beside a tool call, which the chat template leaves out"
+LOST_PART_OF_REPLY = "have a reply of which the chat template leaves out a part"
 REWRITTEN = "have text that the chat template rewrites"
 NO_END = "have a reply that the chat template ends with no marker, so that the model does not learn to stop"
-
-
-def find_losses(skeleton: Skeleton, written: set[int], trained: frozenset[int]) -> list[str]:
-    """`written` has the numbers of the slots that the template wrote."""
-    messages = skeleton.request.messages
-    lost = [slot for number, slot in enumerate(skeleton.slots) if number not in written and slot.kind is not Kind.NAME]
-    if not lost:
-        return []
-    kept = {skeleton.slots[number] for number in written}
-    kept_kinds = {slot.kind for slot in kept}
-    kept_messages = {slot.message for slot in kept if slot.kind is not Kind.NAME}
-    last_reply = max((index for index, message in enumerate(messages) if message["role"] == "assistant"), default=0)
-
-    losses = []
-    for slot in lost:
-        message = messages[slot.message]
-        if slot.kind in (Kind.FUNCTION, Kind.ARGUMENT):
-            if Kind.FUNCTION not in kept_kinds:
-                raise Refusal(NO_CALLS)
-            calls = "some of the parallel tool calls" if len(message["tool_calls"]) > 1 else "all or part of the call"
-            raise Refusal(f"the chat template leaves out {calls} in message {slot.message + 1}. {REMEDY}")
-        if message["role"] == "tool":
-            raise Refusal(NO_RESULTS)
-        if slot.message in trained and slot.message not in kept_messages and "tool_calls" not in message:
-            raise vanished(slot.message)
-        if slot.kind is Kind.REASONING:
-            losses.append(REASONING if slot.message == last_reply else EARLIER_REASONING)
-        elif "tool_calls" in message:
-            losses.append(BESIDE_CALL)
-        elif slot.message in trained and slot not in kept:
-            raise vanished(slot.message)
-        elif slot.message in trained:
-            losses.append(PART_OF_REPLY)
-        elif message["role"] in ("system", "developer"):
-            losses.append(SYSTEM)
-        else:
-            losses.append(f"have text with the role {message['role']!r}, which the chat template leaves out")
-    return list(dict.fromkeys(losses))
-
-
-def vanished(index: int) -> Refusal:
-    return Refusal(f"the chat template leaves out the reply in message {index + 1}. {REMEDY}")
-
-
-# Rendering chats with one template: the real text, and the trained turns as its skeleton shows them.
 
 #: Layouts are forgotten when their skeletons have this many characters together.
 CACHED_CHARACTERS = 1_000_000
@@ -175,7 +129,7 @@ class Renderer:
         markers = self.markers(request.options)
         written = self._writer.write(skeleton.request)
         outline = Outline(written, len(skeleton.slots))
-        lost = find_losses(skeleton, set(outline.slots), trained) + self._lost_tools(request, written)
+        lost = _find_losses(skeleton, set(outline.slots), trained) + self._lost_tools(request, written)
         if not markers.lead("user").strip():  # Only whitespace parts a question from its answer.
             raise Mismatch
 
@@ -197,7 +151,7 @@ class Renderer:
                 start = without_blanks(start, marked_outline, outline, markers)
                 stop = without_blanks(stop, marked_outline, outline, markers)
             if start == stop and turn.is_ended:
-                raise vanished(turn.message)
+                raise _reply_is_lost(turn.message)
             places.append((start, stop))
         if turns and not any(markers.reply):
             lost.append(NO_END)
@@ -206,7 +160,7 @@ class Renderer:
     def _lost_tools(self, request: Request, written: str) -> list[str]:
         names = [tool.get("function", tool).get("name", "") for tool in request.tools]
         if names and not (self._writes_tools and all(name in written for name in names)):
-            return [TOOLS]
+            return [LOST_TOOLS]
         return []
 
     def _render_by_prefixes(self, request: Request, text: str, skeleton: Skeleton, trained: frozenset[int]) -> Rendered:
@@ -221,13 +175,13 @@ class Renderer:
         written = {number for number, wanted in enumerate(skeleton.texts) if is_written(wanted, text)}
         others = set(range(len(skeleton.texts))) - written
         rewritten = {number for number in others if has_words_of(skeleton.texts[number], text)}
-        lost = find_losses(skeleton, written | rewritten, trained) + self._lost_tools(request, text)
+        lost = _find_losses(skeleton, written | rewritten, trained) + self._lost_tools(request, text)
         return Rendered(text, spans, [*lost, REWRITTEN] if rewritten else lost)
 
 
 def _trained_turns(turns: list[Turn], trained: frozenset[int]) -> list[Turn]:
     if missing := trained - {turn.message for turn in turns}:
-        raise vanished(min(missing))
+        raise _reply_is_lost(min(missing))
     return [turn for turn in turns if turn.message in trained]
 
 
@@ -237,3 +191,45 @@ def _ending(request: Request, turns: list[Turn], markers: Markers) -> str:
         return ""
     ends = markers.call if "tool_calls" in request.messages[-1] else markers.reply
     return ends.last or ends.earlier
+
+
+def _find_losses(skeleton: Skeleton, written: set[int], trained: frozenset[int]) -> list[str]:
+    """What the template left out, given the numbers of the slots that it wrote. Some losses refuse the chat."""
+    messages = skeleton.request.messages
+    lost = [slot for number, slot in enumerate(skeleton.slots) if number not in written and slot.kind is not Kind.NAME]
+    if not lost:
+        return []
+    kept = {skeleton.slots[number] for number in written}
+    kept_kinds = {slot.kind for slot in kept}
+    kept_messages = {slot.message for slot in kept if slot.kind is not Kind.NAME}
+    last_reply = max((index for index, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+
+    losses = []
+    for slot in lost:
+        message = messages[slot.message]
+        if slot.kind in (Kind.FUNCTION, Kind.ARGUMENT):
+            if Kind.FUNCTION not in kept_kinds:
+                raise Refusal(NO_CALLS)
+            calls = "some of the parallel tool calls" if len(message["tool_calls"]) > 1 else "all or part of the call"
+            raise Refusal(f"the chat template leaves out {calls} in message {slot.message + 1}. {REMEDY}")
+        if message["role"] == "tool":
+            raise Refusal(NO_RESULTS)
+        if slot.message in trained and slot.message not in kept_messages and "tool_calls" not in message:
+            raise _reply_is_lost(slot.message)
+        if slot.kind is Kind.REASONING:
+            losses.append(LOST_REASONING if slot.message == last_reply else LOST_EARLIER_REASONING)
+        elif "tool_calls" in message:
+            losses.append(LOST_BESIDE_CALL)
+        elif slot.message in trained and slot not in kept:
+            raise _reply_is_lost(slot.message)
+        elif slot.message in trained:
+            losses.append(LOST_PART_OF_REPLY)
+        elif message["role"] in ("system", "developer"):
+            losses.append(LOST_SYSTEM)
+        else:
+            losses.append(f"have text with the role {message['role']!r}, which the chat template leaves out")
+    return list(dict.fromkeys(losses))
+
+
+def _reply_is_lost(index: int) -> Refusal:
+    return Refusal(f"the chat template leaves out the reply in message {index + 1}. {REMEDY}")

@@ -9,46 +9,43 @@ from accel_trainer import UsageError
 from accel_trainer.tasks.lm.chat.chat import Chat
 from accel_trainer.tasks.lm.chat.jinja import REMEDY, JinjaTemplate, Refusal
 from accel_trainer.tasks.lm.chat.renderer import Rendered, Renderer
-from accel_trainer.tasks.lm.chat.turns import Span
 
-# The template for a tokenizer that has none, or whose own cannot write the data.
-
-_TOOLS = "{% if tools %}{{ 'tools:\\n' }}{% for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}{% endif %}"
-_REASONING = (
+_PLAIN_TOOLS = (
+    "{% if tools %}{{ 'tools:\\n' }}{% for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}{% endif %}"
+)
+_PLAIN_REASONING = (
     "{% if message.reasoning_content %}{{ '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}{% endif %}"
 )
-_CALLS = (
+_PLAIN_CALLS = (
     "{% for call in message.tool_calls or [] %}"
     "{{ '\\n' if message.content or not loop.first else '' }}"
     "{{ '<tool_call>' }}{{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}"
     "{{ '</tool_call>' }}{% endfor %}"
 )
 
-
-def plain_template(with_start_token: bool) -> str:
-    """Each message is its role, a colon and a line break, then its text. The end token closes the assistant's."""
-    return (
-        ("{{ bos_token }}" if with_start_token else "")
-        + _TOOLS
-        + "{% for message in messages %}{{ message.role + ':\\n' }}"
-        + _REASONING
-        + "{{ message.content or '' }}"
-        + _CALLS
-        + "{{ (eos_token or '') if message.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
-        + "{{ 'assistant:\\n' if add_generation_prompt else '' }}"
-    )
-
-
-# Template
-
-__all__ = ["ChatTemplate", "Rendered", "Span", "plain_template"]
-
 #: What a row's options may not set: what we give the template, and the functions that it calls.
-RESERVED = frozenset(
+RESERVED_OPTIONS = frozenset(
     {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"}
     | {"strftime_now", "raise_exception", "namespace", "dict", "range"}
     | {f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
 )
+
+
+def plain_template(with_start_token: bool) -> str:
+    """The template for a tokenizer that has none, or whose own cannot write the data.
+
+    Each message is its role, a colon and a line break, then its text. The end token closes the assistant's.
+    """
+    return (
+        ("{{ bos_token }}" if with_start_token else "")
+        + _PLAIN_TOOLS
+        + "{% for message in messages %}{{ message.role + ':\\n' }}"
+        + _PLAIN_REASONING
+        + "{{ message.content or '' }}"
+        + _PLAIN_CALLS
+        + "{{ (eos_token or '') if message.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
+        + "{{ 'assistant:\\n' if add_generation_prompt else '' }}"
+    )
 
 
 class ChatTemplate:
@@ -94,7 +91,7 @@ class ChatTemplate:
 
     def _renderer_for(self, chat: Chat) -> Renderer:
         for name in chat.options:
-            if name in RESERVED or name in self.special_tokens:
+            if name in RESERVED_OPTIONS or name in self.special_tokens:
                 raise Refusal(f"the row's variables for the chat template may not set {name!r}. Remove it.")
         return self._renderer("tool_use" if chat.tools and "tool_use" in self._sources else "default")
 

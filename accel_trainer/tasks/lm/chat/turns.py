@@ -9,7 +9,7 @@ from typing import NamedTuple
 from accel_trainer.tasks.lm.chat.markers import Markers
 from accel_trainer.tasks.lm.chat.skeleton import SLOT, Kind, Skeleton, spellings
 
-# Finding the assistant's turns in what a template wrote for a skeleton.
+# Turns in a skeleton
 
 
 class Span(NamedTuple):
@@ -20,7 +20,7 @@ class Span(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """A message has two if the template writes a call's result between the call and the content."""
+    """A stretch that the assistant writes. A message has two if a call's result stands between call and content."""
 
     message: int
     start: int
@@ -86,7 +86,7 @@ def _unmarked_stop(written: str, start: int, limit: int, markers: Markers) -> in
     return start + len(written[start:limit].rstrip())
 
 
-# Where the turns of all chats of one shape lie, and carrying that over to the real text of one of them.
+# From a skeleton to the real text
 
 
 class Mismatch(Exception):
@@ -149,10 +149,7 @@ def _stop_of_spelling(text: str, position: int, wanted: str, literal: str) -> in
 
 
 def _stop_by_search(text: str, position: int, wanted: str, literal: str) -> int:
-    """Search for the end, for a text that the template has changed.
-
-    If it holds what follows it, its end cannot be told.
-    """
+    """Search for the end of a text that the template has changed. It cannot be told if the text holds `literal`."""
     if not literal.strip() or literal in wanted:
         raise Mismatch
     return text.find(literal, position)

@@ -13,7 +13,7 @@ from pathlib import Path
 from accel_trainer import RunMode, Split, UsageError, built_once
 from accel_trainer.common.splits import as_keys, families, held_out
 from accel_trainer.tasks.lm.config import TextConfig
-from accel_trainer.tasks.lm.data.token_cache import VERSION
+from accel_trainer.tasks.lm.data.token_cache import CACHE_VERSION
 from accel_trainer.tasks.lm.readers.fields import DOCUMENTS, RowNotes, can_be_read, named_by_flags
 from accel_trainer.tasks.lm.readers.records import LARGEST_FAMILY, RowKeys, keys_of
 from accel_trainer.tasks.lm.readers.row_format import AskedObjective, RowFormat, first_row
@@ -64,7 +64,7 @@ class Corpus:
 
     @property
     def rows_skipped(self) -> int:
-        """The rows at the start of a training stream, for being its validation data."""
+        """How many rows at the start of a training stream are skipped, for being its validation data."""
         return 0 if self._holds_out_by_content else len(self.stream_head)
 
     def rows_after_the_head(self) -> Iterator[Row]:
@@ -78,7 +78,7 @@ class Corpus:
         return keys_of(self.row_formats["train"].read(*row, RowNotes()))
 
     def has_chats(self, split: Split, stream: bool) -> bool:
-        """A stream is judged by the first row of each file."""
+        """Whether any row of the split is a chat. A stream is judged by the first row of each file."""
         source = self.sources[split]
         row_format = self.row_formats[split]
         if not row_format.fields.keeps_rows_whole:
@@ -90,7 +90,7 @@ class Corpus:
             with show_progress(source, "Reading") as advance:
                 (folder / "found.json").write_text(json.dumps(row_format.has_chats(source.rows(advance))))
 
-        folder = built_once("has-chats", (VERSION, source.key, row_format), build)
+        folder = built_once("has-chats", (CACHE_VERSION, source.key, row_format), build)
         return bool(json.loads((folder / "found.json").read_text()))
 
     def characters(self, split: Split) -> str:
@@ -103,7 +103,7 @@ class Corpus:
                 found = characters_in(row_format.texts(source.rows(advance)))
             (folder / "found.json").write_text(json.dumps(found))
 
-        folder = built_once("characters", (VERSION, source.key, row_format), build)
+        folder = built_once("characters", (CACHE_VERSION, source.key, row_format), build)
         return json.loads((folder / "found.json").read_text())
 
 

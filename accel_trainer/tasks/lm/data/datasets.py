@@ -15,13 +15,12 @@ from accel_trainer import BatchDataset, Draw, Evaluator, ExampleOrder, text_tabl
 from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example, Flags, Packer, SequenceBatch, TextBatch, Tokens
 from accel_trainer.tasks.lm.data.token_cache import Tokenised
 
-# Tokens as a data set: running text cut into windows, whole examples, or pairs of them.
-
 GOLDEN_SECTION = 0.618  # Steps of this share of a window stay far from all earlier ones.
+MIX_PERIOD = 100_000  # A mix's pattern of corpora repeats after about so many positions. Stored runs depend on it.
 
 
 class PairBatch(SequenceBatch):
-    """Its examples are the first pair's chosen and rejected answers, then the second's, and so on."""
+    """A batch whose examples are the first pair's chosen and rejected answers, then the second's, and so on."""
 
     pairs: Tensor  # (pairs,): the index of each in its split.
 
@@ -179,9 +178,7 @@ class WholeExamples(Sequence[Example]):
         return self._all.examples(int(self._order[wanted]))[0]
 
 
-# --data.mix: drawing from several corpora by weight, and scoring each by itself.
-
-PERIOD = 100_000  # The pattern of corpora repeats after about so many positions. Stored runs depend on it.
+# Mixes of corpora
 
 
 class Mixture(BatchDataset):
@@ -194,8 +191,8 @@ class Mixture(BatchDataset):
     def __init__(self, corpora: Concatenation, weights: Sequence[float], seed: int) -> None:
         self.corpora = corpora
         relative = np.array(weights) / max(weights)
-        self._quotas = np.maximum(1, np.round(PERIOD * relative / relative.sum())).astype(np.int64)
-        self._orders = [ExampleOrder(len(part), seed * PERIOD + index) for index, part in enumerate(corpora.parts)]
+        self._quotas = np.maximum(1, np.round(MIX_PERIOD * relative / relative.sum())).astype(np.int64)
+        self._orders = [ExampleOrder(len(part), seed * MIX_PERIOD + index) for index, part in enumerate(corpora.parts)]
 
         # In a period, a corpus with the quota q has its k-th turn at the time (k + 1/2) / q.
         owners = np.repeat(np.arange(len(weights)), self._quotas)
@@ -218,7 +215,7 @@ class Mixture(BatchDataset):
         return dict(zip(self.corpora.names, (drawn / np.diff(self.corpora.starts)).tolist(), strict=True))
 
     def table(self, metrics: Mapping[str, float]) -> str:
-        """`metrics` are those of a validation."""
+        """A table of the corpora, with their scores in the `metrics` of a validation."""
         rows = []
         for (name, share), part in zip(self.shares.items(), self.corpora.parts, strict=True):
             scores = [metrics.get(f"val/{metric}/{name}") for metric in ("passes", "loss")]
@@ -230,7 +227,7 @@ class Mixture(BatchDataset):
         return self.corpora.batch(self.resolved(draw, draw.positions))
 
     def resolved(self, draw: Draw, positions: NDArray[np.int64]) -> Draw:
-        """The same examples by their indices in `corpora`, each with the pass of its own corpus for an epoch."""
+        """The draw with indices in `corpora`, and with each example's pass through its own corpus for an epoch."""
         periods, slots = np.divmod(positions, len(self._owners))
         owners = self._owners[slots]
         turns = periods * self._quotas[owners] + self._turns[slots]

@@ -9,7 +9,7 @@ import numpy as np
 from accel_trainer import UsageError
 from accel_trainer.common.splits import key_of
 from accel_trainer.tasks.lm.chat.chat import Chat
-from accel_trainer.tasks.lm.chat.template import Span
+from accel_trainer.tasks.lm.chat.turns import Span
 from accel_trainer.tasks.lm.data.packing import Example, Tokens
 from accel_trainer.tasks.lm.data.prompt_format import PromptFormat, Written
 from accel_trainer.tasks.lm.readers.fields import RowNotes

@@ -9,16 +9,16 @@ from typing import Literal, NamedTuple, Self
 
 from accel_trainer import UsageError, read_json
 from accel_trainer.tasks.lm.chat.chat import Chat, Message
-from accel_trainer.tasks.lm.chat.template import ChatTemplate, Span
+from accel_trainer.tasks.lm.chat.template import ChatTemplate
+from accel_trainer.tasks.lm.chat.turns import Span
 from accel_trainer.tasks.lm.migrate import migrated_format
 from accel_trainer.tasks.lm.readers.fields import WHOLE_ROWS, Kind, RowNotes
 from accel_trainer.tasks.lm.readers.records import Pair
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
-# The form in which the model reads a record, in training and when it is prompted.
-
 HAD_MARKERS = "already have a start or end marker, which is not doubled"
-PLACEHOLDER = "\0"
+TRIAL_QUESTION = "\0"
+FORMAT_FILE = "format.json"
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Written(NamedTuple):
 
 @dataclass(frozen=True)
 class PromptFormat:
+    """The form in which the model reads a record, in training and when it is prompted."""
+
     style: Style
     tokenizer: Tokenizer
     separator: str
@@ -160,11 +162,11 @@ class PromptFormat:
     @cached_property
     def _after_a_question(self) -> str:
         """What the template writes between the user's text and the reply."""
-        return self._trial_prompt.partition(PLACEHOLDER)[2].strip()
+        return self._trial_prompt.partition(TRIAL_QUESTION)[2].strip()
 
     @cached_property
     def _trial_prompt(self) -> str:
-        return self.template.prompt(Chat([Message(role="user", content=PLACEHOLDER)]), "A trial prompt")
+        return self.template.prompt(Chat([Message(role="user", content=TRIAL_QUESTION)]), "A trial prompt")
 
     # Prompting
 
@@ -229,13 +231,10 @@ def _as_chat(pair: Pair) -> Chat:
     return Chat(messages, trained=frozenset({len(messages) - 1}))
 
 
-# format.json: what a run settled about its data, so that a resume reads it alike and predicting needs none.
-
-FORMAT_FILE = "format.json"
-
-
 @dataclass(frozen=True)
 class StoredFormat:
+    """What a run settled about its data, so that a resume reads it alike and predicting needs none."""
+
     style: Style
     context: int
     cut_at: int | None  # The length to which examples were cut, if the context was then chosen to suit them.

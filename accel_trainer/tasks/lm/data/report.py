@@ -80,7 +80,7 @@ class DataReport:
         return warnings
 
     def first_example(self) -> str:
-        """Shortened, for the log and the report. Running text has nothing to show, as all of it is trained on."""
+        """The first example, shortened for the log and the report. Running text has none, as all is trained on."""
         whole = [part for part in self.parts if part.row_format.fields.keeps_rows_whole]
         first = next((shown for part in whole for shown in self._rows_of(part)), [])
         texts = [bracketed(_shortened(shown.pieces)) for shown in first]
@@ -128,7 +128,10 @@ class DataReport:
                 yield [Shown(title, part.split, [piece for document in sides for piece in document])]
 
     def _pieces(self, example: Example) -> list[Piece]:
-        """Each is what it adds to the text so far: alone, a piece might lose its first space, or half a character."""
+        """The example's text, cut where training begins and ends.
+
+        Each piece is what it adds to the text so far: alone, it might lose its first space, or half a character.
+        """
         tokens = np.where(example.tokens == UNKNOWN, self.tokenizer.filler, example.tokens).tolist()
         whole = self.tokenizer.decode(tokens)
         stops = [*(np.flatnonzero(np.diff(example.trained)) + 1).tolist(), len(tokens)]

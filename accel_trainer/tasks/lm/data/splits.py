@@ -34,9 +34,15 @@ from accel_trainer.tasks.lm.readers.rows import Row, Source
 log = logging.getLogger(__name__)
 
 
-# Making a validation split of the training data, and keeping what is scored apart from what is trained on.
-
 PASSAGE_TOKENS = 128  # Texts that share so many in a row are copies there.
+
+VAL_TOKENS = 500_000  # The most that is held out, unless --data.val-fraction is given.
+STREAM_SAMPLE_ROWS = 100
+
+NewEncoder = Callable[[RowFormat], Encoder]
+
+
+# Keeping what is scored apart from what is trained on
 
 
 class HoldOut(NamedTuple):
@@ -70,7 +76,7 @@ def _by_content(whole: Tokenised, fraction: float, most_tokens: float) -> np.nda
 
 
 def _by_position(whole: Tokenised, fraction: float, most_tokens: float) -> np.ndarray:
-    """All answers to a preference's prompt stay on one side, which is that of the first."""
+    """Which rows are held out: the last. All answers to a preference's prompt stay on the side of the first."""
     count = len(whole.rows)
     by_tokens = min(count - 1, int(whole.rows["start"][:, 0].searchsorted(len(whole.tokens) - most_tokens)))
     kept = max(1, int(count * (1 - fraction)), by_tokens)
@@ -82,14 +88,14 @@ def _by_position(whole: Tokenised, fraction: float, most_tokens: float) -> np.nd
 
 
 def add_to_record(record: TrainedOn, content: Tokenised) -> TrainedOn:
-    """`record`, with `content` too."""
+    """The record with the passages or the examples of `content` added."""
     if content.trained is None:
         return record.with_passages(Anchors.of(content.tokens, PASSAGE_TOKENS))
     return record.with_examples(*content.keys)
 
 
 def not_in_record(content: Tokenised, record: TrainedOn) -> Tokenised:
-    """The very same object, if it has nothing that `record` has."""
+    """The content without what `record` has. It is the very same object if they share nothing."""
     if content.trained is not None:
         is_shared = record.has(*content.keys)
         return replace(content, rows=content.rows[~is_shared]) if is_shared.any() else content
@@ -99,12 +105,7 @@ def not_in_record(content: Tokenised, record: TrainedOn) -> Tokenised:
     return content if np.diff(spans).sum() == len(content.tokens) else only_spans(content, spans)
 
 
-# Corpora as tokens, and those as the data sets that the loop reads.
-
-VAL_TOKENS = 500_000  # The most that is held out, unless --data.val-fraction is given.
-STREAM_SAMPLE_ROWS = 100
-
-NewEncoder = Callable[[RowFormat], Encoder]
+# From corpora to data sets
 
 
 @dataclass(frozen=True)

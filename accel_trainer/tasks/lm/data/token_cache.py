@@ -19,7 +19,7 @@ from accel_trainer.tasks.lm.readers.records import LARGEST_FAMILY
 from accel_trainer.tasks.lm.readers.rows import Source, show_progress
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
-VERSION = 5  # Of all that makes tokens of rows: raise it whenever a row may give others.
+CACHE_VERSION = 5  # Of all that makes tokens of rows: raise it whenever a row may give others.
 TOKENS_FILE = "tokens.bin"
 TRAINED_FILE = "trained.bin"  # Empty for running text.
 EXAMPLES_FILE = "examples.bin"
@@ -60,7 +60,7 @@ class Tokenised:
 
     @cached_property
     def keys(self) -> tuple[Keys, Keys]:
-        """Each row's own, and its family's."""
+        """The key of each row, and that of its family."""
         own, family = (np.ascontiguousarray(self.rows[name][:, 0]) for name in ("own", "family"))
         return own, np.where(self.rows["prompt"][:, 0], family, families(own, family, LARGEST_FAMILY))
 
@@ -71,7 +71,7 @@ class Tokenised:
 
 
 def tokenised(source: Source, encoder: Encoder) -> Tokenised:
-    folder = built_once("tokens", (VERSION, source.key, encoder.key()), partial(_write, source, encoder))
+    folder = built_once("tokens", (CACHE_VERSION, source.key, encoder.key()), partial(_write, source, encoder))
     kind = encoder.fields.kind
     return Tokenised(
         tokens=_mapped(folder / TOKENS_FILE, _stored_dtype(encoder.tokenizer)),

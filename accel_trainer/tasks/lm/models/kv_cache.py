@@ -94,7 +94,7 @@ class TransformersDecoding(CachedDecoding):
 
     @cached_property
     def _last_position_only(self) -> dict[str, int]:
-        """The argument that asks for it, if the model has one."""
+        """The argument that asks for the last position's logits alone, if the model has one."""
         arguments = inspect.signature(type(self.model).forward).parameters  # The instance's own is wrapped.
         return {"logits_to_keep": 1} if "logits_to_keep" in arguments else {}
 

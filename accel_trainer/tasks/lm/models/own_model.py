@@ -62,7 +62,7 @@ class OwnModelAdapter(ModelAdapter):
         return UncachedDecoding(model, prompt, self.inputs.context)
 
     def parameter_groups(self, model: nn.Module, usual: list[ParameterGroup]) -> list[ParameterGroup]:
-        """It may be made from the built-in decoder's parts."""
+        """Set apart any taps, since the model may be made from the built-in decoder's parts."""
         return with_taps_apart(model, super().parameter_groups(model, usual))
 
     def _loss(self, call: Call, model: nn.Module, input_ids: Tensor, targets: Tensor) -> Tensor:

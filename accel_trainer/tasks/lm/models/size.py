@@ -10,8 +10,6 @@ from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import TextBatch
 from accel_trainer.tasks.lm.models.pretrained.frozen import BYTES_PER_WEIGHT, Held
 
-# The arithmetic of an update, counted as in the PaLM paper: matrix products alone, and nothing that is recomputed.
-
 # A multiplication and an addition in each pass: forward, back to the input and, if it trains, back to the weight.
 PER_TRAINED_WEIGHT = 6
 PER_FROZEN_WEIGHT = 4
@@ -20,6 +18,8 @@ PER_ATTENTION_CHANNEL = 12  # Two products, for the scores and the values, in th
 
 @dataclass(frozen=True)
 class Flops:
+    """An update's arithmetic, counted as in the PaLM paper: matrix products alone, and nothing that is recomputed."""
+
     per_token: float
     per_target: float  # The output layer's.
     per_pair: float  # For each token and each place in its row.
@@ -61,18 +61,14 @@ def _own_flops(module: nn.Module) -> int:
     return flops
 
 
-# Refusing a model that plainly cannot fit, before any of it is downloaded, read or drawn.
-
-FP32_BYTES = 4
-
-
 def require_room(config: LanguageModelConfig, mode: RunMode, parameters: int, held: Held = "fp32") -> None:
+    """Refuse a model that plainly cannot fit, before any of it is downloaded, read or drawn."""
     remedy = "Use --parallel fsdp on more processes"
     if config.model.lora_rank or not mode.training:
         bytes_each: float = BYTES_PER_WEIGHT[held]
         remedy += ", or --model.dtype nf4" if config.model.lora_rank and held != "nf4" else ""
     else:
         weight_and_gradient = 2
-        bytes_each = FP32_BYTES * (weight_and_gradient + OPTIMIZER_STATES[config.optim.name])
+        bytes_each = BYTES_PER_WEIGHT["fp32"] * (weight_and_gradient + OPTIMIZER_STATES[config.optim.name])
         remedy += ", or train adapters with --model.lora-rank" if config.model.has_weights else ""
     mode.machine.require_room(parameters * bytes_each, f"{remedy}.")

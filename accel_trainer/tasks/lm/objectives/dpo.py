@@ -112,7 +112,7 @@ def _won_by_length(batch: PairBatch) -> Tensor:
 
 
 def _turn_off_dropout(model: nn.Module) -> None:
-    """Turn it off in the modules and not in the config, which an export keeps.
+    """Turn off dropout in the modules and not in the config, which an export keeps.
 
     LoRA's dropout is only there if it was asked for.
     """

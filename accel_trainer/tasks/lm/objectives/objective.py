@@ -28,7 +28,7 @@ class Objective(ABC, Generic[BatchT]):
 
     @abstractmethod
     def evaluator(self, split: Split) -> Evaluator:
-        """A new one, for one split."""
+        """A new evaluator, for one split."""
 
     def training_metrics(self, means: dict[str, float]) -> dict[str, float]:
         """What to log, given the means of the loss and its parts."""

@@ -24,7 +24,7 @@ def answer_log_probs(adapter: ModelAdapter, model: nn.Module, batch: PairBatch) 
 
 
 class Reference(StartingPass):
-    """It is stored with the run's weights, as REFERENCE_FILE, by the digests of the splits."""
+    """The answers' first log-probabilities, stored with the run's weights under the digests of the splits."""
 
     title = "the reference log-probabilities"
     columns = 2

@@ -11,13 +11,21 @@ from accel_trainer import UsageError
 from accel_trainer.tasks.lm.config import TextConfig
 from accel_trainer.tasks.lm.readers.rows import Number, TableRow
 
-# An account of what was in the data and is not trained on as it stood.
-
 MOST_NAMED = 100  # Rows may have keys or roles of their own without end.
 LONGEST_NAME = 60
+MAX_DEPTH = 64  # Of nesting, in a value.
+
+#: Running text, rows of documents, prompts with their responses, lists of messages, or better and worse responses.
+Kind = Literal["text", "documents", "pairs", "chats", "preferences"]
+
+#: The kinds whose rows stay examples of their own, and are not run together and cut into windows.
+WHOLE_ROWS: tuple[Kind, ...] = ("pairs", "chats", "preferences")
+CHAT_FIELDS = ("messages", "conversations", "conversation")
 
 
 class RowNotes:
+    """An account of what was in the data and is not trained on as it stood."""
+
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._first_places: dict[str, str] = {}
@@ -49,9 +57,7 @@ class RowNotes:
         return lines
 
 
-# The values in a row: finding them by name, and reading them as text or as JSON.
-
-MAX_DEPTH = 64
+# A row's values
 
 
 class Cells:
@@ -163,19 +169,15 @@ def as_json(value: Any, where: str, drop_nulls: bool = False, depth: int = 0) ->
     return as_text(str(value), where, "a value")  # Parquet has dates and decimals too.
 
 
-# Which fields of a row are read, and as what.
-
-#: Running text, rows of documents, prompts with their responses, lists of messages, or better and worse responses.
-Kind = Literal["text", "documents", "pairs", "chats", "preferences"]
-
-#: Those whose rows stay examples of their own, and are not run together and cut into windows.
-WHOLE_ROWS: tuple[Kind, ...] = ("pairs", "chats", "preferences")
-CHAT_FIELDS = ("messages", "conversations", "conversation")
+# Which fields are read
 
 
 @dataclass(frozen=True)
 class Fields:
-    """Its repr is hashed into a stream's identity and into cache keys, so its name and its fields' must stay."""
+    """The fields that a row is read by, and as what.
+
+    Its repr is hashed into a stream's identity and into cache keys, so its name and its fields' must stay.
+    """
 
     kind: Kind
     names: tuple[str, ...] = ()  # There are none if the row itself is the text.
@@ -219,6 +221,6 @@ def named_by_flags(config: TextConfig) -> Fields | None:
 
 
 def can_be_read(config: TextConfig, row: Mapping[str, Any]) -> bool:
-    """Whether it has the fields that the flags name, or any of the usual ones."""
+    """Whether the row has the fields that the flags name, or any of the usual ones."""
     named = named_by_flags(config)
     return any(fields.are_in(row) for fields in (*USUAL_FIELDS, *([named] if named else [])))

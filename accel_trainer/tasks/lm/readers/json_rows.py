@@ -97,7 +97,7 @@ class _Scanner:
         return error.msg.startswith("Unterminated") or error.pos > len(self._text) - LONGEST_ATOM
 
     def _read_more(self) -> bool:
-        """Whether the file had any more."""
+        """Read further blocks, and say whether the file had any."""
         pending = len(self._text) - self._offset
         check_row_size(pending, self.where())
         wanted = 1 + pending // BLOCK_CHARACTERS  # Doubling, so that a long row is not parsed over and over.

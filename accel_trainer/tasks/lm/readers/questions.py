@@ -94,7 +94,7 @@ def _usual_spelling(field: str) -> str:
 
 
 def _take_item(fields: dict[str, Any], where: str) -> _Item:
-    """Removes from `fields` those that it uses."""
+    """Read a question, and remove from `fields` those that it uses."""
     question_field = _one_of(QUESTION_FIELDS, fields, where)
     question = _text(fields.pop(question_field), f"`{question_field}`", where)
     choices = _take_choices(fields, where)
@@ -167,7 +167,7 @@ def _choices(value: Any, where: str) -> _Choices:
 
 
 def _notation_of(items: list[_Item]) -> str:
-    """The one that all these answers are in. A row alone cannot tell: "2" may be an index, a label or a choice."""
+    """The notation that all these answers are in. A row alone cannot tell: "2" may be an index, a label or a text."""
     possible = list(_NOTATIONS)
     for item in items:
         fitting = [notation for notation in _NOTATIONS if item.answer in _NOTATIONS[notation](item.choices)]

@@ -24,10 +24,13 @@ from accel_trainer.tasks.lm.readers.fields import (
 )
 from accel_trainer.tasks.lm.readers.messages import MessageReader, Turn, are_messages
 
-# What a row means: a document, a prompt with its response, a chat, or a preference between two of those.
-
 SYSTEM_FIELDS = ("system", "system_prompt")
 PROMPT_FIELDS = ("prompt", *CHAT_FIELDS, "instruction", "question", "input")  # Of a preference.
+
+PASSAGE_BYTES = 64
+COMPARED_CHARACTERS = 2**14  # Of a document, for its near copies.
+#: More different rows than this share a formula, such as a licence or "Tell me a story", and are no copies.
+LARGEST_FAMILY = 64
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,7 @@ class RecordReader:
         return f"{prompt}\n\n{subject}" if prompt and subject.strip() else prompt or subject
 
     def _exchange(self, prompt: Any, prompt_name: str, response: Any, response_name: str) -> Pair | Chat:
-        """Each of the two is a text or messages. Of a chat, the response alone is trained on."""
+        """A pair or a chat, from two sides that are each a text or messages. Only the response is trained on."""
         if are_messages(prompt) and are_messages(response):  # As in a table's cells. One alone may be the very text.
             prompt = unwrapped(prompt)
             response = unwrapped(response)
@@ -180,7 +183,7 @@ class RecordReader:
         return []
 
     def _without_empty_replies(self, chat: Chat) -> Chat:
-        """They would teach the model to say nothing."""
+        """Leave empty replies untrained, since they would teach the model to say nothing."""
         empty = {index for index in chat.trained if _is_empty(chat.messages[index])}
         if not empty:
             return chat
@@ -208,7 +211,7 @@ class RecordReader:
         )
 
     def _without_the_answer(self, chat: Any, name: str, chosen: Any) -> Any:
-        """The same rows may be meant for SFT too, and then their chat ends with the chosen answer."""
+        """The chat without the chosen answer, with which it ends if the same rows are meant for SFT too."""
         last = self.messages.turns(chat, name)[-1].message
         if last["role"] != "assistant":
             return chat
@@ -250,12 +253,7 @@ def _is_empty(reply: Message) -> bool:
     return not (reply["content"].strip() or reply.get("tool_calls") or reply.get("reasoning_content"))
 
 
-# The keys by which a row's copies and near copies are known, whatever the tokenizer.
-
-PASSAGE_BYTES = 64
-COMPARED_CHARACTERS = 2**14  # Of a document, for its near copies.
-#: More different rows than this share a formula, such as a licence or "Tell me a story", and are no copies.
-LARGEST_FAMILY = 64
+# Keys of copies and near copies
 
 
 class RowKeys(NamedTuple):

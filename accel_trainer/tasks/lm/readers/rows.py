@@ -1,4 +1,8 @@
-"""Rows that know where they stand, and sources that give them again and again."""
+"""Rows that know where they stand, and sources that give them again and again.
+
+`datasets` reads Parquet and the hub's sets. Its JSON and CSV readers cannot name a line and turn "007" into 7, so
+json_rows.py and csv_rows.py do that.
+"""
 
 import importlib
 import logging
@@ -20,15 +24,31 @@ from accel_trainer import RunError, Split, UsageError, decode, may_pass, missing
 log = logging.getLogger(__name__)
 
 
-# One file, compressed or not, as blocks of text.
-
-#: Told how many more bytes of the file have been read.
-Advance = Callable[[int], None]
-
 ZSTD_SUFFIXES = (".zst", ".zstd")
 # fsspec knows more, such as .zip, of which it would read the first member and pass over the rest.
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".lzma", *ZSTD_SUFFIXES)
 FORMATS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
+
+MAX_ROW_CHARACTERS = 2**26
+PIECE_CHARACTERS = 2**16
+QUIET_BYTES = 2**23  # A source up to this size is not worth lines in the log.
+
+# Places where no common tokenizer joins the two sides, the safest first. Each pattern finds the last such place.
+_SEAMS = (
+    re.compile(r".*[^\W\d_](?= [^\W\d_])", re.DOTALL),  # Between words.
+    re.compile(r".*\S(?=\n)", re.DOTALL),  # Before a line end.
+    re.compile(r".*.(?=[ -~\u3000-\u9fff])", re.DOTALL),  # Before ASCII or CJK.
+)
+
+#: Told how many more bytes of the file have been read.
+Advance = Callable[[int], None]
+#: Where a row stands, for messages, and its content. A plain tuple: its repr is in cache keys, and there are millions.
+Row = tuple[str, Any]
+#: Reads one file, or one part of a `datasets` set, from its beginning.
+Shard = Callable[[Advance], Iterator[Row]]
+
+
+# Files
 
 
 def no_progress(size: int) -> None:
@@ -83,13 +103,7 @@ def _register_zstd(path: Path) -> None:
     register_compression("zstd", zstd.ZstdFile, extensions, force=True)
 
 
-# Rows that know where they stand, from running text and from what `datasets` opens.
-#
-# `datasets` reads Parquet and the hub's sets. Its JSON and CSV readers cannot name a line and turn "007" into 7, so
-# json_rows.py and csv_rows.py do that.
-
-#: Where it stands, for messages, and its content. A plain tuple: its repr is in cache keys, and there are millions.
-Row = tuple[str, Any]
+# Rows
 
 
 class Number(str):
@@ -104,17 +118,6 @@ class Number(str):
 
 class TableRow(dict[str, Any]):
     """A row from `datasets`, in which each object has the keys of all the column's objects, as nulls."""
-
-
-MAX_ROW_CHARACTERS = 2**26
-PIECE_CHARACTERS = 2**16
-
-# Places where no common tokenizer joins the two sides, the safest first. Each pattern finds the last such place.
-_SEAMS = (
-    re.compile(r".*[^\W\d_](?= [^\W\d_])", re.DOTALL),  # Between words.
-    re.compile(r".*\S(?=\n)", re.DOTALL),  # Before a line end.
-    re.compile(r".*.(?=[ -~\u3000-\u9fff])", re.DOTALL),  # Before ASCII or CJK.
-)
 
 
 def check_row_size(characters: int, where: str) -> None:
@@ -167,10 +170,7 @@ def dataset_rows(load: Callable[[], Iterable[Any]], name: str) -> Iterator[Row]:
         raise read_error(error, f"{name} cannot be read after row {number}: {str(error).strip()[:300]}") from None
 
 
-# Rows that can be read again and again, and what says which of a set's rows are meant.
-
-#: Reads one file, or one part of a `datasets` set, from its beginning.
-Shard = Callable[[Advance], Iterator[Row]]
+# Sources
 
 
 @dataclass
@@ -213,9 +213,7 @@ def flag_for(split: Split) -> str:
     return "--data.split" if split == "train" else f"--data.{split}-split"
 
 
-# Showing how much of a source has been read.
-
-QUIET_BYTES = 2**23  # A source up to this size is not worth lines in the log.
+# Progress
 
 
 @contextmanager

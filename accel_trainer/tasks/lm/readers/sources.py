@@ -42,18 +42,18 @@ from accel_trainer.tasks.lm.readers.rows import (
 log = logging.getLogger(__name__)
 
 SAVED_SET_MARKERS = ("dataset_dict.json", "state.json")
+SAMPLED_CHARACTERS = 8192  # Of a file, to tell whether it is binary.
 
 _ABOUT_THE_DATA = re.compile(r"readme|licen[sc]e|notice|dataset_info", re.IGNORECASE)
-SAMPLED_CHARACTERS = 8192
 _DATA_SUFFIXES = {".txt", ".raw", ".tokens", *FORMATS}
 _NOT_IN_TEXT = re.compile(r"[\x01-\x07\x0e-\x1a]")
 _HUB_NAME = re.compile(r"[\w-]+/[\w-][\w.-]*")
 
-WHOLE = Selection()
+NO_SELECTION = Selection()
 
 
 def open_sources(
-    written: str | None, flag: str, config: TextConfig, selection: Selection = WHOLE
+    written: str | None, flag: str, config: TextConfig, selection: Selection = NO_SELECTION
 ) -> dict[Split, Source]:
     """`written` is the value of `flag`. Data that has no splits of its own is all `train`."""
     if written is None:
@@ -138,7 +138,7 @@ def _is_usable(file: Path, config: TextConfig) -> bool:
 
 
 def _is_binary(file: Path, encoding: str | None) -> bool:
-    """Stored runs depend on which of a folder's files this leaves out."""
+    """Whether the file looks binary. Stored runs depend on which of a folder's files this leaves out."""
     try:
         start = next(read_blocks(file, encoding or "latin-1"))[:SAMPLED_CHARACTERS]  # Any byte is Latin-1.
     except BinaryFileError:

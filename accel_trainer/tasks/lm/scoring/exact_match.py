@@ -23,14 +23,23 @@ from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 
-# Picking the answer out of a reply, in a form in which two answers can be compared.
-
 # As in -$1,234.50, perhaps before a full stop. Commas count only between groups of three, so 1,2 is not 12.
 _NUMBER = re.compile(r"(?P<sign>[-+]?)\$?(?P<digits>(\d{1,3}(,\d{3})+|\d+)(\.\d+)?|\.\d+)\.?")
 
+FLAG = "--score.answers"
+PROMPTS_PER_BATCH = 32
+REPLIES_SHOWN = 3
+CHARACTERS_SHOWN = 60
+
+#: What the model wrote, by the index of the problem.
+Replies = dict[int, str]
+
+
+# The answer in a reply
+
 
 def answer_in(reply: str, pattern: str | None) -> str | Decimal | None:
-    """The answer, or None if the reply holds no answer."""
+    """The reply's answer, in a form in which two can be compared, or None if it holds none."""
     _, _, conclusion = reply.rpartition(END_OF_REASONING)
     if pattern is None:
         return _single_spaced(conclusion) or None
@@ -57,15 +66,7 @@ def _as_number_if_possible(text: str) -> str | Decimal:
     return Decimal(number["sign"] + number["digits"].replace(",", ""))
 
 
-# Exact match: generating the last reply of some validation examples, and comparing it with the real one.
-
-FLAG = "--score.answers"
-PROMPTS_PER_BATCH = 32
-REPLIES_SHOWN = 3
-CHARACTERS_SHOWN = 60
-
-#: What the model wrote, by the index of the problem.
-Replies = dict[int, str]
+# Generating and comparing replies
 
 
 class Problem(NamedTuple):
@@ -210,5 +211,5 @@ class AnswerEvaluator(Evaluator):
 
 
 def _ending(text: str) -> str:
-    """Where the answer usually is."""
+    """The end of the text, which is where the answer usually is."""
     return text if len(text) <= CHARACTERS_SHOWN else "..." + text[-CHARACTERS_SHOWN:]

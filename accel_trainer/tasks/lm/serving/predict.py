@@ -87,7 +87,7 @@ def _check(arguments: PredictArguments, prompter: Prompter) -> None:
 
 
 def _continue_each(model: nn.Module, prompter: Prompter, arguments: PredictArguments, prompts: Iterator[str]) -> int:
-    """Gives how many there were."""
+    """Print the continuation of each prompt, and return how many there were."""
     count = 0
     for prompt in prompts:
         tokens = prompter.encode(prompt)
@@ -101,7 +101,7 @@ def _continue_each(model: nn.Module, prompter: Prompter, arguments: PredictArgum
 
 
 def _chat(model: nn.Module, prompter: Prompter, arguments: PredictArguments, prompts: Iterator[str]) -> int:
-    """Gives the number of replies."""
+    """Print a reply to each prompt, as turns of one chat, and return the number of replies."""
     conversation = _Conversation(model, prompter, arguments, _opening_messages(arguments, prompter))
     if arguments.prompt is None and conversation.awaits_reply:
         conversation.print_reply()

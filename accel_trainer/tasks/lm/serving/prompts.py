@@ -22,9 +22,9 @@ from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer, unknown_chara
 log = logging.getLogger(__name__)
 
 
-# Prompts in the form that a model was trained on, and what the model writes after them.
-
 INCOMPLETE_CHARACTER = "\ufffd"
+SAMPLE_SUBWORDS = 48
+SAMPLE_CHARACTERS = 300  # Or bytes.
 
 _UNDECODED_BYTE = re.compile("[\ud800-\udfff]")
 
@@ -102,14 +102,10 @@ def _special_tokens(tokenizer: Tokenizer) -> set[int]:
     return {index for index, token in tokenizer.inner.added_tokens_decoder.items() if token.special}
 
 
-# The text that is generated while a run trains, to show how it is going.
-
-SAMPLE_SUBWORDS = 48
-SAMPLE_CHARACTERS = 300  # Or bytes.
-
-
 @dataclass(frozen=True)
 class Sampler:
+    """Generates text while a run trains, to show how it is going."""
+
     config: SampleConfig
     seed: int
     prompter: Prompter

@@ -16,50 +16,60 @@ from typing import Any, Self
 import numpy as np
 
 from accel_trainer import UsageError, from_transformers, import_transformers, read_json
-from accel_trainer.tasks.lm.chat.template import ChatTemplate, Span, plain_template
+from accel_trainer.tasks.lm.chat.template import ChatTemplate, plain_template
+from accel_trainer.tasks.lm.chat.turns import Span
 from accel_trainer.tasks.lm.data.packing import Example, Tokens
 from accel_trainer.tasks.lm.tokenizers.tokenizer import VOCABULARY_FILE, ByteTokenizer, CharTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
 
 
-# Encoding a text in which some special tokens are meant, as a template's are, and others are a user's words.
-#
-# A user's is disguised before the template sees it: its first character moves to a plane for private use. To encode,
-# the disguises come off, and the tokens that are meant put on others, which a copy of the tokenizer has as tokens.
-# Lengths never change, so offsets hold.
-
-AS_TEXT = 0x100000
-AS_A_TOKEN = 0xF0000
-PLANE = 0xFFFE
+TEXT_PLANE = 0x100000
+TOKEN_PLANE = 0xF0000
+PLANE_SIZE = 0xFFFE
 _DISGUISE = re.compile("[\U00100000-\U0010fffd]")
+
+END = "<|endoftext|>"
+NAMED_TEMPLATES = "additional_chat_templates"  # transformers' folder for all but the default one.
+FOLDER_MARK = "--"  # In place of the slash, since the files beside a run's weights lie in one folder.
+
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class LiteralMarkers:
+    """Encodes a text in which some special tokens are meant, as a template's are, and others are a user's words.
+
+    A user's is disguised before the template sees it: its first character moves to a plane for private use. To encode,
+    the disguises come off, and the tokens that are meant put on others, which a copy of the tokenizer has as tokens.
+    Lengths never change, so offsets hold.
+    """
+
     def __init__(self, tokenizer: Any) -> None:
         """`tokenizer` is transformers'."""
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.items()
         self._special = {
-            token.content: (index, token) for index, token in added if token.special and ord(token.content[0]) < PLANE
+            token.content: (index, token)
+            for index, token in added
+            if token.special and ord(token.content[0]) < PLANE_SIZE
         }
         longest_first = sorted(self._special, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def disguised(self, text: str, only: Collection[str] | None) -> str:
         return self._pattern.sub(
-            lambda found: _moved(found[0], AS_TEXT) if only is None or found[0] in only else found[0], text
+            lambda found: _moved(found[0], TEXT_PLANE) if only is None or found[0] in only else found[0], text
         )
 
     def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, and the offsets of each."""
         twin, true_ids = self._twin
-        text = self._pattern.sub(lambda found: _moved(found[0], AS_A_TOKEN), text)
+        text = self._pattern.sub(lambda found: _moved(found[0], TOKEN_PLANE), text)
         encoding = twin.encode(_DISGUISE.sub(self._undisguised, text), add_special_tokens=False)
         return [true_ids.get(index, index) for index in encoding.ids], encoding.offsets
 
     def _undisguised(self, found: re.Match[str]) -> str:
-        first = chr(ord(found[0]) - AS_TEXT)
+        first = chr(ord(found[0]) - TEXT_PLANE)
         return first if self._pattern.match(first + found.string[found.end() : found.end() + 256]) else found[0]
 
     @cached_property
@@ -72,7 +82,7 @@ class LiteralMarkers:
         twin.encode_special_tokens = True
         true_ids: dict[Any, int] = {}
         for content, (index, token) in self._special.items():
-            moved = _moved(content, AS_A_TOKEN)
+            moved = _moved(content, TOKEN_PLANE)
             twin.add_tokens([AddedToken(moved, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)])
             true_ids[twin.token_to_id(moved)] = index
         return twin, true_ids
@@ -84,15 +94,6 @@ def has_disguises(text: str) -> bool:
 
 def _moved(marker: str, plane: int) -> str:
     return chr(plane + ord(marker[0])) + marker[1:]
-
-
-# Subwords
-
-END = "<|endoftext|>"
-NAMED_TEMPLATES = "additional_chat_templates"  # transformers' folder for all but the default one.
-FOLDER_MARK = "--"  # In place of the slash, since the files beside a run's weights lie in one folder.
-
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class SubwordTokenizer(Tokenizer):
@@ -284,7 +285,7 @@ def train_bpe(texts: Iterable[str], size: int) -> str:
 
 
 def as_subwords(tokenizer: Tokenizer) -> SubwordTokenizer:
-    """The same tokenizer, in a form that transformers can save."""
+    """Any tokenizer in a form that transformers can save."""
     if isinstance(tokenizer, SubwordTokenizer):
         return tokenizer
     from tokenizers import Tokenizer, decoders, models
@@ -300,7 +301,7 @@ def as_subwords(tokenizer: Tokenizer) -> SubwordTokenizer:
 
 
 def load_tokenizer(folder: Path, trust_code: bool) -> Tokenizer:
-    """The one whose `files` are in a run's `folder`."""
+    """The tokenizer whose `files` are in a run's `folder`."""
     match read_json(folder / VOCABULARY_FILE):
         case {"kind": "byte"}:
             return ByteTokenizer()

@@ -12,7 +12,8 @@ from types import MappingProxyType
 import numpy as np
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.lm.chat.template import ChatTemplate, Span
+from accel_trainer.tasks.lm.chat.template import ChatTemplate
+from accel_trainer.tasks.lm.chat.turns import Span
 from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example, Tokens
 
 VOCABULARY_FILE = "vocabulary.json"
@@ -36,7 +37,7 @@ class Tokenizer(ABC):
     end_text = ""
     #: The ids of the special and added tokens, by their text.
     markers: Mapping[str, int] = MappingProxyType({})
-    #: Those of --data.new-tokens.
+    #: The ids of --data.new-tokens.
     new_ids: frozenset[int] = frozenset()
 
     @abstractmethod
@@ -144,7 +145,7 @@ class CharTokenizer(Tokenizer):
 
 
 def characters_in(texts: Iterable[str]) -> str:
-    """Each once, in order."""
+    """The characters of the texts, each once, by code point."""
     seen = np.zeros(CODE_POINTS, bool)
     for text in texts:
         seen[_code_points(text)] = True
@@ -152,7 +153,7 @@ def characters_in(texts: Iterable[str]) -> str:
 
 
 def unknown_characters(text: str, tokenizer: Tokenizer) -> str:
-    """The first few, for a message."""
+    """The first few characters of the text that the tokenizer lacks, for a message."""
     if not isinstance(tokenizer, CharTokenizer):
         return ""
     characters = characters_in([text])

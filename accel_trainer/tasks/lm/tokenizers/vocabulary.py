@@ -8,7 +8,7 @@ from accel_trainer.common.splits import as_keys, lots
 from accel_trainer.tasks.lm.chat.template import plain_template
 from accel_trainer.tasks.lm.config import LanguageModelConfig, TextConfig
 from accel_trainer.tasks.lm.data.corpus import Corpus
-from accel_trainer.tasks.lm.data.token_cache import VERSION
+from accel_trainer.tasks.lm.data.token_cache import CACHE_VERSION
 from accel_trainer.tasks.lm.tokenizers.subwords import END, SubwordTokenizer, train_bpe
 from accel_trainer.tasks.lm.tokenizers.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer
 
@@ -18,7 +18,7 @@ TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
 
 
 def new_tokenizer(config: LanguageModelConfig, corpora: list[Corpus], models_own: str | None) -> Tokenizer:
-    """The one that --data.tokenizer asks for. `models_own` names the model's tokenizer, if it comes with one."""
+    """The tokenizer that --data.tokenizer asks for. `models_own` names the model's, if it comes with one."""
     name = config.data.tokenizer
     if name == "auto" and models_own is not None:
         name = models_own
@@ -93,7 +93,9 @@ def _bpe(corpora: list[Corpus], config: TextConfig) -> SubwordTokenizer:
         (folder / "tokenizer.json").write_text(train_bpe(texts, config.vocab_size), "utf-8")
 
     data = [(corpus.sources["train"].key, corpus.row_formats["train"], _training_share(corpus)) for corpus in training]
-    folder = built_once("bpe", (VERSION, data, config.vocab_size, config.stream, training[0].splits_by_content), build)
+    folder = built_once(
+        "bpe", (CACHE_VERSION, data, config.vocab_size, config.stream, training[0].splits_by_content), build
+    )
     return SubwordTokenizer.from_json((folder / "tokenizer.json").read_text("utf-8"), eos_token=END)
 
 

@@ -1,4 +1,27 @@
-"""The output layer's maths, a chunk of positions and a tile of the vocabulary at a time."""
+"""The output layer's maths, a chunk of positions and a tile of the vocabulary at a time.
+
+For one position, with hidden state x, target t, and the output layer's weight W and bias b:
+
+    u = W x + b                       the layer's output, one number for each token of the vocabulary
+    z = c tanh(s u / c)               the logits: LogitSoftcap, with scale s and cap c. Without a cap, z = s u
+    loss = logsumexp(z) - z[t]
+
+    dloss/dz = softmax(z) - onehot(t)
+    dz/du = s (1 - (z / c)^2)         or s, without a cap
+    g = dloss/dz * dz/du
+    dloss/dx = W^T g        dloss/dW = g x^T        dloss/db = g
+
+Positions are independent, so they are taken a *chunk* of rows at a time. Within a chunk the vocabulary is taken a
+*tile* of columns at a time. Tile k gives its peak m_k = max z and its exponentials e_k = exp(z - m_k), and then
+
+    logsumexp(z) = logsumexp over k of (m_k + log sum(e_k))
+    softmax(z) on tile k = e_k exp(m_k - logsumexp(z))
+
+g is formed in the memory of e_k, so only one chunk's logits are held. Matrix products have autocast's type, and all
+else is fp32.
+
+In shapes, `rows` counts the positions in a chunk, and `columns` the tokens in a tile.
+"""
 
 import functools
 from collections.abc import Iterable
@@ -11,63 +34,6 @@ from torch import Tensor
 
 from accel_trainer import on_gpu
 from accel_trainer.tasks.lm.data.packing import IGNORED
-
-# The head's matrix products, by the quicker of torch's two libraries for the CPU.
-#
-# torch gives fp32 products to MKL, which on AMD's processors is up to a third slower than oneDNN. This file can go when
-# torch makes that choice itself.
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """F.linear of a matrix, without a gradient."""
-    if not _suits_onednn(x):
-        return F.linear(x, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # noqa: SLF001 (as torch.compile does)
-
-
-def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float) -> None:
-    """total += factor * left @ right"""
-    if _suits_onednn(left):
-        total.add_(linear(left, right.T, None), alpha=factor)
-    elif left.dtype == total.dtype:
-        total.addmm_(left, right, alpha=factor)
-    else:  # addmm_ does not mix types.
-        total.add_(left @ right, alpha=factor)
-
-
-def _suits_onednn(left: Tensor) -> bool:
-    """It would first copy a transposed matrix, which costs as much as it saves."""
-    return not on_gpu(left) and left.dtype == torch.float32 and left.is_contiguous() and _prefers_onednn()
-
-
-@functools.cache
-def _prefers_onednn() -> bool:
-    processors = Path("/proc/cpuinfo")
-    is_amd = processors.exists() and b"AuthenticAMD" in processors.read_bytes()
-    return is_amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
-# For one position, with hidden state x, target t, and the output layer's weight W and bias b:
-#
-#     u = W x + b                       the layer's output, one number for each token of the vocabulary
-#     z = c tanh(s u / c)               the logits: LogitSoftcap, with scale s and cap c. Without a cap, z = s u
-#     loss = logsumexp(z) - z[t]
-#
-#     dloss/dz = softmax(z) - onehot(t)
-#     dz/du = s (1 - (z / c)^2)         or s, without a cap
-#     g = dloss/dz * dz/du
-#     dloss/dx = W^T g        dloss/dW = g x^T        dloss/db = g
-#
-# Positions are independent, so they are taken a *chunk* of rows at a time. Within a chunk the vocabulary is taken a
-# *tile* of columns at a time. Tile k gives its peak m_k = max z and its exponentials e_k = exp(z - m_k), and then
-#
-#     logsumexp(z) = logsumexp over k of (m_k + log sum(e_k))
-#     softmax(z) on tile k = e_k exp(m_k - logsumexp(z))
-#
-# g is formed in the memory of e_k, so only one chunk's logits are held. Matrix products have autocast's type, and all
-# else is fp32.
-#
-# In shapes, `rows` counts the positions in a chunk, and `columns` the tokens in a tile.
 
 CPU_LOGITS = 2**24  # Held at a time.
 GPU_LOGITS = 2**27
@@ -287,3 +253,39 @@ def _add_gradients(
 def _softmax_minus_one_hot(exponentials: Tensor, factor: Tensor, column: Tensor, minus_one_hot: Tensor) -> Tensor:
     """In place: each row of `exponentials` times its `factor`, (rows,), plus `minus_one_hot`, (rows,), at `column`."""
     return exponentials.mul_(factor[:, None]).scatter_add_(1, column, minus_one_hot[:, None])
+
+
+# Matrix products
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """F.linear of a matrix, without a gradient."""
+    if not _suits_onednn(x):
+        return F.linear(x, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # noqa: SLF001 (as torch.compile does)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float) -> None:
+    """total += factor * left @ right"""
+    if _suits_onednn(left):
+        total.add_(linear(left, right.T, None), alpha=factor)
+    elif left.dtype == total.dtype:
+        total.addmm_(left, right, alpha=factor)
+    else:  # addmm_ does not mix types.
+        total.add_(left @ right, alpha=factor)
+
+
+def _suits_onednn(left: Tensor) -> bool:
+    """Whether oneDNN is the quicker. It would first copy a transposed matrix, which costs as much as it saves."""
+    return not on_gpu(left) and left.dtype == torch.float32 and left.is_contiguous() and _prefers_onednn()
+
+
+@functools.cache
+def _prefers_onednn() -> bool:
+    """torch gives fp32 products to MKL, which on AMD's processors is up to a third slower than oneDNN.
+
+    This section can go when torch makes that choice itself.
+    """
+    processors = Path("/proc/cpuinfo")
+    is_amd = processors.exists() and b"AuthenticAMD" in processors.read_bytes()
+    return is_amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")

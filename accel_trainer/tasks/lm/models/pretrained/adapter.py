@@ -32,7 +32,7 @@ from accel_trainer.tasks.lm.models.pretrained.builder import Builder
 from accel_trainer.tasks.lm.models.pretrained.frozen import Held, hold_frozen
 from accel_trainer.tasks.lm.models.pretrained.fused_forward import accept_targets
 from accel_trainer.tasks.lm.models.pretrained.lora import Lora
-from accel_trainer.tasks.lm.models.pretrained.model_config import Record, TransformersConfig
+from accel_trainer.tasks.lm.models.pretrained.model_config import ModelRecord, TransformersConfig
 from accel_trainer.tasks.lm.models.pretrained.probes import Behaviour
 from accel_trainer.tasks.lm.models.pretrained.vocabulary import Vocabulary, lacks_a_tokenizer
 from accel_trainer.tasks.lm.models.size import Flops
@@ -53,7 +53,7 @@ class _Built:
     keeps_examples_apart: bool
     flops: Flops
     lora: Lora | None
-    record: Record
+    record: ModelRecord
 
 
 class TransformersAdapter(ModelAdapter):
@@ -108,7 +108,7 @@ class TransformersAdapter(ModelAdapter):
             model_config.text.vocab_size = model.config.get_text_config().vocab_size
         accept_targets(model, behaviour.softcap, model_config.has_router, lora, self._ready_masks(behaviour))
 
-        record = Record(
+        record = ModelRecord(
             config=model_config.to_dict(),
             generation=self._stored.generation or json.loads(model.generation_config.to_json_string()),
             base=base_digest,
@@ -207,11 +207,11 @@ class TransformersAdapter(ModelAdapter):
         return unrounded, is_the_same
 
     @cached_property
-    def _stored(self) -> Record:
+    def _stored(self) -> ModelRecord:
         """What `assets` stored. It is empty for a run that starts from no folder."""
         if self.stored is None:
-            return Record()
-        record = Record.read(self.stored)
+            return ModelRecord()
+        record = ModelRecord.read(self.stored)
         if bool(record.base) != bool(self.config.model.lora_rank):
             raise UsageError(
                 f"{self.stored} and this command differ in --model.lora-rank. To go on from those weights, write them "
@@ -221,7 +221,7 @@ class TransformersAdapter(ModelAdapter):
 
     @cached_property
     def _commit(self) -> str | None:
-        """A run keeps to the one that it began with, unless the command names another model or revision."""
+        """The hub commit. A run keeps to the one that it began with, unless it is given another model or revision."""
         revision = self.config.model.revision
         stored = self._stored
         if self.stored is not None and stored.name in (None, self.name) and stored.revision == revision:

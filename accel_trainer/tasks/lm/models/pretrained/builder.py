@@ -30,47 +30,10 @@ from accel_trainer.tasks.lm.models.size import require_room
 log = logging.getLogger(__name__)
 
 
-# A small model that behaves as a large one does, for the probes.
-
-VOCABULARY = 256
-MLP_WIDTH = 64
+MINIATURE_VOCABULARY = 256
+MINIATURE_MLP_WIDTH = 64
 MLP_SETTINGS = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size", "ffn_dim", "n_inner")
 TOKEN_SETTINGS = ("pad_token_id", "bos_token_id", "eos_token_id")
-
-
-def miniature_config(model: Any) -> Any:
-    """A config with the first layers, up to one of each kind. Attention keeps its sizes, which depend on each other."""
-    config = copy.deepcopy(model.config)
-    text = config.get_text_config()
-    layers = text.num_hidden_layers
-    kept = _layers_with_each_kind(model, text)
-    for name, value in list(vars(text).items()):
-        if isinstance(value, list) and len(value) == layers:
-            setattr(text, name, value[:kept])
-        elif name in MLP_SETTINGS and isinstance(value, int):
-            setattr(text, name, min(value, MLP_WIDTH))
-        elif name in TOKEN_SETTINGS and value is not None:
-            setattr(text, name, 0)
-    text.num_hidden_layers = kept
-    text.vocab_size = min(text.vocab_size, VOCABULARY)
-    return config
-
-
-def _layers_with_each_kind(model: Any, text_config: Any) -> int:
-    layers = text_config.num_hidden_layers
-    blocks = list(blocks_of(model.get_decoder()))
-    if len(blocks) != layers:
-        return layers
-    layer_types = getattr(text_config, "layer_types", None) or [None] * layers
-    kinds = [(layer_type, _classes_in(block)) for layer_type, block in zip(layer_types, blocks, strict=True)]
-    return 1 + max(kinds.index(kind) for kind in kinds)
-
-
-def _classes_in(block: nn.Module) -> frozenset[type]:
-    return frozenset(type(module) for module in block.modules())
-
-
-# Pretrained builder
 
 _HAS_ANOTHER_HEAD = re.compile("For(Sequence|Token)Classification|ForQuestionAnswering|ForMultipleChoice|RewardModel")
 
@@ -123,7 +86,7 @@ class Builder:
         """Each call of a deferred model would read all its weights, so a miniature is tried first."""
         if is_deferred(model):
             with fixed_randomness(), suppress(Exception):  # Not every config can be cut down.
-                return probe(self._from_config(miniature_config(model)))
+                return probe(self._from_config(_miniature_config(model)))
         return probe(model)
 
     def _check_for_weights(self, reads_weights: bool) -> None:
@@ -134,7 +97,7 @@ class Builder:
             log.warning("%s holds no weights, so the model starts from its config.", self._name)
 
     def _count_parameters(self) -> int:
-        """Their number, or 0 if it cannot be told without building the model."""
+        """The number of parameters, or 0 if it cannot be told without building the model."""
         with fixed_randomness(), torch.device("meta"), suppress(UsageError):
             return sum(weight.numel() for weight in self._from_config(self._model_config).parameters())
         return 0
@@ -176,3 +139,38 @@ class Builder:
     @property
     def _options(self) -> dict[str, Any]:
         return {"dtype": torch.float32, "trust_remote_code": self._config.trust_code}
+
+
+def _miniature_config(model: Any) -> Any:
+    """The config of a small model that behaves as this one does, for the probes.
+
+    It has the first layers, up to one of each kind. Attention keeps its sizes, which depend on each other.
+    """
+    config = copy.deepcopy(model.config)
+    text = config.get_text_config()
+    layers = text.num_hidden_layers
+    kept = _layers_with_each_kind(model, text)
+    for name, value in list(vars(text).items()):
+        if isinstance(value, list) and len(value) == layers:
+            setattr(text, name, value[:kept])
+        elif name in MLP_SETTINGS and isinstance(value, int):
+            setattr(text, name, min(value, MINIATURE_MLP_WIDTH))
+        elif name in TOKEN_SETTINGS and value is not None:
+            setattr(text, name, 0)
+    text.num_hidden_layers = kept
+    text.vocab_size = min(text.vocab_size, MINIATURE_VOCABULARY)
+    return config
+
+
+def _layers_with_each_kind(model: Any, text_config: Any) -> int:
+    layers = text_config.num_hidden_layers
+    blocks = list(blocks_of(model.get_decoder()))
+    if len(blocks) != layers:
+        return layers
+    layer_types = getattr(text_config, "layer_types", None) or [None] * layers
+    kinds = [(layer_type, _classes_in(block)) for layer_type, block in zip(layer_types, blocks, strict=True)]
+    return 1 + max(kinds.index(kind) for kind in kinds)
+
+
+def _classes_in(block: nn.Module) -> frozenset[type]:
+    return frozenset(type(module) for module in block.modules())

@@ -16,9 +16,8 @@ from accel_trainer.tasks.lm.config import DecoderConfig
 log = logging.getLogger(__name__)
 
 
-# Training a few tokens' rows of a frozen embedding and head.
-
-MODULE_NAME = "token_rows"
+TOKEN_ROWS_MODULE = "token_rows"
+ADAPTER = "default"  # peft's name for a model's only adapter.
 
 
 class RowChanges(nn.Embedding):
@@ -48,7 +47,10 @@ class RowChanges(nn.Embedding):
 
 
 class TokenRows:
-    """Adds the changes to `model`. An `embedding` or `head` that trains in full needs none. Tied ones share them."""
+    """Trains a few tokens' rows of a frozen embedding and head, by adding `RowChanges` to `model`.
+
+    An `embedding` or `head` that trains in full needs none. Tied ones share them.
+    """
 
     def __init__(self, model: Any, embedding: Any, head: Any, tokens: Sequence[int]) -> None:
         self.tokens = list(tokens)
@@ -66,12 +68,12 @@ class TokenRows:
                 self._by_name["head"] = self.changes[head] = RowChanges(tokens, head.weight)
             self._hooks.append(head.register_forward_hook(self.changes[head].after_head))
         if self._by_name:
-            model.add_module(MODULE_NAME, nn.ModuleDict(self._by_name))
+            model.add_module(TOKEN_ROWS_MODULE, nn.ModuleDict(self._by_name))
 
     def extend_stored_weights(self, weights: dict[str, Tensor], stored_tokens: list[int]) -> None:
         """An earlier stage learnt `stored_tokens`, which are among ours. The others begin unchanged."""
         for name, changes in self._by_name.items():
-            key = f"{MODULE_NAME}.{name}.weight"
+            key = f"{TOKEN_ROWS_MODULE}.{name}.weight"
             extended = torch.zeros_like(changes.weight)
             if key in weights:
                 extended[changes.places[stored_tokens]] = weights[key]
@@ -86,12 +88,7 @@ class TokenRows:
         for table, changes in by_table.items():
             table.index_add_(0, changes.tokens, changes.weight)
         if self._by_name:
-            delattr(self._model, MODULE_NAME)
-
-
-# LoRA through peft, with a state dict that holds only what trains.
-
-ADAPTER = "default"  # peft's name for a model's only adapter.
+            delattr(self._model, TOKEN_ROWS_MODULE)
 
 
 class LinearHead(NamedTuple):
@@ -125,7 +122,7 @@ class Lora:
         self._hooks = hide_frozen_weights(model)
 
     def unmatched_targets_message(self) -> str | None:
-        """peft is content if any one target matches."""
+        """A message naming the targets that match no layer, if any. peft is content if any one target matches."""
         # It has taken out of these the targets that it found under another name, as it does with stacked experts.
         remaining = self._peft_model.peft_config[ADAPTER].target_modules
         adapted = self._peft_model.base_model.targeted_module_names
@@ -253,5 +250,5 @@ def _is_within(name: str, modules: Iterable[str]) -> bool:
 
 
 def _outermost(modules: list[str]) -> list[str]:
-    """Each once, without those that lie in another."""
+    """The modules, each once, without those that lie in another."""
     return [name for name in dict.fromkeys(modules) if not _is_within(name, set(modules) - {name})]

@@ -11,11 +11,11 @@ from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.models.pretrained.frozen import Held
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
-# A transformers model's config, and what can be read from it before there are any weights.
+RECORD_FILE = "transformers.json"
 
 
 class TransformersConfig:
-    """Families of models name the same thing differently, and many have no such thing."""
+    """What a model's config tells before there are weights. Families name the same thing differently, or lack it."""
 
     def __init__(self, config: LanguageModelConfig, stored: dict[str, Any], revision: str | None) -> None:
         """`stored` is what `to_dict` gave in an earlier run, or empty."""
@@ -117,14 +117,12 @@ def _refuse_an_adapter(transformers: Any, name: str, revision: str | None) -> No
         )
 
 
-# transformers.json: what a run decided about its transformers model, so that later commands decide the same.
-
-RECORD_FILE = "transformers.json"
-
-
 @dataclass(frozen=True)
-class Record:
-    """A run that was stored before a field existed gets its default, which leaves that run's model as it was."""
+class ModelRecord:
+    """What a run decided about its transformers model, so that later commands decide the same.
+
+    A run that was stored before a field existed gets its default, which leaves that run's model as it was.
+    """
 
     #: Under LoRA it is the base model's, without the rows for new tokens.
     config: dict[str, Any] = field(default_factory=dict)

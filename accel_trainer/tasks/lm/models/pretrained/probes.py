@@ -91,7 +91,7 @@ def keeps_examples_apart(model: Any) -> bool:
 
 @torch.no_grad()
 def takes_ready_masks(model: Any, masks: ReadyMasks) -> bool:
-    """Whether they give the logits that its own masks do, in a packed row and in a plain one."""
+    """Whether `masks` give the logits that the model's own masks do, in a packed row and in a plain one."""
     tokens = _some_tokens(model, count=8)
     for positions in (None, torch.arange(8)[None] % 5):
         own = model(tokens, position_ids=positions, use_cache=False).logits
@@ -106,7 +106,7 @@ def takes_ready_masks(model: Any, masks: ReadyMasks) -> bool:
 
 
 def _attention_by_a_dense_mask(position_ids: Tensor) -> Attend:
-    """It reaches the layers in the same way as the quick attention on a GPU, which cannot be tried here."""
+    """Attention that reaches the layers as the quick one on a GPU does, which cannot be tried here."""
     mask = dense_mask(position_ids)
     return lambda q, k, v, scale: F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
 

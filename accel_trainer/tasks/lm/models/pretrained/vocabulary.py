@@ -14,17 +14,21 @@ from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.models.adapter import ModelInputs
 from accel_trainer.tasks.lm.models.causality import fixed_randomness
 from accel_trainer.tasks.lm.models.pretrained.lora import is_named
-from accel_trainer.tasks.lm.models.pretrained.model_config import Record, TransformersConfig
+from accel_trainer.tasks.lm.models.pretrained.model_config import ModelRecord, TransformersConfig
 from accel_trainer.tasks.lm.tokenizers.subwords import SubwordTokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
 
-# Rows for the tokens that a transformers model was not trained with, and finding those that it never learnt.
-
 # Of a row's distance from zero or from another row, as a share of the usual length of a row. In SmolLM2-135M the
 # unused markers are within 0.03 of each other, and ordinary tokens over 0.3 apart.
 UNTRAINED_DISTANCE = 0.05
+
+FEW_TOKENS = 16  # So many ordinary tokens of its own tokenizer may lie past a model's rows.
+TOKENS_SHOWN = 8
+
+
+# A model's rows
 
 
 def token_count(model: Any) -> int:
@@ -84,10 +88,7 @@ def _start_at_the_mean(table: Tensor, new_tokens: range) -> None:
     table[new_tokens.start : new_tokens.stop] = table[: new_tokens.start].mean(0)
 
 
-# Fitting a transformers model and a tokenizer to each other: which tokens are new, and which rows LoRA must train.
-
-FEW_TOKENS = 16  # So many ordinary tokens of its own tokenizer may lie past a model's rows.
-TOKENS_SHOWN = 8
+# Fitting the model and the tokenizer
 
 
 def lacks_a_tokenizer(config: LanguageModelConfig, mode: RunMode) -> bool:
@@ -103,7 +104,7 @@ class Vocabulary:
         config: LanguageModelConfig,
         inputs: ModelInputs,
         model_config: TransformersConfig,
-        stored: Record,
+        stored: ModelRecord,
         revision: str | None,
     ) -> None:
         self._config = config
@@ -228,7 +229,7 @@ class Vocabulary:
             )
 
     def _head_learns(self, model: Any) -> bool:
-        """Whether it has an adapter or trains in full, either of which lets each token have its own logit."""
+        """Whether the head has an adapter or trains in full, either of which lets each token have its own logit."""
         head = model.get_output_embeddings()
         asked = self._config.model
         for name, module in model.named_modules():

@@ -140,10 +140,7 @@ def _take_tokenizer_files(folder: Path, base: Path, tokenizer: Any) -> None:
 
 
 def _for_older_readers(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """tokenizer_config.json as transformers 4 takes it, and without where it was loaded from.
-
-    It may also say where it was loaded from.
-    """
+    """tokenizer_config.json as transformers 4 takes it, and without where it was loaded from."""
     kept = {key: value for key, value in settings.items() if key != "name_or_path" and not key.endswith("_file")}
     if kept.get("tokenizer_class") == "TokenizersBackend":
         kept["tokenizer_class"] = "PreTrainedTokenizerFast"

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from accel_trainer import UsageError, printable, read_json
-from accel_trainer.tasks.lm.models.pretrained.model_config import Record
+from accel_trainer.tasks.lm.models.pretrained.model_config import ModelRecord
 from accel_trainer.tasks.lm.objectives.reference import REFERENCE_FILE
 from accel_trainer.tasks.lm.serving.export.check import Difference
 from accel_trainer.tasks.lm.serving.export.formats import ExportFormat
@@ -85,7 +85,7 @@ def model_card(
         _introduction(form, record["step"], has_lora)
         + _if_unfinished(stored)
         + (LAST_STAGE if config["init_from"] else ""),
-        *([IN_NF4] if has_lora and Record.read(stored).held == "nf4" else []),
+        *([IN_NF4] if has_lora and ModelRecord.read(stored).held == "nf4" else []),
         "## Use\n\n" + _usage(form),
         *(_for_vllm(read_json(written / "adapter_config.json")) if form.name == "adapter" else []),
         "## Data\n\n" + (_settings_table(config, DATA_SETTINGS) or "The language reference that comes with Python."),
@@ -102,7 +102,7 @@ def model_card(
 
 
 def _earlier_stages(config: dict[str, Any]) -> list[str]:
-    """The latest first, as far back as their folders are still there."""
+    """A section for each earlier stage, the latest first, as far back as their folders are still there."""
     sections: list[str] = []
     while config.get("init_from") and len(sections) < MAX_STAGES:
         title = "## An earlier stage\n\n"
@@ -177,14 +177,14 @@ def _settings_table(config: dict[str, Any], keys: list[str] | tuple[str, ...]) -
 
 
 def _setting(config: dict[str, Any], key: str) -> Any:
-    """What it resolved to, where the run noted that."""
+    """A setting's value, or what it resolved to where the run noted that."""
     section, _, name = key.rpartition(".")
     value = (config.get(section, {}) if section else config).get(name)
     return config.get("resolved", {}).get(name, value) if value in (None, "auto") else value
 
 
 def _for_vllm(adapter: Mapping[str, Any]) -> list[str]:
-    """Where the adapter goes beyond what vLLM serves."""
+    """Remarks on where the adapter goes beyond what vLLM serves."""
     remarks = []
     if adapter.get("modules_to_save") or adapter.get("trainable_token_indices"):
         remarks.append(

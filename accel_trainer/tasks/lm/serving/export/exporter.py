@@ -69,7 +69,7 @@ class Exporter:
         return modelfile(source, tokenizer, stops, adds_start)
 
     def _export_folder(self, model: nn.Module, folder: Path) -> str:
-        """Returns the type of its weights."""
+        """Write and check the export, and return the type of its weights."""
         form = self.form
         inputs = self.inputs
         destination = ExportFolder(folder, form.name, form.base_name)
@@ -165,7 +165,7 @@ class Exporter:
             (folder / MODELFILE).write_text(text, "utf-8")
 
     def _reloaded_logits(self, folder: Path, tokens: Tensor) -> Tensor:
-        """Load it by the calls that the card shows.
+        """The logits of the export, loaded by the calls that the card shows.
 
         The arithmetic is in fp32, so that only the weights' rounding counts.
         """

@@ -12,12 +12,12 @@ from accel_trainer import computed, read_json, replace_parameters
 from accel_trainer.hf.deferred import resolve_commit, save_pretrained
 from accel_trainer.tasks.lm.models.pretrained.frozen import unpack_frozen
 from accel_trainer.tasks.lm.models.pretrained.lora import ADAPTER, Lora
-from accel_trainer.tasks.lm.models.pretrained.model_config import Record
-
-# A form in which a model is exported.
+from accel_trainer.tasks.lm.models.pretrained.model_config import ModelRecord
 
 
 class ExportFormat(ABC):
+    """A form in which a model is exported."""
+
     #: For messages, and for telling one export from another.
     name: ClassVar[str]
     #: What the hub is to load it with.
@@ -38,7 +38,7 @@ class ExportFormat(ABC):
         return self.base_name is not None and Path(self.base_name).is_absolute()  # As a run stores local paths.
 
     def remove_local_paths(self, folder: Path) -> None:  # noqa: B027
-        """Remove them from what `save` wrote, once that has been loaded again."""
+        """Remove local paths from what `save` wrote, once that has been loaded again."""
 
     @abstractmethod
     def convert(self, model: nn.Module) -> Any:
@@ -49,16 +49,13 @@ class ExportFormat(ABC):
 
     @abstractmethod
     def save(self, converted: Any, folder: Path) -> None:
-        """All but the tokenizer and the card."""
-
-
-# A transformers model as a whole, or its LoRA adapter alone.
+        """Write all but the tokenizer and the card."""
 
 
 class Origin(NamedTuple):
     """What a run's model came from."""
 
-    record: Record
+    record: ModelRecord
     base_name: str | None  # None if it was trained from scratch.
     end_tokens: Collection[int]  # The tokenizer's, with the markers that end a turn.
     trust_code: bool
@@ -126,7 +123,7 @@ class AdapterAlone(_TransformersFormat):
             (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _ending_at(end_tokens: Collection[int], record: Record) -> dict[str, Any]:
+def _ending_at(end_tokens: Collection[int], record: ModelRecord) -> dict[str, Any]:
     """The settings for generating, with `end_tokens` beside their own."""
     further = sorted(set(end_tokens) - set(record.end_tokens))
     if not further:

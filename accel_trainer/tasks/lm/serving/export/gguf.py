@@ -17,14 +17,21 @@ from accel_trainer import RunError, UsageError, refuse_overwriting, replace_file
 log = logging.getLogger(__name__)
 
 
-# A Modelfile, which gives Ollama the chat template in Go's template language, and the markers that end a reply.
-
 MODELFILE = "Modelfile"
-SLOT = "@@slot@@"
+MESSAGE_SLOT = "@@slot@@"
+
+CONVERTER = "convert_hf_to_gguf.py"
+QUANTISER = "llama-quantize"
+FOLDER_VARIABLE = "LLAMA_CPP"
+#: What the converter writes by itself.
+CONVERTED_TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16", "q8_0": "q8_0"}
+#: The file's general.name, by which a later export knows it. The converter would take the temporary folder's.
+GGUF_NAME = "accel-trainer export"
+ERROR_LINES_SHOWN = 6
 
 
 def modelfile(source: str, tokenizer: Any, stops: Iterable[str], adds_start: bool) -> str | None:
-    """A Modelfile for the model at `source`.
+    """A Modelfile, which gives Ollama the chat template and the markers that end a reply, for the model at `source`.
 
     None if it has no template, or one that does not set each message in fixed text.
     The Go template is made of what the tokenizer's own writes between messages. It has no tools.
@@ -51,12 +58,12 @@ def modelfile(source: str, tokenizer: Any, stops: Iterable[str], adds_start: boo
 
 
 def _between_messages(tokenizer: Any, roles: list[str]) -> list[str] | None:
-    messages = [{"role": role, "content": SLOT} for role in roles]
+    messages = [{"role": role, "content": MESSAGE_SLOT} for role in roles]
     try:
         text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     except Exception:  # A template raises what it likes, and there may be none.
         return None
-    pieces = text.split(SLOT)
+    pieces = text.split(MESSAGE_SLOT)
     return pieces if len(pieces) == len(roles) + 1 else None
 
 
@@ -65,26 +72,17 @@ def _literal(text: str) -> str:
     return "{{ " + json.dumps(text, ensure_ascii=False).replace('\\"', "\\u0022") + " }}" if text else ""
 
 
-# `export --to model.gguf`: an export in a temporary folder, put through llama.cpp's own converter and quantiser.
-
-CONVERTER = "convert_hf_to_gguf.py"
-QUANTISER = "llama-quantize"
-VARIABLE = "LLAMA_CPP"
-#: What the converter writes by itself.
-CONVERTED_TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16", "q8_0": "q8_0"}
-#: The file's general.name, by which a later export knows it. The converter would take the temporary folder's.
-NAME = "accel-trainer export"
-SHOWN_LINES = 6
-
-
 class GgufFile:
+    """An export in a temporary folder, put through llama.cpp's own converter and quantiser."""
+
     def __init__(self, path: Path, quantisation: str | None) -> None:
         """Refuses at once if a program is missing, or the file is someone else's."""
         self.path = path
         self._quantisation = quantisation and quantisation.lower()
         self._converter = _program(
             CONVERTER,
-            f"`git clone https://github.com/ggml-org/llama.cpp`, set {VARIABLE}=llama.cpp, `pip install sentencepiece`",
+            f"`git clone https://github.com/ggml-org/llama.cpp`, set {FOLDER_VARIABLE}=llama.cpp, "
+            "`pip install sentencepiece`",
         )
         self._quantiser = None
         if self._quantisation and self._quantisation not in CONVERTED_TYPES:
@@ -93,7 +91,7 @@ class GgufFile:
             )
         self._modelfile = path.with_suffix(f".{MODELFILE}")
         for file in (path, self._modelfile):
-            refuse_overwriting(file, "--to", lambda start: NAME.encode() in start)
+            refuse_overwriting(file, "--to", lambda start: GGUF_NAME.encode() in start)
 
     @contextmanager
     def scratch_folder(self) -> Iterator[Path]:
@@ -106,7 +104,9 @@ class GgufFile:
         kind = CONVERTED_TYPES.get(self._quantisation or dtype, CONVERTED_TYPES[dtype])
         result = exported.with_name("converted.gguf")
         (exported / "README.md").unlink()  # The converter would read it for metadata.
-        _run(sys.executable, self._converter, exported, "--outfile", result, "--outtype", kind, "--model-name", NAME)
+        _run(
+            sys.executable, self._converter, exported, "--outfile", result, "--outtype", kind, "--model-name", GGUF_NAME
+        )
         if self._quantiser is not None:
             converted, result = result, exported.with_name("quantised.gguf")
             _run(self._quantiser, converted, result, str(self._quantisation).upper())
@@ -114,24 +114,25 @@ class GgufFile:
         log.info("Wrote %s in %s.", self.path, self._quantisation or dtype)
 
     def write_modelfile(self, text: str) -> None:
-        replace_file(self._modelfile, f"# {NAME}\n{text}".encode())
+        replace_file(self._modelfile, f"# {GGUF_NAME}\n{text}".encode())
         log.info("For Ollama: ollama create NAME --file %s", self._modelfile)
 
 
 def _program(name: str, installing: str) -> Path:
-    folders = [
-        Path(folder, below) for folder in filter(None, [os.environ.get(VARIABLE)]) for below in (".", "build/bin")
-    ]
-    found = [folder / name for folder in folders if (folder / name).is_file()]
-    if path := next(iter(found), None) or shutil.which(name):
-        return Path(path)
+    if folder := os.environ.get(FOLDER_VARIABLE):
+        for path in (Path(folder, name), Path(folder, "build/bin", name)):
+            if path.is_file():
+                return path
+    if on_the_path := shutil.which(name):
+        return Path(on_the_path)
     raise UsageError(
-        f"A GGUF file needs llama.cpp's {name}, which is not on the PATH or in ${VARIABLE}. To get it: {installing}."
+        f"A GGUF file needs llama.cpp's {name}, which is not on the PATH or in ${FOLDER_VARIABLE}. "
+        f"To get it: {installing}."
     )
 
 
 def _run(*command: str | Path) -> None:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
-        last_lines = "\n".join(done.stderr.strip().splitlines()[-SHOWN_LINES:])
+        last_lines = "\n".join(done.stderr.strip().splitlines()[-ERROR_LINES_SHOWN:])
         raise RunError(f"Nothing was exported, as llama.cpp failed:\n{last_lines}")
