@@ -82,7 +82,7 @@ def job_for(flags: list[str], folder: Path) -> dict[str, Any]:
         if val is None:
             tokens = data.tokens[index * task.inputs.context :][: task.inputs.context + 1].tolist()
             return {"input_ids": tokens, "labels": [-100, *tokens[1:]]}
-        tokens, trained = data.example(index)
+        tokens, trained = data.examples(index)[0]
         return {"input_ids": tokens.tolist(), "labels": np.where(trained, tokens, -100).tolist()}
 
     order = ExampleOrder(len(train), config.seed).indices(0, int(config.duration) * config.batch_size)

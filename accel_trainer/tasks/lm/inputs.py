@@ -1,7 +1,6 @@
 """What the model reads, each part worked out when it is first needed: corpora, tokenizer, form, context, data sets."""
 
 import copy
-import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,12 +28,9 @@ from accel_trainer.tasks.lm.data.splits import (
 )
 from accel_trainer.tasks.lm.models.adapter import LONG_CONTEXT, ModelAdapter
 from accel_trainer.tasks.lm.readers.fields import WHOLE_ROWS, Kind
-from accel_trainer.tasks.lm.readers.row_format import RowFormat
 from accel_trainer.tasks.lm.tokenizers.subwords import as_subwords, load_tokenizer
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 from accel_trainer.tasks.lm.tokenizers.vocabulary import new_tokenizer, with_characters_of, with_flags
-
-log = logging.getLogger(__name__)
 
 USUAL_LONGEST_CONTEXT = 4096
 LONGEST_WITHOUT_A_LIMIT = 32768
@@ -55,10 +51,6 @@ class Inputs:
 
     # What is stored
 
-    @property
-    def resuming(self) -> bool:
-        return self.mode.resuming
-
     @cached_property
     def earlier_tokenizer(self) -> Tokenizer | None:
         """The tokenizer of the weights that the task starts from."""
@@ -70,8 +62,8 @@ class Inputs:
 
     @property
     def _settled(self) -> StoredFormat | None:
-        """What this very run began with. A new stage decides for itself."""
-        return self._earlier if self.mode.resuming or not self.mode.training else None
+        """The format that this very run began with. A new stage decides for itself."""
+        return None if self.mode.is_a_new_run else self._earlier
 
     def stored_format(self) -> StoredFormat:
         sources = [source for corpus in self.corpora for source in corpus.sources.values()]
@@ -96,12 +88,9 @@ class Inputs:
     def corpora(self) -> list[Corpus]:
         corpora = self._opener.corpora()
         kinds = {row_format.fields.kind for corpus in corpora for row_format in corpus.row_formats.values()}
-        if kinds - {"preferences"} and ("preferences" in kinds or self._opener.objective == "dpo"):
-            others = [corpus.sources[split].name for corpus in corpora for split in _without_preferences(corpus)]
-            raise UsageError(
-                f"DPO needs chosen and rejected answers in all its data, and {others[0]} has none. "
-                "To train on responses and chosen answers alike, give --objective sft."
-            )
+        if "preferences" in kinds or self._opener.objective == "dpo":
+            for corpus in corpora:
+                _require_preferences(corpus)
         if "preferences" in kinds and self.config.data.stream:
             raise UsageError("DPO scores every pair before it begins, so it cannot go with --data.stream.")
         return corpora
@@ -109,25 +98,27 @@ class Inputs:
     @cached_property
     def _opener(self) -> Opener:
         config = self.config
-        opener = Opener(config.data, self.mode, config.objective)
         settled = self._settled
         if must_keep_earlier_split(self.mode, config.data.path):
-            return replace(opener, config=replace(config.data, split_by="position"))
+            return Opener(replace(config.data, split_by="position"), self.mode, config.objective)
         if settled is None or self.mode.other_data is not None:
-            return opener
-        opener = replace(opener, config=replace(config.data, split_by=settled.split_by))
-        opener = replace(opener, needs_all_named=settled.needs_all_named)
-        opener = replace(opener, commits=settled.commits, has_documents=settled.style.kind == "documents")
-        if config.objective == "auto" and settled.style.kind != "preferences":
-            opener = replace(opener, objective="sft")
-        return opener
+            return Opener(config.data, self.mode, config.objective)
+        settled_on_sft = config.objective == "auto" and settled.style.kind != "preferences"
+        return Opener(
+            replace(config.data, split_by=settled.split_by),
+            self.mode,
+            objective="sft" if settled_on_sft else config.objective,
+            commits=settled.commits,
+            has_documents=settled.style.kind == "documents",
+            needs_all_named=settled.needs_all_named,
+        )
 
     @cached_property
     def data_kind(self) -> Kind:
         """The kind of the data that is read. Where none is, as in `predict`, that of the run."""
         if self._settled is not None and self.mode.other_data is None:
             return self._settled.style.kind
-        kinds = [next(iter(corpus.row_formats.values())).fields.kind for corpus in self.corpora]
+        kinds = [corpus.kind for corpus in self.corpora]
         if not kinds:
             return "chats" if self._bare_tokenizer.has_template else "text"
         return next((kind for kind in kinds if kind in WHOLE_ROWS), kinds[0])
@@ -281,11 +272,14 @@ class Inputs:
         return self._read(self._cut_at or self.adapter.row_length())
 
     def _read(self, length: int) -> _Reading:
-        new_encoder: Callable[[RowFormat], Encoder] = partial(
-            Encoder, form=self.form, length=length, token_limit=self.adapter.token_limit()
-        )
+        new_encoder = partial(Encoder, form=self.form, length=length, token_limit=self.adapter.token_limit())
         return _Reading(tokenise(self.corpora, new_encoder, self.config.data), new_encoder)
 
 
-def _without_preferences(corpus: Corpus) -> list[Any]:
-    return [split for split, row_format in corpus.row_formats.items() if row_format.fields.kind != "preferences"]
+def _require_preferences(corpus: Corpus) -> None:
+    for split, row_format in corpus.row_formats.items():
+        if row_format.fields.kind != "preferences":
+            raise UsageError(
+                f"DPO needs chosen and rejected answers in all its data, and {corpus.sources[split].name} has none. "
+                "To train on responses and chosen answers alike, give --objective sft."
+            )

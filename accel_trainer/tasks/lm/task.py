@@ -41,7 +41,6 @@ from accel_trainer.tasks.lm.objectives.dpo import DpoObjective, check_settings
 from accel_trainer.tasks.lm.objectives.next_token import NextTokenObjective
 from accel_trainer.tasks.lm.objectives.objective import Objective
 from accel_trainer.tasks.lm.objectives.reference import Reference
-from accel_trainer.tasks.lm.readers.fields import Kind
 from accel_trainer.tasks.lm.scoring.exact_match import answer_validation
 from accel_trainer.tasks.lm.scoring.multiple_choice import choice_validation
 from accel_trainer.tasks.lm.serving.export.arguments import HELP as EXPORT_HELP
@@ -80,7 +79,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     @cached_property
     def objective(self) -> Objective[Any]:
         if self.run_mode.training:
-            check_settings(self.config, uses_dpo=self.data_kind == "preferences")
+            check_settings(self.config, uses_dpo=self.inputs.data_kind == "preferences")
         if any(dataset.in_pairs for dataset in self._splits.in_order.values()):
             return DpoObjective(self.adapter, Reference(self.adapter, self._splits, self.run_mode, self.load_weights))
         return NextTokenObjective(self.adapter, self.tokenizer)
@@ -104,10 +103,6 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     @property
     def tokenizer(self) -> Tokenizer:
         return self.inputs.tokenizer
-
-    @property
-    def data_kind(self) -> Kind:
-        return self.inputs.data_kind
 
     @property
     def _splits(self) -> Splits:

@@ -264,7 +264,7 @@ def test_a_pair_has_the_tokens_of_its_whole_text_and_a_prompt_begins_as_they_do(
     write_rows("a.jsonl", [{"prompt": "what is it:", "response": "red plum"}])
     flags = ["--data.path", "a.jsonl", "--data.tokenizer", "words", "--data.separator", separator]
     lm = LanguageModelTask(parse(LanguageModelConfig, flags))
-    tokens, is_trained = lm.dataset("train").example(0)
+    tokens, is_trained = lm.dataset("train").examples(0)[0]
     assert tokens.tolist() == words(f"what is it:{separator}red plum</s>").input_ids
     prompt = lm.inputs.form.prompt_tokens([said("user", "what is it:")])
     assert prompt == tokens[~is_trained].tolist()
@@ -323,7 +323,7 @@ def test_a_split_keeps_a_prompt_on_one_side(prompts, objective):
     write_rows("a.jsonl", [{"prompt": str(p), "chosen": f"y{n}", "rejected": "no"} for n, p in enumerate(prompts)])
     lm = task(f"--data.path a.jsonl --data.tokenizer byte --data.val-fraction 0.3 {objective}")
     splits = [lm.inputs.splits.in_order.get(split, []) for split in ("train", "val")]
-    train, val = ([split.example(index).tokens[0] for index in range(len(split))] for split in splits)
+    train, val = ([split.examples(index)[0].tokens[0] for index in range(len(split))] for split in splits)
     assert not set(train) & set(val) and len(train) + len(val) == len(prompts)
     assert train and bool(val) == (len(set(prompts)) > 1)
 
@@ -442,7 +442,7 @@ def test_the_examples_that_are_answered_come_from_each_corpus_of_a_mix():
     mixed = task(
         "--data.mix a.jsonl=1 b.jsonl=9 --data.val-fraction 0.5 --data.tokenizer byte --data.split-by position"
     )
-    first = mixed.inputs.splits.val_examples[:3]
+    first = [mixed.inputs.splits.val_examples[index] for index in range(3)]
     assert [mixed.tokenizer.decode(example.tokens.tolist()).split()[0] for example in first] == ["a2", "b2", "a3"]
 
 

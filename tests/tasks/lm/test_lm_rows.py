@@ -43,7 +43,7 @@ def examples(flags, split="train"):
     """What is read and what is trained on, for each example."""
     lm = task(flags)
     data = lm.dataset(split)
-    found = map(data.example, range(len(data)))
+    found = [data.examples(index)[0] for index in range(len(data))]
     return [
         tuple(lm.tokenizer.decode(tokens[mask].tolist()) for mask in (~trained, trained)) for tokens, trained in found
     ]

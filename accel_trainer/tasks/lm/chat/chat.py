@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
+THINK_START = "<think>"
+THINK_END = "</think>"
+INSTRUCTING_ROLES = ("system", "developer")
+
 #: A function's description, as OpenAI writes it: {"type": "function", "function": {"name": ..., "parameters": ...}}.
 Tool = dict[str, Any]
 

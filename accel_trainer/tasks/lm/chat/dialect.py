@@ -9,8 +9,8 @@ from itertools import product
 from typing import Any
 
 from accel_trainer.tasks.lm.chat import trials
-from accel_trainer.tasks.lm.chat.chat import Chat, Message, ToolCall
-from accel_trainer.tasks.lm.chat.jinja import THINK_END, THINK_START, JinjaTemplate, RawMessage, Request
+from accel_trainer.tasks.lm.chat.chat import THINK_END, THINK_START, Chat, Message, ToolCall
+from accel_trainer.tasks.lm.chat.jinja import JinjaTemplate, RawMessage, Request
 
 USUAL_REASONING_KEY = "reasoning_content"
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")  # As Mistral's templates demand.

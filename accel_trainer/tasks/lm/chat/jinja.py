@@ -11,8 +11,6 @@ from accel_trainer.hf.private import compile_chat_template
 RawMessage = dict[str, Any]
 
 REMEDY = "Give another with --data.chat-template: a .jinja file, a model's folder or hub name, or plain."
-THINK_START = "<think>"
-THINK_END = "</think>"
 
 _QUOTED = r"""(?:'([^'\n]*)'|"([^"\n]*)")"""
 _SOUGHT = re.compile(

@@ -1,7 +1,7 @@
 """What a template writes before and after the assistant's turns, found by experiment."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -22,6 +22,11 @@ class Ends(NamedTuple):
     earlier: str  # Before another message.
 
 
+def any_of(texts: Iterable[str]) -> str:
+    """A regular expression for any of the texts, which prefers the longest. With no texts it matches nothing."""
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+
+
 def _common_length(first: list[str], second: list[str]) -> int:
     pairs = zip(first, second, strict=False)
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
@@ -34,7 +39,7 @@ class Markers:
         self._options = dict(options)
         self.end_token = writer.special_tokens.get("eos_token")
         tokens = [token for token in writer.special_tokens.values() if isinstance(token, str) and token.strip()]
-        marker = "|".join([*map(re.escape, sorted(tokens, key=len, reverse=True)), _MARKER])
+        marker = f"{any_of(tokens)}|{_MARKER}"
         self._marker = re.compile(marker)
         self._atom = re.compile(rf"{marker}|\w+|.", re.DOTALL)
         self.lead = lru_cache(_CACHED_GAPS)(self._lead)
@@ -71,8 +76,7 @@ class Markers:
         if not self.reply.last:
             system: Message = {"role": "system", "content": trials.FOLLOW_UP}
             ends.append(self._opening_marker(self._after(trials.ANSWER, [trials.ASK, trials.REPLY, system]).strip()))
-        longest_first = sorted(filter(None, ends), key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        return re.compile(any_of(filter(None, ends)))
 
     @cached_property
     def stops(self) -> list[str]:
@@ -91,7 +95,7 @@ class Markers:
             self._after(trials.VALUE, [trials.ASK, trials.CALL, trials.RESULT]).strip().removeprefix(last_call),
         ]
         first_atoms = [self.atoms(header.strip())[0] for header in headers if header.strip()]
-        return re.compile("|".join(map(re.escape, first_atoms)) or "(?!)")
+        return re.compile(any_of(first_atoms))
 
     def _lead(self, role: str) -> str:
         """All that a prompt has after the text of its last message, if that has this role."""

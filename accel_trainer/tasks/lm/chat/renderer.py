@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from accel_trainer.tasks.lm.chat import trials
-from accel_trainer.tasks.lm.chat.chat import Chat, Message
+from accel_trainer.tasks.lm.chat.chat import INSTRUCTING_ROLES, Chat, Message
 from accel_trainer.tasks.lm.chat.dialect import learn_dialect
 from accel_trainer.tasks.lm.chat.jinja import REMEDY, JinjaTemplate, Refusal, Request, TemplateFailure
 from accel_trainer.tasks.lm.chat.markers import Markers
@@ -83,7 +83,7 @@ class Renderer:
             # What a template says is often not the cause: "roles must alternate", of a tool's result.
             self._check_tool_support(request)
             cause = str(failure).rstrip(".!")
-            others = [message for message in request.messages if message["role"] not in ("system", "developer")]
+            others = [message for message in request.messages if message["role"] not in INSTRUCTING_ROLES]
             if self._writer.attempt(request._replace(messages=others), to_be_answered):
                 raise Refusal(
                     f"{cause}. It takes them without the system text, so move that into a user's message. "
@@ -224,7 +224,7 @@ def _find_losses(skeleton: Skeleton, written: set[int], trained: frozenset[int])
             raise _reply_is_lost(slot.message)
         elif slot.message in trained:
             losses.append(LOST_PART_OF_REPLY)
-        elif message["role"] in ("system", "developer"):
+        elif message["role"] in INSTRUCTING_ROLES:
             losses.append(LOST_SYSTEM)
         else:
             losses.append(f"have text with the role {message['role']!r}, which the chat template leaves out")

@@ -11,7 +11,9 @@ from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from accel_trainer.tasks.lm.chat.jinja import THINK_END, THINK_START, RawMessage, Request
+from accel_trainer.tasks.lm.chat.chat import THINK_END, THINK_START
+from accel_trainer.tasks.lm.chat.jinja import RawMessage, Request
+from accel_trainer.tasks.lm.chat.markers import any_of
 
 SLOT = re.compile(r"@~(\d+)~@")  # No escaping, and no change of case, alters it.
 _MAY_HOLD_MARKER = re.compile(r"[<\[@]")
@@ -32,8 +34,8 @@ class Slot(NamedTuple):
 
 
 def tag_pattern(sought_tags: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted({THINK_START, THINK_END, *sought_tags}, key=len, reverse=True)
-    return re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
+    tags = any_of({THINK_START, THINK_END, *sought_tags})
+    return re.compile(f"({tags})")
 
 
 class Skeleton:

@@ -51,7 +51,6 @@ def plain_template(with_start_token: bool) -> str:
 class ChatTemplate:
     def __init__(self, source: str | Mapping[str, str], special_tokens: Mapping[str, str], day: date) -> None:
         """`source` is a tokenizer's `chat_template`, which may be several by name. Templates see `day` as today."""
-        self.source = source
         self.special_tokens = special_tokens
         self.day = day
         self._sources = {"default": source} if isinstance(source, str) else dict(source)
@@ -59,7 +58,7 @@ class ChatTemplate:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Compiled templates cannot be pickled, so a worker process starts afresh."""
-        return ChatTemplate, (self.source, self.special_tokens, self.day)
+        return ChatTemplate, (self._sources, self.special_tokens, self.day)
 
     def render(self, chat: Chat, where: str) -> Rendered:
         try:

@@ -5,16 +5,17 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from accel_trainer import RunMode, Split, UsageError, built_once
 from accel_trainer.common.splits import as_keys, families, held_out
 from accel_trainer.tasks.lm.config import TextConfig
 from accel_trainer.tasks.lm.data.token_cache import CACHE_VERSION
-from accel_trainer.tasks.lm.readers.fields import DOCUMENTS, RowNotes, can_be_read, named_by_flags
+from accel_trainer.tasks.lm.readers.fields import DOCUMENTS, Kind, RowNotes, can_be_read, named_by_flags
 from accel_trainer.tasks.lm.readers.records import LARGEST_FAMILY, RowKeys, keys_of
 from accel_trainer.tasks.lm.readers.row_format import AskedObjective, RowFormat, first_row
 from accel_trainer.tasks.lm.readers.rows import Row, Selection, Source, no_progress, show_progress
@@ -38,6 +39,11 @@ class Corpus:
     val_fraction: float
     splits_by_content: bool
     weight: float = 1.0
+
+    @property
+    def kind(self) -> Kind:
+        """The kind of the first split's rows."""
+        return next(iter(self.row_formats.values())).fields.kind
 
     @cached_property
     def stream_head(self) -> list[Row]:
@@ -79,31 +85,26 @@ class Corpus:
 
     def has_chats(self, split: Split, stream: bool) -> bool:
         """Whether any row of the split is a chat. A stream is judged by the first row of each file."""
-        source = self.sources[split]
         row_format = self.row_formats[split]
         if not row_format.fields.keeps_rows_whole:
             return False
         if stream:
-            return row_format.has_chats(source.first_rows(FILES_TRIED))
-
-        def build(folder: Path) -> None:
-            with show_progress(source, "Reading") as advance:
-                (folder / "found.json").write_text(json.dumps(row_format.has_chats(source.rows(advance))))
-
-        folder = built_once("has-chats", (CACHE_VERSION, source.key, row_format), build)
-        return bool(json.loads((folder / "found.json").read_text()))
+            return row_format.has_chats(self.sources[split].first_rows(FILES_TRIED))
+        return self._found_once("has-chats", split, row_format.has_chats)
 
     def characters(self, split: Split) -> str:
         """The characters that occur in the split, each once."""
+        return self._found_once("characters", split, lambda rows: characters_in(self.row_formats[split].texts(rows)))
+
+    def _found_once(self, name: str, split: Split, find: Callable[[Iterator[Row]], Any]) -> Any:
+        """What `find` makes of the split's rows, which is kept in the cache as JSON."""
         source = self.sources[split]
-        row_format = self.row_formats[split]
 
         def build(folder: Path) -> None:
             with show_progress(source, "Reading") as advance:
-                found = characters_in(row_format.texts(source.rows(advance)))
-            (folder / "found.json").write_text(json.dumps(found))
+                (folder / "found.json").write_text(json.dumps(find(source.rows(advance))))
 
-        folder = built_once("characters", (CACHE_VERSION, source.key, row_format), build)
+        folder = built_once(name, (CACHE_VERSION, source.key, self.row_formats[split]), build)
         return json.loads((folder / "found.json").read_text())
 
 
@@ -139,15 +140,13 @@ class Opener:
 
     def _own_sources(self) -> Sources:
         config = self.config
-        if self.mode.training:
-            return self._training_sources(config.path, "--data.path", self._selection())
         is_pretrained_alone = self.mode.stored is None and config.path is None
-        if is_pretrained_alone or (config.val_path and config.test_path):
+        if not self.mode.training and (is_pretrained_alone or (config.val_path and config.test_path)):
             return {}
         try:
             return self._training_sources(config.path, "--data.path", self._selection())
         except UsageError as error:
-            if config.val_path is None:
+            if self.mode.training or config.val_path is None:
                 raise
             log.warning("If the training data had a test split, it is not scored: %s", error)
             return {}
@@ -201,8 +200,8 @@ class Opener:
         return Selection({split: part for split, part in parts.items() if part}, revision=config.revision)
 
     def _open(self, path: str | None, flag: str, selection: Selection) -> Sources:
-        selection = replace(selection, revision=self.commits.get(path or "", selection.revision))
-        selection = replace(selection, needs_all_named=self.needs_all_named)
+        revision = self.commits.get(path or "", selection.revision)
+        selection = replace(selection, revision=revision, needs_all_named=self.needs_all_named)
         return open_sources(path, flag, self.config, selection)
 
     def _corpus(self, name: str, sources: Sources, weight: float = 1.0) -> Corpus:

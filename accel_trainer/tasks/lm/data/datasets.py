@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -126,10 +126,6 @@ class Examples(TextDataset):
         batch: PairBatch = {**self.packer.sequences([full] * 2 * size), "pairs": torch.zeros(size, dtype=torch.long)}
         return batch
 
-    def example(self, index: int) -> Example:
-        """One example, which of a preference is the chosen side."""
-        return self.examples(index)[0]
-
 
 class Concatenation(TextDataset):
     """Several data sets end to end, by name."""
@@ -152,7 +148,7 @@ class Concatenation(TextDataset):
         return self.parts[part].examples(index - int(self.starts[part]), epoch)
 
 
-class WholeExamples(Sequence[Example]):
+class WholeExamples:
     """A split's prompts and chats, each read when it is asked for. The corpora of a mix take turns."""
 
     def __init__(self, parts: dict[str, TextDataset]) -> None:
@@ -164,18 +160,10 @@ class WholeExamples(Sequence[Example]):
     def __len__(self) -> int:
         return len(self._order)
 
-    @overload
-    def __getitem__(self, index: int) -> Example: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> list[Example]: ...
-
-    def __getitem__(self, index: int | slice) -> Example | list[Example]:
-        wanted = range(len(self))[index]
-        if isinstance(wanted, range):
-            return [self[each] for each in wanted]
+    def __getitem__(self, index: int) -> Example:
+        place = int(self._order[index])
         assert self._all is not None
-        return self._all.examples(int(self._order[wanted]))[0]
+        return self._all.examples(place)[0]
 
 
 # Mixes of corpora

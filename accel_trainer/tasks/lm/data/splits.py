@@ -42,72 +42,6 @@ STREAM_SAMPLE_ROWS = 100
 NewEncoder = Callable[[RowFormat], Encoder]
 
 
-# Keeping what is scored apart from what is trained on
-
-
-class HoldOut(NamedTuple):
-    rest: Tokenised
-    held: Tokenised | None  # None if there was too little to share.
-
-
-def hold_out(whole: Tokenised, fraction: float, most_tokens: float, by_content: bool) -> HoldOut:
-    """Set that share aside, up to `most_tokens`. Running text gives its end."""
-    size = len(whole.tokens)
-    if whole.trained is None:
-        cut = int(max(size * (1 - fraction), size - most_tokens))
-        rest = replace(whole, tokens=whole.tokens[:cut])
-        return HoldOut(rest, replace(whole, tokens=whole.tokens[cut:]) if cut < size else None)
-
-    is_held = (_by_content if by_content else _by_position)(whole, fraction, most_tokens)
-    if not is_held.any():
-        return HoldOut(whole, None)
-    return HoldOut(replace(whole, rows=whole.rows[~is_held]), replace(whole, rows=whole.rows[is_held]))
-
-
-def _by_content(whole: Tokenised, fraction: float, most_tokens: float) -> np.ndarray:
-    _, family = whole.keys
-    is_held = held_out(family, fraction)
-    drawn = lots(family)
-    order = np.argsort(drawn[is_held])
-    sizes = (whole.rows["stop"] - whole.rows["start"]).sum(1)[is_held][order]
-    if sizes.sum() > most_tokens:
-        is_held &= drawn <= drawn[is_held][order][sizes.cumsum().searchsorted(most_tokens)]
-    return is_held
-
-
-def _by_position(whole: Tokenised, fraction: float, most_tokens: float) -> np.ndarray:
-    """Which rows are held out: the last. All answers to a preference's prompt stay on the side of the first."""
-    count = len(whole.rows)
-    by_tokens = min(count - 1, int(whole.rows["start"][:, 0].searchsorted(len(whole.tokens) - most_tokens)))
-    kept = max(1, int(count * (1 - fraction)), by_tokens)
-    if kept == count:
-        return np.zeros(count, bool)
-    _, first_rows, groups = np.unique(whole.rows["prompt"][:, 0], return_index=True, return_inverse=True)
-    first_seen = np.where(whole.rows["prompt"][:, 0], first_rows[groups], np.arange(count))
-    return first_seen >= max(np.sort(first_seen)[kept], 1)  # The first prompt is always trained on.
-
-
-def add_to_record(record: TrainedOn, content: Tokenised) -> TrainedOn:
-    """The record with the passages or the examples of `content` added."""
-    if content.trained is None:
-        return record.with_passages(Anchors.of(content.tokens, PASSAGE_TOKENS))
-    return record.with_examples(*content.keys)
-
-
-def not_in_record(content: Tokenised, record: TrainedOn) -> Tokenised:
-    """The content without what `record` has. It is the very same object if they share nothing."""
-    if content.trained is not None:
-        is_shared = record.has(*content.keys)
-        return replace(content, rows=content.rows[~is_shared]) if is_shared.any() else content
-    if not len(record.passages):
-        return content
-    spans = record.unseen_spans(content.tokens, PASSAGE_TOKENS)
-    return content if np.diff(spans).sum() == len(content.tokens) else only_spans(content, spans)
-
-
-# From corpora to data sets
-
-
 @dataclass(frozen=True)
 class Part:
     """One corpus's share of one split."""
@@ -130,6 +64,9 @@ class Splits(NamedTuple):
     in_order: dict[Split, TextDataset]  # Every example once, by index. A stream has none.
     val_examples: WholeExamples
     digests: dict[str, str | None]  # For the run's identity: they follow the content, and not its path.
+
+
+# Tokenising and holding out
 
 
 def tokenise(corpora: list[Corpus], new_encoder: NewEncoder, config: TextConfig) -> list[Part]:
@@ -171,15 +108,73 @@ def _of_rows(source: Source, rows: list[Row]) -> Source:
 
 
 def _split_off_validation(train: Part, most_tokens: float) -> dict[Split, Part]:
-    rest, held = hold_out(train.content, train.corpus.val_fraction, most_tokens, train.corpus.splits_by_content)
-    if held is None:
-        return {}
+    """Set the corpus's share aside, up to `most_tokens`. Running text gives its end, and too little gives nothing."""
+    whole = train.content
+    fraction = train.corpus.val_fraction
+    if whole.trained is None:
+        size = len(whole.tokens)
+        cut = int(max(size * (1 - fraction), size - most_tokens))
+        if cut >= size:
+            return {}
+        rest = replace(whole, tokens=whole.tokens[:cut])
+        held = replace(whole, tokens=whole.tokens[cut:])
+    else:
+        choose = _by_content if train.corpus.splits_by_content else _by_position
+        is_held = choose(whole, fraction, most_tokens)
+        if not is_held.any():
+            return {}
+        rest = replace(whole, rows=whole.rows[~is_held])
+        held = replace(whole, rows=whole.rows[is_held])
     return {"train": replace(train, content=rest), "val": replace(train, split="val", content=held, is_held_out=True)}
+
+
+def _by_content(whole: Tokenised, fraction: float, most_tokens: float) -> np.ndarray:
+    _, family = whole.keys
+    is_held = held_out(family, fraction)
+    drawn = lots(family)
+    order = np.argsort(drawn[is_held])
+    sizes = (whole.rows["stop"] - whole.rows["start"]).sum(1)[is_held][order]
+    if sizes.sum() > most_tokens:
+        is_held &= drawn <= drawn[is_held][order][sizes.cumsum().searchsorted(most_tokens)]
+    return is_held
+
+
+def _by_position(whole: Tokenised, fraction: float, most_tokens: float) -> np.ndarray:
+    """Which rows are held out: the last. All answers to a preference's prompt stay on the side of the first."""
+    count = len(whole.rows)
+    by_tokens = min(count - 1, int(whole.rows["start"][:, 0].searchsorted(len(whole.tokens) - most_tokens)))
+    kept = max(1, int(count * (1 - fraction)), by_tokens)
+    if kept == count:
+        return np.zeros(count, bool)
+    _, first_rows, groups = np.unique(whole.rows["prompt"][:, 0], return_index=True, return_inverse=True)
+    first_seen = np.where(whole.rows["prompt"][:, 0], first_rows[groups], np.arange(count))
+    return first_seen >= max(np.sort(first_seen)[kept], 1)  # The first prompt is always trained on.
+
+
+# Keeping what is scored apart from what is trained on
+
+
+def add_to_record(record: TrainedOn, content: Tokenised) -> TrainedOn:
+    """The record with the passages or the examples of `content` added."""
+    if content.trained is None:
+        return record.with_passages(Anchors.of(content.tokens, PASSAGE_TOKENS))
+    return record.with_examples(*content.keys)
+
+
+def not_in_record(content: Tokenised, record: TrainedOn) -> Tokenised:
+    """The content without what `record` has. It is the very same object if they share nothing."""
+    if content.trained is not None:
+        is_shared = record.has(*content.keys)
+        return replace(content, rows=content.rows[~is_shared]) if is_shared.any() else content
+    if not len(record.passages):
+        return content
+    spans = record.unseen_spans(content.tokens, PASSAGE_TOKENS)
+    return content if np.diff(spans).sum() == len(content.tokens) else only_spans(content, spans)
 
 
 def without_what_is_scored(parts: list[Part]) -> list[Part]:
     """What training data shares with any validation or test data leaves it. Running text keeps its own end."""
-    scored = _record_of([part for part in parts if not (part.is_held_out and part.content.trained is None)])
+    scored = _record_of_scored([part for part in parts if not (part.is_held_out and part.content.trained is None)])
     kept = []
     for part in parts:
         rest = not_in_record(part.content, scored) if part.split == "train" and not part.is_sample else part.content
@@ -194,8 +189,7 @@ def without_what_is_scored(parts: list[Part]) -> list[Part]:
     return kept
 
 
-def _record_of(parts: list[Part]) -> TrainedOn:
-    """A record of the parts that are scored."""
+def _record_of_scored(parts: list[Part]) -> TrainedOn:
     record = TrainedOn()
     for part in parts:
         if part.split != "train":
@@ -222,6 +216,9 @@ def _lost(part: Part, rest: Tokenised) -> str:
     return f"{len(content.rows) - len(rest.rows):,} of {len(content.rows):,} rows"
 
 
+# Data sets
+
+
 def make_splits(parts: list[Part], new_encoder: NewEncoder, packer: Packer, config: LanguageModelConfig) -> Splits:
     datasets: dict[Split, BatchDataset] = {}
     in_order: dict[Split, TextDataset] = {}
@@ -233,7 +230,7 @@ def make_splits(parts: list[Part], new_encoder: NewEncoder, packer: Packer, conf
         if not own:
             continue
         if own[0].is_sample:
-            datasets[split] = _stream(own[0].corpus, new_encoder, packer, config, _record_of(parts))
+            datasets[split] = _stream(own[0].corpus, new_encoder, packer, config, _record_of_scored(parts))
             digests["train_text"] = _stream_digest(own[0].corpus, config.data)
             continue
 

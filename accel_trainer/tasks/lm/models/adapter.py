@@ -38,10 +38,6 @@ class ModelInputs(Protocol):
     def mode(self) -> RunMode: ...
 
     @property
-    def resuming(self) -> bool:
-        """Whether the stored weights are a checkpoint of this very run."""
-
-    @property
     def trained_markers(self) -> Collection[int]:
         """The special and added tokens that the training data has as targets. Ask only in training."""
 
@@ -148,8 +144,11 @@ class ModelAdapter(ABC):
         return 0.0
 
     def parameter_groups(self, model: nn.Module, usual: list[ParameterGroup]) -> list[ParameterGroup]:
-        """The `usual` groups are Task's."""
-        return _without_stacks_in_hidden(usual)
+        """The `usual` groups are Task's. Stacked experts are not one matrix, so Muon must not take them."""
+        hidden, other, vectors = usual
+        matrices = [parameter for parameter in hidden.parameters if parameter.ndim == 2]
+        stacks = [parameter for parameter in hidden.parameters if parameter.ndim > 2]
+        return [replace(hidden, parameters=matrices), replace(other, parameters=other.parameters + stacks), vectors]
 
     def end_tokens(self) -> Collection[int]:
         """The tokens that end a response, besides the tokenizer's."""
@@ -182,11 +181,3 @@ def packing_arguments(batch: TextBatch) -> dict[str, Tensor]:
     if "scored" in batch:
         arguments["scored"] = batch["scored"]
     return arguments
-
-
-def _without_stacks_in_hidden(groups: list[ParameterGroup]) -> list[ParameterGroup]:
-    """Stacked experts are not one matrix, so Muon must not take them."""
-    hidden, other, vectors = groups
-    matrices = [parameter for parameter in hidden.parameters if parameter.ndim == 2]
-    stacks = [parameter for parameter in hidden.parameters if parameter.ndim > 2]
-    return [replace(hidden, parameters=matrices), replace(other, parameters=other.parameters + stacks), vectors]

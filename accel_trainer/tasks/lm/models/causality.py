@@ -41,8 +41,7 @@ def require_causal(verdict: Verdict, name: str, remedy: str, run_mode: RunMode) 
         f"--model.name {name} sees the future: what it predicts at one position changes with the tokens after it, "
         f"so its loss means nothing. {remedy}"
     )
-    is_a_stored_run = run_mode.stored is not None and (run_mode.resuming or not run_mode.training)
-    if not is_a_stored_run:
+    if run_mode.stored is None or run_mode.is_a_new_run:
         raise UsageError(message)
     log.warning("%s", message)
 

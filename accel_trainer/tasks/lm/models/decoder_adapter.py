@@ -7,10 +7,10 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from accel_trainer import ParameterGroup, UsageError, deferred_weights
-from accel_trainer.tasks.lm.config import DecoderConfig, LanguageModelConfig
+from accel_trainer import ParameterGroup, deferred_weights
+from accel_trainer.tasks.lm.config import DecoderConfig
 from accel_trainer.tasks.lm.data.packing import TextBatch
-from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelInputs, ModelLosses, once_built, packing_arguments
+from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelLosses, once_built, packing_arguments
 from accel_trainer.tasks.lm.models.attention import SHORTEST_FOR_BLOCKS, block_attention
 from accel_trainer.tasks.lm.models.decoder import Attention, Decoder, ShortConvolution
 from accel_trainer.tasks.lm.models.kv_cache import DecoderDecoding, Decoding
@@ -23,9 +23,7 @@ CONVOLUTION_LR_SCALE = 3.0
 
 
 class DecoderAdapter(ModelAdapter):
-    def __init__(self, config: LanguageModelConfig, stored: Path | None, inputs: ModelInputs) -> None:
-        super().__init__(config, stored, inputs)
-        self._flops: Flops | None = None
+    _flops: Flops | None = None
 
     def build(self) -> nn.Module:
         vocab_size = self.inputs.tokenizer.size
@@ -62,15 +60,12 @@ class DecoderAdapter(ModelAdapter):
         return with_taps_apart(model, super().parameter_groups(model, usual))
 
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
-        arguments = parse_export_arguments(argv)
-        if arguments.adapter:
-            raise UsageError("--adapter is for a run with LoRA, and this one trained all its weights.")
+        arguments = parse_export_arguments(argv, has_lora=False)
         assert self.stored is not None
         tokenizer = self.inputs.tokenizer
         form = DecoderFormat(self.config.model, tokenizer.size, self.inputs.context, tokenizer.stop)
-        Exporter(form, arguments, None, self.inputs, self.stored, tokenizer.size, markers=tokenizer.stop).export(
-            model, folder
-        )
+        exporter = Exporter(form, arguments, None, self.inputs, self.stored, tokenizer.size, markers=tokenizer.stop)
+        exporter.export(model, folder)
 
 
 def _about_how_many_parameters(sizes: DecoderConfig, vocab_size: int) -> int:

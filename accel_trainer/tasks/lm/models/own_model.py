@@ -5,17 +5,15 @@ import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from accel_trainer import ParameterGroup, UsageError, build_user_model
-from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import IGNORED, TextBatch
 from accel_trainer.tasks.lm.models import causality
-from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelInputs, ModelLosses, once_built
+from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelLosses, once_built
 from accel_trainer.tasks.lm.models.decoder import Decoder
 from accel_trainer.tasks.lm.models.decoder_adapter import with_taps_apart
 from accel_trainer.tasks.lm.models.kv_cache import DecoderDecoding, Decoding, TransformersDecoding
@@ -30,10 +28,7 @@ Call = Callable[[nn.Module, Tensor, Tensor], Any]
 
 class OwnModelAdapter(ModelAdapter):
     may_be_renamed = True  # The name is a place in the user's code, which may move.
-
-    def __init__(self, config: LanguageModelConfig, stored: Path | None, inputs: ModelInputs) -> None:
-        super().__init__(config, stored, inputs)
-        self._call: Call | None = None  # Chosen before the model is wrapped, which hides its signature.
+    _call: Call | None = None  # Chosen before the model is wrapped, which hides its signature.
 
     def row_length(self) -> int:
         context = self.inputs.context

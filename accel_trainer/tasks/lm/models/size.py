@@ -66,9 +66,11 @@ def require_room(config: LanguageModelConfig, mode: RunMode, parameters: int, he
     remedy = "Use --parallel fsdp on more processes"
     if config.model.lora_rank or not mode.training:
         bytes_each: float = BYTES_PER_WEIGHT[held]
-        remedy += ", or --model.dtype nf4" if config.model.lora_rank and held != "nf4" else ""
+        if config.model.lora_rank and held != "nf4":
+            remedy += ", or --model.dtype nf4"
     else:
         weight_and_gradient = 2
         bytes_each = BYTES_PER_WEIGHT["fp32"] * (weight_and_gradient + OPTIMIZER_STATES[config.optim.name])
-        remedy += ", or train adapters with --model.lora-rank" if config.model.has_weights else ""
+        if config.model.has_weights:
+            remedy += ", or train adapters with --model.lora-rank"
     mode.machine.require_room(parameters * bytes_each, f"{remedy}.")

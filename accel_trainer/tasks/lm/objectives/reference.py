@@ -47,8 +47,7 @@ class Reference(StartingPass):
         self._weights_digest: str | None = None
 
         # A new stage has a new reference: the weights that it is given, and not those that they began as.
-        is_this_run = mode.resuming or not mode.training
-        if is_this_run and mode.stored is not None and (mode.stored / REFERENCE_FILE).exists():
+        if not mode.is_a_new_run and mode.stored is not None and (mode.stored / REFERENCE_FILE).exists():
             self._read(mode.stored / REFERENCE_FILE)
         #: If not, and the run is not being trained, the model is its own reference.
         self._was_stored = self._weights_digest is not None

@@ -21,9 +21,7 @@ _EXCEL_DELIMITER_LINE = re.compile(r'"?sep=."?\s*')
 _QUOTED = re.compile(r'"[^"]*"')
 
 
-def csv_rows(
-    blocks: Iterable[str], path: Path, is_row: Callable[[dict[str, Any]], bool] = lambda _: False
-) -> Iterator[Row]:
+def csv_rows(blocks: Iterable[str], path: Path, is_row: Callable[[dict[str, Any]], bool]) -> Iterator[Row]:
     """The rows under the header, as dictionaries. Blank rows and repeats of the header are passed over.
 
     So are titles above the first line whose cells, as the keys of a row, satisfy `is_row`.

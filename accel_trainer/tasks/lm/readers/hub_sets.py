@@ -2,8 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,8 +29,12 @@ def open_set(name: str, flag: str, config: TextConfig, selection: Selection, loc
         table = tables[part]
         count = getattr(table, "num_shards", 1)
         outline = (len(table), count) if local else (name, config.subset, count)
-        source = _from_table(table, f"{name} [{part}]", count, outline)
-        sources[split] = replace(source, key=(source.key, part, commit), commit=commit)
+        content = content_key(Path(file["filename"]) for file in getattr(table, "cache_files", ()))
+        fingerprint = getattr(table, "_fingerprint", "")  # `datasets` has no public name for it.
+        key = (outline, fingerprint, content), part, commit
+        label = f"{name} [{part}]"
+        shards: list[Shard] = [partial(_shard_rows, table, label, count, index) for index in range(count)]
+        sources[split] = Source(label, shards, is_text=False, key=key, outline=outline, commit=commit)
     return sources
 
 
@@ -98,14 +101,7 @@ def _variant(part: str) -> list[str]:
     return [word for word in re.findall(r"[a-z0-9]+", part.lower()) if named_split(word) is None]
 
 
-def _from_table(table: Any, label: str, shard_count: int, outline: object) -> Source:
-    def read(index: int, advance: Advance) -> Iterator[Row]:
-        def load() -> Iterable[Any]:
-            return table.shard(shard_count, index) if shard_count > 1 else table
-
-        return dataset_rows(load, f"{label}, shard {index}" if shard_count > 1 else label)
-
-    content = content_key(Path(file["filename"]) for file in getattr(table, "cache_files", ()))
-    fingerprint = getattr(table, "_fingerprint", "")  # `datasets` has no public name for it.
-    shards: list[Shard] = [partial(read, index) for index in range(shard_count)]
-    return Source(label, shards, is_text=False, key=(outline, fingerprint, content), outline=outline)
+def _shard_rows(table: Any, label: str, count: int, index: int, advance: Advance) -> Iterator[Row]:
+    if count == 1:
+        return dataset_rows(lambda: table, label)
+    return dataset_rows(partial(table.shard, count, index), f"{label}, shard {index}")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.lm.chat.chat import Message, Tool, ToolCall
+from accel_trainer.tasks.lm.chat.chat import THINK_END, THINK_START, Message, Tool, ToolCall
 from accel_trainer.tasks.lm.readers.fields import LONGEST_NAME, Cells, RowNotes, as_json, as_text, find_key, unwrapped
 
 ROLES = {
@@ -20,7 +20,6 @@ TEXT_PARTS = ("text", "input_text", "output_text")
 REASONING_PARTS = ("thinking", "reasoning")
 MEDIA_PARTS = ("image", "audio", "input_image", "input_audio")
 CALL_KEYS = ("name", "function", "type", "id", "index")
-END_OF_REASONING = "</think>"
 
 
 class Turn(NamedTuple):
@@ -117,8 +116,8 @@ class MessageReader:
     def _calling_message(self, cells: Cells, name: str) -> Message:
         written = cells.take("content", "value")
         thought = ""
-        if isinstance(written, str) and written.lstrip().startswith("<think>"):
-            before, end, written = written.partition(END_OF_REASONING)
+        if isinstance(written, str) and written.lstrip().startswith(THINK_START):
+            before, end, written = written.partition(THINK_END)
             thought = as_text(before + end, self.where, name)
         calls = self._calls(written, name)
         if not calls:

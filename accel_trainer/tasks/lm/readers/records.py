@@ -11,7 +11,7 @@ import numpy as np
 
 from accel_trainer import UsageError
 from accel_trainer.common.splits import key_of, passage_keys
-from accel_trainer.tasks.lm.chat.chat import Chat, Message
+from accel_trainer.tasks.lm.chat.chat import INSTRUCTING_ROLES, Chat, Message
 from accel_trainer.tasks.lm.readers.fields import (
     CHAT_FIELDS,
     Cells,
@@ -176,7 +176,7 @@ class RecordReader:
         system = self.cells.take_text(*SYSTEM_FIELDS)
         if not system.strip():
             return []
-        if not turns or turns[0].message["role"] not in ("system", "developer"):
+        if not turns or turns[0].message["role"] not in INSTRUCTING_ROLES:
             return [Turn(Message(role="system", content=system), weighted=False)]
         if turns[0].message["content"] != system:
             self.notes.add("have a system field that is left out for the chat's own system message", self.where)
@@ -271,12 +271,12 @@ def keys_of(record: Record) -> RowKeys:
     return RowKeys(own, int(passages.min()) if len(passages) else own)
 
 
-def _prompt_of(record: Record) -> str:
+def _prompt_of(record: Pair | Chat | Preference) -> str:
     if isinstance(record, Preference):
         is_cut_from_a_text = isinstance(record.chosen, Pair) and record.chosen.verbatim
         return record.prompt if is_cut_from_a_text else _prompt_of(record.chosen)
-    if isinstance(record, Pair | str):
-        return getattr(record, "prompt", "")
+    if isinstance(record, Pair):
+        return record.prompt
     return next((message["content"] for message in record.messages if message["role"] == "user"), "")
 
 

@@ -76,15 +76,15 @@ def open_sources(
         raise UsageError(f"{flag} {written} does not exist. {WHAT_DATA_MAY_BE}")
     if not files:
         raise UsageError(f"{flag} {written} is empty: it holds no text.")
-    root = path if path.exists() else Path(os.path.commonpath([file.parent for file in files]))
     if selection.needs_all_named:
         by_split = _chosen_splits(files, path, selection) or _by_split(files, path)
         is_whole = path.is_dir() and "train" in by_split and all(_outermost_split(f.relative_to(path)) for f in files)
         by_split = by_split if is_whole or selection.splits else {"train": files}
-        return {split: _from_files(written, own, config) for split, own in by_split.items()}
-    by_split = _chosen_splits(files, root, selection) or _by_split(files, root)
-    if training := [file for file in by_split.get("train", ()) if file.resolve() not in selection.held_out_files]:
-        by_split["train"] = training
+    else:
+        root = path if path.exists() else Path(os.path.commonpath([file.parent for file in files]))
+        by_split = _chosen_splits(files, root, selection) or _by_split(files, root)
+        if training := [file for file in by_split.get("train", ()) if file.resolve() not in selection.held_out_files]:
+            by_split["train"] = training
     return {split: _from_files(written, own, config) for split, own in by_split.items()}
 
 

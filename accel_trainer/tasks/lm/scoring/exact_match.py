@@ -13,9 +13,10 @@ import torch
 from torch import nn
 
 from accel_trainer import BatchDataset, Draw, Evaluator, ExtraValidation, UsageError, printable
+from accel_trainer.tasks.lm.chat.chat import THINK_END
 from accel_trainer.tasks.lm.config import ScoreConfig
+from accel_trainer.tasks.lm.data.datasets import WholeExamples
 from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example
-from accel_trainer.tasks.lm.readers.messages import END_OF_REASONING
 from accel_trainer.tasks.lm.serving.generate import before_stop, generate_greedily
 from accel_trainer.tasks.lm.serving.prompts import Prompter
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
@@ -40,7 +41,7 @@ Replies = dict[int, str]
 
 def answer_in(reply: str, pattern: str | None) -> str | Decimal | None:
     """The reply's answer, in a form in which two can be compared, or None if it holds none."""
-    _, _, conclusion = reply.rpartition(END_OF_REASONING)
+    _, _, conclusion = reply.rpartition(THINK_END)
     if pattern is None:
         return _single_spaced(conclusion) or None
     picked = [_single_spaced(_picked_by(match)) for match in re.finditer(pattern, conclusion)]
@@ -76,7 +77,7 @@ class Problem(NamedTuple):
     reference_tokens: int
 
 
-def answer_validation(config: ScoreConfig, prompter: Prompter, examples: Sequence[Example]) -> ExtraValidation:
+def answer_validation(config: ScoreConfig, prompter: Prompter, examples: WholeExamples) -> ExtraValidation:
     if len(examples) == 0:
         raise UsageError(
             f"{FLAG} needs validation examples that have a prompt and a reply, such as pairs or chats. "

@@ -31,7 +31,7 @@ def generate(decoding: Decoding, vocab_size: int, sampling: Sampling, stop: Coll
     return list(stream(decoding, vocab_size, sampling, stop))
 
 
-def stream(decoding: Decoding, vocab_size: int, sampling: Sampling, stop: Collection[int] = ()) -> Iterator[int]:
+def stream(decoding: Decoding, vocab_size: int, sampling: Sampling, stop: Collection[int]) -> Iterator[int]:
     """Generate tokens, giving each as soon as it is chosen."""
     generator = torch.Generator(decoding.device).manual_seed(sampling.seed)
     for _ in range(sampling.max_tokens):

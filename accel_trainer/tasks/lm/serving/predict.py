@@ -15,7 +15,7 @@ from torch import nn
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from accel_trainer import UsageError, parse_arguments, printable, read_text, user_path
-from accel_trainer.tasks.lm.chat.chat import Message
+from accel_trainer.tasks.lm.chat.chat import INSTRUCTING_ROLES, Message
 from accel_trainer.tasks.lm.readers.fields import WHOLE_ROWS
 from accel_trainer.tasks.lm.readers.messages import read_messages
 from accel_trainer.tasks.lm.serving.generate import SEED_LIMIT, Sampling
@@ -24,7 +24,6 @@ from accel_trainer.tasks.lm.serving.prompts import Prompter
 log = logging.getLogger(__name__)
 
 INVITATION = "> "
-INSTRUCTING_ROLES = ("system", "developer")
 
 
 @dataclass(kw_only=True)
@@ -61,7 +60,11 @@ def answer(model: nn.Module, prompter: Prompter, prompt: Any, options: dict[str,
 
 def print_continuation(model: nn.Module, prompter: Prompter, argv: list[str]) -> None:
     arguments = parse_arguments(PredictArguments, argv, "accel-trainer predict RUN")
-    _check(arguments, prompter)
+    _check_ranges(arguments)
+    for flag, text in (("--system", arguments.system), ("--history", arguments.history)):
+        if text is not None and not prompter.form.takes_chats:
+            raise UsageError(f"{flag} is for a model that was trained on chats, and this one was not. Leave it out.")
+
     prompts = _input_lines() if arguments.prompt is None else iter([arguments.prompt])
     if prompter.form.takes_chats and (arguments.is_a_chat or arguments.reply_only):
         answered = _chat(model, prompter, arguments, prompts)
@@ -77,13 +80,6 @@ def _check_ranges(sampling: Sampling) -> None:
         if not 0 <= value < SEED_LIMIT:
             flag = "--" + field.name.replace("_", "-")
             raise UsageError(f"{flag} {value}: expected a finite number, zero or more.")
-
-
-def _check(arguments: PredictArguments, prompter: Prompter) -> None:
-    _check_ranges(arguments)
-    for flag, text in (("--system", arguments.system), ("--history", arguments.history)):
-        if text is not None and not prompter.form.takes_chats:
-            raise UsageError(f"{flag} is for a model that was trained on chats, and this one was not. Leave it out.")
 
 
 def _continue_each(model: nn.Module, prompter: Prompter, arguments: PredictArguments, prompts: Iterator[str]) -> int:

@@ -3,7 +3,7 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import nn
@@ -11,7 +11,8 @@ from torch import nn
 from accel_trainer import UsageError
 from accel_trainer.tasks.lm.chat.chat import Message
 from accel_trainer.tasks.lm.config import SampleConfig
-from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example
+from accel_trainer.tasks.lm.data.datasets import WholeExamples
+from accel_trainer.tasks.lm.data.packing import UNKNOWN
 from accel_trainer.tasks.lm.data.prompt_format import PromptFormat
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter
 from accel_trainer.tasks.lm.models.kv_cache import POSITIONS_IF_UNSTATED, Decoding
@@ -109,7 +110,7 @@ class Sampler:
     config: SampleConfig
     seed: int
     prompter: Prompter
-    examples: Sequence[Example]  # Of the validation split, if it has whole ones.
+    examples: WholeExamples  # Of the validation split, if it has whole ones.
 
     def prompts(self) -> list[list[int]]:
         """The prompts of the flags; else what the first validation reply answers; else an empty one."""

@@ -16,6 +16,7 @@ from typing import Any, Self
 import numpy as np
 
 from accel_trainer import UsageError, from_transformers, import_transformers, read_json
+from accel_trainer.tasks.lm.chat.markers import any_of
 from accel_trainer.tasks.lm.chat.template import ChatTemplate, plain_template
 from accel_trainer.tasks.lm.chat.turns import Span
 from accel_trainer.tasks.lm.data.packing import Example, Tokens
@@ -53,8 +54,7 @@ class LiteralMarkers:
             for index, token in added
             if token.special and ord(token.content[0]) < PLANE_SIZE
         }
-        longest_first = sorted(self._special, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._pattern = re.compile(any_of(self._special))
 
     def disguised(self, text: str, only: Collection[str] | None) -> str:
         return self._pattern.sub(
@@ -88,10 +88,6 @@ class LiteralMarkers:
         return twin, true_ids
 
 
-def has_disguises(text: str) -> bool:
-    return not text.isascii() and _DISGUISE.search(text) is not None
-
-
 def _moved(marker: str, plane: int) -> str:
     return chr(plane + ord(marker[0])) + marker[1:]
 
@@ -115,9 +111,8 @@ class SubwordTokenizer(Tokenizer):
 
     @classmethod
     def named(cls, name: str, flag: str, trust_code: bool, revision: str | None = None) -> Self:
-        with from_transformers(flag, name) as transformers:
-            inner = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_code)
-        if len(inner) <= len(inner.all_special_ids) + 1:  # What transformers makes of a folder without one.
+        inner = pretrained_tokenizer(name, flag, trust_code, revision)
+        if has_only_markers(inner):
             raise UsageError(f"{flag} {name} has no tokenizer. Name one with --data.tokenizer, such as bpe.")
         return cls(inner)
 
@@ -152,7 +147,6 @@ class SubwordTokenizer(Tokenizer):
     @cached_property
     def byte_lengths(self) -> Sequence[int]:  # type: ignore[override]
         vocabulary = self.inner.get_vocab()
-        added = self.inner.get_added_vocab()
         special = set(self.inner.all_special_ids)
         # A byte-level vocabulary writes each byte as one character, and these are its space and line end.
         byte_level = "Ġ" in vocabulary and "Ċ" in vocabulary
@@ -163,7 +157,7 @@ class SubwordTokenizer(Tokenizer):
                 lengths[index] = 0  # It stands for no text.
             elif _BYTE_TOKEN.fullmatch(token):
                 lengths[index] = 1
-            elif byte_level and token not in added:
+            elif byte_level and token not in self.markers:
                 lengths[index] = len(token)
             else:  # Without SentencePiece's mark for a space, and WordPiece's for the inside of a word.
                 lengths[index] = len(token.replace("▁", " ").removeprefix("##").encode())
@@ -178,14 +172,15 @@ class SubwordTokenizer(Tokenizer):
         encoded = self.inner(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         pairs = zip(texts, encoded["input_ids"], strict=True)
         return [
-            np.array(self._literal.encode(text)[0] if self._has_literal(text) else ids, np.int32) for text, ids in pairs
+            np.array(self._literal.encode(text)[0] if self._has_disguises(text) else ids, np.int32)
+            for text, ids in pairs
         ]
 
     def as_text(self, text: str, only: Collection[str] | None = None) -> str:
         return self._literal.disguised(text, only) if self.inner.is_fast else text
 
-    def _has_literal(self, text: str) -> bool:
-        return has_disguises(text) and self.inner.is_fast
+    def _has_disguises(self, text: str) -> bool:
+        return not text.isascii() and _DISGUISE.search(text) is not None and self.inner.is_fast
 
     @cached_property
     def _literal(self) -> LiteralMarkers:
@@ -203,7 +198,7 @@ class SubwordTokenizer(Tokenizer):
         examples = []
         encodings = backend.encode_batch(texts, add_special_tokens=False)
         for text, encoding, own_spans in zip(texts, encodings, spans, strict=True):
-            ids, offsets = self._literal.encode(text) if self._has_literal(text) else (encoding.ids, encoding.offsets)
+            ids, offsets = self._literal.encode(text) if self._has_disguises(text) else (encoding.ids, encoding.offsets)
             trained = np.zeros(len(offsets), bool)
             for span in own_spans:
                 first = bisect.bisect_right(offsets, span.start, key=_end_of_token)
@@ -268,6 +263,17 @@ def _end_of_token(offsets: tuple[int, int]) -> int:
     """A token whose offsets are trimmed to nothing still has a place."""
     start, stop = offsets
     return max(stop, start + 1)
+
+
+def pretrained_tokenizer(name: str, flag: str, trust_code: bool, revision: str | None = None) -> Any:
+    """transformers' tokenizer, from the hub name or folder that `flag` gave."""
+    with from_transformers(flag, name) as transformers:
+        return transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_code)
+
+
+def has_only_markers(tokenizer: Any) -> bool:
+    """Whether `tokenizer` is what transformers makes of a folder without one."""
+    return len(tokenizer) <= len(tokenizer.all_special_ids) + 1
 
 
 def train_bpe(texts: Iterable[str], size: int) -> str:

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from accel_trainer import UsageError, built_once, from_transformers, read_json, read_text
+from accel_trainer import UsageError, built_once, read_json, read_text
 from accel_trainer.common.splits import as_keys, lots
 from accel_trainer.tasks.lm.chat.template import plain_template
 from accel_trainer.tasks.lm.config import LanguageModelConfig, TextConfig
 from accel_trainer.tasks.lm.data.corpus import Corpus
 from accel_trainer.tasks.lm.data.token_cache import CACHE_VERSION
-from accel_trainer.tasks.lm.tokenizers.subwords import END, SubwordTokenizer, train_bpe
+from accel_trainer.tasks.lm.tokenizers.subwords import END, SubwordTokenizer, pretrained_tokenizer, train_bpe
 from accel_trainer.tasks.lm.tokenizers.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer
 
 BPE_CHARACTERS = 2**25  # A BPE is learnt from up to so much of the start of the training data.
@@ -64,8 +64,7 @@ def _template_named(name: str, tokenizer: Tokenizer, trust_code: bool) -> str | 
     elif path.is_file() or path.suffix.lower() in TEMPLATE_SUFFIXES:
         template = read_text(path, limit=MAX_TEMPLATE_BYTES)
     else:
-        with from_transformers("--data.chat-template", name) as transformers:
-            template = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_code).chat_template
+        template = pretrained_tokenizer(name, "--data.chat-template", trust_code).chat_template
     if not template or not isinstance(template, str | dict):
         raise UsageError(f"--data.chat-template {name} holds no chat template.")
     return template
@@ -78,7 +77,7 @@ def with_characters_of(corpora: list[Corpus], tokenizer: Tokenizer, config: Text
     for corpus in corpora:
         # Test text has no say in the vocabulary, as it has none in anything else that is trained.
         texts += [corpus.characters(split) for split in corpus.sources if split != "test"]
-        if next(iter(corpus.row_formats.values())).fields.kind != "text":
+        if corpus.kind != "text":
             texts.append("\n" + config.separator)  # What the encoder adds to rows.
     return tokenizer.extended(texts)
 

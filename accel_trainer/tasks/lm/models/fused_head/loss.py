@@ -34,14 +34,9 @@ def mean_cross_entropy(
     `hidden` is (batch, time, width) and `targets` is (batch, time). `scored` lists the flat places of the targets
     that count, if not all do.
     """
-    hidden = hidden.flatten(0, 1)
-    targets = targets.flatten()
-    if scored is not None:
-        hidden = hidden[scored]
-        targets = targets[scored]
+    hidden, targets = _scored_positions(hidden, targets, scored)
     if len(head.weight) <= PLAIN_VOCABULARY:
-        logits = softcap(F.linear(hidden, head.weight.to(hidden.dtype), head.bias).float())
-        total = F.cross_entropy(logits, targets, reduction="sum")
+        total = F.cross_entropy(_all_logits(hidden, head, softcap), targets, reduction="sum")
     else:
         total = _in_chunks(_SummedLoss, hidden, head, targets, softcap)
     return total / (targets != IGNORED).sum().clamp(min=1)
@@ -50,22 +45,33 @@ def mean_cross_entropy(
 def target_log_probs(
     hidden: Tensor, head: nn.Linear, targets: Tensor, scored: Tensor | None, softcap: LogitSoftcap = NO_SOFTCAP
 ) -> Tensor:
-    """The log-probability of each target that counts, (targets,), in fp32. The arguments are as above."""
-    hidden = hidden.flatten(0, 1)
-    targets = targets.flatten()
-    if scored is not None:
-        hidden = hidden[scored]
-        targets = targets[scored]
+    """The log-probability of each target that counts, (targets,), in fp32. It takes what `mean_cross_entropy` does."""
+    hidden, targets = _scored_positions(hidden, targets, scored)
     if len(head.weight) <= PLAIN_VOCABULARY:
-        logits = softcap(F.linear(hidden, head.weight.to(hidden.dtype), head.bias).float())
-        return -F.cross_entropy(logits, targets, reduction="none")
+        return -F.cross_entropy(_all_logits(hidden, head, softcap), targets, reduction="none")
     return -_in_chunks(_EachLoss, hidden, head, targets, softcap)
+
+
+def mean_cross_entropy_of_logits(logits: Tensor, targets: Tensor) -> Tensor:
+    """The mean loss, for a model that gives its `logits`, (batch, time, vocabulary)."""
+    total = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+    return total / (targets != IGNORED).sum().clamp(min=1)
 
 
 def log_probs_of_logits(logits: Tensor, targets: Tensor, scored: Tensor | None) -> Tensor:
     """The targets' log-probabilities, for a model that gives its `logits`, (batch, time, vocabulary)."""
     log_probs = -F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
     return log_probs if scored is None else log_probs[scored]
+
+
+def _scored_positions(hidden: Tensor, targets: Tensor, scored: Tensor | None) -> tuple[Tensor, Tensor]:
+    hidden = hidden.flatten(0, 1)
+    targets = targets.flatten()
+    return (hidden, targets) if scored is None else (hidden[scored], targets[scored])
+
+
+def _all_logits(hidden: Tensor, head: nn.Linear, softcap: LogitSoftcap) -> Tensor:
+    return softcap(F.linear(hidden, head.weight.to(hidden.dtype), head.bias).float())
 
 
 @never_compiled  # It would unroll the loops, and keep every chunk.

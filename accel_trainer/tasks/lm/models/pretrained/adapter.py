@@ -13,14 +13,12 @@ from torch import Tensor, nn
 from accel_trainer import UsageError, sampled_digest
 from accel_trainer.hf.attention import ReadyMasks
 from accel_trainer.hf.deferred import resolve_commit
-from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import TextBatch
 from accel_trainer.tasks.lm.migrate import has_packing_state
 from accel_trainer.tasks.lm.models import causality
 from accel_trainer.tasks.lm.models.adapter import (
     LONG_CONTEXT,
     ModelAdapter,
-    ModelInputs,
     ModelLosses,
     once_built,
     packing_arguments,
@@ -60,11 +58,11 @@ class TransformersAdapter(ModelAdapter):
     """The module that it builds is transformers' own, so that stored weights load into the plain model."""
 
     text_context = LONG_CONTEXT
+    _built: _Built | None = None
 
-    def __init__(self, config: LanguageModelConfig, stored: Path | None, inputs: ModelInputs) -> None:
-        super().__init__(config, stored, inputs)
-        self.name = config.model.name
-        self._built: _Built | None = None
+    @property
+    def name(self) -> str:
+        return self.config.model.name
 
     def tokenizer_name(self) -> str | None:
         return "bpe" if lacks_a_tokenizer(self.config, self.inputs.mode) else self.name
@@ -77,10 +75,7 @@ class TransformersAdapter(ModelAdapter):
             return self._stored.token_limit
         return self._model_config.vocab_size if self.config.model.has_weights else None
 
-    def build(self) -> nn.Module:
-        return self._build(held=None)
-
-    def _build(self, held: Held | None) -> nn.Module:
+    def build(self, held: Held | None = None) -> nn.Module:
         """`held` overrules the run's own way of holding frozen weights."""
         config = self.config
         model_config = self._model_config
@@ -169,7 +164,7 @@ class TransformersAdapter(ModelAdapter):
         return once_built(self._built).record.files()
 
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
-        arguments = parse_export_arguments(argv)
+        arguments = parse_export_arguments(argv, has_lora=bool(self.config.model.lora_rank))
         assert self.stored is not None
         is_the_trained_model = True
         if arguments.adapter and self._held != "fp32":
@@ -180,19 +175,17 @@ class TransformersAdapter(ModelAdapter):
         token_count = vocabulary.token_count(model)
         origin = Origin(record, self.name if record.pretrained else None, tokenizer.stop, self.config.trust_code)
         form: ExportFormat
-        if not arguments.adapter:
-            form = WholeModel(origin, built.lora)
-        elif built.lora is not None:
-            form = AdapterAlone(origin, built.lora, grown=token_count > self._model_config.vocab_size)
+        if arguments.adapter:
+            form = AdapterAlone(origin, once_built(built.lora), grown=token_count > self._model_config.vocab_size)
         else:
-            raise UsageError("--adapter is for a run with LoRA, and this one trained all its weights.")
+            form = WholeModel(origin, built.lora)
         form.is_the_trained_model = is_the_trained_model
         markers = {*tokenizer.stop, *record.learnt_tokens}
         Exporter(form, arguments, record.dtype, self.inputs, self.stored, token_count, markers).export(model, folder)
 
     def _on_the_unrounded_base(self, model: nn.Module) -> tuple[nn.Module, bool]:
         """The model as whoever loads the adapter gets it, and whether that is the one that was trained."""
-        unrounded = self._build(held="fp32")
+        unrounded = self.build(held="fp32")
         unrounded.load_state_dict(model.state_dict())
         tokens = check.trial_tokens(self.inputs.tokenizer, (), vocabulary.token_count(model), self.inputs.context)
         difference = check.Difference.between(check.logits_of(unrounded, tokens), check.logits_of(model, tokens))

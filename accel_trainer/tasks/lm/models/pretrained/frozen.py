@@ -110,7 +110,8 @@ def hold_frozen(model: Any, held: Held, precision: str) -> None:
             if _is_linear(module):
                 wants_nf4 = held == "nf4" and weight not in tables
                 in_nf4 = wants_nf4 and weight.shape[1] % NF4_BLOCK == 0
-                in_bf16 += [name] if wants_nf4 and not in_nf4 else []
+                if wants_nf4 and not in_nf4:
+                    in_bf16.append(name)
                 packed[weight] = _as_nf4(weight) if in_nf4 else weight.to(torch.bfloat16)
                 _freeze_linear(module)
             elif isinstance(module, nn.Embedding):
@@ -119,7 +120,8 @@ def hold_frozen(model: Any, held: Held, precision: str) -> None:
             elif weight.ndim > 2 and "experts" in name:
                 # Their own code multiplies by them, and only autocast lets it mix types.
                 packed[weight] = weight.to(torch.bfloat16) if precision == "bf16" else weight.bfloat16().float()
-                in_bf16 += [name] if held == "nf4" else []
+                if held == "nf4":
+                    in_bf16.append(name)
         if hasattr(module, "cast_input_dtype_enabled"):  # peft would copy each adapter's input into fp32.
             module.cast_input_dtype_enabled = False
     replace_parameters(model, lambda weight: packed.get(weight, weight))

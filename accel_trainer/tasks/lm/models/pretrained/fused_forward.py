@@ -3,12 +3,15 @@
 import functools
 from typing import Any, cast
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel_trainer.hf.attention import ReadyMasks
-from accel_trainer.tasks.lm.data.packing import IGNORED
-from accel_trainer.tasks.lm.models.fused_head.loss import log_probs_of_logits, mean_cross_entropy, target_log_probs
+from accel_trainer.tasks.lm.models.fused_head.loss import (
+    log_probs_of_logits,
+    mean_cross_entropy,
+    mean_cross_entropy_of_logits,
+    target_log_probs,
+)
 from accel_trainer.tasks.lm.models.fused_head.tiles import LogitSoftcap
 from accel_trainer.tasks.lm.models.pretrained.lora import Lora
 
@@ -29,11 +32,7 @@ class _HeadBypass:
 
 
 def accept_targets(
-    model: Any,
-    softcap: LogitSoftcap | None,
-    has_router: bool,
-    lora: Lora | None = None,
-    masks: ReadyMasks | None = None,
+    model: Any, softcap: LogitSoftcap | None, has_router: bool, lora: Lora | None, masks: ReadyMasks | None
 ) -> None:
     """Let the model also be called with a batch's `targets`, for its mean `loss` and any `router_loss`.
 
@@ -72,7 +71,7 @@ def accept_targets(
         if softcap is None or hidden is None:
             if per_target:
                 return {"log_probs": log_probs_of_logits(output.logits, targets, scored)}
-            loss = _mean_cross_entropy_of_logits(output.logits, targets)
+            loss = mean_cross_entropy_of_logits(output.logits, targets)
         else:
             head = output_layer
             if lora is not None:
@@ -91,8 +90,3 @@ def accept_targets(
     model.forward = forward
     if softcap is not None:
         output_layer.register_forward_pre_hook(bypass.before_head)
-
-
-def _mean_cross_entropy_of_logits(logits: Tensor, targets: Tensor) -> Tensor:
-    total = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
-    return total / (targets != IGNORED).sum().clamp(min=1)

@@ -29,8 +29,9 @@ class Behaviour(NamedTuple):
 
 def probe(model: Any) -> Behaviour:
     """`model` must be in evaluation mode."""
+    vocabulary = model.get_input_embeddings().num_embeddings
     with without_zero_weights(model):
-        verdict = causality(model)
+        verdict = probe_logits(lambda input_ids: model(input_ids, use_cache=False).logits, vocabulary)
         packs = keeps_examples_apart(model)
         takes_masks = packs and takes_ready_masks(model, ReadyMasks())
         takes_attention = takes_masks and takes_ready_masks(model, ReadyMasks(_attention_by_a_dense_mask))
@@ -109,11 +110,6 @@ def _attention_by_a_dense_mask(position_ids: Tensor) -> Attend:
     """Attention that reaches the layers as the quick one on a GPU does, which cannot be tried here."""
     mask = dense_mask(position_ids)
     return lambda q, k, v, scale: F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-
-
-def causality(model: Any) -> Verdict:
-    vocabulary = model.get_input_embeddings().num_embeddings
-    return probe_logits(lambda input_ids: model(input_ids, use_cache=False).logits, vocabulary)
 
 
 def _some_tokens(model: Any, count: int, start: int = 1) -> Tensor:

@@ -9,13 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel_trainer import RunMode, UsageError, computed, from_transformers
+from accel_trainer import RunMode, UsageError, computed
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.models.adapter import ModelInputs
 from accel_trainer.tasks.lm.models.causality import fixed_randomness
 from accel_trainer.tasks.lm.models.pretrained.lora import is_named
 from accel_trainer.tasks.lm.models.pretrained.model_config import ModelRecord, TransformersConfig
-from accel_trainer.tasks.lm.tokenizers.subwords import SubwordTokenizer, load_tokenizer
+from accel_trainer.tasks.lm.tokenizers.subwords import (
+    SubwordTokenizer,
+    has_only_markers,
+    load_tokenizer,
+    pretrained_tokenizer,
+)
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +119,7 @@ class Vocabulary:
         self._stored = stored
         self._revision = revision
         self._folder = inputs.mode.stored
-        self._is_a_new_stage = self._folder is None or (inputs.mode.training and not inputs.resuming)
+        self._is_a_new_stage = self._folder is None or inputs.mode.is_a_new_run
         self._has_other_tokenizer = config.data.tokenizer not in ("auto", config.model.name)
         self._rows_before = stored.token_limit or model_config.vocab_size  # Before this command adds any.
 
@@ -188,16 +193,11 @@ class Vocabulary:
     @cached_property
     def _own_vocabulary(self) -> dict[str, int]:
         """The vocabulary of the tokenizer which comes with the model. It is empty if none does."""
-        name = self._config.model.name
         try:
-            with from_transformers("--model.name", name) as transformers:
-                own = transformers.AutoTokenizer.from_pretrained(
-                    name, revision=self._revision, trust_remote_code=self._config.trust_code
-                )
+            own = pretrained_tokenizer(self._config.model.name, "--model.name", self._config.trust_code, self._revision)
         except UsageError:
             return {}
-        has_only_markers = len(own) <= len(own.all_special_ids) + 1  # What transformers makes of a folder without one.
-        return {} if has_only_markers else own.get_vocab()
+        return {} if has_only_markers(own) else own.get_vocab()
 
     def _refuse_a_foreign_tokenizer(self) -> None:
         """Ids past the model's rows are no proof of one: makers add markers, as for images, that the model lacks."""

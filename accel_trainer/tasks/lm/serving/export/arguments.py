@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from tyro.conf import FlagCreatePairsOff
 
-from accel_trainer import parse_arguments
+from accel_trainer import UsageError, parse_arguments
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 HELP = """\
@@ -24,5 +24,8 @@ class ExportArguments:
     quantize: str | None = None
 
 
-def parse_export_arguments(argv: list[str]) -> ExportArguments:
-    return parse_arguments(ExportArguments, argv, "accel-trainer export RUN --to DIR")
+def parse_export_arguments(argv: list[str], has_lora: bool) -> ExportArguments:
+    arguments = parse_arguments(ExportArguments, argv, "accel-trainer export RUN --to DIR")
+    if arguments.adapter and not has_lora:
+        raise UsageError("--adapter is for a run with LoRA, and this one trained all its weights.")
+    return arguments

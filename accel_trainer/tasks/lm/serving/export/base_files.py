@@ -28,8 +28,10 @@ TOKEN_SETTINGS = ("content", "lstrip", "normalized", "rstrip", "single_word", "s
 
 def base_folder(name: str | None, commit: str | None) -> Path | None:
     """The base's folder, with its files but for the weights, or None if it is not to be had."""
-    if name is None or Path(name).is_absolute():
-        return Path(name) if name is not None and Path(name, "config.json").is_file() else None
+    if name is None:
+        return None
+    if Path(name).is_absolute():
+        return Path(name) if Path(name, "config.json").is_file() else None
     from huggingface_hub import snapshot_download
 
     try:
@@ -118,9 +120,8 @@ def _take_tokenizer_files(folder: Path, base: Path, tokenizer: Any) -> None:
 
     settings = _for_older_readers(read_json(folder / TOKENIZER_CONFIG) | own_class)
     description = read_json(folder / "tokenizer.json", limit=2**30) if (folder / "tokenizer.json").exists() else {}
-    known = {token["id"] for token in description.get("added_tokens", ())} | set(
-        map(int, settings.get("added_tokens_decoder", ()))
-    )
+    known = {token["id"] for token in description.get("added_tokens", ())}
+    known |= {int(index) for index in settings.get("added_tokens_decoder", ())}
     added = {
         index: token
         for index, token in tokenizer.added_tokens_decoder.items()

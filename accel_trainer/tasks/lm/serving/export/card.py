@@ -80,20 +80,23 @@ def model_card(
     if config["objective"] == "dpo":
         settings.append("dpo.beta")
 
+    summary = _summary_of(stored)
+    introduction = _introduction(form, record["step"], has_lora)
+    if summary.get("status", "finished") not in ("finished", "early_stopped"):
+        introduction += UNFINISHED.format(total=summary["total_steps"])
+    if config["init_from"]:
+        introduction += LAST_STAGE
+    scores = _scores(summary.get("initial_metrics", {}), record["metrics"]) if has_the_scores else NOT_SCORED
+
     sections = [
         _front_matter(form, config),
-        _introduction(form, record["step"], has_lora)
-        + _if_unfinished(stored)
-        + (LAST_STAGE if config["init_from"] else ""),
+        introduction,
         *([IN_NF4] if has_lora and ModelRecord.read(stored).held == "nf4" else []),
         "## Use\n\n" + _usage(form),
         *(_for_vllm(read_json(written / "adapter_config.json")) if form.name == "adapter" else []),
         "## Data\n\n" + (_settings_table(config, DATA_SETTINGS) or "The language reference that comes with Python."),
         "## Training\n\n" + _settings_table(config, settings),
-        "## Scores\n\n"
-        + (
-            _scores(_summary_of(stored).get("initial_metrics", {}), record["metrics"]) if has_the_scores else NOT_SCORED
-        ),
+        "## Scores\n\n" + scores,
         f"The weights are stored in {dtype}. Loaded again, they gave logits within {difference.largest:.2g} of the "
         "run's on a short text.",
         *_earlier_stages(config),
@@ -142,22 +145,21 @@ def _introduction(form: ExportFormat, step: int, has_lora: bool) -> str:
 
 
 def _usage(form: ExportFormat) -> str:
-    if form.name == "adapter" and form.has_a_local_base:
-        return ON_A_LOCAL_BASE.format(trust=", trust_remote_code=True" if form.trust_code else "")
-    module, loader = form.loader.split(".")
     trust = ", trust_remote_code=True" if form.trust_code else ""
+    is_an_adapter = form.name == "adapter"
+    if is_an_adapter and form.has_a_local_base:
+        return ON_A_LOCAL_BASE.format(trust=trust)
+    module, loader = form.loader.split(".")
     lines = [
         f"from {module} import {loader}",
-        "from transformers import AutoTokenizer, GenerationConfig",
+        "from transformers import AutoTokenizer" + (", GenerationConfig" if is_an_adapter else ""),
         "",
         'name = "."  # This folder, or its name on the hub.',
         f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
         f"model = {loader}.from_pretrained(name{trust})",
     ]
-    if form.name == "adapter":  # Its loader takes the base model's, which may not end at the trained marker.
+    if is_an_adapter:  # Its loader takes the base model's, which may not end at the trained marker.
         lines.append("model.generation_config.eos_token_id = GenerationConfig.from_pretrained(name).eos_token_id")
-    else:
-        lines[1] = "from transformers import AutoTokenizer"
     return "\n".join(["```python", *lines, "```"])
 
 
@@ -199,12 +201,6 @@ def _for_vllm(adapter: Mapping[str, Any]) -> list[str]:
     if {name.rpartition(".")[2] for name in adapter["target_modules"]} & {"embed_tokens", "lm_head", "wte"}:
         remarks.append("It adapts the embedding or the head, which vLLM takes only for some families of models.")
     return [" ".join(remarks)] if remarks else []
-
-
-def _if_unfinished(stored: Path) -> str:
-    summary = _summary_of(stored)
-    is_finished = summary.get("status", "finished") in ("finished", "early_stopped")
-    return "" if is_finished else UNFINISHED.format(total=summary["total_steps"])
 
 
 def _summary_of(stored: Path) -> dict[str, Any]:

@@ -33,17 +33,14 @@ class ExportFolder:
     def written_aside(self) -> Iterator[Path]:
         """Gives an empty folder. What it holds at the end is moved into place, unless there was an error."""
         self.path.mkdir(parents=True, exist_ok=True)
-        self._remove_what_a_killed_export_left()
+        for folder in self.path.glob(f"{ASIDE_PREFIX}*/"):  # What a killed export left.
+            shutil.rmtree(folder, ignore_errors=True)
         # Within the folder, which may be a file system of its own.
         with tempfile.TemporaryDirectory(prefix=ASIDE_PREFIX, dir=self.path) as temporary:
             aside = Path(temporary, "export")
             aside.mkdir()
             yield aside
             self._move_in(aside)
-
-    def _remove_what_a_killed_export_left(self) -> None:
-        for folder in self.path.glob(f"{ASIDE_PREFIX}*/"):
-            shutil.rmtree(folder, ignore_errors=True)
 
     def _earlier_export(self) -> set[str]:
         if not (self.path / LISTING).is_file():

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer import RunError, UsageError, refuse_overwriting, replace_file
+from accel_trainer.tasks.lm.serving.export.folder import ASIDE_PREFIX, CARD
 
 log = logging.getLogger(__name__)
 
@@ -96,14 +97,14 @@ class GgufFile:
     @contextmanager
     def scratch_folder(self) -> Iterator[Path]:
         """A folder beside the file, since the system's own may be too small."""
-        with tempfile.TemporaryDirectory(prefix=".accel-trainer-partial-", dir=self.path.parent) as folder:
+        with tempfile.TemporaryDirectory(prefix=ASIDE_PREFIX, dir=self.path.parent) as folder:
             yield Path(folder, "model")
 
     def convert(self, exported: Path, dtype: str) -> None:
         """`exported` is the scratch folder, with a whole model in `dtype`."""
         kind = CONVERTED_TYPES.get(self._quantisation or dtype, CONVERTED_TYPES[dtype])
         result = exported.with_name("converted.gguf")
-        (exported / "README.md").unlink()  # The converter would read it for metadata.
+        (exported / CARD).unlink()  # The converter would read it for metadata.
         _run(
             sys.executable, self._converter, exported, "--outfile", result, "--outtype", kind, "--model-name", GGUF_NAME
         )
