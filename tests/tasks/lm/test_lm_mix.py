@@ -119,6 +119,16 @@ def test_of_several_training_splits_none_is_taken_silently():
         assert first_of_each(task(f"--data.path {path} {flags}")) == ["train_sft", "test_gen", "test_sft"]
 
 
+def test_a_split_may_be_chosen_from_a_folder_with_no_training_files():
+    Path("held").mkdir()
+    for name in ("validation", "test"):
+        corpus(f"held/{name}", 1)
+    flags = f"--data.path {corpus('a', 1)} --data.val-path held --data.val-split validation"
+    assert first_of_each(task(flags)) == ["a0", "held/validation0"]
+    with pytest.raises(UsageError, match="has no training split"):
+        task("--data.path held --data.val-split validation").dataset("train")
+
+
 def test_a_run_keeps_to_the_commit_of_a_hub_set_that_it_began_with(run, monkeypatch):
     import datasets
     import huggingface_hub

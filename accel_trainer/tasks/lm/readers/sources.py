@@ -179,7 +179,7 @@ def _chosen_splits(files: list[Path], root: Path, selection: Selection) -> dict[
         return {}
 
     others = [file for file in files if not any(file in named for named in by_split.values())]
-    if "train" not in by_split and (training := _by_split(others, root)["train"]):
+    if "train" not in by_split and (training := _by_split(others, root).get("train")):
         by_split = {"train": training, **by_split}
         others = [file for file in others if file not in training]
     if others:
