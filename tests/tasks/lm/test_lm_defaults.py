@@ -89,13 +89,16 @@ def test_a_base_whose_weights_would_not_all_be_loaded_is_refused():
     cli("lm --data.path rows.jsonl --model.name classifier", ok=False).refused("score.weight")
 
 
-def test_the_loss_decides_between_weights_whose_scores_tie(run):
+def test_the_loss_decides_between_weights_whose_scores_tie(run, reference):
     tiny_models.save("llama", "base")
     tiny_models.write_rows("rows.jsonl", [{"prompt": f"{n}", "response": "It is 7. Yes."} for n in range(40)])
     scoring = "--score.answers 2 --score.max-tokens 2 --eval.metric exact_match --eval.every 1"
     cli("lm --model.name base --data.path rows.jsonl", SHORT, scoring, "--out", run)
     assert summary(run)["metrics"]["val/exact_match"] == 0
     assert json.loads((run / "best/weights.json").read_text())["step"] == 4
+
+    cli("lm --model.name base --data.path rows.jsonl", SHORT, scoring, "--optim.lr 0 --out", reference)
+    assert json.loads((reference / "best/weights.json").read_text())["step"] == 1  # Being later is not enough.
 
 
 def test_a_base_in_4_bits_trains_resumes_predicts_and_exports(run, reference):

@@ -331,6 +331,7 @@ def test_a_rollback_to_the_start_keeps_the_reference(run):
     assert series(run, "train/loss")[1] == pytest.approx(LN_2, abs=1e-5)
     first, last = (load_file(checkpoint(run, step) / "reference.safetensors") for step in (0, 4))
     assert_same_tensors(first, last)
+    assert len(first) == 2 and all((log_probs < 0).all() for log_probs in first.values())
 
 
 @pytest.mark.parametrize(

@@ -113,11 +113,12 @@ def test_both_forms_of_a_lora_run_have_its_validation_loss(kind, flags):
         assert validation_loss("adapter") == expected
 
 
-def test_the_type_is_the_base_models_only_if_that_keeps_what_was_learnt():
+def test_the_type_is_the_base_models_only_if_that_keeps_what_was_learnt(caplog):
     save(dtype=torch.bfloat16)
     lm("--optim.lr 1e-4")
     export("short")
     export("rounded", "--dtype bf16")
+    assert "bf16 may round away" in caplog.text
     assert (dtypes("short"), dtypes("rounded")) == ({torch.float32}, {torch.bfloat16})
     assert validation_loss("short") == pytest.approx(summary(RUN)["metrics"]["val/loss"], abs=1e-5)
     assert "val/loss" in Path("short/README.md").read_text() and "val/loss" not in Path("rounded/README.md").read_text()
@@ -138,7 +139,7 @@ def test_16_bits_that_keep_the_training_are_no_cause_for_a_warning(caplog):
     export("merged", "--dtype fp16")
     export("adapter", "--dtype bf16 --adapter")
     assert (dtypes("merged"), dtypes("adapter")) == ({torch.float16}, {torch.bfloat16})
-    assert "rounds away" not in caplog.text
+    assert "round away" not in caplog.text
     with pytest.raises(UsageError, match="is a LoRA adapter"):
         LanguageModelTask(parse(LanguageModelConfig, ["--model.name", "adapter"])).build_model()
 

@@ -401,6 +401,7 @@ def test_a_response_that_is_messages_written_as_json_is_text():
 
 def test_a_preferences_chat_may_end_with_its_chosen_answer_and_with_no_other():
     expected = seen([{"prompt": "2+2?", "chosen": "4", "rejected": "5"}])
+    assert trained(expected) == [[f"4{END}\n"], [f"5{END}\n"]]
     assert seen([{"messages": chat("2+2?", "4"), "chosen": "4", "rejected": "5"}]) == expected
     with pytest.raises(UsageError, match="not the chosen one"):
         seen([{"messages": chat("2+2?", "3"), "chosen": "4", "rejected": "5"}])
@@ -424,6 +425,7 @@ def test_the_order_of_a_files_rows_does_not_decide_their_form():
     rows = [{"prompt": "a", "response": "b"}, {"messages": chat("c", "d")}]
     forwards, backwards = (seen(each, template=None)["examples"] for each in (rows, rows[::-1]))
     assert [example["text"] for example in forwards] == [example["text"] for example in backwards[::-1]]
+    assert [example["text"] for example in forwards] == [f"user:\n{q}\nassistant:\n{a}{END}\n" for q, a in ("ab", "cd")]
 
 
 def test_whole_texts_keep_one_question_on_one_side_however_their_answers_begin():

@@ -166,7 +166,7 @@ def test_log_probs_are_the_same_in_a_compiled_model():
         return torch.autograd.grad(total, layer.weight)[0]
 
     compiled = gradient(lambda function: torch.compile(function, backend="aot_eager"))
-    assert torch.equal(compiled, gradient(lambda function: function))
+    assert torch.equal(compiled, gradient(lambda function: function)) and compiled.any()
 
 
 def test_a_batch_without_targets_has_a_gradient_of_zero():

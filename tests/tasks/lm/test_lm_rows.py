@@ -300,6 +300,7 @@ def test_a_stream_goes_on_from_any_point_as_if_it_had_not_stopped(stop, block, f
     taken(first.dataset("train"), 0, stop + 2)  # The loop has fetched ahead.
     second.load_state_dict(first.state_dict())
     assert taken(second.dataset("train"), stop, 150) == expected[stop:]
+    assert len(set(expected)) > 20
 
 
 def test_a_stream_is_shuffled_and_gives_each_training_row_once_an_epoch():

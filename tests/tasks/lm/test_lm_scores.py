@@ -127,6 +127,8 @@ def test_a_model_that_gives_nan_gets_no_accuracy():
     write_rows("questions.jsonl", [{"query": "Q", "choices": ["a", "b"], "gold": 0}])
     (validation,) = task_for("--score.choices questions.jsonl --data.tokenizer byte").extra_validation()
     assert math.isnan(validation.evaluator().compute([{0: [math.nan, math.nan]}, {}])["choice_accuracy"])
+    accuracies = [validation.evaluator().compute([{0: pair}])["choice_accuracy"] for pair in ([-1, -2], [-2, -1])]
+    assert accuracies == [1, 0]
 
 
 COLOURS = ["red", "green", "blue"]
@@ -251,6 +253,7 @@ def test_the_built_in_decoder_gives_a_batch_what_it_gives_each_even_past_its_con
     start = partial(DecoderDecoding, model, context=16)
     prompts = random_prompts([5, 16, 3, 40, 11, 17], 50)
     expected = [generate(start(prompt), 50, Sampling(20, 0), {7}) for prompt in prompts]
+    assert len({tuple(reply) for reply in expected}) > 1
     shapes = set()
     model.head.register_forward_hook(lambda module, inputs, output: shapes.add(output.shape[:2]))
     assert generate_greedily(start, prompts, 50, 20, {7}) == expected

@@ -53,6 +53,7 @@ def values_of(model):
 def assert_close(run, reference, tolerance=1e-4):
     for name in ("train/loss", "train/grad_norm", "val/loss"):
         assert series(run, name) == pytest.approx(series(reference, name), rel=tolerance), name
+        assert len(set(series(run, name).values())) > 1, name
 
 
 @pytest.mark.parametrize("kind", tiny_models.SETTINGS)

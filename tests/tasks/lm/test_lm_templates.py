@@ -114,6 +114,14 @@ def test_the_spans_are_those_that_the_training_twin_marks(name):
             assert KNOWN_DIFFERENCES[side].fullmatch(text), (kind, side, text)
 
 
+def test_the_comparison_with_a_twin_notices_a_wrong_span():
+    chat = CHATS["several turns"]
+    rendered = template_of("qwen2_5").render(chat, "here")
+    marked = SURVEY["twin_spans"](SOURCES["qwen2_5"], SOURCES["qwen2_5_training"], chat, rendered.text)
+    without_the_first = rendered._replace(spans=rendered.spans[1:])
+    assert any("REPLY_1" in text for _, text in SURVEY["differences"](without_the_first, marked))
+
+
 def test_the_text_is_what_transformers_writes(name):
     chat = CHATS["several turns"]
     template = template_of(name)
@@ -443,4 +451,4 @@ def test_the_cache_of_shapes_is_bounded(monkeypatch):
     subject = renderer.Renderer(JinjaTemplate(CHATML, SPECIAL_TOKENS, date.today()))
     for width in range(200):
         assert trained(subject.render(chat_of(says("user", "Q" + " " * width), REPLY))) == ["A<|im_end|>"]
-    assert len(subject._layouts) < 20
+    assert 0 < len(subject._layouts) < 20

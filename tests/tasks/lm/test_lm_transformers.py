@@ -52,6 +52,7 @@ def test_two_processes_and_accumulation_give_the_same_losses(run, reference):
     lm("llama", run, "--optim.name sgd --micro-batch-size 1 --activation-checkpointing", processes=2)
     for name in ("train/loss", "train/grad_norm", "val/loss"):
         assert series(run, name) == pytest.approx(series(reference, name), abs=1e-4)
+        assert len(set(series(run, name).values())) > 1
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
