@@ -114,6 +114,13 @@ class SeriesConfig(FileConfig):
     def covariates(self) -> tuple[str, ...]:
         return (*self.past_columns, *self.future_columns)
 
+    @property
+    def outputs_in_inputs(self) -> tuple[int, ...] | None:
+        """Each output channel's place among the input channels. None unless all of them are inputs too."""
+        if not set(self.output_channels) <= set(self.input_channels):
+            return None
+        return tuple(self.input_channels.index(channel) for channel in self.output_channels)
+
 
 @dataclass
 class ForecasterConfig:
@@ -178,7 +185,10 @@ class TrafficConfig(Config):
         "data.limits",
         "data.protocol",
         *(f"data.{each.name}" for each in fields(FileConfig) if each.name not in OF_ONE_FILE),
-        *("data.split", "data.split_by", "loss", "metrics"),
+        "data.split",
+        "data.split_by",
+        "loss",
+        "metrics",
     )
     inherited_unless = {("data.path",): tuple(f"data.{name}" for name in OF_ONE_FILE)}  # noqa: RUF012
     left_to_the_task = ("data.zero_is_missing",)

@@ -1,5 +1,6 @@
 """The forecaster's files of earlier formats, as format 2 has them."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,4 +14,4 @@ def migrated_network(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
         zeros_are_gaps = read_json(folder / "config.json")["data"]["zero_is_missing"]
         stored = {**stored, "zeros_are_gaps": zeros_are_gaps, "with_real_zeros": [], "trained_spans": []}
         stored["passes_on_zeros"] = not zeros_are_gaps  # Which was the default, and so nobody's choice.
-    return {"design": Features().as_json(), "codes": [], **stored}
+    return {"design": asdict(Features()), "codes": [], **stored}

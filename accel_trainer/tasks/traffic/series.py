@@ -24,6 +24,7 @@ READINGS_AT_ONCE = 2**22
 MAX_LISTED_NAMES = 8
 MAX_SLOTS_PER_DAY = DAY_MS // MINUTE_MS
 
+Booleans = NDArray[np.bool_]
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
 
@@ -51,15 +52,12 @@ class Series:
         """The series of those sensors, in that order. One that this series lacks has no readings."""
         if sensors == self.sensors:
             return self
-        covariates = {
-            name: each._replace(values=by_sensor(each.values, self.sensors, sensors))
-            if each.values.shape[1] > 1
-            else each
-            for name, each in self.covariates.items()
-        }
-        return replace(
-            self, values=by_sensor(self.values, self.sensors, sensors), sensors=sensors, covariates=covariates
-        )
+        covariates = dict(self.covariates)
+        for name, each in self.covariates.items():
+            if each.values.shape[1] > 1:
+                covariates[name] = each._replace(values=take_sensors(each.values, self.sensors, sensors))
+        values = take_sensors(self.values, self.sensors, sensors)
+        return replace(self, values=values, sensors=sensors, covariates=covariates)
 
     def share_observed(self, channels: tuple[int, ...], by_sensor: bool = False) -> NDArray[np.float64]:
         """The share of the readings in those channels, for each step or each sensor."""
@@ -92,7 +90,7 @@ class Untimed(NamedTuple):
     covariates: dict[str, Covariate] = {}  # noqa: RUF012 (never changed)
 
 
-def by_sensor(values: Floats, sensors: list[str], wanted: list[str]) -> Floats:
+def take_sensors(values: Floats, sensors: list[str], wanted: list[str]) -> Floats:
     """`values` has `sensors` along its second axis, and the result has `wanted`, with NaN for those that are new."""
     place_of = {sensor: place for place, sensor in enumerate(sensors)}
     places = np.array([place_of.get(sensor, -1) for sensor in wanted])
@@ -105,6 +103,11 @@ def in_pieces(values: Floats) -> Iterator[Floats]:
     """Views of a few steps each, so that what is computed from a long series takes little memory."""
     steps = max(1, READINGS_AT_ONCE // max(1, math.prod(values.shape[1:])))
     return (values[start : start + steps] for start in range(0, len(values), steps))
+
+
+def steps_with_readings(values: Floats, channels: tuple[int, ...]) -> Integers:
+    """For each sensor, how many steps have a reading in any of those channels."""
+    return np.sum([(~np.isnan(piece[..., list(channels)])).any(2).sum(0) for piece in in_pieces(values)], axis=0)
 
 
 def listed(names: list[str]) -> str:
@@ -125,6 +128,11 @@ def weekday(clock: Any) -> Any:
 def slot_of_day(clock: Any, slots: int) -> Any:
     """The times of day of an array or a tensor."""
     return clock % DAY_MS * slots // DAY_MS
+
+
+def slot_of_week(clock: Any, slots: int) -> Any:
+    """The place in the week of each time in an array or a tensor. A day has `slots`."""
+    return weekday(clock) * slots + slot_of_day(clock, slots)
 
 
 def slots_per_day(interval: int) -> int:

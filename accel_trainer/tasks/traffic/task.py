@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from accel_trainer import (
@@ -31,12 +30,10 @@ from accel_trainer.tasks.traffic.data.network import Network, for_other_sensors
 from accel_trainer.tasks.traffic.data.report import inspection
 from accel_trainer.tasks.traffic.data.splits import (
     check_splits,
-    has_readings,
     seen_steps,
     split_windows,
     truth_steps,
     unseen_windows,
-    warn_if_small_truths_rule_mape,
     with_training,
 )
 from accel_trainer.tasks.traffic.data.training_defaults import TrainingDefaults
@@ -57,7 +54,7 @@ from accel_trainer.tasks.traffic.scoring.metrics import (
     summed_weight_norms,
 )
 from accel_trainer.tasks.traffic.scoring.predictions import write_predictions
-from accel_trainer.tasks.traffic.series import Floats, Series, show_time, slots_per_day
+from accel_trainer.tasks.traffic.series import Booleans, Floats, Series, show_time, slots_per_day, steps_with_readings
 from accel_trainer.tasks.traffic.serving.export import export
 from accel_trainer.tasks.traffic.serving.predict import Predictor
 
@@ -119,11 +116,8 @@ class TrafficTask(Task[TrafficConfig]):
             if self.config.init_from is None or self.run_mode.stored is None:
                 raise
             log.warning("%s The file is read without the earlier stage's flags for columns.", error)
-            series = load_series(
-                path,
-                self.data,
-                dataclasses.replace(reading, config=without_inherited_columns(self.data, self.run_mode.stored)),
-            )
+            own_flags = without_inherited_columns(self.data, self.run_mode.stored)
+            series = load_series(path, self.data, dataclasses.replace(reading, config=own_flags))
         if is_other_data and not series.stamped:  # The run's own --data.start may not be this file's.
             first = show_time(series.clock[0])
             log.warning("%s has no timestamps. If its first row is not at %s, give --data.start.", path, first)
@@ -139,18 +133,15 @@ class TrafficTask(Task[TrafficConfig]):
     def splits(self) -> dict[Split, range]:
         """The first step of each window in each split."""
         steps = len(self.series.values)
-        splits: dict[Split, range]
         if self.run_mode.other_data is None:
-            splits = self._without_what_was_seen(
-                split_windows(steps, self.data), self._earlier_spans, TrainedOn.before(self.run_mode)
-            )
+            splits = split_windows(steps, self.data)
+            splits = self._without_what_was_seen(splits, self._earlier_spans, TrainedOn.before(self.run_mode))
             log.info("Windows: %s.", ", ".join(f"{len(starts):,} {split}" for split, starts in splits.items()))
         else:
             unsplit = dataclasses.replace(self.data, split=(1, 0, 0), fold=None)
             splits = {"test": split_windows(steps, unsplit)["train"]}
-            splits = self._without_what_was_seen(
-                splits, self.network.trained_spans, TrainedOn.of_weights(self.run_mode.stored)
-            )
+            record = TrainedOn.of_weights(self.run_mode.stored)
+            splits = self._without_what_was_seen(splits, self.network.trained_spans, record)
             if not splits:
                 raise UsageError(f"The weights were trained on all of {self.data.path}. Give later readings to score.")
         check_splits(self.series, splits, self.data, refuses=self.run_mode.is_a_new_run)
@@ -180,7 +171,8 @@ class TrafficTask(Task[TrafficConfig]):
     def _records(self) -> dict[str, bytes]:
         """The files that say what the weights were trained on."""
         before = TrainedOn.before(self.run_mode)
-        return with_training(before, self.series, truth_steps(self.splits["train"], self.data).stop).files_after(before)
+        trained_steps = truth_steps(self.splits["train"], self.data).stop
+        return with_training(before, self.series, trained_steps).files_after(before)
 
     @cached_property
     def network(self) -> Network:
@@ -192,7 +184,8 @@ class TrafficTask(Task[TrafficConfig]):
             log.warning("There is no validation split, so the quantiles are not calibrated.")
         resuming = self.run_mode.resuming
         network = Network.of(self.series, self.config, self._training_steps, self.forecaster, stored, resuming)
-        network.zeros_are_gaps = reading_for(self.data, stored, False, not resuming).zeros_are_gaps
+        reading = reading_for(self.data, stored, is_other_data=False, is_a_new_stage=not resuming)
+        network.zeros_are_gaps = reading.zeros_are_gaps
         network.passes_on_zeros = not resuming or stored is None or stored.passes_on_zeros
         own_span = [int(self.series.clock[0]), self._span_of("train")[1]]
         network.trained_spans = self._earlier_spans + ([own_span] if self.series.stamped else [])
@@ -213,9 +206,9 @@ class TrafficTask(Task[TrafficConfig]):
         return self.splits["train"].stop + self.data.input_length - 1
 
     @cached_property
-    def _is_trained(self) -> NDArray[np.bool_]:
+    def _is_trained(self) -> Booleans:
         """Whether each sensor was trained on."""
-        is_trained = has_readings(self.series.values[: self._training_steps], self.data)
+        is_trained = steps_with_readings(self.series.values[: self._training_steps], self.data.output_channels) > 0
         is_trained[self.network.features.newcomers] = False
         return is_trained
 
@@ -238,28 +231,24 @@ class TrafficTask(Task[TrafficConfig]):
         )
 
     def _shape(self) -> Shape:
-        inputs = self.data.input_channels
-        outputs = self.data.output_channels
-        outputs_in_inputs = None
-        if set(outputs) <= set(inputs):
-            outputs_in_inputs = tuple(inputs.index(channel) for channel in outputs)
         return Shape(
             sensors=len(self.network.sensors),
             input_length=self.data.input_length,
             horizon=self.data.horizon,
-            input_channels=len(inputs),
-            output_channels=len(outputs),
+            input_channels=len(self.data.input_channels),
+            output_channels=len(self.data.output_channels),
             slots_per_day=slots_per_day(self.network.interval),
-            outputs_in_inputs=outputs_in_inputs,
+            outputs_in_inputs=self.data.outputs_in_inputs,
         )
 
     def dataset(self, split: Split) -> Windows | None:
         if split not in self.splits:
             return None
-        variation = self._regime().variation() if split == "train" else None
+        variation = self._training_defaults.variation() if split == "train" else None
         return Windows(self._series_for_the_model, self.splits[split], self.data, self.network.features, variation)
 
-    def _regime(self) -> TrainingDefaults:
+    @property
+    def _training_defaults(self) -> TrainingDefaults:
         return TrainingDefaults(self.config, self.forecaster, self.network, len(self.splits["train"]))
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor], progress: Progress) -> Loss:
@@ -305,11 +294,11 @@ class TrafficTask(Task[TrafficConfig]):
     # Optimisation
 
     def default_lr(self) -> float:
-        return self._regime().lr()
+        return self._training_defaults.lr()
 
     @property
     def weight_decay(self) -> float:  # type: ignore[override]
-        return self._regime().weight_decay()
+        return self._training_defaults.weight_decay()
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
         """Muon is for linear layers, and not for node tables or pools of weights."""
@@ -369,8 +358,8 @@ class TrafficTask(Task[TrafficConfig]):
     def conclude(self, model: nn.Module, metrics: dict[str, float], folder: Path | None) -> dict[str, Any]:
         baselines = self._score_baselines(metrics)
         if baselines:
-            log.info("Errors in raw units:\n%s", results.table(metrics, baselines, self.data.horizon))
-        warn_if_small_truths_rule_mape(metrics)
+            log.info("Errors in raw units:\n%s", results.error_table(metrics, baselines, self.data.horizon))
+        results.warn_if_small_truths_rule_mape(metrics)
         conclusion: dict[str, Any] = {"baselines": baselines.get("test", {}), "val_baselines": baselines.get("val", {})}
         if "test/pinball" in metrics:
             conclusion["quantiles_table"] = results.interval_table(metrics, self.data.horizon)

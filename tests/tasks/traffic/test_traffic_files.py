@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from accel_trainer import UsageError
 from accel_trainer.tasks.traffic.config import FileConfig
 from accel_trainer.tasks.traffic.readers.files import read_graph, read_series
+from accel_trainer.tasks.traffic.readers.reading import Reading
 
 IDS = ["a2", "a10", "b 1"]
 
@@ -27,7 +28,7 @@ def table(start="2024-03-12 22:00", steps=40, every="15min", tz=None):
 def read(path="a.csv", text=None, **settings):
     if text is not None:
         Path(path).write_text(text)
-    return read_series(Path(path), FileConfig(**settings))
+    return read_series(Path(path), Reading(FileConfig(**settings)))
 
 
 def assert_reads_as(series, frame):

@@ -1,6 +1,5 @@
 """What a model is given besides its window, and so what a forecast needs of a file. It is settled once, and stored."""
 
-import dataclasses
 import logging
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -72,8 +71,8 @@ class Features:
         if days_before is None and earlier is not None:
             days_before = tuple(earlier.days_before)
         elif days_before is None:
-            days_before = _usual_days_before(config, series, training_days) if by_default else ()
-        _check_days_before(days_before, config, series)
+            days_before = _usual_days_before(data, series, training_days) if by_default else ()
+        _check_days_before(days_before, data, series)
 
         known = {column.name: column for column in (earlier.past + earlier.future if earlier else [])}
         columns = {
@@ -101,7 +100,7 @@ class Features:
                     LEAST_DAYS_FOR_A_USUAL_WEEK,
                 )
         else:
-            knows_the_usual = _has_a_usual_week(config, training_days)
+            knows_the_usual = _has_a_usual_week(data, training_days)
             features.departures = by_default and forecaster.learns_departures and knows_the_usual
             features.head_width = _head_width(len(series.sensors), features.departures)
             features.holidays = holiday_names(data.holidays, series.clock[:training_steps]) if data.holidays else []
@@ -115,9 +114,6 @@ class Features:
     def needs_profile(self) -> bool:
         return self.has_head or not self.published
 
-    def as_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         columns: dict[str, Any] = {kind: [Column(**column) for column in stored[kind]] for kind in ("past", "future")}
@@ -130,24 +126,22 @@ def _head_width(sensors: int, departures: bool) -> int:
     return HEAD_WIDTH_FOR_DEPARTURES if departures else HEAD_WIDTH
 
 
-def _has_a_usual_week(config: TrafficConfig, training_days: float) -> bool:
-    sees_its_outputs = set(config.data.output_channels) <= set(config.data.input_channels)
-    return sees_its_outputs and training_days >= LEAST_DAYS_FOR_A_USUAL_WEEK
+def _has_a_usual_week(data: SeriesConfig, training_days: float) -> bool:
+    return data.outputs_in_inputs is not None and training_days >= LEAST_DAYS_FOR_A_USUAL_WEEK
 
 
-def _usual_days_before(config: TrafficConfig, series: Series, training_days: float) -> tuple[int, ...]:
+def _usual_days_before(data: SeriesConfig, series: Series, training_days: float) -> tuple[int, ...]:
     """Each is doubled, tripled and so on until it lies before the forecast's origin for every step ahead."""
-    if not _has_a_usual_week(config, training_days):
+    if not _has_a_usual_week(data, training_days):
         return ()
-    horizon_days = config.data.horizon * series.interval / DAY_MS
+    horizon_days = data.horizon * series.interval / DAY_MS
     far_enough = {days * int(np.ceil(horizon_days / days)) for days in USUAL_DAYS_BEFORE}
     on_the_grid = [days for days in sorted(far_enough) if days * DAY_MS % series.interval == 0]
     return tuple(days for days in on_the_grid if days * TRAINING_PER_LAG <= training_days)
 
 
-def _check_days_before(days_before: tuple[int, ...], config: TrafficConfig, series: Series) -> None:
-    data = config.data
-    if days_before and not set(data.output_channels) <= set(data.input_channels):
+def _check_days_before(days_before: tuple[int, ...], data: SeriesConfig, series: Series) -> None:
+    if days_before and data.outputs_in_inputs is None:
         raise UsageError("--data.days-before needs each of --data.output-channels to be an input channel too.")
     for days in days_before:
         steps, rest = divmod(days * DAY_MS, series.interval)

@@ -11,10 +11,10 @@ from accel_trainer.tasks.traffic.data import scaling, windows
 from accel_trainer.tasks.traffic.data.covariates import DAYS, NO_HOLIDAY, UNSEEN_HOLIDAY, Column, holiday_of_each_day
 from accel_trainer.tasks.traffic.data.features import Features
 from accel_trainer.tasks.traffic.data.network import Network
-from accel_trainer.tasks.traffic.data.scaling import POOLED_MS, fold_of, slot_of_week
+from accel_trainer.tasks.traffic.data.scaling import POOLED_MS, fold_of
 from accel_trainer.tasks.traffic.models.forecaster import Shape
 from accel_trainer.tasks.traffic.models.head import MAGNIFICATION, Context, ContextSizes
-from accel_trainer.tasks.traffic.series import DAY_MS, DAYS_PER_WEEK, SUNDAY
+from accel_trainer.tasks.traffic.series import DAY_MS, DAYS_PER_WEEK, SUNDAY, slot_of_week
 
 # What the calendar says of a step.
 
@@ -49,9 +49,9 @@ class Calendar(nn.Module):
     def width(self) -> int:
         return self.by_slot.shape[1] + self.by_day.shape[1]
 
-    def forward(self, time: Tensor, slot_of_week: Tensor) -> list[Tensor]:
+    def forward(self, time: Tensor, slot: Tensor) -> list[Tensor]:
         """The features of steps, given their places in the week and their times: a few tensors of (..., features)."""
-        features = [nn.functional.embedding(slot_of_week, self.by_slot)]
+        features = [nn.functional.embedding(slot, self.by_slot)]
         if self.by_day.shape[1]:
             features.append(nn.functional.embedding((time // DAY_MS).clamp(0, DAYS - 1), self.by_day))
         return features

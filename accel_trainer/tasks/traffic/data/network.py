@@ -29,9 +29,9 @@ from accel_trainer.tasks.traffic.series import (
     Covariate,
     Floats,
     Series,
-    by_sensor,
     listed,
     show_interval,
+    take_sensors,
     weekday,
 )
 
@@ -44,6 +44,8 @@ NETWORK_FILE = "network.json"
 SCALER_FILE = "scaler.json"
 PROFILE_FILE = "profile.npy"
 MAX_NETWORK_BYTES = 2**30
+#: The fields of a Network that have the same name and value in its file.
+STORED_AS_THEY_ARE = ("codes", "zeros_are_gaps", "passes_on_zeros", "with_real_zeros", "trained_spans")
 
 
 @dataclass
@@ -72,7 +74,7 @@ class Network:
         training_steps: int,
         forecaster: Forecaster,
         earlier: Self | None,
-        resuming: bool = False,
+        resuming: bool,
     ) -> Self:
         """`earlier` belongs to the weights that training goes on from, which fixes the scaler."""
         if earlier is None:
@@ -85,11 +87,7 @@ class Network:
         features = Features.of(config, series, training_steps, forecaster, earlier.features if earlier else None)
         if earlier is not None and resuming:
             features.newcomers = earlier.features.newcomers
-        elif (
-            features.has_head
-            and not features.published
-            and set(config.data.output_channels) <= set(config.data.input_channels)
-        ):
+        elif features.has_head and not features.published and config.data.outputs_in_inputs is not None:
             features.newcomers = newcomers_in(series, training_steps, config.data.output_channels)
         profiles = fit_profiles(series, training_steps, scaler.mean) if features.needs_profile else None
         if profiles is not None and features.newcomers:
@@ -104,7 +102,6 @@ class Network:
             features,
             profiles=profiles,
             codes=series.codes,
-            zeros_are_gaps=config.data.zeros_are_gaps,
             with_real_zeros=series.with_real_zeros,
         )
 
@@ -121,12 +118,8 @@ class Network:
             "interval_ms": self.interval,
             "edges": edges,
             "weekdays": self.weekdays,
-            "design": self.features.as_json(),
-            "codes": self.codes,
-            "zeros_are_gaps": self.zeros_are_gaps,
-            "passes_on_zeros": self.passes_on_zeros,
-            "with_real_zeros": self.with_real_zeros,
-            "trained_spans": self.trained_spans,
+            "design": dataclasses.asdict(self.features),
+            **{name: getattr(self, name) for name in STORED_AS_THEY_ARE},
         }
         files = {
             NETWORK_FILE: json.dumps(network).encode(),
@@ -158,9 +151,7 @@ class Network:
             stored["weekdays"],
             features,
             profiles=np.load(folder / PROFILE_FILE, allow_pickle=False) if features.needs_profile else None,
-            **{name: stored[name] for name in ("zeros_are_gaps", "passes_on_zeros", "with_real_zeros")},
-            codes=stored["codes"],
-            trained_spans=stored["trained_spans"],
+            **{name: stored[name] for name in STORED_AS_THEY_ARE},
         )
 
     def zero_means_a_gap(self) -> list[bool]:
@@ -253,8 +244,8 @@ def _road_graph(series: Series, config: SeriesConfig, earlier: Network | None) -
         return None
     if earlier.sensors == series.sensors:
         return earlier.graph
-    columns = by_sensor(earlier.graph, earlier.sensors, series.sensors)
-    graph = by_sensor(columns.T, earlier.sensors, series.sensors).T
+    columns = take_sensors(earlier.graph, earlier.sensors, series.sensors)
+    graph = take_sensors(columns.T, earlier.sensors, series.sensors).T
     if np.isnan(graph).any():
         log.warning("The new sensors have no roads in the stored graph. Give one that has them with --data.graph.")
     return np.where(np.isnan(graph), np.eye(len(graph), dtype=np.float32), graph)

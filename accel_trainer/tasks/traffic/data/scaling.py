@@ -19,6 +19,7 @@ from accel_trainer.tasks.traffic.series import (
     listed,
     slot_of_day,
     slots_per_day,
+    steps_with_readings,
     weekday,
 )
 
@@ -66,11 +67,6 @@ class _Sums(NamedTuple):
 
     def mean(self, prior: Floats, weight: float) -> Floats:
         return (self.totals + weight * prior) / (self.counts + weight)
-
-
-def slot_of_week(clock: Any, slots: int) -> Any:
-    """The place in the week of each time in an array or a tensor. A day has `slots`."""
-    return weekday(clock) * slots + slot_of_day(clock, slots)
 
 
 def fold_of(clock: Any) -> Any:
@@ -130,8 +126,7 @@ PRIOR = 0.1
 
 
 def newcomers_in(series: Series, training_steps: int, channels: tuple[int, ...]) -> list[int]:
-    pieces = in_pieces(series.values[:training_steps])
-    counts = np.sum([(~np.isnan(piece[..., list(channels)])).any(2).sum(0) for piece in pieces], axis=0)
+    counts = steps_with_readings(series.values[:training_steps], channels)
     fewest = min(MOST_DAYS * DAY_MS / series.interval, MOST_SHARE * np.median(counts[counts > 0]))
     places = np.flatnonzero(counts < fewest).tolist()
     if places:

@@ -4,12 +4,11 @@ import itertools
 import logging
 
 import numpy as np
-from numpy.typing import NDArray
 
 from accel_trainer import SPLITS, Split, UsageError
 from accel_trainer.common.splits import Anchors, Keys, TrainedOn, example_seeds
 from accel_trainer.tasks.traffic.config import SeriesConfig
-from accel_trainer.tasks.traffic.series import DAY_MS, Floats, Integers, Series, in_pieces, show_time
+from accel_trainer.tasks.traffic.series import DAY_MS, Booleans, Floats, Integers, Series, in_pieces, show_time
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +68,7 @@ def _of_a_fold(parts: list[range], fold: tuple[int, int], horizon: int) -> list[
     return [train, val, test]
 
 
-def unseen_windows(starts: range, is_seen: NDArray[np.bool_], config: SeriesConfig) -> range:
+def unseen_windows(starts: range, is_seen: Booleans, config: SeriesConfig) -> range:
     """The longest run of those windows that forecast no step that `is_seen`. Such steps may still be their inputs."""
     seen_before = np.concatenate([[0], is_seen.cumsum()])
     first_truths = np.asarray(starts) + config.input_length
@@ -104,25 +103,7 @@ def check_splits(series: Series, splits: dict[Split, range], config: SeriesConfi
         log.warning("%s", finding)
 
 
-def has_readings(values: Floats, config: SeriesConfig) -> NDArray[np.bool_]:
-    """Whether each sensor has any, in any output channel."""
-    channels = list(config.output_channels)
-    by_piece = [~np.isnan(piece[..., channels]).all(axis=(0, 2)) for piece in in_pieces(values)]
-    return np.asarray(np.any(by_piece, axis=0))
-
-
-def warn_if_small_truths_rule_mape(metrics: dict[str, float]) -> None:
-    for split in ("val", "test"):
-        mape = metrics.get(f"{split}/mape") or 0
-        wape = metrics.get(f"{split}/wape") or 0
-        if mape > max(100, 5 * wape):
-            log.warning(
-                f"{split}/mape is {mape:,.0f}% because some truths are near zero. Go by {split}/wape, which is "
-                f"{wape:.1f}%, or leave them out with --metrics.mape-threshold."
-            )
-
-
-def _longest_gap(clock: Integers, is_observed: NDArray[np.bool_], steps: range) -> str:
+def _longest_gap(clock: Integers, is_observed: Booleans, steps: range) -> str:
     """The whole of the one that takes most of those `steps`."""
     bounds = np.concatenate([[-1], np.flatnonzero(is_observed), [len(is_observed)]])
     longest = np.diff(bounds.clip(steps.start - 1, steps.stop)).argmax()
@@ -151,7 +132,7 @@ def with_training(record: TrainedOn, series: Series, steps: int) -> TrainedOn:
     return record.with_passages(anchors).with_examples(blocks[blocks > 0])
 
 
-def seen_steps(series: Series, spans: list[list[int]], record: TrainedOn) -> NDArray[np.bool_]:
+def seen_steps(series: Series, spans: list[list[int]], record: TrainedOn) -> Booleans:
     is_seen = np.zeros(len(series.clock), bool)
     if series.stamped and spans:
         for first, last in spans:
@@ -178,7 +159,7 @@ def _block_keys(values: Floats, clock: Integers, interval: int) -> Keys:
     return keys
 
 
-def _step_keys(series: Series) -> NDArray[np.int64]:
+def _step_keys(series: Series) -> Integers:
     """A key for each step, the same for a step's readings in any order of sensors."""
     bits = (np.nan_to_num(piece).view(np.uint32) for piece in in_pieces(series.values))
     return np.concatenate([each.sum((1, 2), dtype=np.int64) for each in bits])

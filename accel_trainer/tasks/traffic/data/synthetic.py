@@ -6,14 +6,7 @@ from numpy.typing import NDArray
 
 from accel_trainer.tasks.traffic.config import FileConfig
 from accel_trainer.tasks.traffic.readers.reading import without_timestamps
-from accel_trainer.tasks.traffic.series import (
-    SATURDAY,
-    Floats,
-    Integers,
-    Series,
-    time_of_day,
-    weekday,
-)
+from accel_trainer.tasks.traffic.series import SATURDAY, Floats, Integers, Series, time_of_day, weekday
 
 SENSORS = 24
 STEPS = 28 * 288  # Four weeks of five-minute readings.

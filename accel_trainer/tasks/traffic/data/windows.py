@@ -1,5 +1,6 @@
 """Windows of a series in raw units, and the gaps that are made up in them or filled."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 from accel_trainer import BatchDataset, Draw
 from accel_trainer.tasks.traffic.config import SeriesConfig
 from accel_trainer.tasks.traffic.data.features import Features
-from accel_trainer.tasks.traffic.series import DAY_MS, Floats, Integers, Series
+from accel_trainer.tasks.traffic.series import DAY_MS, Booleans, Floats, Integers, Series
 
 # Gaps in a model's inputs: making them up in training, and filling them.
 
@@ -32,8 +33,8 @@ REACH = 12
 
 
 class Gaps(NamedTuple):
-    in_window: NDArray[np.bool_]  # (batch, steps, sensors)
-    days_before: NDArray[np.bool_]  # (batch, sensors): all of them are absent.
+    in_window: Booleans  # (batch, steps, sensors)
+    days_before: Booleans  # (batch, sensors): all of them are absent.
 
 
 def simulate(seeds: list[int], steps: int, sensors: int, rate: float) -> Gaps:
@@ -116,15 +117,13 @@ class Windows(BatchDataset):
         self._steps_before = [_same_time_before(series, days) for days in features.days_before]
         self._past = [series.covariates[column.name].values for column in features.past]
         self._future = [series.covariates[column.name].values for column in features.future]
-        self._offsets_by_epoch: dict[int, Integers] = {}
 
     def __len__(self) -> int:
         return math.ceil(len(self.starts) / self.variation.windows_per_example)
 
     def batch(self, draw: Draw) -> dict[str, Tensor]:
         draw = self._of_windows(draw)
-        steps = self._steps(draw.indices, draw.epochs)
-        arrays = self._gather(steps)
+        arrays = self._gather(self._with_pairs(draw))
         if self.variation.jitter:
             self._jitter(arrays, draw)
         if self.variation.gap_rate:
@@ -133,8 +132,7 @@ class Windows(BatchDataset):
 
     def at(self, windows: Integers) -> dict[str, Tensor]:
         """The batch of those, without any variation."""
-        steps = self.starts.start + windows[:, None, None] + self._within_window()
-        return _as_batch(self._gather(steps))
+        return _as_batch(self._gather(windows[:, None]))
 
     def _of_windows(self, draw: Draw) -> Draw:
         """An example's windows lie far apart. The last few wrap round to the first."""
@@ -146,8 +144,18 @@ class Windows(BatchDataset):
             seeds=(draw.seeds[:, None] + each.astype(np.uint64)).ravel(),
         )
 
-    def _gather(self, steps: Integers) -> Arrays:
+    def _with_pairs(self, draw: Draw) -> Integers:
+        """The drawn windows as (batch, 1) or, if pairs are sampled, with one for each sensor: (batch, sensors)."""
+        seed = self.variation.pair_seed
+        if seed is None:
+            return draw.indices[:, None]
+        offsets = [_pair_offsets(seed, epoch, len(self.starts), self._sensors) for epoch in draw.epochs.tolist()]
+        return (draw.indices[:, None] + np.stack(offsets)) % len(self.starts)
+
+    def _gather(self, windows: Integers) -> Arrays:
+        """The arrays of a batch, from its windows: (batch, 1 or sensors)."""
         length = self.config.input_length
+        steps = self.starts.start + windows[:, None] + np.arange(length + self.config.horizon)[:, None]
         outputs = self.config.output_channels
         arrays: Arrays = {
             "readings": self._readings(steps[:, :length], self.config.input_channels),
@@ -164,27 +172,6 @@ class Windows(BatchDataset):
         if self._future:
             arrays["future"] = self._covariates(self._future, steps)
         return arrays
-
-    def _steps(self, indices: Integers, epochs: Integers) -> Integers:
-        """Where in the series the examples are: (batch, input and horizon steps, 1), or with pairs (..., sensors)."""
-        windows = indices[:, None]
-        if (seed := self.variation.pair_seed) is not None:
-            offsets = np.stack([self._offsets(seed, epoch) for epoch in epochs.tolist()])
-            windows = (windows + offsets) % len(self.starts)
-        return self.starts.start + windows[:, None] + self._within_window()
-
-    def _within_window(self) -> Integers:
-        return np.arange(self.config.input_length + self.config.horizon)[:, None]
-
-    def _offsets(self, seed: int, epoch: int) -> Integers:
-        """By how many windows each sensor is shifted throughout this epoch: (sensors,)."""
-        if epoch not in self._offsets_by_epoch:
-            # The epoch before is kept, since one batch may span both.
-            kept = {other: offsets for other, offsets in self._offsets_by_epoch.items() if other == epoch - 1}
-            random = np.random.RandomState([seed % 2**32, epoch])
-            kept[epoch] = random.randint(len(self.starts), size=(self._sensors,), dtype=np.int64)
-            self._offsets_by_epoch = kept
-        return self._offsets_by_epoch[epoch]
 
     def _readings(self, steps: Integers, channels: tuple[int, ...]) -> Floats:
         """(..., 1 or sensors) to (..., sensors, channels)."""
@@ -214,6 +201,12 @@ class Windows(BatchDataset):
             arrays["past"][made.in_window] = np.nan
         if "earlier" in arrays:
             np.moveaxis(arrays["earlier"], 3, 1)[made.days_before] = np.nan
+
+
+@functools.lru_cache(maxsize=2)  # One batch may span two epochs.
+def _pair_offsets(seed: int, epoch: int, windows: int, sensors: int) -> Integers:
+    """By how many windows each sensor is shifted throughout an epoch: (sensors,)."""
+    return np.random.RandomState([seed % 2**32, epoch]).randint(windows, size=sensors, dtype=np.int64)
 
 
 def _as_batch(arrays: Arrays) -> dict[str, Tensor]:

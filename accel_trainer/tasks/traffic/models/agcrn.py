@@ -58,7 +58,7 @@ class Layer(nn.Module):
 
 
 class Agcrn(nn.Module):
-    def __init__(self, settings: Settings, shape: Shape, graph: Tensor | None = None) -> None:
+    def __init__(self, settings: Settings, shape: Shape, graph: Tensor | None) -> None:
         super().__init__()
         self.settings = settings
         self.shape = shape

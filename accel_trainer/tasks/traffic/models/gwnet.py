@@ -71,7 +71,9 @@ class Layer(nn.Module):
         content, gate = self.filter_and_gate(torch.cat([x[:, : -self.dilation], later], 3)).chunk(2, 3)
         gated = content.tanh() * gate.sigmoid()
         skip = self.skip(gated[:, -1])
-        return later if self.graph_step is None else self.graph_step(gated, later, supports), skip
+        if self.graph_step is None:
+            return later, skip
+        return self.graph_step(gated, later, supports), skip
 
 
 class GraphWaveNet(nn.Module):
@@ -79,7 +81,7 @@ class GraphWaveNet(nn.Module):
 
     roads: Tensor
 
-    def __init__(self, settings: Settings, shape: Shape, graph: Tensor | None = None) -> None:
+    def __init__(self, settings: Settings, shape: Shape, graph: Tensor | None) -> None:
         super().__init__()
         self.shape = shape
         self.register_buffer("roads", torch.empty(0) if graph is None else transitions(graph), persistent=False)

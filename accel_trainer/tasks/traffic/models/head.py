@@ -84,13 +84,7 @@ class WithHead(nn.Module):
     calibration: Tensor
 
     def __init__(
-        self,
-        model: nn.Module,
-        shape: Shape,
-        sizes: ContextSizes,
-        quantiles: int,
-        departures: bool,
-        has_newcomers: bool = False,
+        self, model: nn.Module, shape: Shape, sizes: ContextSizes, quantiles: int, departures: bool, has_newcomers: bool
     ) -> None:
         """With `departures`, `model` forecasts how far the readings will be from what is usual."""
         super().__init__()

@@ -71,7 +71,7 @@ class Block(nn.Module):
 class Mixer(nn.Module):
     """If the channels that it forecasts are inputs too, it forecasts the change from their mean over the window."""
 
-    def __init__(self, settings: Settings, shape: Shape, graph: Tensor | None = None) -> None:
+    def __init__(self, settings: Settings, shape: Shape, graph: Tensor | None) -> None:
         super().__init__()
         self.shape = shape
         width = settings.width

@@ -43,7 +43,7 @@ class Block(nn.Module):
 
 
 class StaeFormer(nn.Module):
-    def __init__(self, settings: Settings, shape: Shape, graph: Tensor | None = None) -> None:
+    def __init__(self, settings: Settings, shape: Shape, graph: Tensor | None) -> None:
         super().__init__()
         self.shape = shape
         self.reading = nn.Linear(shape.input_channels + 2, settings.width)

@@ -173,7 +173,7 @@ def _integrate(field: VectorField, y: Tensor, steps: int) -> Tensor:
 
 
 class StgNcde(nn.Module):
-    def __init__(self, settings: Settings, shape: Shape, graph: Tensor | None = None) -> None:
+    def __init__(self, settings: Settings, shape: Shape, graph: Tensor | None) -> None:
         super().__init__()
         self.settings = settings
         self.shape = shape

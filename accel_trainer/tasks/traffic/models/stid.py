@@ -22,7 +22,7 @@ def _block(width: int, dropout: float) -> nn.Module:
 
 
 class Stid(nn.Module):
-    def __init__(self, settings: Settings, shape: Shape, graph: Tensor | None = None) -> None:
+    def __init__(self, settings: Settings, shape: Shape, graph: Tensor | None) -> None:
         super().__init__()
         self.shape = shape
         self.clock_inputs = settings.clock_inputs

@@ -264,8 +264,9 @@ def read_cells(path: Path, reading: Reading, keep_empty_rows: bool = False) -> C
     if suffix == ".xls":
         raise UsageError(f"{path} is in Excel's old format. Save it as .xlsx or CSV.")
     if suffix in (".xlsx", ".xlsm"):
-        rows, separator = read_sheet(path, reading).map(as_text).astype(object), ""
+        rows = read_sheet(path, reading).map(as_text).astype(object)
         rows.index += 1
+        separator = ""
     else:
         rows, separator = read_delimited(path, reading)
 

@@ -11,18 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from accel_trainer import UsageError, missing_extra, walk
-from accel_trainer.tasks.traffic.config import FileConfig
 from accel_trainer.tasks.traffic.readers.arrays import read_arrays
 from accel_trainer.tasks.traffic.readers.missing import blank_codes
 from accel_trainer.tasks.traffic.readers.reading import ASSUMED_INTERVAL, ASSUMED_START, Reading, without_timestamps
-from accel_trainer.tasks.traffic.series import (
-    Floats,
-    Series,
-    Untimed,
-    in_pieces,
-    listed,
-    show_interval,
-)
+from accel_trainer.tasks.traffic.series import Floats, Series, Untimed, in_pieces, listed, show_interval
 
 log = logging.getLogger(__name__)
 
@@ -82,10 +74,8 @@ def natural_order(text: str) -> tuple[str, str]:
 # Files of readings and of road graphs. pandas and h5py load only for the formats that need them.
 
 
-def read_series(path: Path, reading: Reading | FileConfig) -> Series:
+def read_series(path: Path, reading: Reading) -> Series:
     """`path` is a file, a folder or a pattern."""
-    if isinstance(reading, FileConfig):
-        reading = Reading(reading)
     files = find_files(path)
     found: Series | Untimed
     with _reading(files[0], "--data.path"):

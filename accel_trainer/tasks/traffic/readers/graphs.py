@@ -19,7 +19,7 @@ from accel_trainer.tasks.traffic.readers.arrays import opening, read_array
 from accel_trainer.tasks.traffic.readers.cells import Cells, as_text, is_missing, looks_like_number, to_numbers
 from accel_trainer.tasks.traffic.readers.csv_excel import read_cells
 from accel_trainer.tasks.traffic.readers.reading import Reading
-from accel_trainer.tasks.traffic.series import Integers, numbered_ids
+from accel_trainer.tasks.traffic.series import Booleans, Integers, numbered_ids
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class _Edges(NamedTuple):
 
     sources: Integers
     targets: Integers
-    kept: NDArray[np.bool_]  # For each row of the list, whether it is one of them.
+    kept: Booleans  # For each row of the list, whether it is one of them.
 
 
 def read_weights(path: Path, sensors: list[str], named: bool) -> Matrix:
@@ -214,7 +214,7 @@ def _from_edges(cells: Cells, sensors: list[str]) -> Matrix:
 
     shape = (len(sensors), len(sensors))
     if are_weights:
-        matrix = np.full(shape, 0.0)
+        matrix = np.zeros(shape)
         np.maximum.at(matrix, (edges.sources, edges.targets), values)
     else:
         matrix = np.full(shape, np.inf)

@@ -3,19 +3,20 @@
 import logging
 
 import numpy as np
-from numpy.typing import NDArray
 
 from accel_trainer.tasks.traffic.readers.reading import Reading
 from accel_trainer.tasks.traffic.series import (
     DAY_MS,
     DAYS_PER_WEEK,
     HOUR_MS,
+    Booleans,
     Floats,
+    Integers,
     Series,
     in_pieces,
     slot_of_day,
+    slot_of_week,
     slots_per_day,
-    weekday,
 )
 
 log = logging.getLogger(__name__)
@@ -87,8 +88,6 @@ def _plain_codes(channel: Floats) -> list[float]:
 
 # Telling the zeros that are readings from those that stand for a gap.
 
-Mask = NDArray[np.bool_]
-
 #: A time recurs if it is zero in this share of its days or weeks, over and above the share that outages explain.
 RECURRING_SHARE = 0.5
 LEAST_RECURRENCES = 3
@@ -127,7 +126,7 @@ def blank_gaps(series: Series, with_real_zeros: list[str] | None) -> None:
             series.with_real_zeros.append(sensor)
 
 
-def _real_zeros(readings: Floats, series: Series) -> Mask:
+def _real_zeros(readings: Floats, series: Series) -> Booleans:
     """Which zeros of one sensor's channel recur at the same time, or fit the readings around them."""
     is_zero = readings == 0
     is_known = ~np.isnan(readings)
@@ -136,7 +135,7 @@ def _real_zeros(readings: Floats, series: Series) -> Mask:
         return np.zeros_like(is_zero)
     slots = slots_per_day(series.interval)
     of_day = slot_of_day(series.clock, slots)
-    of_week = weekday(series.clock) * slots + of_day
+    of_week = slot_of_week(series.clock, slots)
     recurs = is_zero & (_recurring(is_zero, is_known, of_day) | _recurring(is_zero, is_known, of_week))
 
     # Each run of zeros has a number, and the readings before and after it.
@@ -157,7 +156,7 @@ def _real_zeros(readings: Floats, series: Series) -> Mask:
     return recurs | (is_zero & fits[run])
 
 
-def _recurring(is_zero: Mask, is_known: Mask, slot: NDArray[np.int64]) -> Mask:
+def _recurring(is_zero: Booleans, is_known: Booleans, slot: Integers) -> Booleans:
     """Whether zeros recur at each step's time.
 
     An outage takes all times alike, and so shows in the time with the fewest zeros.

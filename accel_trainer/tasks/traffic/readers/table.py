@@ -133,9 +133,6 @@ class Table:
     source: Cells  # Its grid is empty if the file's columns have types.
     value_column: int | None = None  # If the table's form says which it is.
 
-    def place(self, row: int) -> str:
-        return self.source.place(row)
-
     def name(self, column: int) -> str:
         return self.names[column] if self.names else str(column + 1)
 

@@ -36,26 +36,23 @@ HOURS = 24
 class Part(NamedTuple):
     """A part of a time that may have a column of its own."""
 
-    name: re.Pattern[str]
+    names: str  # A regular expression.
     least: int
     most: int
 
+    def is_named_by(self, name: str) -> bool:
+        """Only a few words may stand beside a part's own name: peak_hour and travel_time are readings."""
+        before = "(start|end|begin|local|count)[_ ]?"
+        after = "[_ ]?(start|starting|begin|beginning|end|ending|of.(day|month|year)|no|number)"
+        return re.fullmatch(f"({before})?({self.names})({after})?", name, re.IGNORECASE) is not None
 
-def _part(names: str, least: int, most: int) -> Part:
-    """Only a few words may stand beside the name: peak_hour and travel_time are readings."""
-    before = "(start|end|begin|local|count)[_ ]?"
-    after = "[_ ]?(start|starting|begin|beginning|end|ending|of.(day|month|year)|no|number)"
-    return Part(re.compile(f"({before})?({names})({after})?", re.IGNORECASE), least, most)
 
-
-PARTS = {
-    "year": _part("year|yr|yyyy", 1900, 2200),
-    "month": _part("month|mo|mm", 1, 12),
-    "day": _part("day|dd", 1, 31),
-    "hour": _part("hour|hr|hh|time", 0, HOURS),
-    "minute": _part("minutes?|min|mi", 0, 59),
-    "hhmm": _part("hour|hhmm|time", 0, 100 * HOURS),
-}
+YEAR = Part("year|yr|yyyy", 1900, 2200)
+MONTH = Part("month|mo|mm", 1, 12)
+DAY = Part("day|dd", 1, 31)
+HOUR = Part("hour|hr|hh|time", 0, HOURS)
+MINUTE = Part("minutes?|min|mi", 0, 59)
+HHMM = Part("hour|hhmm|time", 0, 100 * HOURS)
 
 
 class TimesAndRest(NamedTuple):
@@ -73,18 +70,17 @@ def take_times(table: Table, columns: list[int], reading: Reading) -> TimesAndRe
     if clocks and not dates:
         dates = _excels_days(table, columns)
 
-    asked = (
-        [] if reading.config.time_column is None else table.find_all(reading.config.time_column, "--data.time-column")
-    )
+    names = reading.config.time_column
+    asked = [] if names is None else table.find_all(names, "--data.time-column")
     if len(asked) > 1:
-        return _of(table, _joined(table, asked), asked, columns, timed)
+        return _times_from(table, asked, columns, timed)
     if asked:
         chosen = dates[0] if asked[0] in clocks and dates else asked[0]
     else:
-        parts = [] if dates else _parts(table, columns, ["year", "month", "day"])
+        parts = [] if dates else _parts(table, columns, [YEAR, MONTH, DAY])
         if len(parts) == 3:
             parts += clocks[:1] or _clock_parts(table, [column for column in columns if column not in parts])
-            return _of(table, _joined(table, parts), parts, columns, timed)
+            return _times_from(table, parts, columns, timed)
         candidates = dates or clocks or _may_hold_times_as_numbers(table, columns)
         if not candidates:
             return TimesAndRest(None, columns)
@@ -98,10 +94,11 @@ def take_times(table: Table, columns: list[int], reading: Reading) -> TimesAndRe
         parts.append(clocks[0])
     elif holds_days(table.frame[chosen]) and table.frame[chosen].duplicated().any():
         parts += _clock_parts(table, [column for column in others if not _is_asked_for(table, column, reading)])
-    return _of(table, _joined(table, parts), parts, columns, timed)
+    return _times_from(table, parts, columns, timed)
 
 
-def _of(table: Table, times: pd.Series, parts: list[int], columns: list[int], timed: list[int]) -> TimesAndRest:
+def _times_from(table: Table, parts: list[int], columns: list[int], timed: list[int]) -> TimesAndRest:
+    times = _joined(table, parts)
     if len(parts) > 1:
         log.info("The time is read from the columns %s.", ", ".join(map(table.name, parts)))
     rest = [column for column in columns if column not in parts and column not in timed]
@@ -131,7 +128,7 @@ def _is_excels_day(text: str) -> bool:
 
 def _excels_days(table: Table, columns: list[int]) -> list[int]:
     """The columns that are named like dates, and hold the numbers that Excel gives to days."""
-    named = [column for column in columns if table.names and TIME_NAME.fullmatch(table.names[column])]
+    named = [column for column in columns if TIME_NAME.fullmatch(table.name(column))]
     return [column for column in named if table.sample(column) and all(map(_is_excels_day, table.sample(column)))]
 
 
@@ -140,14 +137,14 @@ def _day_as_date(day: str) -> str:
 
 
 def _clock_parts(table: Table, columns: list[int]) -> list[int]:
-    return _parts(table, columns, ["hour", "minute"]) or _parts(table, columns, ["hhmm"])
+    return _parts(table, columns, [HOUR, MINUTE]) or _parts(table, columns, [HHMM])
 
 
-def _parts(table: Table, columns: list[int], kinds: list[str]) -> list[int]:
-    """A column for each of `kinds`, until one has none. Its name and its values must both fit."""
+def _parts(table: Table, columns: list[int], parts: list[Part]) -> list[int]:
+    """A column for each of `parts`, until one has none. Its name and its values must both fit."""
     found: list[int] = []
-    for part in (PARTS[kind] for kind in kinds):
-        named = [column for column in columns if column not in found and part.name.fullmatch(table.name(column))]
+    for part in parts:
+        named = [column for column in columns if column not in found and part.is_named_by(table.name(column))]
         fitting = [column for column in named if _fits(_whole_numbers(table, column), part)]
         if not fitting:
             break
@@ -170,7 +167,7 @@ def _joined(table: Table, parts: list[int]) -> pd.Series:
     """A date or a year, a month and a day; and then a time of day, or an hour and perhaps a minute."""
     if len(parts) == 1:
         return table.frame[parts[0]]
-    if len(parts) > 2 and _fits(_whole_numbers(table, parts[0]), PARTS["year"]):
+    if len(parts) > 2 and _fits(_whole_numbers(table, parts[0]), YEAR):
         year, month, day = (_two_digits(_whole_numbers(table, part)) for part in parts[:3])
         days = year + "-" + month + "-" + day
         clock_parts = parts[3:]
@@ -226,16 +223,16 @@ def _clock(match: re.Match[str]) -> str:
 
 
 def refuse_times_as_ids(table: Table, times: pd.Series, column: int) -> None:
-    values = set(_whole_numbers(table, column))
-    if holds_days(times) and values in (set(range(HOURS)), set(range(1, HOURS + 1))):
-        name = table.name(column)
+    name = table.name(column)
+    numbers = _whole_numbers(table, column)
+    if holds_days(times) and set(numbers) in (set(range(HOURS)), set(range(1, HOURS + 1))):
         raise UsageError(
             f"{table.source.path}: column {name} may hold the hour, or the ids of 24 sensors. "
             f"Give --data.time-column {table.name(times.name)},{name} or --data.sensor-column {name}."
         )
-    if PERIOD_NAME.fullmatch(table.name(column)) and _whole_numbers(table, column).notna().all():
+    if PERIOD_NAME.fullmatch(name) and numbers.notna().all():
         raise UsageError(
-            f"{table.source.path}: column {table.name(column)} may number the parts of an hour or a day, or be the ids "
+            f"{table.source.path}: column {name} may number the parts of an hour or a day, or be the ids "
             "of sensors. Add a column of full timestamps, or give --data.sensor-column."
         )
 
@@ -261,7 +258,7 @@ def _mostly_times(sample: list[str]) -> bool:
 
 def _may_hold_times_as_numbers(table: Table, columns: list[int]) -> list[int]:
     """The columns that are named so, or else a first column of Unix times, which need no header to be recognised."""
-    named = [column for column in columns if table.names and TIME_NAME.fullmatch(table.names[column])]
+    named = [column for column in columns if TIME_NAME.fullmatch(table.name(column))]
     if named or not columns:
         return named
     sample = table.sample(columns[0])

@@ -13,14 +13,21 @@ from accel_trainer import UsageError, counted
 from accel_trainer.tasks.traffic.config import interval_ms
 from accel_trainer.tasks.traffic.readers.reading import Reading
 from accel_trainer.tasks.traffic.readers.timestamps import Place, Stamps, parse_times, to_milliseconds
-from accel_trainer.tasks.traffic.series import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, Integers, show_interval, show_time
+from accel_trainer.tasks.traffic.series import (
+    DAY_MS,
+    HOUR_MS,
+    MINUTE_MS,
+    SECOND_MS,
+    Booleans,
+    Integers,
+    show_interval,
+    show_time,
+)
 
 log = logging.getLogger(__name__)
 
 
 # Time zones and daylight saving: from the times in a file to instants, which pass evenly.
-
-Booleans = NDArray[np.bool_]
 
 #: One zone for each of the common rules of daylight saving, as they look on a wall clock.
 RULES = (
@@ -55,9 +62,9 @@ class _Changes(NamedTuple):
     skipped: Integers
 
 
-def resolve_zone(stamps: Stamps, rows: RowKeys, reading: Reading, place: Place) -> Times:
-    if reading.config.timezone is not None:
-        return _in_zone(stamps, rows, reading, place)
+def _resolve_zone(stamps: Stamps, rows: RowKeys, zone: str | None, place: Place) -> Times:
+    if zone is not None:
+        return _in_zone(stamps, rows, zone, place)
     if stamps.offsets is not None:
         return Times(stamps.clock, stamps.clock - stamps.offsets, in_utc=True)
     return Times(stamps.clock, _undo_clock_changes(stamps.clock, rows), in_utc=False)
@@ -78,17 +85,15 @@ def _is_in_second_hour(clock: Integers, rows: RowKeys, comes_twice: Booleans) ->
     is_repeat = _is_repeat(clock, rows.sensors)
     if not (is_repeat & ~comes_twice).any():
         return is_repeat & comes_twice
-    doubtful = pd.DataFrame(rows.readings[comes_twice]).assign(
-        time=clock[comes_twice], sensor=rows.sensors[comes_twice]
-    )
+    doubtful = pd.DataFrame(rows.readings[comes_twice])
+    doubtful = doubtful.assign(time=clock[comes_twice], sensor=rows.sensors[comes_twice])
     copies = doubtful.groupby(list(doubtful), dropna=False).ngroup().to_numpy()
     is_second = np.zeros_like(is_repeat)
     is_second[comes_twice] = pd.Series(is_repeat[comes_twice]).groupby(copies).transform("all")
     return is_second
 
 
-def _in_zone(stamps: Stamps, rows: RowKeys, reading: Reading, place: Place) -> Times:
-    name = str(reading.config.timezone)
+def _in_zone(stamps: Stamps, rows: RowKeys, name: str, place: Place) -> Times:
     try:
         zone = ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
@@ -198,13 +203,13 @@ class Grid:
 
 class _Snapped(NamedTuple):
     steps: Integers  # The nearest to each time, from 0.
-    stray: NDArray[np.bool_]  # Whether the time is too far from it.
+    stray: Booleans  # Whether the time is too far from it.
 
 
 def to_grid(column: pd.Series, rows: RowKeys, reading: Reading, place: Place) -> Grid:
     config = reading.config
     stamps = parse_times(column, config.date_order, place)
-    clock, instants, in_utc = resolve_zone(stamps, rows, reading, place)
+    clock, instants, in_utc = _resolve_zone(stamps, rows, config.timezone, place)
     if (clock % DAY_MS == clock[0] % DAY_MS).all():  # Days are even on the wall clock, though some have 23 hours.
         instants = clock
         in_utc = False

@@ -174,8 +174,7 @@ def _read_dates(texts: list[str], day_first: bool) -> pd.DatetimeIndex:
     texts = [_with_iso_date(text, day_first) for text in texts]
     extra_days = np.array([1 if _END_OF_DAY.search(text) else 0 for text in texts])
     texts = [_END_OF_DAY.sub(r"\g<1>00:00", text) for text in texts]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"):
         times = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True)
         if times.isna().any():
             times = pd.to_datetime(texts, format="mixed", errors="coerce", utc=True)

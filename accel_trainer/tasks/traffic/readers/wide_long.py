@@ -42,7 +42,12 @@ class _Rows:
     named: bool
     is_long: bool
     sensor_of_row: Integers  # Places in `sensors`. All zero if wide.
-    columns: list[int]  # Those that this came from.
+    columns: list[int]  # The table's columns that the readings and the ids came from.
+
+    @property
+    def per_step(self) -> int:
+        """How many rows a full time step has."""
+        return len(self.sensors) if self.is_long else 1
 
 
 class _LongIds(NamedTuple):
@@ -55,13 +60,12 @@ def read_table(path: Path, files: list[Path], reading: Reading) -> Series | Unti
     if reading.config.value_column is None:
         table = with_a_row_for_each_time(table)
     covariates = find_covariates(table, reading)
-    times, columns, other_times = take_times(
-        table, [column for column in table.frame if column not in covariates.values()], reading
-    )
+    others = [column for column in table.frame if column not in covariates.values()]
+    times, columns, other_times = take_times(table, others, reading)
     if not columns or not len(table.frame):
         raise UsageError(f"{path} holds no readings.")
     if times is None:
-        if _keeps_empty_rows(table, reading):
+        if table.source.empty_line is not None and _keeps_empty_rows(table, reading):
             table = load_table(path, files, reading, keep_empty_rows=True)
         return _read_untimed(table, columns, covariates, reading)
     if reading.config.start is not None:
@@ -72,12 +76,11 @@ def read_table(path: Path, files: list[Path], reading: Reading) -> Series | Unti
     rows = _long_rows(table, candidates, ids, reading) if ids else _wide_rows(table, candidates, reading)
     _name_unused(table, [*other_times, *columns], rows.columns)
 
-    grid = to_grid(times, RowKeys(rows.sensor_of_row, rows.readings), reading, table.place)
-    values = _place_on_grid(rows, grid, table)
+    grid = to_grid(times, RowKeys(rows.sensor_of_row, rows.readings), reading, table.source.place)
+    slot_of_row = grid.steps * rows.per_step + rows.sensor_of_row
+    values = _place_on_grid(rows, slot_of_row, grid, table)
     series = Series(values, rows.sensors, grid.clock, grid.interval, named=rows.named, end_instant=grid.end_instant)
-    rows_per_step = len(rows.sensors) if rows.is_long else 1
-    slot_of_row = grid.steps * rows_per_step + rows.sensor_of_row
-    series.covariates = on_the_grid(table, covariates, slot_of_row, (len(values), rows_per_step), reading)
+    series.covariates = on_the_grid(table, covariates, slot_of_row, (len(values), rows.per_step), reading)
     return series
 
 
@@ -94,12 +97,12 @@ def _name_unused(table: Table, columns: list[int], used: list[int]) -> None:
 def _keeps_empty_rows(table: Table, reading: Reading) -> bool:
     """Whether the empty rows of a table without timestamps are steps."""
     choice = reading.config.empty_rows
-    if table.source.empty_line is not None and choice == "auto":
+    if choice == "auto":
         raise UsageError(
             f"{table.source.path}, line {table.source.empty_line}: without timestamps, an empty row may be a step with "
             "no readings or nothing at all. Give --data.empty-rows missing or skip."
         )
-    return table.source.empty_line is not None and choice == "missing"
+    return choice == "missing"
 
 
 def _read_untimed(table: Table, columns: list[int], covariates: dict[str, int], reading: Reading) -> Untimed:
@@ -136,24 +139,22 @@ def _long_rows(table: Table, columns: list[int], ids: list[int], reading: Readin
     return _Rows(readings, sensors, named=True, is_long=True, sensor_of_row=sensor_of_row, columns=ids + channels)
 
 
-def _place_on_grid(rows: _Rows, grid: Grid, table: Table) -> NDArray[Any]:
+def _place_on_grid(rows: _Rows, slot_of_row: Integers, grid: Grid, table: Table) -> NDArray[Any]:
     """(steps, sensors, channels). A reading may be given twice, but not with two values."""
     steps = len(grid.clock)
-    rows_per_step = len(rows.sensors) if rows.is_long else 1
     width = rows.readings.shape[1]
-    if steps * rows_per_step * width > MAX_READINGS:
+    if steps * rows.per_step * width > MAX_READINGS:
         raise UsageError(
             f"{table.source.path} would fill {steps:,} steps x {len(rows.sensors):,} sensors, which is too many."
         )
 
-    slot_of_row = grid.steps * rows_per_step + rows.sensor_of_row
     if len(np.unique(slot_of_row)) == len(slot_of_row):  # Nothing can conflict, so no index of each reading is needed.
-        compact = np.full((steps * rows_per_step, width), np.nan, np.float32)
+        compact = np.full((steps * rows.per_step, width), np.nan, np.float32)
         with np.errstate(over="ignore"):  # What becomes infinite is refused later, by its sensor and step.
             compact[slot_of_row] = rows.readings
         return compact.reshape(steps, len(rows.sensors), -1)
 
-    values = np.full((steps * rows_per_step, width), np.nan)
+    values = np.full((steps * rows.per_step, width), np.nan)
     filled_rows, filled_columns = np.nonzero(~np.isnan(rows.readings))
     places = (slot_of_row[filled_rows], filled_columns)
     given = rows.readings[filled_rows, filled_columns]
@@ -167,9 +168,9 @@ def _place_on_grid(rows: _Rows, grid: Grid, table: Table) -> NDArray[Any]:
         readings = rows.readings[:, column]
         other = np.flatnonzero((slot_of_row == slot) & (readings == values[slot, column]))[-1]
         sensor = rows.sensors[rows.sensor_of_row[row] if rows.is_long else column]
-        other_place = table.place(other).removeprefix(f"{table.source.path}, ")
+        other_place = table.source.place(other).removeprefix(f"{table.source.path}, ")
         raise UsageError(
-            f"{table.place(row)} and {other_place}: conflicting duplicate readings for sensor "
+            f"{table.source.place(row)} and {other_place}: conflicting duplicate readings for sensor "
             f"{sensor} at {show_time(grid.clock[grid.steps[row]])}, {readings[row]:g} and {readings[other]:g}. "
             "If that is no sensor, or the rows are of different ones, give --data.value-column or "
             "--data.sensor-column. If the clocks changed then, give --data.timezone. Otherwise remove one."
@@ -198,7 +199,7 @@ def _long_ids(table: Table, columns: list[int]) -> _LongIds:
     texts = ["/".join(re.sub(r"^(\d+)\.0$", r"\1", as_text(value)) for value in values) for values in distinct]
     if "" in texts:
         row = first_with(codes, texts.index(""))
-        raise UsageError(f"{table.place(row)}: there is no sensor id. Add it.")
+        raise UsageError(f"{table.source.place(row)}: there is no sensor id. Add it.")
     _refuse_lookalikes(texts, codes, table)
 
     sensors = sorted(set(texts), key=natural_order)
@@ -215,6 +216,6 @@ def _refuse_lookalikes(texts: list[str], codes: Integers, table: Table) -> None:
         first = first_code_by_look.setdefault(look, code)
         if texts[first] != text:
             raise UsageError(
-                f"{table.place(first_with(codes, code))}: sensor {text!r} looks like {texts[first]!r} of line "
+                f"{table.source.place(first_with(codes, code))}: sensor {text!r} looks like {texts[first]!r} of line "
                 f"{table.source.lines[first_with(codes, first)]}. Spell them alike, or make them plainly different."
             )

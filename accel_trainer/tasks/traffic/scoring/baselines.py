@@ -7,9 +7,16 @@ import torch
 from torch import Tensor
 
 from accel_trainer.tasks.traffic.config import MetricsConfig, SeriesConfig
-from accel_trainer.tasks.traffic.data.scaling import slot_of_week
 from accel_trainer.tasks.traffic.scoring.metrics import error_sums, from_sums
-from accel_trainer.tasks.traffic.series import DAY_MS, DAYS_PER_WEEK, Floats, Integers, Series, slots_per_day
+from accel_trainer.tasks.traffic.series import (
+    DAY_MS,
+    DAYS_PER_WEEK,
+    Floats,
+    Integers,
+    Series,
+    slot_of_week,
+    slots_per_day,
+)
 
 #: {baseline: {metric: value}}
 BaselineScores = dict[str, dict[str, float]]

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from accel_trainer import Evaluator
@@ -13,6 +11,7 @@ from accel_trainer.tasks.traffic.config import TrafficConfig
 from accel_trainer.tasks.traffic.models.forward import ForwardPass
 from accel_trainer.tasks.traffic.scoring import intervals
 from accel_trainer.tasks.traffic.scoring.metrics import by_horizon, error_sums, from_sums, summed_loss
+from accel_trainer.tasks.traffic.series import Booleans
 
 Sums = dict[str, Tensor]
 
@@ -22,7 +21,7 @@ UNSEEN_WIDENING = 1.4
 
 class CalibrationData(NamedTuple):
     span: tuple[int, int]  # The validation split's first and last time.
-    sensors: NDArray[np.bool_]  # Those that were trained on. Any other would widen all intervals.
+    sensors: Booleans  # Those that were trained on. Any other would widen all intervals.
 
 
 class ForecastEvaluator(Evaluator):

@@ -19,7 +19,6 @@ from accel_trainer.tasks.traffic.data.windows import Windows
 from accel_trainer.tasks.traffic.models.forward import Forecast, ForwardPass
 from accel_trainer.tasks.traffic.scoring.intervals import coverage_terms
 from accel_trainer.tasks.traffic.scoring.metrics import error_terms, from_sums
-from accel_trainer.tasks.traffic.series import Integers
 
 #: {sensor: {metric: value}}, for those that have a reading to score.
 SensorScores = dict[str, dict[str, float]]
@@ -43,8 +42,8 @@ def write_predictions(
     has_interval = len(forward_pass.levels) > 1
     with ExitStack() as stack:
         files: dict[str, IO[bytes]] = {}
-        for windows in _batches(len(test), batch_size):
-            batch = test.at(windows)
+        for first in range(0, len(test), batch_size):
+            batch = test.at(np.arange(first, min(first + batch_size, len(test))))
             forecast = forecast_on_the_cpu(forward_pass, model, batch)
             for name, array in _arrays(forecast, batch, test).items():
                 if name not in files:
@@ -68,10 +67,6 @@ def write_predictions(
 
 def _by_sensor(terms: list[Tensor]) -> Tensor:
     return torch.stack([term.sum((0, 1, 3), dtype=torch.float32) for term in terms]).double()
-
-
-def _batches(windows: int, size: int) -> Iterator[Integers]:
-    return (np.arange(first, min(first + size, windows)) for first in range(0, windows, size))
 
 
 def _arrays(forecast: Forecast, batch: dict[str, Tensor], test: Windows) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Tables of results, of one run or of a backtest's."""
 
+import logging
 import math
 import statistics
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from accel_trainer.tasks.traffic.scoring.baselines import BaselineScores
 from accel_trainer.tasks.traffic.scoring.metrics import METRICS, PERCENTAGES
 from accel_trainer.tasks.traffic.scoring.predictions import SensorScores
 
-# Tables of results.
+log = logging.getLogger(__name__)
 
 WORST_SENSORS = 5
 
@@ -19,7 +20,7 @@ def title_of(metric: str) -> str:
     return metric.upper() + ("%" if metric in PERCENTAGES else "")
 
 
-def table(metrics: dict[str, Any], baselines: dict[str, BaselineScores], horizon: int) -> str:
+def error_table(metrics: dict[str, Any], baselines: dict[str, BaselineScores], horizon: int) -> str:
     """The errors of the test split, if there is one.
 
     Rows for some horizons, for all together, and for each baseline.
@@ -45,6 +46,17 @@ def worst_sensors(scores: SensorScores) -> SensorScores:
 def sensor_table(scores: SensorScores) -> str:
     rows = [_row(sensor, [own[name] for name in METRICS]) for sensor, own in scores.items()]
     return text_table(["sensor", *map(title_of, METRICS)], rows)
+
+
+def warn_if_small_truths_rule_mape(metrics: dict[str, float]) -> None:
+    for split in ("val", "test"):
+        mape = metrics.get(f"{split}/mape") or 0
+        wape = metrics.get(f"{split}/wape") or 0
+        if mape > max(100, 5 * wape):
+            log.warning(
+                f"{split}/mape is {mape:,.0f}% because some truths are near zero. Go by {split}/wape, which is "
+                f"{wape:.1f}%, or leave them out with --metrics.mape-threshold."
+            )
 
 
 def _by_horizon(metrics: dict[str, Any], keys: list[str], horizon: int) -> list[list[str]]:

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from accel_trainer import RunError, onnx_session, refuse_others_onnx, to_onnx, write_onnx
 from accel_trainer.tasks.traffic.config import SeriesConfig
+from accel_trainer.tasks.traffic.data.covariates import Column
 from accel_trainer.tasks.traffic.data.network import Network
 from accel_trainer.tasks.traffic.models.forward import ForwardPass
+from accel_trainer.tasks.traffic.readers.reading import NO_CODES
 from accel_trainer.tasks.traffic.series import DAY_MS, show_interval
 
 log = logging.getLogger(__name__)
@@ -84,6 +86,10 @@ def _made_up_window(network: Network, data: SeriesConfig, seed: int) -> dict[str
         scaler = network.scaler
         return drawn((*shape, sensors, len(channels)), np.take(scaler.mean, channels), np.take(scaler.std, channels))
 
+    def covariate(column: Column, length: int) -> Tensor:
+        values = drawn((length, sensors), column.mean, column.std)
+        return values if column.categories is None else values.abs().round()
+
     start = int(random.integers(50 * 365, 60 * 365)) * DAY_MS + int(random.integers(100)) * network.interval
     window = {
         "readings": readings((data.input_length,), data.input_channels),
@@ -92,18 +98,14 @@ def _made_up_window(network: Network, data: SeriesConfig, seed: int) -> dict[str
     if features.days_before:
         window["earlier"] = readings((len(features.days_before), steps), data.output_channels)
     for name, columns, length in (("past", features.past, data.input_length), ("future", features.future, steps)):
-        values = [drawn((length, sensors), column.mean, column.std) for column in columns]
         if columns:
-            as_given = [
-                each if c.categories is None else each.abs().round() for each, c in zip(values, columns, strict=True)
-            ]
-            window[name] = torch.stack(as_given, 2)
+            window[name] = torch.stack([covariate(column, length) for column in columns], 2)
     return window
 
 
 def _missing_values(network: Network, data: SeriesConfig) -> list[str]:
     """The codes that were given, and those that were found."""
-    given = [code for code in data.missing_values if code != "none"]
+    given = [code for code in data.missing_values if code != NO_CODES]
     found = [f"{code:.15g}" for code in network.codes]
     return list(dict.fromkeys(given + found))
 

@@ -172,9 +172,8 @@ class Predictor:
             index = pd.MultiIndex.from_product([times, channels], names=["timestamp", "channel"])
         by_suffix = {"": point[0]}
         if quantiles is not None:
-            by_suffix |= {
-                f"_q{level:g}": quantiles[0, ..., place] for place, level in enumerate(self.forward_pass.levels)
-            }
+            for place, level in enumerate(self.forward_pass.levels):
+                by_suffix[f"_q{level:g}"] = quantiles[0, ..., place]
         tables = [
             pd.DataFrame(values[:, places].mT.flatten(0, 1).numpy(), index, sensors).add_suffix(suffix)
             for suffix, values in by_suffix.items()
