@@ -217,7 +217,7 @@ class TrafficConfig(Config):
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
 
     def usual_lr(self, is_refined: bool) -> float:
-        """`is_refined` holds for stid and mixer, outside the published protocol."""
+        """The default learning rate. `is_refined` holds for stid and mixer, outside the published protocol."""
         if self.optim.name == "muon":
             return 0.005 if is_refined else 0.015
         return 0.001 if self.optim.name == "sgd" else 0.003
@@ -233,7 +233,7 @@ class TrafficConfig(Config):
         return {"optim.lr": self.usual_lr(is_refined)}
 
     def check(self) -> None:
-        """What depends on a model's traits is checked by the task, since a model's file imports torch."""
+        """Refuse flags that conflict. The task checks a model's traits, since a model's file imports torch."""
         super().check()
         name = self.model.name
         if name not in FORECASTERS and not is_users_own(name):
@@ -266,7 +266,7 @@ def _check_data(data: SeriesConfig) -> None:
 
 
 def interval_ms(text: str) -> int:
-    """Takes pandas' spellings too, such as 5min and 1H."""
+    """The milliseconds in a --data.interval, which may have pandas' spelling, such as 5min or 1H."""
     duration = text.lower().replace(" ", "").replace("min", "m").replace("sec", "s")
     try:
         milliseconds = round(1000 * parse_seconds(duration))

@@ -91,7 +91,7 @@ class Untimed(NamedTuple):
 
 
 def take_sensors(values: Floats, sensors: list[str], wanted: list[str]) -> Floats:
-    """`values` has `sensors` along its second axis, and the result has `wanted`, with NaN for those that are new."""
+    """Rearrange the second axis of `values` from `sensors` to `wanted`, with NaN for those that are new."""
     place_of = {sensor: place for place, sensor in enumerate(sensors)}
     places = np.array([place_of.get(sensor, -1) for sensor in wanted])
     taken = values.take(places, axis=1)

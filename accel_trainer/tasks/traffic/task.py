@@ -34,7 +34,7 @@ from accel_trainer.tasks.traffic.data.splits import (
     split_windows,
     truth_steps,
     unseen_windows,
-    with_training,
+    with_trained_steps,
 )
 from accel_trainer.tasks.traffic.data.training_defaults import TrainingDefaults
 from accel_trainer.tasks.traffic.data.windows import Windows
@@ -172,14 +172,14 @@ class TrafficTask(Task[TrafficConfig]):
         """The files that say what the weights were trained on."""
         before = TrainedOn.before(self.run_mode)
         trained_steps = truth_steps(self.splits["train"], self.data).stop
-        return with_training(before, self.series, trained_steps).files_after(before)
+        return with_trained_steps(before, self.series, trained_steps).files_after(before)
 
     @cached_property
     def network(self) -> Network:
         stored = self._stored_network
         if stored is not None and not self.run_mode.training:
             return stored
-        self.forecaster.name_unused(self.config.model)
+        self.forecaster.warn_of_unused_flags(self.config.model)
         if self.config.model.quantiles and "val" not in self.splits and not self.config.init_from:
             log.warning("There is no validation split, so the quantiles are not calibrated.")
         resuming = self.run_mode.resuming
@@ -282,7 +282,7 @@ class TrafficTask(Task[TrafficConfig]):
         return ForecastEvaluator(self.forward_pass, self.config, is_validation, calibrates_on)
 
     def _span_of(self, split: Split) -> tuple[int, int]:
-        """The first and last time that it forecasts."""
+        """The first and last time that a split forecasts."""
         truths = truth_steps(self.splits[split], self.data)
         return int(self.series.clock[truths[0]]), int(self.series.clock[truths[-1]])
 
@@ -301,7 +301,7 @@ class TrafficTask(Task[TrafficConfig]):
         return self._training_defaults.weight_decay()
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
-        """Muon is for linear layers, and not for node tables or pools of weights."""
+        """Give Muon the linear layers, and not node tables or pools of weights."""
         linear_weights = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
         matrices, other, vectors = super().parameter_groups(model)
         hidden = ParameterGroup([], hidden=True)
@@ -386,7 +386,7 @@ class TrafficTask(Task[TrafficConfig]):
         return conclusion
 
     def _score_baselines(self, metrics: dict[str, float]) -> dict[str, BaselineScores]:
-        """Score them on each split that the model was scored on."""
+        """Score the baselines on each split that the model was scored on."""
         baselines = Baselines(self.series, self.data, self._training_steps)
         return {
             split: baselines.score(starts, self.config.metrics)
@@ -397,7 +397,7 @@ class TrafficTask(Task[TrafficConfig]):
     # Commands on a stored run
 
     def infer(self, model: nn.Module, input: Any, **options: Any) -> Any:
-        """`input` is a DataFrame of the latest readings, or a file's path. The options are the --data flags."""
+        """Forecast from a DataFrame of the latest readings, or a file's path. The options are the --data flags."""
         flags = [f"--data.{name}={value}" for name, value in options.items()]
         return Predictor(model, self.forward_pass, self.network, self.data).frame(input, flags)
 

@@ -157,15 +157,15 @@ def test_a_late_or_silent_feed_costs_little(trained, missing, allowed):
 def test_a_gap_is_filled_from_what_is_usual_and_the_readings_near_it():
     usual = torch.arange(40.0).view(1, 40, 1, 1)
     observed = usual < 5
-    found = windows.filled(torch.where(observed, usual + 7, torch.nan), observed, usual, windows.nearness(40))
+    found = windows.fill_gaps(torch.where(observed, usual + 7, torch.nan), observed, usual, windows.fill_weights(40))
     above_usual = (found - usual).flatten()
     assert above_usual[:5].tolist() == [7] * 5 and above_usual[5] == pytest.approx(7, abs=0.01)
     assert (above_usual.diff() <= 1e-5).all() and above_usual[-1] == 0
 
 
 def test_simulated_gaps_follow_the_seed_and_have_each_kind():
-    made = windows.simulate(list(range(400)), steps=12, sensors=20, rate=0.2).in_window
-    np.testing.assert_array_equal(made[7], windows.simulate([7], 12, 20, 0.2).in_window[0])
+    made = windows.simulate_gaps(list(range(400)), steps=12, sensors=20, rate=0.2).in_window
+    np.testing.assert_array_equal(made[7], windows.simulate_gaps([7], 12, 20, 0.2).in_window[0])
     assert made.any(1).mean() == pytest.approx(0.23, abs=0.03) and made.all(1).mean() == pytest.approx(0.05, abs=0.01)
     assert made[:, -1].mean() > 2 * made[:, 0].mean() and made[:, -1].all(1).any()
 

@@ -16,13 +16,18 @@ from accel_trainer.tasks.traffic.series import DAY_MS, EPOCH, Covariate, Floats,
 
 log = logging.getLogger(__name__)
 
-
-# A covariate as a model gets it: scaled if it is a number, and one-hot if it is a category.
-
 MAX_CATEGORIES = 64
 #: So much of each tail is left out of the mean and the deviation. One impossible value would squash all others.
-TAIL = 0.001
+CLIPPED_TAIL = 0.001
 MAX_DEVIATIONS = 5.0
+
+CALENDAR_YEARS = range(EPOCH.year, 2100)
+CALENDAR_DAYS = (date(CALENDAR_YEARS.stop, 1, 1) - EPOCH.date()).days
+NO_HOLIDAY = 0
+UNSEEN_HOLIDAY = 1
+
+
+# Covariates
 
 
 @dataclass
@@ -42,13 +47,13 @@ class Column:
             numbers, counts = np.unique(known.astype(np.int64), return_counts=True)
             commonest = numbers[np.argsort(-counts, kind="stable")][:MAX_CATEGORIES]
             return cls(name, categories=sorted(covariate.categories[number] for number in commonest))
-        ordinary = known.clip(*np.quantile(known, [TAIL, 1 - TAIL]))
+        ordinary = known.clip(*np.quantile(known, [CLIPPED_TAIL, 1 - CLIPPED_TAIL]))
         deviation = ordinary.std(dtype=np.float64) or known.std(dtype=np.float64) or 1.0
         return cls(name, mean=float(ordinary.mean(dtype=np.float64)), std=float(deviation))
 
     @property
     def width(self) -> int:
-        """How many features it makes."""
+        """How many features the column makes."""
         return 2 if self.categories is None else len(self.categories)
 
     def values_of(self, covariate: Covariate) -> Floats:
@@ -64,7 +69,7 @@ class Column:
         return renumbered[np.nan_to_num(covariate.values, nan=-1).astype(np.int64)]
 
     def features(self, values: Tensor) -> Tensor:
-        """(...), NaN where missing, to (..., width)."""
+        """Scale numbers and one-hot encode categories: (...), NaN where missing, to (..., width)."""
         if self.categories is not None:
             return (values[..., None] == torch.arange(self.width, device=values.device)).float()
         missing = values.isnan()
@@ -72,32 +77,27 @@ class Column:
         return torch.stack([torch.where(missing, 0.0, scaled), missing.float()], -1)
 
 
-# Public holidays, from the `holidays` package. A day is a number, counted from 1970.
-
-YEARS = range(EPOCH.year, 2100)
-DAYS = (date(YEARS.stop, 1, 1) - EPOCH.date()).days
-NO_HOLIDAY = 0
-UNSEEN_HOLIDAY = 1
+# Public holidays. A day is a number, counted from 1970.
 
 
 def holiday_names(region: str, clock: Integers) -> list[str]:
     """The names of the holidays within the span of `clock`."""
     first, last = clock[[0, -1]] // DAY_MS
-    return sorted({name for day, name in _calendar(region).items() if first <= day <= last})
+    return sorted({name for day, name in _holidays_by_day(region).items() if first <= day <= last})
 
 
 def holiday_of_each_day(region: str, names: list[str]) -> Integers:
-    """(DAYS,): NO_HOLIDAY, UNSEEN_HOLIDAY or, counting on from there, a place in `names`."""
+    """Each day's holiday from 1970: NO_HOLIDAY, UNSEEN_HOLIDAY or, counting on from there, a place in `names`."""
     numbers = {name: number for number, name in enumerate(names, UNSEEN_HOLIDAY + 1)}
-    days = np.full(DAYS, NO_HOLIDAY)
-    for day, name in _calendar(region).items():
+    days = np.full(CALENDAR_DAYS, NO_HOLIDAY)
+    for day, name in _holidays_by_day(region).items():
         days[day] = numbers.get(name, UNSEEN_HOLIDAY)
     return days
 
 
 @functools.cache
-def _calendar(region: str) -> dict[int, str]:
-    """A day off in lieu has the name of its holiday."""
+def _holidays_by_day(region: str) -> dict[int, str]:
+    """The names of a region's holidays, from the `holidays` package. A day off in lieu has its holiday's name."""
     require_extra("--data.holidays", "traffic", "holidays")
     import holidays
 
@@ -105,8 +105,8 @@ def _calendar(region: str) -> dict[int, str]:
     try:
         with warnings.catch_warnings(action="ignore"):  # Some calendars are known for a part of the years alone.
             # A fixed language, since the names are stored, and would follow the user's locale.
-            found = holidays.country_holidays(country, subdivision or None, YEARS, language="en_US")
+            found = holidays.country_holidays(country, subdivision or None, CALENDAR_YEARS, language="en_US")
     except NotImplementedError as error:
         raise UsageError(f"--data.holidays {region}: {error}. Give an ISO code, such as DE or US-MN.") from None
-    in_range = {day: name for day, name in found.items() if day.year in YEARS}
+    in_range = {day: name for day, name in found.items() if day.year in CALENDAR_YEARS}
     return {(day - EPOCH.date()).days: name.partition(" (")[0] for day, name in in_range.items()}

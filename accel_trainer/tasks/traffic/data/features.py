@@ -14,9 +14,6 @@ from accel_trainer.tasks.traffic.series import DAY_MS, Series, in_pieces, show_i
 
 log = logging.getLogger(__name__)
 
-
-# What a model is given besides its window, and what becomes of its output. It is settled once, and stored.
-
 USUAL_DAYS_BEFORE = (1, 7, 14)
 #: A day before is used by default if training is this many times as long, so that most windows have it.
 TRAINING_PER_LAG = 4
@@ -33,7 +30,7 @@ FEW_SENSORS = 32
 
 @dataclass
 class Features:
-    """The defaults are those of a published model."""
+    """What a model is given besides its window, and what becomes of its output. The defaults are as published."""
 
     published: bool = True
     #: Whether the model's forecast is refined by a head: see models/head.py.
@@ -56,7 +53,7 @@ class Features:
     def of(
         cls, config: TrafficConfig, series: Series, training_steps: int, forecaster: Forecaster, earlier: Self | None
     ) -> Self:
-        """`earlier` belongs to the weights that training goes on from, and settles what the flags leave open."""
+        """Settle the features. `earlier` is of the weights that training goes on from, and fills in for flags."""
         data = config.data
         published = data.protocol == "published" or (earlier is not None and earlier.published)
         if published and data.protocol == "auto":
@@ -131,7 +128,7 @@ def _has_a_usual_week(data: SeriesConfig, training_days: float) -> bool:
 
 
 def _usual_days_before(data: SeriesConfig, series: Series, training_days: float) -> tuple[int, ...]:
-    """Each is doubled, tripled and so on until it lies before the forecast's origin for every step ahead."""
+    """The default days before, each multiplied until it lies before the forecast's origin for every step ahead."""
     if not _has_a_usual_week(data, training_days):
         return ()
     horizon_days = data.horizon * series.interval / DAY_MS
@@ -152,11 +149,11 @@ def _check_days_before(days_before: tuple[int, ...], data: SeriesConfig, series:
             )
 
 
-# What a forecast needs of a file.
+# What a forecast needs of a file
 
 
 def steps_of_history(data: SeriesConfig, features: Features, interval: int) -> int:
-    """All that the model can use."""
+    """How many steps of history the model can use."""
     return data.input_length + max(features.days_before, default=0) * DAY_MS // interval
 
 

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def reading_for(
     config: SeriesConfig, stored: Network | None, is_other_data: bool, is_a_new_stage: bool = False
 ) -> Reading:
-    """`stored` is a trained run's. For other data than that run's own, it also settles what a file leaves open."""
+    """How to read a file. A `stored` run also settles what other data than its own leaves open."""
     reading = Reading(config, covariates=dict.fromkeys(config.covariates), zeros_are_gaps=config.zeros_are_gaps)
     if stored is None:
         return reading

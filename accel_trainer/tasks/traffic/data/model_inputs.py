@@ -7,16 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from accel_trainer.tasks.traffic.config import SeriesConfig
-from accel_trainer.tasks.traffic.data import scaling, windows
-from accel_trainer.tasks.traffic.data.covariates import DAYS, NO_HOLIDAY, UNSEEN_HOLIDAY, Column, holiday_of_each_day
+from accel_trainer.tasks.traffic.data.covariates import (
+    CALENDAR_DAYS,
+    NO_HOLIDAY,
+    UNSEEN_HOLIDAY,
+    Column,
+    holiday_of_each_day,
+)
 from accel_trainer.tasks.traffic.data.features import Features
 from accel_trainer.tasks.traffic.data.network import Network
-from accel_trainer.tasks.traffic.data.scaling import POOLED_MS, fold_of
+from accel_trainer.tasks.traffic.data.scaling import POOLED_MS, fold_of, newcomer_gains
+from accel_trainer.tasks.traffic.data.windows import fill_gaps, fill_weights
 from accel_trainer.tasks.traffic.models.forecaster import Shape
 from accel_trainer.tasks.traffic.models.head import MAGNIFICATION, Context, ContextSizes
 from accel_trainer.tasks.traffic.series import DAY_MS, DAYS_PER_WEEK, SUNDAY, slot_of_week
-
-# What the calendar says of a step.
 
 DAY_HARMONICS = 3
 YEAR_HARMONICS = 2
@@ -24,6 +28,14 @@ DAYS_PER_YEAR = 365.2425
 #: The model is told whether each of these days from a step's is a holiday, and of the nearest ones which it is.
 NEAR_DAYS = (-3, -2, -1, 0, 1, 2, 3)
 NAMED_DAYS = (-1, 0, 1)
+
+#: Of each reference over the window: how far the readings lie above it, lately and in all, and how far from it.
+FEATURES_PER_MATCH = 4
+#: A mismatch counts on a logarithmic scale down to this. Feeds that patch gaps with an earlier week match exactly.
+LEAST_MISMATCH = 0.005
+
+
+# The calendar
 
 
 class Calendar(nn.Module):
@@ -38,9 +50,9 @@ class Calendar(nn.Module):
         weekday = torch.eye(DAYS_PER_WEEK)[torch.tensor(weekdays)[slot // slots]]
         self.register_buffer("by_slot", torch.cat([_waves(slot / slots, DAY_HARMONICS), weekday], 1))
 
-        by_day = [torch.empty(DAYS, 0)]
+        by_day = [torch.empty(CALENDAR_DAYS, 0)]
         if features.time_of_year:
-            by_day.append(_waves(torch.arange(DAYS) / DAYS_PER_YEAR, YEAR_HARMONICS))
+            by_day.append(_waves(torch.arange(CALENDAR_DAYS) / DAYS_PER_YEAR, YEAR_HARMONICS))
         if features.region:
             by_day += _holiday_features(features.region, features.holidays, features.days_before)
         self.register_buffer("by_day", torch.cat(by_day, 1))
@@ -53,7 +65,7 @@ class Calendar(nn.Module):
         """The features of steps, given their places in the week and their times: a few tensors of (..., features)."""
         features = [nn.functional.embedding(slot, self.by_slot)]
         if self.by_day.shape[1]:
-            features.append(nn.functional.embedding((time // DAY_MS).clamp(0, DAYS - 1), self.by_day))
+            features.append(nn.functional.embedding((time // DAY_MS).clamp(0, CALENDAR_DAYS - 1), self.by_day))
         return features
 
 
@@ -71,12 +83,7 @@ def _holiday_features(region: str, names: list[str], days_before: list[int]) -> 
     return is_any + [by_name.roll(-offset, 0) for offset in NAMED_DAYS]
 
 
-# Preparation
-
-#: Of each reference over the window: how far the readings lie above it, lately and in all, and how far from it.
-FEATURES_PER_MATCH = 4
-#: A mismatch counts on a logarithmic scale down to this. Feeds that patch gaps with an earlier week match exactly.
-LEAST_MISMATCH = 0.005
+# From a batch to the inputs
 
 
 class Prepared(NamedTuple):
@@ -88,7 +95,7 @@ class Prepared(NamedTuple):
 
 
 class _Clock(NamedTuple):
-    """Each is (batch, all steps, 1 or sensors)."""
+    """Where a batch's steps lie in the profiles. Each field is (batch, all steps, 1 or sensors)."""
 
     slot: Tensor  # Of the week.
     profile: Tensor | int  # In training, the one that was made without the step's own day.
@@ -118,7 +125,7 @@ class ModelInputs(nn.Module):
         if network.profiles is not None:
             profiles = torch.from_numpy(network.profiles)[..., self.input_channels]
             self.register_buffer("profiles", self.scaled(profiles, self.input_channels).flatten())
-            self.register_buffer("nearness", windows.nearness(shape.input_length))
+            self.register_buffer("nearness", fill_weights(shape.input_length))
         is_new = torch.zeros(shape.sensors, dtype=torch.bool)
         is_new[self.features.newcomers] = True
         self.register_buffer("is_new", is_new)
@@ -148,7 +155,7 @@ class ModelInputs(nn.Module):
         length = self.shape.input_length
         clock = _Clock(slot_of_week(batch["time"], self.shape.slots_per_day), 0)
         usual = self._usual(clock) * self.std[self.input_channels] + self.mean[self.input_channels]
-        gains = scaling.gains(batch["readings"], usual[:, :length], self.is_new)
+        gains = newcomer_gains(batch["readings"], usual[:, :length], self.is_new)
         batch = batch | {"readings": batch["readings"] / gains}
         gains = self._of_outputs(gains)
         if "earlier" in batch:
@@ -163,7 +170,7 @@ class ModelInputs(nn.Module):
         clock = _Clock(slot_of_week(time, self.shape.slots_per_day), fold_of(time) if training else 0)
         usual = self._usual(clock) if self.features.needs_profile else readings
         if not self.features.published:
-            inputs = windows.filled(readings, observed, usual[:, :length], self.nearness)
+            inputs = fill_gaps(readings, observed, usual[:, :length], self.nearness)
         elif self.zero_is_missing:  # As in the files that mark gaps with zero.
             inputs = torch.where(observed, readings, self.scaled(torch.zeros_like(readings), self.input_channels))
         else:
@@ -177,7 +184,7 @@ class ModelInputs(nn.Module):
         return Prepared(inputs, observed, time_of_day, weekdays, context)
 
     def _usual(self, clock: _Clock) -> Tensor:
-        """(batch, all steps, sensors, input channels)."""
+        """The usual readings at those times, scaled: (batch, all steps, sensors, input channels)."""
         row = clock.profile * (DAYS_PER_WEEK * self.shape.slots_per_day) + clock.slot
         sensors = torch.arange(self.shape.sensors, device=row.device)
         channels = torch.arange(self.shape.input_channels, device=row.device)
@@ -196,8 +203,8 @@ class ModelInputs(nn.Module):
             of_window += matches
 
         of_step = self.calendar(batch["time"][:, length:], clock.slot[:, length:])
-        in_window = _features(self.features.past, batch.get("past"))
-        for column in _features(self.features.future, batch.get("future")):
+        in_window = _covariate_features(self.features.past, batch.get("past"))
+        for column in _covariate_features(self.features.future, batch.get("future")):
             in_window.append(column[:, :length])
             of_step = [each.expand(*column.shape[:1], -1, column.shape[2], -1) for each in of_step]
             of_step.append(column[:, length:])
@@ -250,11 +257,11 @@ class ModelInputs(nn.Module):
 
 
 def _smoothing(shape: Shape, reach: int) -> Tensor:
-    """(horizon, all steps): for each step ahead, a triangular mean of those within `reach` of it."""
+    """For each step ahead, the weights of a triangular mean of those within `reach`: (horizon, all steps)."""
     steps = torch.arange(shape.input_length + shape.horizon)
     weights = (reach + 1 - (steps - steps[shape.input_length :, None]).abs()).clamp(min=0).float()
     return weights / weights.sum(1, keepdim=True)
 
 
-def _features(columns: list[Column], values: Tensor | None) -> list[Tensor]:
+def _covariate_features(columns: list[Column], values: Tensor | None) -> list[Tensor]:
     return [] if values is None else [column.features(values[..., index]) for index, column in enumerate(columns)]

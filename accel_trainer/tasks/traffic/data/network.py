@@ -37,9 +37,6 @@ from accel_trainer.tasks.traffic.series import (
 
 log = logging.getLogger(__name__)
 
-
-# What is known of the sensors apart from their readings, and is stored with the weights.
-
 NETWORK_FILE = "network.json"
 SCALER_FILE = "scaler.json"
 PROFILE_FILE = "profile.npy"
@@ -50,6 +47,8 @@ STORED_AS_THEY_ARE = ("codes", "zeros_are_gaps", "passes_on_zeros", "with_real_z
 
 @dataclass
 class Network:
+    """What is known of the sensors apart from their readings, and is stored with the weights."""
+
     sensors: list[str]
     named: bool
     interval: int
@@ -76,7 +75,7 @@ class Network:
         earlier: Self | None,
         resuming: bool,
     ) -> Self:
-        """`earlier` belongs to the weights that training goes on from, which fixes the scaler."""
+        """Fit a network to a series. `earlier` is of the weights that training goes on from, and fixes the scaler."""
         if earlier is None:
             scaler = Scaler.fit(series.values[:training_steps])
             weekdays = _learnable_weekdays(series, training_steps)
@@ -155,7 +154,7 @@ class Network:
         )
 
     def zero_means_a_gap(self) -> list[bool]:
-        """Whether it does for each sensor, in a window that is too short to tell."""
+        """Whether a zero is a gap for each sensor, in a window that is too short to tell."""
         if self.zeros_are_gaps is not None:
             return [self.zeros_are_gaps] * len(self.sensors)
         real = set(self.with_real_zeros)
@@ -183,7 +182,7 @@ class Network:
         return self._match_by_position(series, path)
 
     def _without_apostrophes(self, series: Series) -> Series:
-        """`predict` puts one before an id that a spreadsheet would take for a formula."""
+        """Remove the apostrophe that `predict` puts before an id which a spreadsheet would take for a formula."""
         escaped = {f"'{sensor}" for sensor in self.sensors} - set(self.sensors)
         sensors = [sensor[1:] if sensor in escaped else sensor for sensor in series.sensors]
         return dataclasses.replace(series, sensors=sensors)
@@ -209,7 +208,7 @@ class Network:
             )
 
     def in_our_order(self, series: Series) -> Series:
-        """What `with_our_ids` gave, with a place for each of this network's sensors. By position, it has that."""
+        """Give a series from `with_our_ids` a place for each of this network's sensors, unless matched by position."""
         return series.of_sensors(self.sensors) if self._matches_by_id(series) else series
 
     def _matches_by_id(self, series: Series) -> bool:
@@ -262,7 +261,7 @@ def _learnable_weekdays(series: Series, training_steps: int) -> list[int]:
     return [MONDAY] * DAYS_PER_WEEK
 
 
-# Carrying weights over to another set of sensors.
+# Weights for other sensors
 
 
 def for_other_sensors(

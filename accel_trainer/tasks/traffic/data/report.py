@@ -42,7 +42,7 @@ def inspection(
 
 
 def _spread_out(series: Series, starts: range, data: SeriesConfig, count: int) -> list[int]:
-    """Windows that begin with a reading."""
+    """The starts of `count` evenly spread windows that begin with a reading."""
     observed = series.share_observed(data.output_channels)[starts.start : starts.stop]
     candidates = np.array(starts)[observed > 0]
     count = min(count, len(candidates))

@@ -12,11 +12,22 @@ from accel_trainer.tasks.traffic.series import DAY_MS, Booleans, Floats, Integer
 
 log = logging.getLogger(__name__)
 
-
-# Which windows are for training, validation and testing.
-
 # A product that should be whole, such as 100 * 0.29, may fall just short.
 _ROUNDING_MARGIN = 1e-9
+
+#: A split is refused if a smaller share of its steps has any reading.
+LEAST_SHARE_OF_STEPS = 0.02
+MOSTLY_MISSING = 0.5
+
+PASSAGE_STEPS = 48
+MOST_PASSAGES = 2**18
+MOST_SENSORS = 256
+BLOCK_STEPS = 24
+#: A sensor is one that was trained on if this share of its blocks are.
+KNOWN_SHARE = 0.25
+
+
+# Splitting
 
 
 def split_windows(steps: int, config: SeriesConfig) -> dict[Split, range]:
@@ -58,7 +69,7 @@ def truth_steps(starts: range, config: SeriesConfig) -> range:
 
 
 def _of_a_fold(parts: list[range], fold: tuple[int, int], horizon: int) -> list[range]:
-    """Validation keeps its length, and moves up. A split's truths all lie before the next one's first origin."""
+    """A fold's splits. Validation keeps its length, and a split's truths all precede the next one's first origin."""
     _, val, test = parts
     number, folds = fold
     test = test[(number - 1) * len(test) // folds : number * len(test) // folds]
@@ -78,15 +89,11 @@ def unseen_windows(starts: range, is_seen: Booleans, config: SeriesConfig) -> ra
     return starts[bounds[longest] + 1 : bounds[longest + 1]]
 
 
-# Checking that what was read can be learnt from and scored.
-
-#: A split is refused if a smaller share of its steps has any reading.
-LEAST_SHARE_OF_STEPS = 0.02
-MOSTLY_MISSING = 0.5
+# Splits with too few readings
 
 
 def check_splits(series: Series, splits: dict[Split, range], config: SeriesConfig, refuses: bool) -> None:
-    """A run that has begun is only warned."""
+    """Warn of a split that is mostly gaps, and refuse a nearly empty one if `refuses`, as a new run does."""
     observed = series.share_observed(config.output_channels)
     for split, starts in splits.items():
         steps = truth_steps(starts, config)
@@ -104,7 +111,7 @@ def check_splits(series: Series, splits: dict[Split, range], config: SeriesConfi
 
 
 def _longest_gap(clock: Integers, is_observed: Booleans, steps: range) -> str:
-    """The whole of the one that takes most of those `steps`."""
+    """A sentence on the whole of the gap that takes most of those `steps`, if there is any."""
     bounds = np.concatenate([[-1], np.flatnonzero(is_observed), [len(is_observed)]])
     longest = np.diff(bounds.clip(steps.start - 1, steps.stop)).argmax()
     first = bounds[longest] + 1
@@ -114,18 +121,11 @@ def _longest_gap(clock: Integers, is_observed: Booleans, steps: range) -> str:
     return f" The longest gap is from {show_time(clock[first])} to {show_time(clock[last])}."
 
 
-# Which steps of a series some weights were trained on: by their times if both have those, or by the readings.
-
-PASSAGE_STEPS = 48
-MOST_PASSAGES = 2**18
-MOST_SENSORS = 256
-BLOCK_STEPS = 24
-#: A sensor is one that was trained on if this share of its blocks are.
-KNOWN_SHARE = 0.25
+# Steps that were trained on
 
 
-def with_training(record: TrainedOn, series: Series, steps: int) -> TrainedOn:
-    """`record`, with the first `steps` of `series` too."""
+def with_trained_steps(record: TrainedOn, series: Series, steps: int) -> TrainedOn:
+    """Add the first `steps` of `series` to a record of what was trained on."""
     anchors = Anchors.of(_step_keys(series)[:steps], PASSAGE_STEPS, share=min(1, MOST_PASSAGES / steps))
     some_sensors = slice(None, None, len(series.sensors) // MOST_SENSORS + 1)
     blocks = _block_keys(series.values[:steps, some_sensors], series.clock[:steps], series.interval)
@@ -133,6 +133,7 @@ def with_training(record: TrainedOn, series: Series, steps: int) -> TrainedOn:
 
 
 def seen_steps(series: Series, spans: list[list[int]], record: TrainedOn) -> Booleans:
+    """Which steps some weights were trained on: by their times if both sides have those, or else by the readings."""
     is_seen = np.zeros(len(series.clock), bool)
     if series.stamped and spans:
         for first, last in spans:
@@ -150,7 +151,7 @@ def seen_steps(series: Series, spans: list[list[int]], record: TrainedOn) -> Boo
 
 
 def _block_keys(values: Floats, clock: Integers, interval: int) -> Keys:
-    """(blocks, sensors): a hash of each sensor's readings in each day or longer block. It is 0 if there are none."""
+    """A hash of each sensor's readings in each day or longer block, or 0 if there are none: (blocks, sensors)."""
     _, starts = np.unique(clock // max(DAY_MS, BLOCK_STEPS * interval), return_index=True)
     weights = example_seeds(0, "time", clock) | np.uint64(1)
     keys = np.zeros((len(starts), values.shape[1]), np.uint64)

@@ -35,7 +35,7 @@ def ring_road_graph() -> Floats:
 
 
 def _usual_flow(clock: Integers, random: RandomState) -> NDArray[np.float64]:
-    """(steps, sensors). Each sensor has peaks of its own height and time."""
+    """The flow without noise, as (steps, sensors). Each sensor has peaks of its own height and time."""
     hour = 24.0 * time_of_day(clock)[:, None]
     workday = weekday(clock)[:, None] < SATURDAY
 
@@ -51,7 +51,7 @@ def _usual_flow(clock: Integers, random: RandomState) -> NDArray[np.float64]:
 
 
 def _disturbance(random: RandomState) -> NDArray[np.float64]:
-    """(steps, sensors), as logarithms of a factor. At each step most of it stays, and some moves to the next sensor."""
+    """Logarithms of a factor, as (steps, sensors). At each step most stays, and some moves to the next sensor."""
     disturbance = 0.025 * random.randn(STEPS, SENSORS)
     for step in range(1, STEPS):
         before = disturbance[step - 1]

@@ -42,23 +42,23 @@ class TrainingDefaults:
 
     def _windows_per_example(self) -> int:
         """With few sensors, a batch of single windows would give a noisy gradient, and take hardly less time."""
-        if not self._is_ours():
+        if not self._is_refined():
             return 1
         wanted = PAIRS_PER_EXAMPLE // len(self.network.sensors)
         return max(1, min(wanted, self.training_windows // LEAST_EXAMPLES))
 
     def lr(self) -> float:
-        return self.config.usual_lr(is_refined=self._is_ours())
+        return self.config.usual_lr(is_refined=self._is_refined())
 
     def weight_decay(self) -> float:
         """Weights forget over about an epoch. A short series is seen many times, and would be learnt by heart."""
-        if not self._is_ours():
+        if not self._is_refined():
             return LEAST_WEIGHT_DECAY
         examples = self.training_windows / self._windows_per_example()
         updates = max(examples / self.config.batch_size, SHORTEST_MEMORY)
         lr = max(self.config.optim.lr or 0, self.lr())  # A low one is meant to change the weights little.
         return max(LEAST_WEIGHT_DECAY, 1 / (updates * lr))
 
-    def _is_ours(self) -> bool:
+    def _is_refined(self) -> bool:
         """Whether this is a model and a protocol that these defaults were tuned for."""
         return self.forecaster.refined_by_default and not self.network.features.published

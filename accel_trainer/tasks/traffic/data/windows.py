@@ -15,21 +15,26 @@ from accel_trainer.tasks.traffic.config import SeriesConfig
 from accel_trainer.tasks.traffic.data.features import Features
 from accel_trainer.tasks.traffic.series import DAY_MS, Booleans, Floats, Integers, Series
 
-# Gaps in a model's inputs: making them up in training, and filling them.
-
 #: Of the windows with simulated gaps, the shares whose feed is late, and that are silent. The rest have scattered gaps.
-LATE = 0.5
-SILENT = 0.25
+LATE_SHARE = 0.5
+SILENT_SHARE = 0.25
 MEAN_STEPS_LATE = 2.0
 #: At this share of the rate of gaps, all sensors of an example are late together.
-ALL_LATE = 0.25
+ALL_LATE_SHARE = 0.25
 #: And at this share, the days before are absent, as they are from a short file.
-NO_DAYS_BEFORE = 0.5
+NO_DAYS_BEFORE_SHARE = 0.5
 
 #: In filling a gap, a reading counts this much less for each step that it is away.
-FADING = 0.5
+FILL_FADING = 0.5
 #: What is usual at that time counts as much as a reading so many steps away.
-REACH = 12
+FILL_REACH = 12
+
+_MAX_JITTER_DEVIATIONS = 3
+
+Arrays = dict[str, NDArray[Any]]
+
+
+# Gaps
 
 
 class Gaps(NamedTuple):
@@ -37,44 +42,40 @@ class Gaps(NamedTuple):
     days_before: Booleans  # (batch, sensors): all of them are absent.
 
 
-def simulate(seeds: list[int], steps: int, sensors: int, rate: float) -> Gaps:
-    """`rate` is the share of (example, sensor) pairs that get any in their window."""
+def simulate_gaps(seeds: list[int], steps: int, sensors: int, rate: float) -> Gaps:
+    """Draw gaps for a batch. `rate` is the share of (example, sensor) pairs that get any in their window."""
     drawn = np.stack([np.random.default_rng(seed).random((steps + 4, sensors), np.float32) for seed in seeds])
     by_step = drawn[:, :steps]
     kind, severity, days_before, shared = np.split(drawn[:, steps:], 4, axis=1)
     kind = kind / rate
 
     from_the_end = np.arange(steps, 0, -1)[:, None]
-    is_late = (kind < LATE) | (shared[..., :1] < ALL_LATE * rate)
-    is_silent = (kind >= LATE) & (kind < LATE + SILENT)
-    is_patchy = (kind >= LATE + SILENT) & (kind < 1)
+    is_late = (kind < LATE_SHARE) | (shared[..., :1] < ALL_LATE_SHARE * rate)
+    is_silent = (kind >= LATE_SHARE) & (kind < LATE_SHARE + SILENT_SHARE)
+    is_patchy = (kind >= LATE_SHARE + SILENT_SHARE) & (kind < 1)
     steps_late = 1 - (MEAN_STEPS_LATE - 0.5) * np.log1p(-severity)
     in_window = (is_late & (from_the_end <= steps_late)) | is_silent | (is_patchy & (by_step < 0.6 * severity))
 
     long_silent = is_silent & (severity < 0.5)
-    return Gaps(in_window, ((days_before < NO_DAYS_BEFORE * rate) | long_silent)[:, 0])
+    return Gaps(in_window, ((days_before < NO_DAYS_BEFORE_SHARE * rate) | long_silent)[:, 0])
 
 
-def nearness(steps: int) -> Tensor:
-    """(steps, steps), for `filled`."""
+def fill_weights(steps: int) -> Tensor:
+    """How much each step counts in filling a gap at each other: (steps, steps)."""
     distance = (torch.arange(steps) - torch.arange(steps)[:, None]).abs()
-    return torch.where(distance <= 2 * REACH, FADING**distance, 0.0)
+    return torch.where(distance <= 2 * FILL_REACH, FILL_FADING**distance, 0.0)
 
 
-def filled(readings: Tensor, observed: Tensor, usual: Tensor, weights: Tensor) -> Tensor:
-    """All are (batch, steps, sensors, channels). A gap is as far from what is usual as the readings near it are."""
+def fill_gaps(readings: Tensor, observed: Tensor, usual: Tensor, weights: Tensor) -> Tensor:
+    """Put each gap as far from `usual` as the readings near it are. Readings are (batch, steps, sensors, channels)."""
     deviations = torch.where(observed, readings - usual, 0.0)
     totals = weights @ deviations.flatten(2)
     counts = weights @ observed.flatten(2).float()
-    guess = usual + (totals / (counts + FADING**REACH)).view_as(usual)
+    guess = usual + (totals / (counts + FILL_FADING**FILL_REACH)).view_as(usual)
     return torch.where(observed, readings, guess)
 
 
-# Windows of a series, in raw units.
-
-_MAX_JITTER_DEVIATIONS = 3
-
-Arrays = dict[str, NDArray[Any]]
+# Windows
 
 
 @dataclass(frozen=True)
@@ -131,11 +132,11 @@ class Windows(BatchDataset):
         return _as_batch(arrays)
 
     def at(self, windows: Integers) -> dict[str, Tensor]:
-        """The batch of those, without any variation."""
+        """The batch of the given windows, without any variation."""
         return _as_batch(self._gather(windows[:, None]))
 
     def _of_windows(self, draw: Draw) -> Draw:
-        """An example's windows lie far apart. The last few wrap round to the first."""
+        """Turn a draw of examples into one of their windows, which lie far apart. The last few wrap round."""
         each = np.arange(self.variation.windows_per_example)
         return replace(
             draw,
@@ -174,7 +175,7 @@ class Windows(BatchDataset):
         return arrays
 
     def _readings(self, steps: Integers, channels: tuple[int, ...]) -> Floats:
-        """(..., 1 or sensors) to (..., sensors, channels)."""
+        """The readings at `steps`, which is (..., 1 or sensors), as (..., sensors, channels)."""
         values = self.series.values
         rows = steps * self._sensors + np.arange(self._sensors)
         return values.take(rows[..., None] * values.shape[2] + channels)
@@ -195,7 +196,7 @@ class Windows(BatchDataset):
             arrays["earlier"] *= gains[:, None]
 
     def _make_gaps(self, arrays: Arrays, draw: Draw) -> None:
-        made = simulate(draw.seeds.tolist(), self.config.input_length, self._sensors, self.variation.gap_rate)
+        made = simulate_gaps(draw.seeds.tolist(), self.config.input_length, self._sensors, self.variation.gap_rate)
         arrays["readings"][made.in_window] = np.nan
         if "past" in arrays:
             arrays["past"][made.in_window] = np.nan

@@ -45,7 +45,7 @@ def diffusion_supports(graph: Tensor, order: int) -> Tensor:
 
 
 def diffuse(x: Tensor, supports: Tensor) -> Tensor:
-    """(sensors, batch, channels) to the same beside each support's product with it."""
+    """Put `x`, which is (sensors, batch, channels), beside each support's product with it."""
     products = supports.flatten(0, 1) @ x.flatten(1)
     return torch.cat([x, *products.view(-1, *x.shape)], 2)
 

@@ -15,10 +15,10 @@ from accel_trainer import UsageError, build_user_model
 from accel_trainer.tasks.traffic.models import is_users_own
 from accel_trainer.tasks.traffic.series import Floats
 
+if TYPE_CHECKING:  # The settings look up a model's traits here.
+    from accel_trainer.tasks.traffic.config import ForecasterConfig, SeriesConfig
+
 log = logging.getLogger(__name__)
-
-
-# The sizes that the data gives a model.
 
 # A time of day is a float32 fraction, which may have been rounded down into the slot before.
 _SLOT_MARGIN = 1e-3
@@ -26,6 +26,8 @@ _SLOT_MARGIN = 1e-3
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes that the data gives a model."""
+
     sensors: int
     input_length: int = 12
     horizon: int = 12
@@ -56,12 +58,6 @@ class Shape:
             return output.reshape(expected)
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise UsageError(f"The model returned {found}, not (batch, horizon, sensors, channels): {expected}.")
-
-
-# Forecaster
-
-if TYPE_CHECKING:  # The settings look up a model's traits here.
-    from accel_trainer.tasks.traffic.config import ForecasterConfig, SeriesConfig
 
 
 class MinInput(NamedTuple):
@@ -99,7 +95,7 @@ class Forecaster:
             steps, reason = self.min_input
             raise UsageError(f"--data.input-length must be at least {steps} for {name}, which {reason}.")
 
-    def name_unused(self, config: "ForecasterConfig") -> None:
+    def warn_of_unused_flags(self, config: "ForecasterConfig") -> None:
         used = {"name", "quantiles", *(field.name for field in dataclasses.fields(self.settings))}
         given = [field.name for field in dataclasses.fields(config) if getattr(config, field.name) != field.default]
         if unused := [f"--model.{name.replace('_', '-')}" for name in given if name not in used]:
@@ -118,7 +114,7 @@ class Forecaster:
 
 
 def find_forecaster(name: str) -> Forecaster:
-    """The one that --model.name asks for."""
+    """The forecaster that --model.name asks for."""
     if is_users_own(name):
         return Forecaster(partial(_users_model, name), _NoSettings, treats_sensors_apart=None)
     return importlib.import_module(f"{__package__}.{name}").FORECASTER

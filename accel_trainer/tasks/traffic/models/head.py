@@ -29,7 +29,7 @@ class ContextSizes:
 
 
 class Context(NamedTuple):
-    """Scaled, with the features first. An axis of sensors or channels may have length 1."""
+    """What the head is shown: scaled, with the features first. An axis of sensors or channels may have length 1."""
 
     references: Tensor  # (batch, references, horizon, sensors, channels). The first is what is usual.
     of_window: Tensor  # (batch, features, sensors, channels)
@@ -38,7 +38,7 @@ class Context(NamedTuple):
 
 class Refined(NamedTuple):
     forecast: Tensor  # (batch, horizon, sensors, channels)
-    gaps: Tensor  # (batch, horizon, sensors, channels, quantiles): each one's distance from the next further in.
+    spreads: Tensor  # (batch, horizon, sensors, channels, quantiles): each one's distance from the next further in.
 
 
 class Head(nn.Module):

@@ -44,7 +44,7 @@ class Exchange(nn.Module):
         self.receive = _zeroed(nn.Linear(MESSAGE_WIDTH, width))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """(batch, sensors, width) to the same."""
+        """The input and the output are both (batch, sensors, width)."""
         graph = (self.receivers @ self.senders.T).softmax(1)
         messages = self.send(_norm(hidden))
         return hidden + self.receive(graph @ messages)
@@ -62,7 +62,7 @@ class Block(nn.Module):
         self.down = _zeroed(nn.Linear(2 * width, width))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """(batch, sensors, width) to the same."""
+        """The input and the output are both (batch, sensors, width)."""
         normed = _norm(hidden) * (1 + self.gain)
         gated = F.silu(self.gate(normed)) * self.up(normed)
         return hidden + self.down(self.dropout(gated))
@@ -99,7 +99,7 @@ class Mixer(nn.Module):
         return forecast + torch.stack([level[..., channel] for channel in self.shape.outputs_in_inputs], 3)
 
     def _embed_clock(self, time_of_day: Tensor, weekday: Tensor) -> Tensor:
-        """Two of (batch, 1) to (batch, 1, width)."""
+        """Embed a time of day and a weekday, each (batch, 1), as (batch, 1, width)."""
         harmonics = torch.arange(1, HARMONICS + 1, device=time_of_day.device)
         angles = 2 * math.pi * time_of_day[..., None] * harmonics
         waves = self.waves(torch.cat([angles.sin(), angles.cos()], 2))

@@ -34,7 +34,7 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(settings.dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        """(batch, sequences, length, width) to the same."""
+        """The input and the output are both (batch, sequences, length, width)."""
         by_head = self.query_key_value(x.flatten(0, 1)).unflatten(2, (3, self.heads, -1))
         query, key, value = by_head.permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).reshape(x.shape)

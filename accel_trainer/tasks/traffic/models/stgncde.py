@@ -1,4 +1,7 @@
-"""STG-NCDE (Choi et al., 2022): two coupled neural CDEs, driven by a spline through each sensor's window."""
+"""STG-NCDE (Choi et al., 2022): two coupled neural CDEs, driven by a spline through each sensor's window.
+
+Gradients are those of the solver's own steps, where the authors use the continuous adjoint's approximation.
+"""
 
 import functools
 from collections.abc import Callable
@@ -15,9 +18,17 @@ from accel_trainer import missing_extra, never_compiled
 from accel_trainer.tasks.traffic.models.adaptive import WeightPool, initialise, learned_supports, spread
 from accel_trainer.tasks.traffic.models.forecaster import Forecaster, MinInput, Shape
 
-# Natural cubic splines through each window, as one matrix for each pattern of missing readings.
-
 MOST_STEPS_IN_A_TABLE = 12
+
+# Enough to keep a GPU busy, and few enough to stay in a CPU's cache.
+GPU_BLOCK_ELEMENTS = 2**27
+CPU_BLOCK_ELEMENTS = 2**20
+
+#: dy/dt, given the time in thirds of a step and y, which is (2, sensors, batch, width): the states h and z.
+VectorField = Callable[[int, Tensor], Tensor]
+
+
+# Splines, as one matrix for each pattern of missing readings
 
 
 class Spline(NamedTuple):
@@ -26,7 +37,7 @@ class Spline(NamedTuple):
 
 
 @functools.lru_cache(maxsize=8192)
-def _matrix(pattern: bytes) -> NDArray[np.float64]:
+def _spline_matrix(pattern: bytes) -> NDArray[np.float64]:
     """The map from a window's readings to its value at 0, then its slopes at 0, 1/3, 2/3, ..., steps - 1.
 
     `pattern` has a byte for each step, which says whether it was observed.
@@ -48,10 +59,10 @@ def _matrix(pattern: bytes) -> NDArray[np.float64]:
 
 
 def matrices_as_needed(masks: Tensor, dtype: torch.dtype) -> Tensor:
-    """One for each row of `masks`, (rows, steps). Finding their patterns waits for a GPU."""
+    """A spline matrix for each row of `masks`, (rows, steps). Finding their patterns waits for a GPU."""
     masks_as_bytes = np.ascontiguousarray(masks.cpu().numpy()).view(f"V{masks.shape[1]}")[:, 0]
     patterns, pattern_of_row = np.unique(masks_as_bytes, return_inverse=True)
-    by_pattern = torch.from_numpy(np.stack([_matrix(pattern.tobytes()) for pattern in patterns]))
+    by_pattern = torch.from_numpy(np.stack([_spline_matrix(pattern.tobytes()) for pattern in patterns]))
     return by_pattern.to(masks.device, dtype)[torch.from_numpy(pattern_of_row).to(masks.device)]
 
 
@@ -59,19 +70,23 @@ def matrices_from_a_table(masks: Tensor) -> Tensor:
     """Each window's spline matrix, looked up among those of every pattern, with no wait for the device."""
     steps = masks.shape[1]
     pattern_numbers = (masks * 2 ** torch.arange(steps, device=masks.device)).sum(1)
-    table = _table.__wrapped__ if torch.compiler.is_exporting() else _table  # An export's tensors have no values.
+    table = (
+        _spline_table.__wrapped__ if torch.compiler.is_exporting() else _spline_table
+    )  # An export's tensors have no values.
     return table(steps, masks.device)[pattern_numbers]
 
 
 @functools.cache
-def _table(steps: int, device: torch.device) -> Tensor:
+def _spline_table(steps: int, device: torch.device) -> Tensor:
     patterns = (np.arange(2**steps)[:, None] >> np.arange(steps) & 1).astype(bool)
-    return torch.from_numpy(np.stack([_matrix(pattern.tobytes()) for pattern in patterns])).to(device, torch.float32)
+    return torch.from_numpy(np.stack([_spline_matrix(pattern.tobytes()) for pattern in patterns])).to(
+        device, torch.float32
+    )
 
 
 @never_compiled
 def fit_splines(inputs: Tensor, observed: Tensor) -> Spline:
-    """One through the observed readings of each row of `inputs`. Both arguments are (..., steps)."""
+    """Fit a natural cubic spline through the observed readings of each row. Both arguments are (..., steps)."""
     masks = observed.flatten(0, -2)
     use_table = (inputs.is_cuda or torch.compiler.is_exporting()) and inputs.shape[-1] <= MOST_STEPS_IN_A_TABLE
     matrices = matrices_from_a_table(masks).to(inputs.dtype) if use_table else matrices_as_needed(masks, inputs.dtype)
@@ -82,11 +97,7 @@ def fit_splines(inputs: Tensor, observed: Tensor) -> Spline:
     return Spline(start=values[..., 0], slopes=values[..., 1:])
 
 
-# STG-NCDE's largest step, with its own backward pass, so that a square matrix for every row is never stored.
-
-# Enough to keep a GPU busy, and few enough to stay in a CPU's cache.
-GPU_BLOCK_ELEMENTS = 2**27
-CPU_BLOCK_ELEMENTS = 2**20
+# The matrix field
 
 
 def _block_rows(weight: Tensor) -> int:
@@ -102,6 +113,7 @@ def _sigmoids(u: Tensor, doubled: Tensor, scratch: Tensor) -> Tensor:
 class MatrixField(torch.autograd.Function):
     """For each row, tanh(W u) read as a square matrix, times v. The matrices exist only one block at a time.
 
+    This is the model's largest step. It has its own backward pass, so that a matrix for every row is never stored.
     u is (rows, inputs), v and the result are (rows, width), and `doubled` is 2 W, (width * width, inputs).
 
     Sigmoid is several times cheaper than tanh on a CPU, and tanh(a) = 2 sigmoid(2a) - 1. So with S = sigmoid(2 W u),
@@ -147,10 +159,7 @@ class MatrixField(torch.autograd.Function):
         return grad_u, grad_v, grad_doubled
 
 
-# Gradients are those of the solver's own steps, where the authors use the continuous adjoint's approximation.
-
-#: dy/dt, given the time in thirds of a step and y, which is (2, sensors, batch, width): the states h and z.
-VectorField = Callable[[int, Tensor], Tensor]
+# The model
 
 
 @dataclass(frozen=True, kw_only=True)

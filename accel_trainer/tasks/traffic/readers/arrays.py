@@ -19,21 +19,28 @@ from accel_trainer.tasks.traffic.series import MAX_READINGS, Untimed, in_pieces,
 
 log = logging.getLogger(__name__)
 
-
-# NumPy's files, never unpickled; and opening any binary file that may hold several things.
-
 MAX_UNPACKED_BYTES = 2**33
 MAX_REASON_LENGTH = 200
 
+AXES = ("day", "time", "sensor", "channel")
+#: Undoing z-scores leaves rounding errors of up to this many deviations where a reading was zero.
+Z_SCORE_ROUNDING = 1e-5
+#: The mean of z-scores is within this of 0, and their deviation of 1, though the scaler saw only a part of them.
+Z_SCORE_TOLERANCE = 0.6
+SAMPLED_STEPS = 500
+
+
+# Opening binary files
+
 
 def is_numeric(dtype: Any) -> bool:
-    """Booleans, integers and floats, as NumPy, pandas or h5py describes them."""
+    """Whether a dtype of NumPy, pandas or h5py is one of booleans, integers or floats."""
     return dtype.kind in "biuf"
 
 
 @contextmanager
 def opening(path: Path, kind: str) -> Iterator[None]:
-    """Around a library's reading of a binary file. Each has its own errors for a damaged one."""
+    """Check a binary file's size, and turn any library's own error for a damaged one into a message."""
     try:
         if _unpacked_bytes(path) > MAX_UNPACKED_BYTES:
             raise UsageError(f"{path} unpacks to more than 8 GiB, the limit for data held in memory.")
@@ -98,21 +105,14 @@ def check_size(path: Path, cells: int) -> None:
         raise UsageError(f"{path} has {cells:,} cells, and the limit is {MAX_READINGS:,}. Use a part of it.")
 
 
-# Readings in arrays, which have no timestamps: NumPy's and MATLAB's files.
-
-AXES = ("day", "time", "sensor", "channel")
-#: Undoing z-scores leaves rounding errors of up to this many deviations where a reading was zero.
-ROUNDING = 1e-5
-#: The mean of z-scores is within this of 0, and their deviation of 1, though the scaler saw only a part of them.
-Z_SCORE_TOLERANCE = 0.6
-SAMPLED_STEPS = 500
+# Arrays of readings
 
 
 def read_arrays(files: list[Path], reading: Reading) -> Untimed:
-    """Several follow each other in time."""
+    """Read arrays of readings, which follow each other in time if there are several."""
     if reading.covariates:
         raise UsageError(f"{files[0]} has no named columns to take as covariates. Use --data.input-channels.")
-    arrays = [_read(file, reading) for file in files]
+    arrays = [_read_readings(file, reading) for file in files]
     for file, array in zip(files, arrays, strict=True):
         if array.shape[1:] != arrays[0].shape[1:]:
             raise UsageError(f"{file} has shape {array.shape} and {files[0]} {arrays[0].shape}, so they do not join.")
@@ -123,7 +123,7 @@ def read_arrays(files: list[Path], reading: Reading) -> Untimed:
     return Untimed(np.concatenate(arrays), sensors=None)
 
 
-def _read(path: Path, reading: Reading) -> NDArray[Any]:
+def _read_readings(path: Path, reading: Reading) -> NDArray[Any]:
     config = reading.config
     if path.suffix.lower() == ".mat":
         array = _read_matlab(path, config.key)
@@ -141,7 +141,7 @@ def _read(path: Path, reading: Reading) -> NDArray[Any]:
 
 
 def _in_our_order(array: NDArray[Any], path: Path, axes: tuple[str, ...]) -> NDArray[Any]:
-    """(steps, sensors, channels)."""
+    """Rearrange an array that has those `axes` as (steps, sensors, channels)."""
     names = list(axes or AXES[1:][: array.ndim])
     if len(set(names)) != array.ndim or len(names) != array.ndim or "time" not in names or not array.size:
         raise UsageError(
@@ -206,7 +206,7 @@ def _in_raw_units(array: NDArray[Any], path: Path) -> NDArray[Any]:
     array = array.astype(np.float32, copy=False)
     for piece in in_pieces(array[..., 0]):
         readings = piece * std.astype(np.float64) + mean
-        piece[:] = np.where(np.abs(readings) < ROUNDING * std, 0, readings)
+        piece[:] = np.where(np.abs(readings) < Z_SCORE_ROUNDING * std, 0, readings)
     return array
 
 

@@ -6,15 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date, time
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from accel_trainer import UsageError
-
-# A grid of cells with the line that each row came from, and what a cell's text looks like.
 
 MAX_NUMBER_LENGTH = 100
 MAX_QUOTED_LENGTH = 40
@@ -34,6 +32,15 @@ _TIME_FORMS = (
     rf"{_MONTH} \d\d?,? \d{{4}}",  # Jan 31, 2024
 )
 _TIME = re.compile(rf"({_WEEKDAY})?({'|'.join(_TIME_FORMS)})", re.IGNORECASE)
+
+_SPACE_BETWEEN_THOUSANDS = re.compile(r"[' \u00a0\u202f\u2019](?=\d{3}(?!\d))")  # Or an apostrophe.
+#: The decimal mark and the thousands mark, for each value of --data.decimal.
+_MARKS = {"point": (".", ","), "comma": (",", ".")}
+_MINUS_SIGN = "\u2212"
+_EITHER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234.
+
+
+# Cells
 
 
 @dataclass
@@ -91,31 +98,7 @@ def first_with(codes: NDArray[np.int64], code: int) -> int:
     return int(np.argmax(codes == code))
 
 
-# From cells to numbers, with a decimal point or a decimal comma.
-
-_SPACE_BETWEEN_THOUSANDS = re.compile(r"[' \u00a0\u202f\u2019](?=\d{3}(?!\d))")  # Or an apostrophe.
-_MINUS_SIGN = "\u2212"
-_EITHER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234.
-
-
-class _Notation(NamedTuple):
-    decimal_mark: str
-    thousands_mark: str
-
-    def pattern(self) -> re.Pattern[str]:
-        decimal = re.escape(self.decimal_mark)
-        thousands = re.escape(self.thousands_mark)
-        whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{thousands}\d{{3}})+)"
-        return re.compile(rf"[+-]?(?:{whole}(?:{decimal}\d*)?|{decimal}\d+)(?:[eE][+-]?\d+)?")
-
-    def values(self, texts: pd.Series) -> pd.Series:
-        """NaN for what is no number. pandas' own `thousands` would read 1,5 as 15."""
-        numbers = texts[texts.str.fullmatch(self.pattern())]
-        with_a_point = numbers.str.replace(self.thousands_mark, "").str.replace(self.decimal_mark, ".")
-        return with_a_point.astype(np.float64).reindex(texts.index)
-
-
-_NOTATIONS = {"point": _Notation(".", ","), "comma": _Notation(",", ".")}
+# Numbers
 
 
 def to_numbers(cells: NDArray[np.object_], source: Cells, names: Sequence[str], decimal: str) -> NDArray[np.float64]:
@@ -125,7 +108,7 @@ def to_numbers(cells: NDArray[np.object_], source: Cells, names: Sequence[str], 
     plain = plain.str.replace(_SPACE_BETWEEN_THOUSANDS, "", regex=True).str.replace(_MINUS_SIGN, "-")
     if decimal == "auto":
         decimal = _guess_decimal(plain, source)
-    values = _NOTATIONS[decimal].values(plain)
+    values = _parse_numbers(plain, *_MARKS[decimal])
 
     is_wrong = values.isna() & ~plain.str.lower().isin(MISSING)
     if is_wrong.any():
@@ -139,8 +122,19 @@ def to_numbers(cells: NDArray[np.object_], source: Cells, names: Sequence[str], 
     return values.to_numpy()[codes].reshape(cells.shape)
 
 
+def _parse_numbers(texts: pd.Series, decimal_mark: str, thousands_mark: str) -> pd.Series:
+    """The texts' values, with NaN for what is no number. pandas' own `thousands` would read 1,5 as 15."""
+    decimal = re.escape(decimal_mark)
+    thousands = re.escape(thousands_mark)
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{thousands}\d{{3}})+)"
+    number = re.compile(rf"[+-]?(?:{whole}(?:{decimal}\d*)?|{decimal}\d+)(?:[eE][+-]?\d+)?")
+    numbers = texts[texts.str.fullmatch(number)]
+    with_a_point = numbers.str.replace(thousands_mark, "").str.replace(decimal_mark, ".")
+    return with_a_point.astype(np.float64).reindex(texts.index)
+
+
 def _guess_decimal(texts: pd.Series, source: Cells) -> str:
-    """point or comma, by a vote of the numbers that can be read in one way only."""
+    """The decimal mark, point or comma, by a vote of the numbers that can be read in one way only."""
     marked = texts[texts.map(looks_like_number).astype(bool) & texts.str.contains("[.,]")]
     is_ambiguous = marked.str.fullmatch(_EITHER_MARK)
     votes = marked[~is_ambiguous].map(_decimal_of)
@@ -157,7 +151,7 @@ def _guess_decimal(texts: pd.Series, source: Cells) -> str:
 
 
 def _decimal_of(number: str) -> str:
-    """A mark that repeats is between thousands, so the decimal one is the other."""
+    """One number's decimal mark. A mark that repeats is between thousands, so the decimal one is the other."""
     last = max(".,", key=number.rfind)
     if number.count(last) == 1:
         return "comma" if last == "," else "point"

@@ -18,9 +18,6 @@ from accel_trainer.tasks.traffic.series import Covariate, Integers, listed
 
 log = logging.getLogger(__name__)
 
-
-# Which of a table's other columns is what: sensor ids, readings or notes.
-
 SENSOR_NAME = re.compile(
     r"(sensor|station|detector|node|site|link|segment|location|counter).?(id|no|name)?|id", re.IGNORECASE
 )
@@ -58,6 +55,12 @@ MIN_ROWS_PER_ID = 3
 MIN_DIFFERING_TIMES = 0.02
 #: A column that goes up by one for so many rows holds no readings.
 MIN_NUMBERED_ROWS = 12
+
+#: Among categories `None` and `-` say something, such as that there is no holiday.
+NO_CATEGORY = frozenset(["", "na", "n/a", "#n/a", "nan", "<na>", "null"])
+
+
+# Ids, readings and notes
 
 
 def id_columns(table: Table, times: pd.Series, columns: list[int], reading: Reading) -> list[int]:
@@ -98,7 +101,7 @@ def _could_hold_ids(table: Table, column: int) -> bool:
 
 
 def _holds_known_ids(table: Table, column: int, sensors: list[str]) -> bool:
-    """Numbers would prove nothing, since readings may equal them."""
+    """Whether a column holds a trained run's ids as text. Numbers prove nothing, since readings may equal them."""
     return not holds_numbers(table, column) and bool(set(table.sample(column)) & set(sensors))
 
 
@@ -107,7 +110,7 @@ def _mostly_distinct(times: pd.Series) -> bool:
 
 
 def _recurs_as_ids_do(table: Table, column: int) -> bool:
-    """Whether its values recur, for a column that is named like ids, where each row has a time of its own."""
+    """Whether the values recur in a column that is named like ids, where each row has a time of its own."""
     if not holds_numbers(table, column):
         return True
     ids = table.frame[column].map(as_text)
@@ -144,7 +147,7 @@ def asked_value_columns(table: Table, reading: Reading) -> list[int]:
 
 
 def the_value_column(table: Table, columns: list[int]) -> int:
-    """The one of readings, out of a long table's other `columns`, when none was asked for."""
+    """The column of readings, out of a long table's other `columns`, when none was asked for."""
     candidates = [column for column in columns if holds_numbers(table, column)] or columns
     candidates = [column for column in candidates if not _is_a_status(table, column)] or candidates
     if len(candidates) != 1:
@@ -206,7 +209,7 @@ def _quantity_of(name: str) -> str | None:
 
 
 def _is_a_status(table: Table, column: int) -> bool:
-    """Whether it tells of quality: by its name, and by having few values or mostly one."""
+    """Whether a column tells of quality: by its name, and by having few values or mostly one."""
     if not STATUS_NAME.search(table.name(column)):
         return False
     if re.search(STATUS_NAME.pattern + " [a-z]{3}", table.name(column), re.IGNORECASE):  # As in Health Centre.
@@ -247,13 +250,10 @@ def _holds_notes(table: Table, column: int) -> bool:
     return content != "" and not re.search(r"\d", content)
 
 
-# Columns that say something about a step besides its readings, as numbers or as categories.
-
-#: Among categories `None` and `-` say something, such as that there is no holiday.
-NO_CATEGORY = frozenset(["", "na", "n/a", "#n/a", "nan", "<na>", "null"])
+# Covariates
 
 
-class _Column(NamedTuple):
+class _CovariateCells(NamedTuple):
     values: NDArray[np.floating]  # (rows,), NaN where missing.
     categories: list[str] | None
 
@@ -268,13 +268,13 @@ def find_covariates(table: Table, reading: Reading) -> dict[str, int]:
     return {name: table.find(name, "The covariate") for name in reading.covariates}
 
 
-def on_the_grid(
+def covariates_on_the_grid(
     table: Table, columns: dict[str, int], slot_of_row: Integers, shape: tuple[int, int], reading: Reading
 ) -> dict[str, Covariate]:
-    """`shape` is (steps, sensors), or (steps, 1) for a wide table, and a row's slot is its place in that, flattened."""
+    """Put covariates in `shape`, (steps, sensors) or if wide (steps, 1). A row's slot is its flat place in that."""
     covariates = {}
     for name, column in columns.items():
-        values, categories = _read_column(table, name, column, reading)
+        values, categories = _read_covariate(table, name, column, reading)
         by_slot = pd.Series(values).groupby(slot_of_row)
         merged = by_slot.mean() if categories is None else by_slot.min()
         if differing := int((by_slot.nunique() > 1).sum()):
@@ -286,7 +286,7 @@ def on_the_grid(
     return covariates
 
 
-def _read_column(table: Table, name: str, column: int, reading: Reading) -> _Column:
+def _read_covariate(table: Table, name: str, column: int, reading: Reading) -> _CovariateCells:
     codes = reading.codes(name)
     places, distinct = pd.factorize(table.frame[column], use_na_sentinel=False)
     texts = pd.Series([as_text(value) for value in distinct], dtype=object)
@@ -300,8 +300,8 @@ def _read_column(table: Table, name: str, column: int, reading: Reading) -> _Col
     if is_categorical:
         categories = sorted({text for text in texts if text.lower() not in NO_CATEGORY})
         numbered = texts.map({category: number for number, category in enumerate(categories)})
-        return _Column(numbered.to_numpy(np.float64)[places], categories)
+        return _CovariateCells(numbered.to_numpy(np.float64)[places], categories)
 
     values = table.numbers([column], reading.config.decimal, codes)[:, 0]
     is_a_code = np.isin(values, pd.to_numeric(pd.Series(codes), errors="coerce"))
-    return _Column(np.where(is_a_code | np.isinf(values), np.nan, values), None)
+    return _CovariateCells(np.where(is_a_code | np.isinf(values), np.nan, values), None)

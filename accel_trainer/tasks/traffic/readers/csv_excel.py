@@ -18,9 +18,6 @@ from accel_trainer.tasks.traffic.series import listed
 
 log = logging.getLogger(__name__)
 
-
-# CSV and its kin, as rows of text.
-
 MAX_TEXT_BYTES = 2**29
 MAX_LINE_CHARACTERS = 2**21
 #: pandas makes every row as wide as the widest. That may add so many cells, or ten for each that the file has.
@@ -36,6 +33,15 @@ _DOS_END_OF_FILE = "\x1a"
 #: Added to each line as one more cell. pandas fills up a short row, which must be told from one with empty cells.
 _END_OF_ROW = _DOS_END_OF_FILE
 
+MAX_SHEET_CELLS = 2**25
+
+#: How many rows the titles are judged by, and whether the last column is ever filled.
+ROWS_FOR_TITLES = 100
+ROWS_FOR_THE_LAST_COLUMN = 200
+
+
+# Delimited text
+
 
 class Delimited(NamedTuple):
     rows: pd.DataFrame  # Indexed by line. Past a row's end its cells are None.
@@ -43,7 +49,7 @@ class Delimited(NamedTuple):
 
 
 def read_delimited(path: Path, reading: Reading) -> Delimited:
-    """Blank lines and comments are left out, but not rows of empty cells."""
+    """Split a text file into rows. Blank lines and comments are left out, but not rows of empty cells."""
     text = read_text(path, reading.config.encoding, encoding_flag="--data.encoding", limit=MAX_TEXT_BYTES)
     lines = pd.Series(text.replace(_DOS_END_OF_FILE, "").split("\n"), dtype=object)
     lines.index += 1
@@ -62,7 +68,7 @@ def read_delimited(path: Path, reading: Reading) -> Delimited:
         lines = lines.str.replace(separator, "\t")  # pandas splits at single bytes.
         hashed = hashed.str.replace(separator, "\t")
         separator = "\t"
-    rows = _split(lines, separator, path)
+    rows = _split_lines(lines, separator, path)
     if len(hashed) and len(rows):
         rows = pd.concat([rows, _rows_among(hashed, rows, separator, path)]).sort_index()
     return Delimited(rows, separator)
@@ -78,14 +84,14 @@ def usual_width(rows: pd.DataFrame) -> int:
 
 
 def _guess_separator(lines: pd.Series) -> str:
-    """The first that most lines have outside quotes."""
+    """The first of SEPARATORS that most lines have outside quotes."""
     sample = lines[lines.str.strip() != ""].head(LINES_FOR_THE_SEPARATOR)
     unquoted = sample.str.strip(" ").str.replace(_QUOTED_CELL, '""', regex=True)
     common = [each for each in SEPARATORS if unquoted.str.contains(each, regex=False).mean() > 0.5]
     return common[0] if common else ","
 
 
-def _split(lines: pd.Series, separator: str, path: Path) -> pd.DataFrame:
+def _split_lines(lines: pd.Series, separator: str, path: Path) -> pd.DataFrame:
     if lines.empty:
         return pd.DataFrame()
     if separator == " ":
@@ -117,7 +123,7 @@ def _split(lines: pd.Series, separator: str, path: Path) -> pd.DataFrame:
 
 
 def _without_quoted_cells(lines: pd.Series, separator: str) -> pd.Series:
-    """A letter stands in for each, so that separators in it do not count."""
+    """Replace each quoted cell with a letter, so that separators in it do not count."""
     quoted_cell = f'(?<![^{re.escape(separator)}]) *+"(?:[^"]|"")*+"'
     return lines.str.replace(quoted_cell, "q", regex=True)
 
@@ -145,7 +151,7 @@ def _open_quote(lines: pd.Series, separator: str, path: Path) -> UsageError:
 def _rows_among(hashed: pd.Series, others: pd.DataFrame, separator: str, path: Path) -> pd.DataFrame:
     """The lines that begin with # and are no comments: `#2 Bridge` is a sensor."""
     width = usual_width(others)
-    candidates = _split(hashed[~_opens_a_quote(hashed, separator)], separator, path)
+    candidates = _split_lines(hashed[~_opens_a_quote(hashed, separator)], separator, path)
     candidates = candidates[widths(candidates) == width].iloc[:, :width]
     first_line = others.index[0]
     begins_with_data = _is_data(others.iloc[0].dropna().tolist())
@@ -176,12 +182,10 @@ def _is_data(cells: list[str]) -> bool:
     return any(looks_like_number(cell) or looks_like_time(cell) for cell in cells)
 
 
-# Excel workbooks.
-
-MAX_SHEET_CELLS = 2**25
+# Excel
 
 
-class _Survey(NamedTuple):
+class _SheetSurvey(NamedTuple):
     filled_rows: int
     last_row: int
     formulas: set[tuple[int, int]]  # Rows and columns.
@@ -191,7 +195,7 @@ def read_sheet(path: Path, reading: Reading) -> pd.DataFrame:
     """The sheet of readings, from its first row, with each cell in its own type."""
     key = reading.config.key
     with opening(path, "an Excel workbook"):
-        with closing(_open(path, with_formulas=True)) as book:
+        with closing(_open_workbook(path, with_formulas=True)) as book:
             sheets = [sheet for sheet in book.worksheets if key not in book.sheetnames or key == sheet.title]
             surveys = {sheet.title: _survey(sheet, path) for sheet in sheets}
 
@@ -209,7 +213,7 @@ def read_sheet(path: Path, reading: Reading) -> pd.DataFrame:
         )
 
 
-def _open(path: Path, with_formulas: bool) -> Any:
+def _open_workbook(path: Path, with_formulas: bool) -> Any:
     import openpyxl
 
     book = openpyxl.load_workbook(path, read_only=True, data_only=not with_formulas)
@@ -218,8 +222,8 @@ def _open(path: Path, with_formulas: bool) -> Any:
     return book
 
 
-def _survey(sheet: Any, path: Path) -> _Survey:
-    """One stray cell can make a small file stand for a huge grid, which pandas would build."""
+def _survey(sheet: Any, path: Path) -> _SheetSurvey:
+    """Measure a sheet. One stray cell can make a small file stand for a huge grid, which pandas would build."""
     filled_rows = last_row = width = 0
     formulas = set()
     for row in sheet.iter_rows():
@@ -235,12 +239,12 @@ def _survey(sheet: Any, path: Path) -> _Survey:
                 f"{path}: the sheet {sheet.title} reaches to row {last_row:,} and column {width:,}, which makes over "
                 f"{MAX_SHEET_CELLS:,} cells. Delete any stray cell there, or save the table as CSV or Parquet."
             )
-    return _Survey(filled_rows, last_row, formulas)
+    return _SheetSurvey(filled_rows, last_row, formulas)
 
 
 def _require_calculated(path: Path, name: str, formulas: set[tuple[int, int]]) -> None:
     """A program that writes formulas stores no values for them. Only a spreadsheet does."""
-    with closing(_open(path, with_formulas=False)) as book:
+    with closing(_open_workbook(path, with_formulas=False)) as book:
         for row in book[name].iter_rows():
             for cell in row:
                 has_no_value = cell.value is None and cell.data_type == "n"
@@ -251,11 +255,7 @@ def _require_calculated(path: Path, name: str, formulas: set[tuple[int, int]]) -
                     )
 
 
-# Tidying
-
-#: How many rows the titles are judged by, and whether the last column is ever filled.
-ROWS_FOR_TITLES = 100
-ROWS_FOR_THE_LAST_COLUMN = 200
+# From either to cells
 
 
 def read_cells(path: Path, reading: Reading, keep_empty_rows: bool = False) -> Cells:

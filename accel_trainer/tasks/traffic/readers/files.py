@@ -18,14 +18,14 @@ from accel_trainer.tasks.traffic.series import Floats, Series, Untimed, in_piece
 
 log = logging.getLogger(__name__)
 
-
-# From --data.path to the files that it stands for.
-
 ARRAY_SUFFIXES = (".npz", ".npy", ".mat")
 #: In a folder, .txt counts only if there are none of these, since it is also what notes are saved as.
 SUFFIXES = (*ARRAY_SUFFIXES, ".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".parquet", ".pq", ".h5", ".hdf5", ".hdf")
 MAX_FILES = 100_000
 MAX_DIGITS = 30
+
+
+# Finding the files
 
 
 def find_files(path: Path) -> list[Path]:
@@ -71,14 +71,14 @@ def natural_order(text: str) -> tuple[str, str]:
     return padded, text
 
 
-# Files of readings and of road graphs. pandas and h5py load only for the formats that need them.
+# Reading them
 
 
 def read_series(path: Path, reading: Reading) -> Series:
-    """`path` is a file, a folder or a pattern."""
+    """Read the series in a file, a folder or a pattern."""
     files = find_files(path)
     found: Series | Untimed
-    with _reading(files[0], "--data.path"):
+    with _reading_file(files[0], "--data.path"):
         if is_array(files[0]):
             found = read_arrays(files, reading)
         else:
@@ -98,7 +98,7 @@ def read_series(path: Path, reading: Reading) -> Series:
 
 def read_graph(path: Path, sensors: list[str], named: bool) -> Floats:
     """Edge weights, (sensors, sensors), in the order of `sensors`."""
-    with _reading(path, "--data.graph"):
+    with _reading_file(path, "--data.graph"):
         from accel_trainer.tasks.traffic.readers.graphs import read_weights
 
         weights = read_weights(path, sensors, named).astype(np.float32)
@@ -127,7 +127,7 @@ def _with_clock(found: Untimed, path: Path, reading: Reading) -> Series:
 
 
 @contextmanager
-def _reading(path: Path, flag: str) -> Iterator[None]:
+def _reading_file(path: Path, flag: str) -> Iterator[None]:
     if path.is_dir():
         raise UsageError(f"{flag} {path} is a folder; name the file in it.")
     if not path.is_file():

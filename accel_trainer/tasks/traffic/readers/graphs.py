@@ -23,13 +23,20 @@ from accel_trainer.tasks.traffic.series import Booleans, Integers, numbered_ids
 
 log = logging.getLogger(__name__)
 
-
-# DCRNN's pickled graph, from which only lists, dicts and arrays of numbers are taken.
-
 Matrix = NDArray[np.float64]
 
 _NUMPY_CONSTRUCTORS = ("_reconstruct", "_frombuffer", "ndarray", "dtype")
 _PLAIN_NUMBERS = re.compile(r"[fiub][1248]")  # NumPy's codes, such as f4.
+
+SMALLEST_WEIGHT = 0.1
+
+_SOURCE_NAME = re.compile(r"(from|source|src|origin)(_|\b)")
+_TARGET_NAME = re.compile(r"(to|target|dst|dest(ination)?)(_|\b)")
+_VALUE_NAME = re.compile(r"(cost|dist(ance)?|length|weight)(_|\b)")
+_WHOLE_NUMBER_AS_FLOAT = re.compile(r"^(\d+)\.0+$")
+
+
+# DCRNN's pickle
 
 
 class LabelledMatrix(NamedTuple):
@@ -75,7 +82,7 @@ class _RestrictedUnpickler(pickle.Unpickler):
 
 
 def read_pickled_graph(path: Path) -> LabelledMatrix:
-    """[ids, id map, matrix], or the matrix alone."""
+    """Read DCRNN's [ids, id map, matrix], or the matrix alone. Only lists, dicts and arrays of numbers are taken."""
     with opening(path, "DCRNN's [ids, id map, matrix]"), path.open("rb") as file:
         content = _RestrictedUnpickler(file, encoding="latin-1").load()
         if not isinstance(content, list | tuple):
@@ -87,14 +94,7 @@ def read_pickled_graph(path: Path) -> LabelledMatrix:
         return LabelledMatrix(matrix, ids)
 
 
-# Graphs
-
-SMALLEST_WEIGHT = 0.1
-
-_SOURCE_NAME = re.compile(r"(from|source|src|origin)(_|\b)")
-_TARGET_NAME = re.compile(r"(to|target|dst|dest(ination)?)(_|\b)")
-_VALUE_NAME = re.compile(r"(cost|dist(ance)?|length|weight)(_|\b)")
-_WHOLE_NUMBER_AS_FLOAT = re.compile(r"^(\d+)\.0+$")
+# From any format to weights
 
 
 class _Edges(NamedTuple):
@@ -196,7 +196,7 @@ def _edge_columns(cells: Cells, sensors: int) -> list[int] | None:
 
 
 def _from_edges(cells: Cells, sensors: list[str]) -> Matrix:
-    """from, to and a distance; or a weight, if the header calls it that. Without a third column, all weights are 1."""
+    """The weights from an edge list. A third column is a distance unless headed weight; without one all weigh 1."""
     first_row = cells.grid[0].tolist()
     has_header = not any(looks_like_number(cell) or cell in sensors for cell in first_row)
     body = replace(cells, grid=cells.grid[1:], lines=cells.lines[1:]) if has_header else cells
@@ -263,7 +263,7 @@ def _edge_values(body: Cells, name: str) -> NDArray[np.float64]:
 
 
 def _from_dense(cells: Cells) -> LabelledMatrix:
-    """The ids may be along the top, down the side, both or neither."""
+    """Read a dense matrix, whose ids may be along the top, down the side, both or neither."""
     grid = cells.grid
     rows, columns = grid.shape
     ids = None

@@ -21,13 +21,26 @@ from accel_trainer.tasks.traffic.series import (
 
 log = logging.getLogger(__name__)
 
-
-# Numbers that stand for a missing reading, such as -1 and 255.
-
 #: Each is taken for a code only where it is more than twice any other reading.
 HIGH_CODES = (255, 999, 9999, 32767, 65535, 99999, 999999)
 #: A quantity that can be negative has more negative values than this.
 MAX_NEGATIVE_CODES = 3
+
+#: A time recurs if it is zero in this share of its days or weeks, over and above the share that outages explain.
+RECURRING_SHARE = 0.5
+LEAST_RECURRENCES = 3
+FEWEST_REAL = 5  # For a sensor to be known for them.
+#: Zeros fit the readings on either side if those are below this share of the mean, or are counts up to this.
+LOW_SHARE = 0.1
+LOW_COUNT = 5
+LONGEST_LULL_MS = 6 * HOUR_MS
+#: Or if the usual counts at those times add up to no more than this, or the counts around them to twice as many.
+FEW_MISSED = 8
+#: A shorter file cannot show what recurs, and is read as its sensors were in training.
+SHORTEST_TO_JUDGE_MS = DAYS_PER_WEEK * DAY_MS
+
+
+# Codes
 
 
 def blank_codes(values: Floats, reading: Reading) -> list[float]:
@@ -53,12 +66,12 @@ def blank_codes(values: Floats, reading: Reading) -> list[float]:
 
 
 def _numbers_among(codes: list[str]) -> list[float]:
-    """The others are words, which only a table can hold."""
+    """The codes that are numbers. The others are words, which only a table can hold."""
     return [float(code) for code in codes if code.removeprefix("-").replace(".", "", 1).isdecimal()]
 
 
 def _blank(channel: Floats, codes: list[float]) -> int:
-    """Returns how many there were."""
+    """Make NaN of the readings that are one of `codes`, and return how many there were."""
     count = 0
     for piece in in_pieces(channel) if codes else ():
         is_a_code = np.isin(piece, np.array(codes, np.float32))
@@ -86,20 +99,7 @@ def _plain_codes(channel: Floats) -> list[float]:
     return sorted(negative if are_codes else []) + sorted(code for code in high if code > 2 * largest_other)
 
 
-# Telling the zeros that are readings from those that stand for a gap.
-
-#: A time recurs if it is zero in this share of its days or weeks, over and above the share that outages explain.
-RECURRING_SHARE = 0.5
-LEAST_RECURRENCES = 3
-FEWEST_REAL = 5  # For a sensor to be known for them.
-#: Zeros fit the readings on either side if those are below this share of the mean, or are counts up to this.
-LOW_SHARE = 0.1
-LOW_COUNT = 5
-LONGEST_LULL_MS = 6 * HOUR_MS
-#: Or if the usual counts at those times add up to no more than this, or the counts around them to twice as many.
-FEW_MISSED = 8
-#: A shorter file cannot show what recurs, and is read as its sensors were in training.
-SHORTEST_TO_JUDGE_MS = DAYS_PER_WEEK * DAY_MS
+# Zeros
 
 
 def blank_gaps(series: Series, with_real_zeros: list[str] | None) -> None:

@@ -41,7 +41,7 @@ class Reading:
 
 
 def without_timestamps(values: Floats, sensors: list[str] | None, config: FileConfig) -> Series:
-    """One step after another, from --data.start."""
+    """A series whose clock runs one step after another from --data.start."""
     try:
         start = datetime.fromisoformat(config.start or ASSUMED_START).replace(tzinfo=None)
     except ValueError:

@@ -27,12 +27,18 @@ from accel_trainer.tasks.traffic.readers.reading import NoSuchColumnError, Readi
 
 log = logging.getLogger(__name__)
 
-
-# Parquet and pandas' HDF5 files, whose columns have names and types already.
-
 # How pandas' attributes look when they are pickles, which are never loaded.
 _PICKLED_NONE = "N."
 _PICKLED_ZERO_OFFSET = "(I0\nI0\nI0\n"
+
+#: How many rows a column, and the header, are judged by.
+ROWS_FOR_A_COLUMN = 50
+ROWS_FOR_THE_HEADER = 2000
+MAX_LISTED_COLUMNS = 12
+CLOCK = re.compile(r"\d\d?:\d\d")
+
+
+# Parquet and HDF5
 
 
 def read_parquet(path: Path) -> pd.DataFrame:
@@ -48,7 +54,7 @@ def read_parquet(path: Path) -> pd.DataFrame:
 
 
 def read_hdf(path: Path, config: FileConfig) -> pd.DataFrame:
-    """Through h5py, because pandas' own reader unpickles the file's attributes.
+    """Read a DataFrame through h5py, because pandas' own reader unpickles the file's attributes.
 
     In pandas' fixed format, axis0 holds the columns' names and axis1 the index.
     """
@@ -95,11 +101,11 @@ def _hdf_columns(group: Any, path: Path) -> pd.DataFrame:
         stored_elsewhere = values.is_virtual or values.external
         if not is_numeric(values.dtype) or stored_elsewhere or "value_type" in values.attrs:
             raise UsageError(f"{path} has columns that are not plain numbers. Save it as Parquet or CSV.")
-        columns.update(zip(_names(group[f"block{block}_items"]), values[:].T, strict=True))
-    return pd.DataFrame({name: columns[name] for name in _names(group["axis0"])})
+        columns.update(zip(_hdf_names(group[f"block{block}_items"]), values[:].T, strict=True))
+    return pd.DataFrame({name: columns[name] for name in _hdf_names(group["axis0"])})
 
 
-def _names(dataset: Any) -> list[str]:
+def _hdf_names(dataset: Any) -> list[str]:
     return [as_text(name) for name in dataset[:].tolist()]
 
 
@@ -117,13 +123,7 @@ def _in_stored_zone(times: pd.DatetimeIndex, zone: str, path: Path, config: File
     return in_utc
 
 
-# Table
-
-#: How many rows a column, and the header, are judged by.
-ROWS_FOR_A_COLUMN = 50
-ROWS_FOR_THE_HEADER = 2000
-MAX_LISTED_COLUMNS = 12
-CLOCK = re.compile(r"\d\d?:\d\d")
+# Tables
 
 
 @dataclass
@@ -148,7 +148,7 @@ class Table:
         raise NoSuchColumnError(f"{flag} {name}: {self.source.path} has no such column. It has {listed}.")
 
     def find_all(self, names: str, flag: str) -> list[int]:
-        """Names are separated by commas, unless one column has them all in its name."""
+        """The columns in a list of names, which commas separate unless one column has the whole list as its name."""
         is_one_name = self.names is not None and names in self.names
         return [self.find(name, flag) for name in ([names] if is_one_name else names.split(","))]
 
@@ -158,7 +158,7 @@ class Table:
         return [text for text in texts if not is_missing(text)]
 
     def numbers(self, columns: list[int], decimal: str, codes: Collection[str] = ()) -> NDArray[np.floating]:
-        """(rows, columns), NaN where missing. A cell whose text is one of `codes` is missing too."""
+        """The columns' values as (rows, columns), with NaN for a cell that is missing or is one of `codes`."""
         part = self.frame[columns]
         if all(is_numeric(dtype) for dtype in part.dtypes):
             is_compact = all(dtype == np.float32 for dtype in part.dtypes)

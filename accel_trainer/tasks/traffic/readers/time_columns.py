@@ -153,18 +153,18 @@ def _parts(table: Table, columns: list[int], parts: list[Part]) -> list[int]:
 
 
 def _fits(numbers: pd.Series, part: Part) -> bool:
-    """A few cells may be no numbers at all. Their rows are then refused by line."""
+    """Whether the numbers are in a part's range. A few cells may be no numbers, and are then refused by line."""
     return bool(numbers.notna().mean() > 0.9 and numbers.dropna().between(part.least, part.most).all())
 
 
 def _whole_numbers(table: Table, column: int) -> pd.Series:
-    """NaN for any other cell."""
+    """A column's whole numbers, with NaN for any other cell."""
     numbers = pd.to_numeric(table.frame[column], errors="coerce")
     return numbers.where(numbers % 1 == 0)
 
 
 def _joined(table: Table, parts: list[int]) -> pd.Series:
-    """A date or a year, a month and a day; and then a time of day, or an hour and perhaps a minute."""
+    """Join the parts of a time: a date or a year, month and day; then a clock time, or an hour and perhaps a minute."""
     if len(parts) == 1:
         return table.frame[parts[0]]
     if len(parts) > 2 and _fits(_whole_numbers(table, parts[0]), YEAR):
@@ -238,7 +238,7 @@ def refuse_times_as_ids(table: Table, times: pd.Series, column: int) -> None:
 
 
 def _begins_with_row_numbers(table: Table) -> bool:
-    """Whether it does, as pandas writes them.
+    """Whether the first column holds row numbers, as pandas writes them.
 
     Without a name they need not be in order, since rows may have been sorted or dropped.
     """
@@ -257,7 +257,7 @@ def _mostly_times(sample: list[str]) -> bool:
 
 
 def _may_hold_times_as_numbers(table: Table, columns: list[int]) -> list[int]:
-    """The columns that are named so, or else a first column of Unix times, which need no header to be recognised."""
+    """The columns that are named like times, or else a first column of Unix times, which need no header."""
     named = [column for column in columns if TIME_NAME.fullmatch(table.name(column))]
     if named or not columns:
         return named
@@ -268,7 +268,7 @@ def _may_hold_times_as_numbers(table: Table, columns: list[int]) -> list[int]:
 
 
 def _counts_steps(column: pd.Series) -> bool:
-    """Whether it goes up by one, from a number too small to be one of Excel's days."""
+    """Whether a column goes up by one, from a number too small to be one of Excel's days."""
     if len(column) < 2:
         return False
     numbers = pd.to_numeric(column, errors="coerce")

@@ -26,9 +26,6 @@ from accel_trainer.tasks.traffic.series import (
 
 log = logging.getLogger(__name__)
 
-
-# Time zones and daylight saving: from the times in a file to instants, which pass evenly.
-
 #: One zone for each of the common rules of daylight saving, as they look on a wall clock.
 RULES = (
     "America/New_York",
@@ -40,6 +37,19 @@ RULES = (
 )
 #: In an hour that comes twice, half of the rows are repeats. Some may be absent.
 MIN_REPEATED_SHARE = 0.4
+
+# A grid this many times longer than the times on it comes from a wrong date or interval, not from outages.
+MAX_STRETCH = 50
+#: A time may be this share of a step off the grid. Loggers stamp a little late.
+MAX_STRAY = 0.2
+#: Besides the commonest gap, one may be the interval if it makes up this share of the gaps.
+FREQUENT_GAP_SHARE = 0.1
+#: And a round length may be, if it is within this share of the median gap.
+ROUNDING_TOLERANCE = 0.1
+SHORTEST_MONTH_MS = 28 * DAY_MS
+
+
+# Time zones and daylight saving
 
 
 class RowKeys(NamedTuple):
@@ -175,22 +185,12 @@ def _doubled_hours(hour_of_row: Integers, is_repeat: Booleans) -> Integers:
 
 
 def _skipped_hours(times: Integers, interval: int) -> Integers:
-    """`times` are distinct and in order."""
+    """The whole hours that are absent from `times`, which are distinct and in order."""
     gap_starts = times[:-1][np.diff(times) == interval + HOUR_MS] + interval
     return gap_starts[gap_starts % HOUR_MS == 0]
 
 
-# From a column of timestamps to places on a regular grid.
-
-# A grid this many times longer than the times on it comes from a wrong date or interval, not from outages.
-MAX_STRETCH = 50
-#: A time may be this share of a step off the grid. Loggers stamp a little late.
-MAX_STRAY = 0.2
-#: Besides the commonest gap, one may be the interval if it makes up this share of the gaps.
-FREQUENT_GAP_SHARE = 0.1
-#: And a round length may be, if it is within this share of the median gap.
-ROUNDING_TOLERANCE = 0.1
-SHORTEST_MONTH_MS = 28 * DAY_MS
+# The grid
 
 
 @dataclass
@@ -239,7 +239,7 @@ def to_grid(column: pd.Series, rows: RowKeys, reading: Reading, place: Place) ->
 
 
 def _check_gaps(present: Integers, first_rows: Integers, clock: Integers, interval: int, place: Place) -> None:
-    """`present` are the steps that have a row, in order, and `first_rows` has one row for each."""
+    """Refuse a nearly empty grid. `present` are the steps with a row, in order, and `first_rows` has one for each."""
     if present[-1] > MAX_STRETCH * len(present):
         longest = int(np.diff(present).argmax())
         before = first_rows[longest]

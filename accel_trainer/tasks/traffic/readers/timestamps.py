@@ -73,7 +73,7 @@ def to_milliseconds(times: pd.DatetimeIndex) -> Integers:
 
 
 def _from_numbers(texts: list[str]) -> _Parsed:
-    """Digits run together, Excel's days, or Unix time in any unit, which alone is UTC."""
+    """Read numbers as times: digits run together, Excel's days, or Unix time in any unit, which alone is UTC."""
     digits_format = _FORMAT_BY_DIGITS.get(len(texts[0]))
     if digits_format is not None:
         times = pd.to_datetime(texts, format=digits_format, errors="coerce")
@@ -182,7 +182,7 @@ def _read_dates(texts: list[str], day_first: bool) -> pd.DatetimeIndex:
 
 
 def _with_iso_date(text: str, day_first: bool) -> str:
-    """The same time, with a date that is all numbers written as year-month-day."""
+    """Rewrite a timestamp's date as year-month-day, if that date is all numbers."""
     if not looks_like_time(text) or TIME_OF_DAY.match(text):
         return _NO_DATE
     match = _YEAR_LAST.match(text)

@@ -15,9 +15,9 @@ from accel_trainer import UsageError
 from accel_trainer.tasks.traffic.readers.cells import as_text, first_with
 from accel_trainer.tasks.traffic.readers.columns import (
     asked_value_columns,
+    covariates_on_the_grid,
     find_covariates,
     id_columns,
-    on_the_grid,
     sensor_columns,
     the_value_column,
     without_notes,
@@ -74,17 +74,17 @@ def read_table(path: Path, files: list[Path], reading: Reading) -> Series | Unti
     candidates = without_row_numbers(table, columns, times)
     ids = id_columns(table, times, candidates, reading)
     rows = _long_rows(table, candidates, ids, reading) if ids else _wide_rows(table, candidates, reading)
-    _name_unused(table, [*other_times, *columns], rows.columns)
+    _warn_of_unused(table, [*other_times, *columns], rows.columns)
 
     grid = to_grid(times, RowKeys(rows.sensor_of_row, rows.readings), reading, table.source.place)
     slot_of_row = grid.steps * rows.per_step + rows.sensor_of_row
     values = _place_on_grid(rows, slot_of_row, grid, table)
     series = Series(values, rows.sensors, grid.clock, grid.interval, named=rows.named, end_instant=grid.end_instant)
-    series.covariates = on_the_grid(table, covariates, slot_of_row, (len(values), rows.per_step), reading)
+    series.covariates = covariates_on_the_grid(table, covariates, slot_of_row, (len(values), rows.per_step), reading)
     return series
 
 
-def _name_unused(table: Table, columns: list[int], used: list[int]) -> None:
+def _warn_of_unused(table: Table, columns: list[int], used: list[int]) -> None:
     if unused := [table.name(column) for column in sorted(set(columns) - set(used))]:
         log.warning(
             "%s: these columns are not used: %s. "
@@ -111,9 +111,9 @@ def _read_untimed(table: Table, columns: list[int], covariates: dict[str, int], 
             f"{table.source.path} has no column of timestamps that could be found. Name it with --data.time-column."
         )
     rows = _wide_rows(table, without_row_numbers(table, columns), reading)
-    _name_unused(table, columns, rows.columns)
+    _warn_of_unused(table, columns, rows.columns)
     steps = len(table.frame)
-    on_steps = on_the_grid(table, covariates, np.arange(steps), (steps, 1), reading)
+    on_steps = covariates_on_the_grid(table, covariates, np.arange(steps), (steps, 1), reading)
     return Untimed(rows.readings[..., None], rows.sensors if rows.named else None, on_steps)
 
 
@@ -140,7 +140,7 @@ def _long_rows(table: Table, columns: list[int], ids: list[int], reading: Readin
 
 
 def _place_on_grid(rows: _Rows, slot_of_row: Integers, grid: Grid, table: Table) -> NDArray[Any]:
-    """(steps, sensors, channels). A reading may be given twice, but not with two values."""
+    """The readings as (steps, sensors, channels). A reading may be given twice, but not with two values."""
     steps = len(grid.clock)
     width = rows.readings.shape[1]
     if steps * rows.per_step * width > MAX_READINGS:
@@ -209,7 +209,7 @@ def _long_ids(table: Table, columns: list[int]) -> _LongIds:
 
 
 def _refuse_lookalikes(texts: list[str], codes: Integers, table: Table) -> None:
-    """Ids that differ only in case, in the form of a character, or by a full stop at the end."""
+    """Refuse ids that differ only in case, in the form of a character, or by a full stop at the end."""
     first_code_by_look: dict[str, int] = {}
     for code, text in enumerate(texts):
         look = unicodedata.normalize("NFKC", text).casefold().rstrip(".")

@@ -55,7 +55,7 @@ class Baselines:
         return self.series.values[steps][..., self._channels]
 
     def _forecasts(self, origins: Integers) -> dict[str, Floats]:
-        """Functions from the first step, (batch, 1), to what broadcasts to (batch, horizon, sensors, channels)."""
+        """Each baseline's forecast from `origins`, (batch, 1). It broadcasts to (batch, horizon, sensors, channels)."""
         ahead = np.arange(self.config.horizon)
         repeated = min(self.config.input_length, self.config.horizon)
         average = self._average[self._slots[origins + ahead]]

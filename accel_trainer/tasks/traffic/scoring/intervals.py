@@ -34,7 +34,7 @@ def distances(spreads: Tensor, levels: Sequence[float]) -> Tensor:
 
 
 def calibrated(signed: Tensor, factors: Tensor, levels: Sequence[float]) -> Tensor:
-    """`signed` is (batch, horizon, sensors, channels, quantiles), and `factors` (horizon, 1 or sensors, quantiles)."""
+    """Scale distances, (batch, horizon, sensors, channels, levels), by factors, (horizon, 1 or sensors, levels)."""
     by_level = list((signed * factors[:, :, None]).unbind(-1))
     for sign, side in _sides(levels):
         for inner, outer in itertools.pairwise(side):
@@ -83,7 +83,7 @@ def needed_factors(point: Tensor, quantiles: Tensor, truth: Tensor, weights: Ten
 
 
 def factors_from(counts: Tensor, levels: Sequence[float], otherwise: Tensor | float = 1.0) -> Tensor:
-    """(horizon, quantiles), from the sum of `needed_factors`. It is `otherwise` where nothing was counted."""
+    """The factors, (horizon, quantiles), from the sum of `needed_factors`; `otherwise` where nothing was counted."""
     share_within = torch.tensor([max(level, 1 - level) for level in levels], dtype=torch.float64)
     totals = counts.sum(2)
     bins_below = (counts.cumsum(2) < (share_within * totals)[..., None]).sum(2)

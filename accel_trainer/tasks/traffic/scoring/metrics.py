@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from accel_trainer.tasks.traffic.config import LossConfig, MetricsConfig
 from accel_trainer.tasks.traffic.scoring import intervals
 
-# Masked errors as sums, so that no batch size or process count changes them.
-
 SUMS = ("absolute", "squared", "counted", "relative", "counted_relative", "size")
 METRICS = ("mae", "rmse", "mape", "wape")
 PERCENTAGES = ("mape", "wape")
+
+
+# Errors
 
 
 def error_terms(forecast: Tensor, truth: Tensor, scored: Tensor, config: MetricsConfig) -> list[Tensor]:
@@ -30,13 +31,13 @@ def error_terms(forecast: Tensor, truth: Tensor, scored: Tensor, config: Metrics
 
 
 def by_horizon(terms: Sequence[Tensor]) -> Tensor:
-    """(terms, horizon). Within one window fp32 is enough; across them it would depend on the batch size."""
+    """Sum the terms to (terms, horizon). fp32 is enough within a window, but across them depends on the batch size."""
     by_window = torch.stack([term.flatten(2).sum(2, dtype=terms[0].dtype) for term in terms])
     return by_window.sum(1, dtype=torch.float64)
 
 
 def error_sums(forecast: Tensor, truth: Tensor, scored: Tensor, config: MetricsConfig) -> Tensor:
-    """(SUMS, horizon)."""
+    """Sum a batch's errors to (SUMS, horizon)."""
     return by_horizon(error_terms(forecast, truth, scored, config))
 
 
@@ -52,11 +53,11 @@ def from_sums(sums: Sequence[float] | NDArray[np.float64]) -> dict[str, float]:
         }
 
 
-# What is minimised.
+# Losses
 
 
 def summed_loss(forecast: Tensor, truth: Tensor, scored: Tensor, std: Tensor, config: LossConfig) -> Tensor:
-    """Over the scored readings. `forecast` and `truth` are in raw units, and `std` is each channel's deviation."""
+    """Sum the loss over the scored readings. `forecast` and `truth` are raw, and `std` is each channel's deviation."""
     error = torch.where(scored, forecast - truth, 0.0)
     if config.units == "scaled":
         error = error / std

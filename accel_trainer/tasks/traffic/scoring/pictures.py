@@ -62,7 +62,7 @@ def _plot_one(axes: Any, test: Windows, window: int, sensor: int, forecast: Fore
 
 
 def _windows_to_plot(test: Windows) -> Integers:
-    """Spread evenly over those whose origin has a reading."""
+    """Some windows, spread evenly over those whose origin has a reading."""
     origins = np.array(test.starts) + test.config.input_length
     has_readings = test.series.share_observed(test.config.output_channels)[origins] > 0
     windows = np.flatnonzero(has_readings) if has_readings.any() else np.arange(len(test))

@@ -36,7 +36,7 @@ def forecast_on_the_cpu(forward_pass: ForwardPass, model: nn.Module, batch: dict
 def write_predictions(
     folder: Path, test: Windows, forward_pass: ForwardPass, model: nn.Module, batch_size: int, config: MetricsConfig
 ) -> SensorScores:
-    """Batch by batch, since all of them may be far larger than the series."""
+    """Write the test split's forecasts batch by batch, since all of them may be far larger than the series."""
     sums: Any = 0
     interval_sums: Any = 0
     has_interval = len(forward_pass.levels) > 1

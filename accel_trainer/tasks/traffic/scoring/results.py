@@ -60,7 +60,7 @@ def warn_if_small_truths_rule_mape(metrics: dict[str, float]) -> None:
 
 
 def _by_horizon(metrics: dict[str, Any], keys: list[str], horizon: int) -> list[list[str]]:
-    """For 12 steps these are 1, 3, 6 and 12, as in papers. The report has them all."""
+    """Rows for a few horizons and for all. Of 12 steps these are 1, 3, 6 and 12, as in papers; the report has each."""
     shown = sorted({1, math.ceil(horizon / 4), math.ceil(horizon / 2), horizon})
     rows = [_row(f"horizon {ahead}", [metrics.get(f"{key}/{ahead}") for key in keys]) for ahead in shown]
     return [*rows, _row("pooled", [metrics.get(key) for key in keys])]
@@ -70,7 +70,7 @@ def _row(label: str, values: Iterable[float | None]) -> list[str]:
     return [label, *map(figure_text, values)]
 
 
-# What `accel-trainer backtest` makes of its runs.
+# Backtests
 
 
 def backtest_results(summaries: dict[str, dict[str, Any]]) -> dict[str, Any]:

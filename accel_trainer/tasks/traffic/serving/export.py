@@ -26,7 +26,7 @@ KIND = "traffic forecaster"
 
 
 class Standalone(nn.Module):
-    """One window, without an axis for the batch."""
+    """A forecaster that takes one raw window, without an axis for the batch."""
 
     zero_means_a_gap: Tensor  # (sensors, 1)
 
@@ -72,7 +72,7 @@ def export(model: nn.Module, forward_pass: ForwardPass, network: Network, data: 
 
 
 def _made_up_window(network: Network, data: SeriesConfig, seed: int) -> dict[str, Tensor]:
-    """Random, with gaps and at some time in the 2020s. An export does not need the run's data."""
+    """A random window with gaps, at some time in the 2020s, so that an export does not need the run's data."""
     random = np.random.default_rng(seed)
     features = network.features
     sensors = len(network.sensors)

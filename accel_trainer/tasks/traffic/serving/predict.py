@@ -30,7 +30,7 @@ from accel_trainer.tasks.traffic.series import Floats, Series, listed
 log = logging.getLogger(__name__)
 
 
-# The window that `predict` forecasts from.
+# The last window
 
 
 class LastWindow(NamedTuple):
@@ -39,7 +39,7 @@ class LastWindow(NamedTuple):
 
 
 def last_window(series: Series, wanted: list[int], path: str, data: SeriesConfig, network: Network) -> LastWindow:
-    """`wanted` are the places of the sensors that the file has."""
+    """The batch that ends with a file's last readings. `wanted` are the places of the sensors that the file has."""
     features = network.features
     origin = _origin(series, data) if features.future else len(series.values)
     if origin < data.input_length:
@@ -80,7 +80,7 @@ def _times(series: Series, steps: np.ndarray, zone: str | None) -> pd.DatetimeIn
 
 
 def _until(series: Series, origin: int, times: pd.DatetimeIndex) -> Series:
-    """Cut or lengthened to end with `times`."""
+    """The series, cut or lengthened to end with `times`."""
 
     def fitted(values: Floats) -> Floats:
         steps = origin + len(times)
@@ -96,7 +96,7 @@ def _until(series: Series, origin: int, times: pd.DatetimeIndex) -> Series:
 
 
 def _warn_of_gaps(missing: Tensor, series: Series, wanted: list[int], network: Network) -> None:
-    """`missing` is (steps, sensors)."""
+    """Warn of silent and late sensors. `missing` is (steps, sensors)."""
     silent = [series.sensors[place] for place in wanted if missing[:, place].all()]
     if silent:
         log.warning("%d sensor(s) have no reading in the last %d steps: %s.", len(silent), len(missing), listed(silent))
@@ -109,7 +109,7 @@ def _warn_of_gaps(missing: Tensor, series: Series, wanted: list[int], network: N
         )
 
 
-# Predict
+# From a request to a table
 
 
 class Request(NamedTuple):
@@ -130,7 +130,7 @@ class Predictor:
         _write(_as_csv(self._forecast(series, request)), request)
 
     def frame(self, recent: Any, flags: list[str]) -> pd.DataFrame:
-        """`recent` is a DataFrame or a path."""
+        """Forecast from the `recent` readings, which are a DataFrame or a path."""
         with tempfile.TemporaryDirectory() as folder:
             if isinstance(recent, pd.DataFrame):  # Through a file, so that it is read exactly as one would be.
                 recent.rename(columns=str).to_parquet(Path(folder, "DataFrame.parquet"))
@@ -139,7 +139,7 @@ class Predictor:
         return self._forecast(series, request)
 
     def _read(self, argv: list[str]) -> tuple[Request, Series]:
-        """Read it as the training file was, but for its clock. If that fails, it may have another layout."""
+        """Read a file as the training file was, but for its clock. If that fails, it may have another layout."""
         needs = describe_needs(self.trained, self.network.features, self.network.interval)
         request = _parse_request(argv, dataclasses.replace(self.trained, start=None, interval=None), needs)
         log.info("This model needs %s", needs)
