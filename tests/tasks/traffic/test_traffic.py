@@ -109,6 +109,9 @@ def test_other_data_is_matched_by_id_and_an_assumed_clock_is_pointed_out(trained
         for flags in ("flow.csv", "reversed.csv", "bare.npy --data.start 2024-05-13", "bare.npy")
     )
     assert json.loads(plain.stdout) == json.loads(reordered.stdout) == json.loads(bare.stdout)
+    readings().set_axis(IDS[::-1], axis=1).to_csv("mislabelled.csv")
+    mislabelled = cli("evaluate", trained, "--precision fp32 --data.path mislabelled.csv")
+    assert json.loads(mislabelled.stdout)["test/mae"] != json.loads(plain.stdout)["test/mae"]
     assert "no timestamps" not in plain.stderr and "If its first row is not at 2024-01-01" in undated.stderr
 
 
@@ -134,6 +137,7 @@ def test_the_test_span_never_reaches_the_scaler_or_the_weights(run, reference):
     frame.to_csv("flow.csv")
     cli(SMALL, "--out", run)
     assert_same_tensors(weights(run, "best"), weights(reference, "best"))
+    assert summary(run)["metrics"]["test/mae"] > 10 * summary(reference)["metrics"]["test/mae"]
     known = readings().replace(0, np.nan).to_numpy()[: 166 + 11]
     assert (run / "best/scaler.json").read_text() == (reference / "best/scaler.json").read_text()
     expected = {"mean": [pytest.approx(np.nanmean(known))], "std": [pytest.approx(np.nanstd(known))]}
@@ -145,6 +149,8 @@ def test_predict_takes_a_wide_file_after_training_on_a_long_one(run):
     cli(SMALL, "--data.path long.csv --data.sensor-column where --data.split 6 1 0 --out", run)
     cli("predict", run, "flow.csv --to next.csv")
     assert Path("next.csv").read_text() == cli("predict", run, "long.csv").stdout
+    forecast = pd.read_csv("next.csv", index_col=0)
+    assert forecast.shape == (12, 4) and forecast.iloc[0].nunique() == 4
 
 
 def test_predict_matches_sensors_by_id_and_gives_timestamps(trained):

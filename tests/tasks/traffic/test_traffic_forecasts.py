@@ -150,6 +150,7 @@ def test_a_late_or_silent_feed_costs_little(trained, missing, allowed):
     batch["readings"][:, -missing:] = torch.nan
     with torch.no_grad():
         error = (run.task.forward_pass(run.model, batch).point - batch["truth"]).abs().mean()
+    assert error != pytest.approx(run.metrics["test/mae"], rel=1e-4)  # The readings do matter.
     assert error < allowed * run.metrics["test/mae"]
     assert error < summary(trained)["baselines"]["historical_average"]["mae"]
 
@@ -258,7 +259,8 @@ def test_a_new_stage_keeps_the_weights_of_the_sensors_that_remain(name):
     frame.to_csv("counts.csv")
     np.save("graph.npy", np.eye(3) + np.eye(3, k=1))
     short = f"traffic {SMALL} --duration 1 --data.split 9 1 0 --data.input-length 3"
-    cli(short, f"--data.path counts.csv --data.graph graph.npy --model.name {name} --model.quantiles 0.9 --out first")
+    first = f"--data.path counts.csv --data.graph graph.npy --model.name {name} --model.quantiles 0.9"
+    cli(short, first, "--duration 4 --eval.every 0 --out first")  # After one update the head's table is still zero.
     frame.assign(west=frame["east"], new=1.0)[["west", "south", "new", "east"]].to_csv("later.csv")
     result = cli(short, "--data.path later.csv --init-from first --optim.lr 1e-12 --optim.adam-lr 1e-12 --out second")
     assert "2 sensor(s) keep their weights. New: west, new. Gone: north." in result.stdout
@@ -266,6 +268,8 @@ def test_a_new_stage_keeps_the_weights_of_the_sensors_that_remain(name):
     before, after = weights(Path("first"), "best"), weights(Path("second"))
     by_sensor = [key for key in before if before[key].shape != after[key].shape]
     assert "head.sensor.weight" in by_sensor and len(by_sensor) >= (1 if name == "dcrnn" else 2)
+    east, _, south = before["head.sensor.weight"]
+    assert not torch.allclose(east, south, atol=1e-4)
     for key in by_sensor:
         axis = after[key].shape.index(4) if key != "model.adaptive" else 1
         kept = after[key].index_select(axis, torch.tensor([3, 1]))
@@ -282,6 +286,7 @@ def test_a_new_stage_may_have_far_more_sensors(trained, run):
 def test_retraining_on_everything_keeps_the_design_and_the_calibration(trained, run):
     counts(125).to_csv("all.csv")
     cli("traffic --init-from", trained, "--data.path all.csv --data.split 1 0 0 --duration 3 --out", run)
+    assert (weights(run)["calibration"] != 1).any()
     assert torch.equal(weights(run)["calibration"], weights(trained, "best")["calibration"])
     assert "south_q0.9" in load(run).predict(up_to_the_last_origin())
 
@@ -337,6 +342,10 @@ def test_every_model_exports(run, name):
     flags = "--data.graph graph.npy --data.input-length 2 --data.horizon 2 --data.split 1 0 0 --duration 1"
     cli("traffic", SMALL, flags, f"--data.path counts.csv --model.name {name} --data.protocol published --out", run)
     assert "differ from the run's by" in cli("export", run, "--to exported").stderr
+    session = onnxruntime.InferenceSession("exported/model.onnx")
+    clock = {each.name: 3_600_000 * np.arange(4) for each in session.get_inputs() if each.name == "time"}
+    low, high = (session.run(None, {"readings": np.full((2, 3, 1), n, np.float32), **clock})[0] for n in (50, 700))
+    assert low.shape == (2, 3, 1) and not np.array_equal(low, high)
 
 
 def test_inspect_shows_what_was_read_and_writes_nothing():
@@ -366,6 +375,7 @@ def test_a_sensor_that_begins_after_the_training_span_is_named_and_moves_no_inte
         (frame * [scale, 1, 1]).to_csv(f"{name}.csv")
         flags = f"--data.path {name}.csv --data.split 8 2 0 --model.quantiles 0.1 0.9 --duration 3 --out {name}"
         assert "few or no readings of east" in cli("traffic", SMALL, flags).stdout
+    assert (weights(Path("usual"), "best")["calibration"] != 1).any()
     assert torch.equal(weights(Path("usual"), "best")["calibration"], weights(Path("wild"), "best")["calibration"])
 
 

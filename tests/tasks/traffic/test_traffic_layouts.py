@@ -178,6 +178,7 @@ def test_a_code_among_shares_is_found_and_a_run_remembers_it():
     series = read()
     assert_reads_as(series, frame.mask(frame > 0.8))
     (frame[:12] * 0 - 1).to_csv("dead.csv")
+    assert (read("dead.csv").values == -1).all()  # By itself, the file does not show that -1 is a code.
     assert np.isnan(read_series(Path("dead.csv"), Reading(SeriesConfig(), known_codes=series.codes)).values).all()
 
 
@@ -443,7 +444,7 @@ def test_zeros_are_readings_where_they_recur_or_fit_and_gaps_where_a_sensor_was_
         {
             "gate": np.where(by_day, chance.poisson(80, len(hours)), 0),
             "cycles": chance.poisson(np.where(by_day, 30, 1.2)),
-            "office": np.where(hours.weekday < 5, chance.poisson(50, len(hours)), 0),
+            "office": np.where(hours.day_of_week < 5, chance.poisson(50, len(hours)), 0),
             "road": chance.poisson(300, len(hours)),
         },
         hours,
