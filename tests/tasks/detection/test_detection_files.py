@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from PIL import Image
 from accel_trainer import UsageError
 from accel_trainer.tasks.detection.config import ImagesConfig
 from accel_trainer.tasks.detection.data.images import load
+from accel_trainer.tasks.detection.readers.entries import Box, Entry, Reading
+from accel_trainer.tasks.detection.readers.formats import FORMATS, Format
 from accel_trainer.tasks.detection.readers.loading import read_images
 
 TRAIN, VAL = scenes(6), scenes(3, seed=1)
@@ -216,6 +219,40 @@ def test_every_format_and_layout_gives_the_same_boxes(layout):
 def test_a_file_or_one_split_can_be_named(layout, path, expected):
     layout()
     assert list(boxes(read(path)[0]).values()) == list(expected.values())
+
+
+def test_the_flag_offers_every_format():
+    assert set(get_args(get_type_hints(ImagesConfig)["format"])) == {"auto", *FORMATS}
+
+
+@pytest.mark.parametrize(
+    ("flag", "chosen"), [("auto", "coco"), *((name, name) for name in FORMATS if name != "datasets")]
+)
+def test_of_several_formats_in_a_folder_the_flag_chooses_one(flag, chosen):
+    writers = {"coco": lambda folder, data: coco(f"{folder}/all.json", data), "voc": voc, "yolo": yolo}
+    writers["labelme"] = labelme
+    size, _ = TRAIN[FIRST]
+    own = {name: {FIRST: (size, [("red", 8, 8, 20 + number, 30)])} for number, name in enumerate(writers)}
+    images("set", {FIRST: TRAIN[FIRST]})
+    write("set/classes.txt", "\n".join(CLASSES))
+    for name, writer in writers.items():
+        writer("set", own[name])
+    assert boxes(read(format=flag)[0]) == {"train": own[chosen]}
+
+
+@pytest.mark.parametrize("flag", ["auto", "csv"])
+def test_a_new_format_needs_only_an_entry_in_the_table(flag, monkeypatch):
+    def read_csv(tree, config, repairs):
+        (image,) = tree.images
+        name, *corners = image.with_suffix(".csv").read_text().split(",")
+        box = Box(name, tuple(map(float, corners)), "line 1")
+        return Reading("CSV", [name], [Entry(image, image.name, boxes=[box])])
+
+    monkeypatch.setitem(FORMATS, "csv", Format(lambda tree: tree.has_label_files(".csv"), read_csv))
+    data = {"a": ((64, 64), [("red", 8, 9, 20, 30)])}
+    images("set", data)
+    write("set/a.csv", "red,8,9,20,30")
+    assert boxes(read(format=flag)[0]) == {"train": data}
 
 
 def test_another_path_takes_the_place_of_a_split():

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from accel_trainer import UsageError, from_transformers, read_json, user_path
 from accel_trainer.tasks.detection.config import MODEL_SIZES, names_a_detector
-from accel_trainer.tasks.detection.readers.entries import class_name, distinct_names
+from accel_trainer.tasks.detection.readers.entries import class_name, numbered_classes
 
-FILE = "transformers.json"
+SOURCE_FILE = "transformers.json"
 FLAG = "--model.name"
 #: For fine-tuning a model that keeps an image's shape. DETR's own 800 by 1333 would take three times as long.
 FINE_TUNING_SIZE = 640
@@ -28,8 +28,7 @@ class PretrainedSource:
     @property
     def classes(self) -> list[str]:
         by_id = {int(number): class_name(name) for number, name in self.config["id2label"].items()}
-        ids = range(len(by_id))
-        return distinct_names([by_id.get(number) or f"class {number}" for number in ids], ids, FLAG)
+        return numbered_classes(len(by_id), by_id, FLAG)
 
     @property
     def fine_tuning_size(self) -> int:
@@ -37,7 +36,7 @@ class PretrainedSource:
 
     @classmethod
     def fetch(cls, name: str) -> Self:
-        """Code that comes with a model is never run, so only transformers' own families are taken."""
+        """Read a model's config and processor. Its code is never run, so only transformers' own families are taken."""
         location = locate(name)
         if not Path(location).exists() and "/" not in name:
             raise UsageError(
@@ -68,12 +67,12 @@ class PretrainedSource:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        if not (folder / FILE).exists():
+        if not (folder / SOURCE_FILE).exists():
             raise UsageError(f"{folder} does not hold a transformers detector. Leave out {FLAG}, to use its own model.")
-        return cls(**read_json(folder / FILE))
+        return cls(**read_json(folder / SOURCE_FILE))
 
     def files(self) -> dict[str, bytes]:
-        return {FILE: json.dumps(asdict(self), indent=2).encode()}
+        return {SOURCE_FILE: json.dumps(asdict(self), indent=2).encode()}
 
 
 def locate(name: str) -> str:

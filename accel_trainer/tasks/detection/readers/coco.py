@@ -9,8 +9,8 @@ from accel_trainer.tasks.detection.data.samples import Source
 from accel_trainer.tasks.detection.readers.entries import (
     ANGLE_FIELDS,
     NAMESAKES,
+    POLYGONS,
     UNKNOWN_ANGLE,
-    UNNAMED,
     Box,
     Entry,
     Reading,
@@ -39,6 +39,10 @@ class _Contents(NamedTuple):
     entries: list[Entry]
 
 
+def holds_coco(tree: FileTree, doubtful_too: bool = False) -> bool:
+    return bool(annotation_files(tree, doubtful_too))
+
+
 def annotation_files(tree: FileTree, doubtful_too: bool = False) -> list[Path]:
     """The files that look like COCO's. Beside `instances` files, its captions and keypoints are passed over."""
     files = [file for file in tree.with_suffix(".json") if _looks_like_coco(file, doubtful_too)]
@@ -46,7 +50,10 @@ def annotation_files(tree: FileTree, doubtful_too: bool = False) -> list[Path]:
 
 
 def _looks_like_coco(file: Path, doubtful_too: bool) -> bool:
-    """A short file that only lists categories, or counts images, stands beside labels of many kinds."""
+    """Whether a file begins like COCO's.
+
+    A short one that only lists categories, or counts images, is doubtful: it stands beside labels of many kinds.
+    """
     try:
         with file.open("rb") as raw:
             head = raw.read(SNIFFED_BYTES)
@@ -111,7 +118,7 @@ def _read_document(
 
 
 def _id(value: Any) -> Id:
-    """7, 7.0 and "7" are the same id."""
+    """An id in the form in which it is compared: 7, 7.0 and "7" are the same."""
     if isinstance(value, str) and not value.strip().isdecimal():
         return value
     return int(value)
@@ -124,7 +131,7 @@ def _category_names(categories: list[Any], annotations: list[Any], file: Path, r
     if len(names) < len(set(pairs)):
         raise UsageError(f"{file}: two categories have the same id. Give each its own.")
     for number in [number for number, name in names.items() if not name]:
-        repairs.note(UNNAMED, f"{file}, category {number}")
+        repairs.note("classes without a name, named by number", f"{file}, category {number}")
         names[number] = f"class {number}"
     # Roboflow adds a parent category without boxes, which may have the name of its only child.
     used_names = {name for number, name in names.items() if number in used_ids}
@@ -143,9 +150,8 @@ def _read_images(images: list[Any], file: Path, tree: FileTree, split: Split | N
             raise UsageError(f"{file}: two images have the id {image_id}, so their boxes cannot be told apart.")
         path = tree.find_image(written, file, file_split)
         if path is None:
-            kind = (
-                NAMESAKES if tree.has_namesake(written, file_split) else "labelled images that do not exist, left out"
-            )
+            has_namesake = tree.has_namesake(written, file_split)
+            kind = NAMESAKES if has_namesake else "labelled images that do not exist, left out"
             repairs.note(kind, f"{file}: {written}")
             by_id[image_id] = None
             continue
@@ -193,7 +199,7 @@ def _add_box(entry: Entry, annotation: dict[str, Any], name: str, where: str, re
             polygons = annotation.get("segmentation") or ()
             corners = bounding_box(parse_numbers(value for polygon in polygons for value in polygon))
             degrees = 0
-            repairs.note("polygons, replaced by their boxes", entry.place(where))
+            repairs.note(POLYGONS, entry.place(where))
         (area,) = parse_numbers([annotation.get("area") or 0])
     except (ValueError, TypeError):
         entry.problems.append(f"{entry.place(where)}: `bbox` should be four numbers: x, y, width and height.")

@@ -3,7 +3,7 @@
 import math
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,31 +11,32 @@ from typing import Any, NamedTuple
 from accel_trainer import Split, UsageError
 from accel_trainer.tasks.detection.data.samples import Source
 
-# What was repaired or left out while the data was read.
+Corners = tuple[float, float, float, float]  # Left, top, right, bottom.
 
 SHOWN_LINES = 20
+MAX_LABEL_BYTES = 64 * 2**20
+MAX_CLASSES = 100_000
+#: Boxes do run past the border, but not by a whole image. A larger coordinate is in pixels.
+MAX_FRACTION = 2.0
+#: Fields by which tools turn a box. They differ in unit and pivot, and only CVAT's `rotation` attribute is known.
+ANGLE_FIELDS = ("rotation", "angle", "theta", "rot")
+UNKNOWN_ANGLE = "the box is turned by `{}`, whose unit and pivot are not known. Export upright boxes, or polygons."
 
-# Kinds of finding.
-ROTATED = "rotated boxes, replaced by the upright box around them"
-REPEATED = "boxes that are listed twice, used once"
-CROWDS = "crowd boxes in a table, neither objects nor background"
-UNNAMED = "classes without a name, named by number"
+# The kinds of finding that several readers have.
 NAMESAKES = "labels whose image is missing, left out though another folder has one of that name"
-TURNED_BY_DECODER = "TIFF images turned upright by their orientation"
-SCALED_COLOUR = "16-bit colour images, scaled to the bits that they use"
+POLYGONS = "polygons, replaced by their boxes"
+UNLABELLED_SPLITS = "splits that have no labels, left out"
+UNREAD_FILES = "files that are not read"
 
 
 class Repairs:
-    """The places, under a heading for each kind of finding."""
+    """The places at which something was repaired or left out, under a heading for each kind of finding."""
 
     def __init__(self) -> None:
         self.places: dict[str, list[str]] = defaultdict(list)
 
     def note(self, kind: str, place: object) -> None:
         self.places[kind].append(str(place))
-
-    def forget(self, kind: str) -> None:
-        self.places.pop(kind, None)
 
 
 def listed(lines: Sequence[str], limit: int | None = SHOWN_LINES) -> str:
@@ -44,17 +45,6 @@ def listed(lines: Sequence[str], limit: int | None = SHOWN_LINES) -> str:
     if len(shown) < len(lines):
         shown.append(f"and {len(lines) - len(shown):,} more")
     return "".join(f"\n    {line}" for line in shown)
-
-
-# What a reader finds, before the images have been opened, and the conversions that all readers need.
-
-Corners = tuple[float, float, float, float]  # Left, top, right, bottom.
-
-MAX_LABEL_BYTES = 64 * 2**20
-MAX_CLASSES = 100_000
-#: Fields by which tools turn a box. They differ in unit and pivot, and only CVAT's `rotation` attribute is known.
-ANGLE_FIELDS = ("rotation", "angle", "theta", "rot")
-UNKNOWN_ANGLE = "the box is turned by `{}`, whose unit and pivot are not known. Export upright boxes, or polygons."
 
 
 class Box(NamedTuple):
@@ -87,7 +77,7 @@ class Entry:
 
 @dataclass
 class Reading:
-    """All that one path holds."""
+    """The classes and the labelled images at one path."""
 
     kind: str  # The format, in words.
     classes: list[str]
@@ -113,8 +103,14 @@ def distinct_names(names: Sequence[str], ids: Sequence[int], source: object) -> 
     return distinct
 
 
+def numbered_classes(count: int, names: Mapping[int, str], source: object) -> list[str]:
+    """The classes 0 to `count - 1`. One that `names` does not name is named by its number."""
+    ids = range(count)
+    return distinct_names([names.get(number) or f"class {number}" for number in ids], ids, source)
+
+
 def parse_numbers(values: Any) -> list[float]:
-    """Raises ValueError unless all are finite numbers. Text may have a decimal comma."""
+    """Convert values to finite numbers, or raise ValueError. Text may have a decimal comma."""
     try:
         numbers = [float(value.replace(",", ".") if isinstance(value, str) else value) for value in values]
     except (TypeError, OverflowError):
@@ -132,7 +128,7 @@ def bounding_box(polygon: Sequence[float]) -> Corners:
 
 
 def to_corners(box: Sequence[float], box_format: str) -> Corners:
-    """Raises ValueError unless there are four numbers."""
+    """Convert a box of that format to corners, or raise ValueError unless it has four numbers."""
     if box_format == "cxcywh":
         x, y, width, height = box
         return x - width / 2, y - height / 2, x + width / 2, y + height / 2
@@ -144,7 +140,7 @@ def to_corners(box: Sequence[float], box_format: str) -> Corners:
 
 
 def upright_around(corners: Corners, degrees: float) -> Corners:
-    """The least box that holds this one, once it is turned about its centre."""
+    """The least upright box around a box that is turned about its centre."""
     left, top, right, bottom = corners
     cosine = abs(math.cos(math.radians(degrees)))
     sine = abs(math.sin(math.radians(degrees)))

@@ -13,9 +13,29 @@ from typing import NamedTuple
 
 from accel_trainer import Split, UsageError, named_split, read_text, walk
 from accel_trainer.tasks.detection.data.images import SUFFIXES
-from accel_trainer.tasks.detection.readers.entries import MAX_LABEL_BYTES, NAMESAKES, Entry, Reading, Repairs
+from accel_trainer.tasks.detection.readers.entries import (
+    MAX_LABEL_BYTES,
+    NAMESAKES,
+    UNLABELLED_SPLITS,
+    Entry,
+    Reading,
+    Repairs,
+)
 
-# Paths as people write them: on any system, in any letter case, and perhaps in a list.
+#: Folder names that say what kind of file is inside, and nothing about which images they belong to.
+KIND_FOLDERS = frozenset(
+    {"images", "image", "imgs", "img", "jpegimages", "labels", "label", "annotations", "xmls", "xml"}
+)
+LIST_FOLDERS = frozenset({"imagesets", "main"})
+GENERIC_FOLDERS = KIND_FOLDERS | LIST_FOLDERS
+_LIST_NAME = re.compile(r"(autosplit_)?(train|val|dev|test)(ing|val|id|idation|-dev)?[-_]?(\d*|list|set|files|images)")
+IN_NO_SPLIT = "labelled images that no split lists, left out"
+
+Subject = tuple[str, ...]  # Which images a folder is about.
+ImagesBySplit = dict[Split | None, list[Path]]
+
+
+# Paths as people write them
 
 
 class Line(NamedTuple):
@@ -29,6 +49,7 @@ def fold(name: str) -> str:
 
 
 def path_steps(written: str) -> list[str]:
+    """The names in a path that was written on any system."""
     path = PurePosixPath(written.strip().replace("\\", "/"))
     return [step for step in path.parts if step not in ("/", ".")]
 
@@ -73,16 +94,6 @@ def read_lines(file: Path) -> list[Line]:
 
 # Layout
 
-#: Folder names that say what kind of file is inside, and nothing about which images they belong to.
-KIND_FOLDERS = frozenset(
-    {"images", "image", "imgs", "img", "jpegimages", "labels", "label", "annotations", "xmls", "xml"}
-)
-LIST_FOLDERS = frozenset({"imagesets", "main"})
-GENERIC_FOLDERS = KIND_FOLDERS | LIST_FOLDERS
-_LIST_NAME = re.compile(r"(autosplit_)?(train|val|dev|test)(ing|val|id|idation|-dev)?[-_]?(\d*|list|set|files|images)")
-
-Subject = tuple[str, ...]
-
 
 class SplitList(NamedTuple):
     split: Split
@@ -109,29 +120,29 @@ def data_set_folder(label_file: Path) -> Path:
 
 
 def _is_split_of_a_kind(folder: Path) -> bool:
-    """Such as labels/train."""
+    """Whether a folder is like labels/train: one split of one kind of file."""
     return named_split(folder.name) is not None and fold(folder.parent.name) in KIND_FOLDERS
 
 
 class FileTree:
+    """A data set's `files`, or else all that are under `root`, with its images indexed by name."""
+
     def __init__(self, root: Path, files: Iterable[Path] | None = None) -> None:
-        """A tree of `files`, or else of all that is under `root`."""
         self.root = root
         self.files = list(dict.fromkeys(walk(root) if files is None else files))
         self.images = self.with_suffix(*SUFFIXES)
-        self._images_by_stem: dict[str, list[Path]] = defaultdict(list)
-        for image in self.images:
-            self._images_by_stem[fold(image.stem)].append(image)
-        image_folders = {image.parent for image in self.images}
         self._subject = cache(self._subject_of)
         self._labels_reach = cache(self._compare_subjects)
+        self._images_by_stem: dict[str, list[Path]] = defaultdict(list)
         self._image_stems: dict[Subject, set[str]] = defaultdict(set)
         for image in self.images:
+            self._images_by_stem[fold(image.stem)].append(image)
             self._image_stems[self._subject(image.parent)].add(fold(image.stem))
         self._label_stems: dict[tuple[Subject, str], set[str]] = defaultdict(set)
         for file in self.with_suffix(".txt", ".xml"):
             if fold(file.stem) in self._images_by_stem:
                 self._label_stems[self._subject(file.parent), file.suffix].add(fold(file.stem))
+        image_folders = {image.parent for image in self.images}
         self._image_folder_names = {fold(folder.name) for folder in image_folders} - GENERIC_FOLDERS
         self._splits_with_images = {self._folder_split(folder) for folder in image_folders}
 
@@ -139,7 +150,7 @@ class FileTree:
         return [file for file in self.files if file.suffix.lower() in suffixes]
 
     def split_of(self, file: Path) -> Split | None:
-        """According to the folders that it is in."""
+        """The split that a file's folders name."""
         return self._folder_split(file.parent)
 
     def image_for(self, label_file: Path) -> Path | None:
@@ -162,7 +173,7 @@ class FileTree:
         return is_a_subfolder and other_labels.isdisjoint(self._image_stems[other])
 
     def has_label_files(self, suffix: str) -> bool:
-        """Whether any such file is named like an image."""
+        """Whether any file with that suffix is named like an image."""
         return any(fold(file.stem) in self._images_by_stem for file in self.with_suffix(suffix))
 
     def has_namesake(self, written: str, split: Split | None) -> bool:
@@ -251,11 +262,7 @@ def _common_prefix_length(first: Iterable[str], second: Iterable[str]) -> int:
     return length
 
 
-# What YOLO and VOC share: a label file for each image, and splits that come from lists or folders.
-
-ImagesBySplit = dict[Split | None, list[Path]]
-
-IN_NO_SPLIT = "labelled images that no split lists, left out"
+# Formats with a label file for each image
 
 
 @dataclass
@@ -282,11 +289,11 @@ def add_entry(
     return by_image[image]
 
 
-def assign_splits(tree: FileTree, labels: LabelFiles, chosen: ImagesBySplit | None, repairs: Repairs) -> Reading:
-    """`chosen` is what a data.yaml or the user's list names. Without it, the split lists or the folders decide."""
+def assign_splits(tree: FileTree, labels: LabelFiles, repairs: Repairs, chosen: ImagesBySplit | None = None) -> Reading:
+    """Put the images in splits: as `chosen` by a data.yaml or the user's list, or else by split lists or folders."""
     if chosen is None:
         lists = tree.split_lists()
-        chosen = _by_lists(tree, lists, repairs) if lists else _by_folders(tree, labels, repairs)
+        chosen = _splits_by_lists(tree, lists, repairs) if lists else _splits_by_folders(tree, labels, repairs)
 
     entries = []
     for split, images in chosen.items():
@@ -299,7 +306,7 @@ def assign_splits(tree: FileTree, labels: LabelFiles, chosen: ImagesBySplit | No
     return Reading(labels.kind, labels.classes, entries, labels.first_id)
 
 
-def _by_lists(tree: FileTree, lists: list[SplitList], repairs: Repairs) -> ImagesBySplit:
+def _splits_by_lists(tree: FileTree, lists: list[SplitList], repairs: Repairs) -> ImagesBySplit:
     chosen: ImagesBySplit = defaultdict(list)
     for split, file in lists:
         chosen[split] += tree.listed_images(file, split, repairs)
@@ -309,7 +316,7 @@ def _by_lists(tree: FileTree, lists: list[SplitList], repairs: Repairs) -> Image
     return chosen
 
 
-def _by_folders(tree: FileTree, labels: LabelFiles, repairs: Repairs) -> ImagesBySplit:
+def _splits_by_folders(tree: FileTree, labels: LabelFiles, repairs: Repairs) -> ImagesBySplit:
     chosen: ImagesBySplit = defaultdict(list)
     labelled_folders = {image.parent for image in labels.by_image}
     for image in tree.images:
@@ -324,7 +331,7 @@ def _by_folders(tree: FileTree, labels: LabelFiles, repairs: Repairs) -> ImagesB
 
 def _entries_of(split: Split | None, images: list[Path], labels: LabelFiles, repairs: Repairs) -> list[Entry]:
     if images and not any(image in labels.by_image for image in images):
-        repairs.note("splits that have no labels, left out", f"{split}, such as {images[0]}")
+        repairs.note(UNLABELLED_SPLITS, f"{split}, such as {images[0]}")
         return []
     entries = []
     for image in dict.fromkeys(images):

@@ -1,35 +1,33 @@
-"""Telling which format a path holds, and handing it to that format's reader."""
+"""Telling which format a path holds, and handing it to that format's reader. `FORMATS`, at the end, lists them."""
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from accel_trainer import UsageError, user_path
 from accel_trainer.tasks.detection.config import WHAT_DATA_MAY_BE, ImagesConfig
 from accel_trainer.tasks.detection.readers import coco, hub_sets, labelme, voc, yolo
-from accel_trainer.tasks.detection.readers.entries import Reading, Repairs
+from accel_trainer.tasks.detection.readers.entries import MAX_FRACTION, UNREAD_FILES, Reading, Repairs
 from accel_trainer.tasks.detection.readers.folders import (
     IN_NO_SPLIT,
     FileTree,
-    ImagesBySplit,
     LabelFiles,
     assign_splits,
     data_set_folder,
     fold,
 )
-from accel_trainer.tasks.detection.readers.yolo import YAML_SUFFIXES, Manifest, find_manifest, read_manifest
+from accel_trainer.tasks.detection.readers.yolo import Manifest, find_manifest, read_manifest
 
 _HUB_NAME = re.compile(r"[\w-]+/[\w-][\w.-]*")
 
 
-class _Signs(NamedTuple):
-    """The kinds of labels that a folder seems to hold."""
+class Format(NamedTuple):
+    """A format of labels: whether a folder seems to hold it, and how such a folder is read."""
 
-    table: bool
-    coco_files: list[Path]
-    xml: bool
-    txt: bool
+    holds: Callable[[FileTree], bool]
+    read: Callable[[FileTree, ImagesConfig, Repairs], Reading]
 
 
 def read_path(written: str, config: ImagesConfig, repairs: Repairs) -> Reading:
@@ -45,68 +43,50 @@ def read_path(written: str, config: ImagesConfig, repairs: Repairs) -> Reading:
 
 def _refuse_fractions_for_pixels(reading: Reading) -> None:
     in_pixels = [entry for entry in reading.entries if entry.boxes and not entry.normalised]
-    if in_pixels and all(max(box.corners) < yolo.MAX_FRACTION for entry in in_pixels for box in entry.boxes):
+    if in_pixels and all(max(box.corners) < MAX_FRACTION for entry in in_pixels for box in entry.boxes):
         first = in_pixels[0]
         place = first.place(first.boxes[0].where)
         raise UsageError(f"{place}: all boxes look like fractions of the image, but {reading.kind} takes pixels.")
 
 
 def _read_folder(folder: Path, config: ImagesConfig, repairs: Repairs) -> Reading:
-    """Read it in the format that its boxes are in. A side file, such as a list of names, never decides that."""
+    """Read a folder in the format that its boxes are in. A side file, such as a list of names, never decides that."""
     tree = FileTree(folder)
-    signs = _signs_of_labels(tree, config)
-    is_labelme = (
-        config.format == "auto"
-        and not (signs.table or signs.coco_files or signs.xml or signs.txt)
-        and labelme.holds_labelme(tree)
-    )
-    if is_labelme or config.format == "labelme":
-        return assign_splits(tree, labelme.read_labelme(tree, repairs), None, repairs)
-    if _may_be_yolo(tree, signs, config) and (manifest := find_manifest(tree, repairs)):
+    name = _evident_format(tree, config)
+    if _may_be_yolo(tree, name, config) and (manifest := find_manifest(tree, repairs)):
         return _read_by_manifest(manifest, repairs)
-
-    if not any(signs):  # Nothing else has labels, so what is wrong with the doubtful files is worth telling.
-        signs = _signs_of_labels(tree, config, doubtful_too=True)
-    if signs.table:
-        return hub_sets.read_table(str(folder), tree, config, repairs)
-    for file in tree.with_suffix(".json", ".jsonl", ".parquet"):
-        if file not in signs.coco_files:
-            repairs.note("files that are not read", file)
-    if signs.coco_files:
-        return coco.read_coco(tree, signs.coco_files, repairs)
-    if config.format == "coco":
-        raise UsageError(f"--data.format coco: {folder} has no JSON file with `images` and `annotations`.")
-
-    # One split of a YOLO set has its class names in the folder above.
-    above = FileTree(folder.parent, folder.parent.glob("data.yaml"))
-    labels = _read_label_files(tree, find_manifest(above, Repairs()), config, repairs)
-    return assign_splits(tree, labels, None, repairs)
+    return FORMATS[name or _doubtful_format(tree)].read(tree, config, repairs)
 
 
-def _signs_of_labels(tree: FileTree, config: ImagesConfig, doubtful_too: bool = False) -> _Signs:
-    is_auto = config.format == "auto"
-    is_said_to_be_a_table = config.format == "datasets" or bool(config.subset)
-    return _Signs(
-        table=is_said_to_be_a_table or (is_auto and hub_sets.holds_table(tree, doubtful_too)),
-        coco_files=coco.annotation_files(tree, doubtful_too) if is_auto or config.format == "coco" else [],
-        xml=is_auto and tree.has_label_files(".xml"),
-        txt=tree.has_label_files(".txt"),
-    )
+def _evident_format(tree: FileTree, config: ImagesConfig) -> str | None:
+    """The format that the flags name, or else the first that the folder holds."""
+    if config.subset and config.format != "labelme":
+        return "datasets"
+    if config.format != "auto":
+        return config.format
+    return next((name for name, candidate in FORMATS.items() if candidate.holds(tree)), None)
 
 
-def _may_be_yolo(tree: FileTree, signs: _Signs, config: ImagesConfig) -> bool:
-    """With no .txt labels here, a data.yaml may still point to some elsewhere, unless the images have others."""
+def _doubtful_format(tree: FileTree) -> str:
+    """The format to try where nothing evidently has labels, since what is wrong with a file is then worth telling."""
+    if hub_sets.holds_table(tree, doubtful_too=True):
+        return "datasets"
+    if coco.holds_coco(tree, doubtful_too=True):
+        return "coco"
+    return "voc"  # Its files may name their images inside.
+
+
+def _may_be_yolo(tree: FileTree, evident_format: str | None, config: ImagesConfig) -> bool:
+    """Whether to follow a data.yaml. It may point to labels elsewhere, unless the images here have others."""
     if config.format != "auto":
         return config.format == "yolo"
-    if signs.txt:
-        return True
-    images_have_other_labels = bool(tree.images) and (signs.xml or bool(signs.coco_files))
-    return not signs.table and not images_have_other_labels
+    is_coco_without_images = evident_format == "coco" and not tree.images
+    return evident_format is None or is_coco_without_images or yolo.holds_yolo(tree)
 
 
 def _read_file(file: Path, config: ImagesConfig, repairs: Repairs) -> Reading:
     suffix = file.suffix.lower()
-    if suffix in YAML_SUFFIXES:
+    if suffix in yolo.YAML_SUFFIXES:
         manifest = read_manifest(file, repairs)
         if manifest is None:
             raise UsageError(f"{file} is not a data.yaml: it has no `train` or `names`.")
@@ -119,18 +99,13 @@ def _read_file(file: Path, config: ImagesConfig, repairs: Repairs) -> Reading:
     tree = FileTree(data_set_folder(file))
     if suffix == ".json":
         return coco.read_coco(tree, [file], repairs)
-    if suffix == ".txt" and tree.image_for(file) is None and fold(file.name) not in yolo.NAME_FILES:
-        return _read_image_list(file, tree, config, repairs)
-    # One label file stands for the whole set.
+    is_image_list = suffix == ".txt" and tree.image_for(file) is None and fold(file.name) not in yolo.NAME_FILES
+    listed_images = tree.listed_images(file, None, repairs) if is_image_list else None
     labels = _read_label_files(tree, find_manifest(tree, repairs), config, repairs)
-    return assign_splits(tree, labels, None, repairs)
-
-
-def _read_image_list(file: Path, tree: FileTree, config: ImagesConfig, repairs: Repairs) -> Reading:
-    chosen: ImagesBySplit = {None: tree.listed_images(file, None, repairs)}
-    labels = _read_label_files(tree, find_manifest(tree, repairs), config, repairs)
-    reading = assign_splits(tree, labels, chosen, repairs)
-    repairs.forget(IN_NO_SPLIT)  # To leave the others out is what the user asked for.
+    if listed_images is None:  # One label file stands for the whole set.
+        return assign_splits(tree, labels, repairs)
+    reading = assign_splits(tree, labels, repairs, {None: listed_images})
+    repairs.places.pop(IN_NO_SPLIT, None)  # To leave the others out is what the user asked for.
     return reading
 
 
@@ -139,7 +114,7 @@ def _read_by_manifest(manifest: Manifest, repairs: Repairs) -> Reading:
     labels = yolo.read_yolo(tree, manifest, repairs)
     labels.kind += f", by {manifest.file.name}"
     chosen = manifest.images(tree, repairs) if manifest.sources else None
-    return assign_splits(tree, labels, chosen, repairs)
+    return assign_splits(tree, labels, repairs, chosen)
 
 
 def _read_label_files(tree: FileTree, manifest: Manifest | None, config: ImagesConfig, repairs: Repairs) -> LabelFiles:
@@ -157,3 +132,41 @@ def _read_label_files(tree: FileTree, manifest: Manifest | None, config: ImagesC
         f"{tree.root} has {len(tree.images):,} images, but no labels for them. Give the folder that also "
         "holds the COCO .json, or the YOLO .txt, VOC .xml or labelme .json files that are named like the images."
     )
+
+
+def _read_table_folder(tree: FileTree, config: ImagesConfig, repairs: Repairs) -> Reading:
+    return hub_sets.read_table(str(tree.root), tree, config, repairs)
+
+
+def _read_coco_folder(tree: FileTree, config: ImagesConfig, repairs: Repairs) -> Reading:
+    files = coco.annotation_files(tree)
+    if not files and not yolo.holds_yolo(tree):  # Beside other labels, a doubtful file is a side file.
+        files = coco.annotation_files(tree, doubtful_too=True)
+    if not files:
+        raise UsageError(f"--data.format coco: {tree.root} has no JSON file with `images` and `annotations`.")
+    _note_unread_files(tree, files, repairs)
+    return coco.read_coco(tree, files, repairs)
+
+
+def _read_voc_or_yolo_folder(tree: FileTree, config: ImagesConfig, repairs: Repairs) -> Reading:
+    _note_unread_files(tree, [], repairs)
+    # One split of a YOLO set has its class names in the folder above.
+    above = FileTree(tree.root.parent, tree.root.parent.glob("data.yaml"))
+    labels = _read_label_files(tree, find_manifest(above, Repairs()), config, repairs)
+    return assign_splits(tree, labels, repairs)
+
+
+def _note_unread_files(tree: FileTree, read_files: list[Path], repairs: Repairs) -> None:
+    for file in tree.with_suffix(".json", ".jsonl", ".parquet"):
+        if file not in read_files:
+            repairs.note(UNREAD_FILES, file)
+
+
+#: By their names in --data.format. Of several that a folder holds, the first is read.
+FORMATS = {
+    "datasets": Format(hub_sets.holds_table, _read_table_folder),
+    "coco": Format(coco.holds_coco, _read_coco_folder),
+    "voc": Format(voc.holds_voc, _read_voc_or_yolo_folder),
+    "yolo": Format(yolo.holds_yolo, _read_voc_or_yolo_folder),
+    "labelme": Format(labelme.holds_labelme, labelme.read_labelme),
+}

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from accel_trainer import UsageError, named_split, stamp
+from accel_trainer import Split, UsageError, named_split, stamp
 from accel_trainer.hf.private import fingerprint_of
 from accel_trainer.tasks.detection.config import ImagesConfig
 from accel_trainer.tasks.detection.readers.entries import (
     ANGLE_FIELDS,
-    CROWDS,
     UNKNOWN_ANGLE,
+    UNLABELLED_SPLITS,
     Box,
     Entry,
     Reading,
@@ -81,13 +81,11 @@ class _Schema(NamedTuple):
     unused: list[str]
 
 
-class _Part(NamedTuple):
-    classes: list[str]
-    entries: list[Entry]
-
-
 def holds_table(tree: FileTree, doubtful_too: bool = False) -> bool:
-    """Other programs leave a state.json, a metadata.jsonl or a Parquet file beside their labels too."""
+    """Whether the files are a `datasets` set.
+
+    A state.json, a metadata.jsonl or a Parquet file alone is doubtful: other programs leave those beside their labels.
+    """
     files = [file for file in tree.files if file.name in METADATA_FILES or file.suffix.lower() == ".parquet"]
     if doubtful_too:
         return bool(files) or any(file.name in SAVED_MARKERS for file in tree.files)
@@ -112,21 +110,11 @@ def _names_boxes(file: Path) -> bool:
 
 
 def read_table(name: str, tree: FileTree | None, config: ImagesConfig, repairs: Repairs) -> Reading:
-    """`tree` is None for a name on the hub."""
-    classes: list[str] = []
-    entries = []
+    """Read the set in `tree` or, without one, the set of that name on the hub."""
+    reading = Reading(f"a `datasets` set with {config.box_format} boxes", classes=[], entries=[])
     for part_name, table in _load_parts(name, tree, config.subset).items():
-        split = named_split(part_name)
-        place = f"{name} [{part_name}]"
-        part = _read_part(table, place, config.box_format, repairs)
-        if split == "test" and not any(entry.boxes for entry in part.entries):
-            repairs.note("splits that have no labels, left out", place)
-            continue
-        for entry in part.entries:
-            entry.split = split
-        classes += part.classes
-        entries += part.entries
-    return Reading(f"a `datasets` set with {config.box_format} boxes", list(dict.fromkeys(classes)), entries)
+        _add_part(reading, table, named_split(part_name), f"{name} [{part_name}]", config.box_format, repairs)
+    return reading
 
 
 def _load_parts(name: str, tree: FileTree | None, subset: str | None) -> dict[str, Any]:
@@ -161,7 +149,7 @@ def _parquet_files_by_split(tree: FileTree) -> dict[str, list[str]]:
     return dict(files)
 
 
-def _read_part(table: Any, place: str, box_format: str, repairs: Repairs) -> _Part:
+def _add_part(reading: Reading, table: Any, split: Split | None, place: str, box_format: str, repairs: Repairs) -> None:
     import datasets
 
     schema = _schema(table, place)
@@ -176,18 +164,22 @@ def _read_part(table: Any, place: str, box_format: str, repairs: Repairs) -> _Pa
     for index, row in enumerate(table.select_columns(sorted(columns))):
         source = Row(images, index, place)
         file_name = row.get("file_name") or Path(source.cell.get("path") or str(index)).name
-        entry = Entry(source, file_name, image_id=row.get("image_id"))
+        entry = Entry(source, file_name, split, image_id=row.get("image_id"))
         labels_seen |= _add_boxes(entry, row, schema, box_format)
         for box in entry.boxes:
             if box.crowd:
-                repairs.note(CROWDS, entry.place(box.where))
+                repairs.note("crowd boxes in a table, neither objects nor background", entry.place(box.where))
         entries.append(entry)
-    classes = schema.classes or [_undeclared_class(label) for label in sorted(labels_seen)]
-    return _Part(classes, entries)
+
+    if split == "test" and not any(entry.boxes for entry in entries):
+        repairs.note(UNLABELLED_SPLITS, place)
+        return
+    reading.classes += schema.classes or [_undeclared_class(label) for label in sorted(labels_seen)]
+    reading.entries += entries
 
 
 def _add_boxes(entry: Entry, row: dict[str, Any], schema: _Schema, box_format: str) -> set[Any]:
-    """Returns the labels of the boxes that were added, as the table has them."""
+    """Add a row's boxes to its entry, and return their labels as the table has them."""
     try:
         boxes = [to_corners(parse_numbers(box), box_format) for box in _values(row, schema.boxes)]
         crowds = (schema.crowds and _values(row, schema.crowds)) or [0] * len(boxes)
@@ -240,14 +232,14 @@ def _schema(table: Any, place: str) -> _Schema:
 
 
 def _is_beside(path: FieldPath, boxes: FieldPath, table: Any) -> bool:
-    """Whether that field has a value for each box, and not one for the image."""
+    """Whether the field at `path` has a value for each box, and not one for the image."""
     if len(boxes) > 1:
         return path[0] == boxes[0]
     return hasattr(table.features[path[0]], "feature")
 
 
 def _leaf_fields(feature: Any, path: FieldPath = ()) -> dict[FieldPath, Any]:
-    """Lists are seen through."""
+    """The innermost features by their paths, looking through lists."""
     while hasattr(feature, "feature"):
         feature = feature.feature
     if not isinstance(feature, dict):
@@ -259,7 +251,7 @@ def _leaf_fields(feature: Any, path: FieldPath = ()) -> dict[FieldPath, Any]:
 
 
 def _find_field(fields: dict[FieldPath, Any], names: tuple[str, ...]) -> FieldPath | None:
-    """Earlier names are preferred."""
+    """The field that has the earliest of these names."""
     for name in names:
         for path in fields:
             if path[-1] == name:
@@ -268,7 +260,7 @@ def _find_field(fields: dict[FieldPath, Any], names: tuple[str, ...]) -> FieldPa
 
 
 def _values(row: dict[str, Any], path: FieldPath) -> list[Any]:
-    """One for each object. Objects are stored as a list of mappings or as a mapping of lists."""
+    """A field's value for each object. Objects are stored as a list of mappings or as a mapping of lists."""
     value: Any = row
     for key in path:
         if isinstance(value, list):

@@ -6,17 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer import UsageError, read_json
+from accel_trainer.tasks.detection.config import ImagesConfig
 from accel_trainer.tasks.detection.readers.entries import (
     MAX_LABEL_BYTES,
+    UNREAD_FILES,
     Box,
     Corners,
     Entry,
+    Reading,
     Repairs,
     bounding_box,
     class_name,
     parse_numbers,
 )
-from accel_trainer.tasks.detection.readers.folders import FileTree, LabelFiles, add_entry
+from accel_trainer.tasks.detection.readers.folders import FileTree, LabelFiles, add_entry, assign_splits
 
 TRIED_FILES = 8
 WITH_AN_AREA = ("rectangle", "polygon", "circle", "mask", "rotation", "oriented_rectangle")
@@ -31,7 +34,7 @@ def holds_labelme(tree: FileTree) -> bool:
     return False
 
 
-def read_labelme(tree: FileTree, repairs: Repairs) -> LabelFiles:
+def read_labelme(tree: FileTree, config: ImagesConfig, repairs: Repairs) -> Reading:
     by_image: dict[Path, Entry] = {}
     for file in tree.with_suffix(".json"):
         image = tree.image_for(file)
@@ -42,7 +45,7 @@ def read_labelme(tree: FileTree, repairs: Repairs) -> LabelFiles:
                 entry.problems.append(str(error))
             continue
         if not isinstance(labels.get("shapes"), list):
-            repairs.note("files that are not read", file)
+            repairs.note(UNREAD_FILES, file)
         elif entry := add_entry(by_image, image, file, tree, repairs):
             with contextlib.suppress(ValueError):
                 width, height = parse_numbers([labels.get("imageWidth"), labels.get("imageHeight")])
@@ -50,7 +53,7 @@ def read_labelme(tree: FileTree, repairs: Repairs) -> LabelFiles:
             for number, shape in enumerate(labels["shapes"], 1):
                 _add_shape(entry, shape, f"shape {number}", repairs)
     classes = sorted({box.name for entry in by_image.values() for box in entry.boxes})
-    return LabelFiles("labelme", classes, by_image)
+    return assign_splits(tree, LabelFiles("labelme", classes, by_image), repairs)
 
 
 def _add_shape(entry: Entry, shape: Any, where: str, repairs: Repairs) -> None:

@@ -11,7 +11,7 @@ from accel_trainer.tasks.detection.data.splits import settle_splits
 from accel_trainer.tasks.detection.readers.entries import Entry, Reading, Repairs, listed
 from accel_trainer.tasks.detection.readers.formats import read_path
 from accel_trainer.tasks.detection.readers.hub_sets import Row
-from accel_trainer.tasks.detection.readers.repair import probe_all, to_sample
+from accel_trainer.tasks.detection.readers.repair import probe_with_cache, to_sample
 
 SHOWN_REASONS = 3
 
@@ -24,7 +24,10 @@ class LoadedData:
 
 
 def read_images(config: ImagesConfig, classes: list[str] | None = None, all_as_val: bool = False) -> LoadedData:
-    """`classes` are a trained model's. With `all_as_val`, all that is at `config.path` is one split to score."""
+    """Read, check and split the labelled images.
+
+    `classes` are a trained model's. With `all_as_val`, all that is at `config.path` is one split to score.
+    """
     repairs = Repairs()
     if config.path is None:
         return LoadedData("synthetic shapes, since no --data.path was given", synthetic.shapes(), repairs)
@@ -55,7 +58,7 @@ def read_images(config: ImagesConfig, classes: list[str] | None = None, all_as_v
 
 
 def _give_splits(entries: list[Entry], repairs: Repairs) -> None:
-    """An entry that still has no split afterwards is left out."""
+    """Decide which entries are for training. One that still has no split afterwards is left out."""
     splits = {entry.split for entry in entries}
     for entry in entries:
         if len(splits) == 1:  # Whatever its folder is called, it is what the user asked to use.
@@ -72,7 +75,7 @@ def _replace_split(reading: Reading, split: Split, other: Reading) -> None:
     for entry in replacement:
         entry.split = split
     reading.entries = [entry for entry in reading.entries if entry.split != split] + replacement
-    reading.classes = list(dict.fromkeys(reading.classes + other.classes))
+    reading.classes = reading.classes + other.classes
 
 
 def _sort_key(entry: Entry) -> tuple[int, str]:
@@ -85,12 +88,12 @@ def _sort_key(entry: Entry) -> tuple[int, str]:
 
 
 def _to_samples(entries: list[Entry], classes: list[str], first_id: int, repairs: Repairs) -> dict[Split, list[Sample]]:
-    """Entries with problems are passed over."""
+    """Make a sample of each entry that has no problems, and group them by split."""
     labels = {name: label for label, name in enumerate(classes)}
     default_ids = {name: first_id + label for name, label in labels.items()}
     labels |= _in_another_case({box.name for entry in entries for box in entry.boxes}, labels, repairs)
     by_split: dict[Split | None, list[Sample]] = defaultdict(list)
-    for entry, probe in zip(entries, probe_all(entries), strict=True):
+    for entry, probe in zip(entries, probe_with_cache(entries), strict=True):
         sample = to_sample(entry, probe, labels, repairs)
         if sample is None:
             continue

@@ -9,18 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from accel_trainer import built_once, content_key
-from accel_trainer.tasks.detection.data.images import DEEP_COLOUR, UPRIGHT, Probe, probe
+from accel_trainer.tasks.detection.data.images import DEEP_COLOUR, SIDEWAYS, UPRIGHT, Probe, probe
 from accel_trainer.tasks.detection.data.samples import Floats, Sample
-from accel_trainer.tasks.detection.readers.entries import (
-    REPEATED,
-    ROTATED,
-    SCALED_COLOUR,
-    TURNED_BY_DECODER,
-    Box,
-    Entry,
-    Repairs,
-    upright_around,
-)
+from accel_trainer.tasks.detection.readers.entries import Box, Entry, Repairs, upright_around
 from accel_trainer.tasks.detection.readers.hub_sets import Row
 
 PROBE_VERSION = 3
@@ -40,8 +31,8 @@ CONVERTED_MODES = {
 }
 
 
-def probe_all(entries: list[Entry]) -> list[Probe]:
-    """Through the data cache."""
+def probe_with_cache(entries: list[Entry]) -> list[Probe]:
+    """Probe each entry's image, or take the results from the data cache."""
     sources = [entry.source for entry in entries]
 
     def build(folder: Path) -> None:
@@ -67,7 +58,8 @@ def to_sample(entry: Entry, image: Probe, labels: dict[str, int], repairs: Repai
 
     sample = _without_boxes(entry, image, repairs)
     entry.boxes = _each_once(entry, repairs)
-    _note_boxes(ROTATED, [box.degrees for box in entry.boxes], entry, repairs)
+    angles = [box.degrees for box in entry.boxes]
+    _note_boxes("rotated boxes, replaced by the upright box around them", angles, entry, repairs)
     upright = [upright_around(box.corners, box.degrees) if box.degrees else box.corners for box in entry.boxes]
     boxes = np.array(upright, np.float64).reshape(-1, 4)
     scale = _scale_to_pixels(entry, sample, boxes, repairs)
@@ -94,22 +86,22 @@ def to_sample(entry: Entry, image: Probe, labels: dict[str, int], repairs: Repai
 
 
 def _each_once(entry: Entry, repairs: Repairs) -> list[Box]:
-    """A repeated box would count as an object that no detector can find."""
+    """Drop repeated boxes, which would count as objects that no detector can find."""
     distinct: dict[Box, Box] = {}
     for box in entry.boxes:
         if distinct.setdefault(box._replace(where="", area=None), box) is not box:
-            repairs.note(REPEATED, entry.place(box.where))
+            repairs.note("boxes that are listed twice, used once", entry.place(box.where))
     return list(distinct.values())
 
 
 def _without_boxes(entry: Entry, image: Probe, repairs: Repairs) -> Sample:
-    """The image, turned the way in which it was labelled."""
+    """A sample of the image alone, turned the way in which it was labelled."""
     sample = Sample(
         entry.name, entry.source, image.width, image.height, digest=image.digest, pixel_digest=image.pixel_digest
     )
     sample.thumbnail = bytes.fromhex(image.thumbnail)
     states_stored_size = image.width != image.height and entry.stated_size == (image.height, image.width)
-    if image.sideways and states_stored_size:
+    if image.orientation in SIDEWAYS and states_stored_size:
         sample.width = image.height
         sample.height = image.width
         sample.apply_exif = False
@@ -117,10 +109,10 @@ def _without_boxes(entry: Entry, image: Probe, repairs: Repairs) -> Sample:
     elif image.orientation != UPRIGHT and not image.turned_by_decoder:
         repairs.note("images turned upright by their EXIF orientation", entry.source)
     if image.turned_by_decoder:
-        repairs.note(TURNED_BY_DECODER, entry.source)
+        repairs.note("TIFF images turned upright by their orientation", entry.source)
     if image.mode == DEEP_COLOUR:
         sample.deep_colour = True
-        repairs.note(SCALED_COLOUR, entry.source)
+        repairs.note("16-bit colour images, scaled to the bits that they use", entry.source)
     if image.mode in CONVERTED_MODES:
         repairs.note(f"{CONVERTED_MODES[image.mode]} images, converted to RGB", entry.source)
     return sample

@@ -11,9 +11,9 @@ from accel_trainer import UsageError, read_text
 from accel_trainer.tasks.detection.readers.entries import (
     ANGLE_FIELDS,
     MAX_LABEL_BYTES,
+    POLYGONS,
     UNKNOWN_ANGLE,
     Box,
-    Corners,
     Entry,
     Repairs,
     bounding_box,
@@ -28,8 +28,14 @@ MAX_DEPTH = 32
 DECLARATION_BYTES = 200
 _DECLARATION = re.compile(r"<\?xml[^>]*\?>")
 _DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]*encoding=["']([\w-]+)""")
+_CVAT_ROTATION = "attributes/attribute[name='rotation']/value"
+_BOX_TAGS = ("xmin", "ymin", "xmax", "ymax")
 _TURNED_BOX_TAGS = ("cx", "cy", "w", "h", "angle")
 _COORDINATE_TAG = re.compile(r"[xy]\d*")
+
+
+def holds_voc(tree: FileTree) -> bool:
+    return tree.has_label_files(".xml")
 
 
 def read_voc(tree: FileTree, origin: str, repairs: Repairs) -> LabelFiles:
@@ -79,15 +85,16 @@ def _add_box(entry: Entry, element: Element, repairs: Repairs) -> None:
     degrees = 0.0
     try:
         if element.find("bndbox") is not None:
-            corners = _box_corners(element)
-            degrees = _cvat_rotation(element)
+            corners = to_corners(parse_numbers(element.findtext(f"bndbox/{tag}") for tag in _BOX_TAGS), "xyxy")
+            (degrees,) = parse_numbers([element.findtext(_CVAT_ROTATION) or 0])
         elif element.find("robndbox") is not None:  # From roLabelImg.
             *box, radians = parse_numbers(element.findtext(f"robndbox/{tag}") for tag in _TURNED_BOX_TAGS)
             corners = to_corners(box, "cxcywh")
             degrees = math.degrees(radians)
         else:
-            corners = _polygon_corners(element)
-            repairs.note("polygons, replaced by their boxes", entry.place(where))
+            texts = [child.text for child in element.iterfind("polygon//*") if _COORDINATE_TAG.fullmatch(child.tag)]
+            corners = bounding_box(parse_numbers(texts))
+            repairs.note(POLYGONS, entry.place(where))
     except ValueError:
         entry.problems.append(f"{entry.place(where)}: the object needs numbers in xmin, ymin, xmax and ymax.")
         return
@@ -100,21 +107,6 @@ def _add_box(entry: Entry, element: Element, repairs: Repairs) -> None:
         entry.problems.append(f"{entry.place(where)}: the object has no <name>.")
 
 
-def _box_corners(element: Element) -> Corners:
-    texts = [element.findtext(f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")]
-    return to_corners(parse_numbers(texts), "xyxy")
-
-
-def _cvat_rotation(element: Element) -> float:
-    (degrees,) = parse_numbers([element.findtext("attributes/attribute[name='rotation']/value") or 0])
-    return degrees
-
-
-def _polygon_corners(element: Element) -> Corners:
-    texts = [child.text for child in element.iterfind("polygon//*") if _COORDINATE_TAG.fullmatch(child.tag)]
-    return bounding_box(parse_numbers(texts))
-
-
 def _guess_first_pixel(boxes: list[Box]) -> int:
     for box in boxes:
         left, top, _, _ = box.corners
@@ -124,7 +116,10 @@ def _guess_first_pixel(boxes: list[Box]) -> int:
 
 
 def _counted_from_zero(box: Box, first_pixel: int) -> Box:
-    """Counted from 1, both ends belong to the box. Equal ends are a stray click either way, and stay without area."""
+    """Convert a box to count from 0. Counted from 1, both ends belong to it.
+
+    Equal ends are a stray click either way, and stay without area.
+    """
     left, top, right, bottom = box.corners
     if left == right or top == bottom:
         return box

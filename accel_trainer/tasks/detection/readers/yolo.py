@@ -12,12 +12,15 @@ from accel_trainer import Split, UsageError, named_split, read_text, walk
 from accel_trainer.tasks.detection.data.images import SUFFIXES
 from accel_trainer.tasks.detection.readers.entries import (
     MAX_CLASSES,
+    MAX_FRACTION,
+    POLYGONS,
     Box,
     Entry,
     Repairs,
     bounding_box,
     class_name,
     distinct_names,
+    numbered_classes,
     parse_numbers,
     to_corners,
 )
@@ -33,14 +36,19 @@ from accel_trainer.tasks.detection.readers.folders import (
     read_lines,
 )
 
-# A YOLO set's data.yaml: its classes, and where the images of each split are.
-
 YAML_SUFFIXES = (".yaml", ".yml")
 MAX_YAML_BYTES = 4 * 2**20
-MAX_DEPTH = 2  # A data.yaml is looked for in the folder, and in those directly inside it.
+MAX_MANIFEST_DEPTH = 2  # A data.yaml is looked for in the folder, and in those directly inside it.
 SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
 NO_VALUE = ("", "null", "~", "None")
+NAME_FILES = ("classes.txt", "labels.txt", "_classes.txt", "_darknet.labels")
+MAX_UNUSED_IDS = 2000  # Below the highest, where there is no list of names.
+BOX_WORDS = 5  # The class and four numbers.
 _CLASS_NUMBER = re.compile(r"[0-9]{1,5}")
+_OTHER_TEXT = re.compile(r"readme|licen[sc]e|trainval")
+
+
+# data.yaml
 
 
 @dataclass
@@ -53,7 +61,7 @@ class Manifest:
     sources: dict[Split | None, list[Path]]  # Folders of images, and lists of them.
 
     def files(self) -> list[Path]:
-        """The images that it names, and the label files that may be theirs."""
+        """The images of all splits, and the label files that may be theirs."""
         files: list[Path] = []
         for folder in self._image_folders():
             files += walk(folder)
@@ -86,9 +94,9 @@ class Manifest:
 
 
 def find_manifest(tree: FileTree, repairs: Repairs) -> Manifest | None:
-    """The topmost. Of several side by side, data.yaml."""
+    """Read the topmost YAML that describes data. Of several side by side, data.yaml is preferred."""
     files = tree.with_suffix(*YAML_SUFFIXES)
-    files = [file for file in files if len(file.relative_to(tree.root).parts) <= MAX_DEPTH]
+    files = [file for file in files if len(file.relative_to(tree.root).parts) <= MAX_MANIFEST_DEPTH]
     files = [file for file in files if file.parent == tree.root] or files
     files = [file for file in files if fold(file.stem) in ("data", "dataset")] or files
     documents = [read_manifest(file, repairs) for file in files]
@@ -113,9 +121,9 @@ def read_manifest(file: Path, repairs: Repairs) -> Manifest | None:
         return None
     return Manifest(
         file,
-        classes=_classes(document, file),
+        classes=_manifest_classes(document, file),
         keypoints="kpt_shape" in document,
-        sources=_sources(document, file, repairs),
+        sources=_manifest_sources(document, file, repairs),
     )
 
 
@@ -129,26 +137,22 @@ def read_class_names(file: Path) -> list[str]:
     return distinct_names(names, range(len(names)), file)
 
 
-def numbered_classes(count: int) -> list[str]:
-    return [f"class {number}" for number in range(count)]
-
-
-def _classes(document: dict[str, Any], file: Path) -> list[str] | None:
+def _manifest_classes(document: dict[str, Any], file: Path) -> list[str] | None:
     names = document.get("names")
     stated = document.get("nc")
     count = int(stated) if isinstance(stated, str) and _CLASS_NUMBER.fullmatch(stated) else None
     if not names:
-        return None if count is None else numbered_classes(count)
+        return None if count is None else numbered_classes(count, {}, file)
     if isinstance(names, str):
         names_file = _locate(names, [file.parent])
         if names_file is not None:
             return read_class_names(names_file)
 
     by_id = _names_by_id(names, file)
-    ids = range(max(by_id) + 1)
-    if count not in (None, len(by_id), len(ids)):
+    with_gaps = max(by_id) + 1
+    if count not in (None, len(by_id), with_gaps):
         raise UsageError(f"{file}: `nc` is {count}, but `names` has {len(by_id)}. Make them agree.")
-    return distinct_names([by_id.get(number) or f"class {number}" for number in ids], ids, file)
+    return numbered_classes(with_gaps, by_id, file)
 
 
 def _names_by_id(names: Any, file: Path) -> dict[int, str]:
@@ -162,7 +166,7 @@ def _names_by_id(names: Any, file: Path) -> dict[int, str]:
     return {int(key): class_name(name) for key, name in names.items()}
 
 
-def _sources(document: dict[str, Any], file: Path, repairs: Repairs) -> dict[Split | None, list[Path]]:
+def _manifest_sources(document: dict[str, Any], file: Path, repairs: Repairs) -> dict[Split | None, list[Path]]:
     root = file.parent
     if isinstance(document.get("path"), str):
         root = _locate(document["path"], [file.parent]) or root
@@ -219,14 +223,7 @@ def _labels_folder(images: Path) -> Path:
     return follow(images.parent, ["labels", images.name]) or images
 
 
-# YOLO: a text file for each image, with a class and fractions of the image on each line.
-
-NAME_FILES = ("classes.txt", "labels.txt", "_classes.txt", "_darknet.labels")
-# Boxes do run past the border, but not by a whole image.
-MAX_FRACTION = 2.0
-MAX_UNUSED_IDS = 2000  # Below the highest, where there is no list of names.
-BOX_WORDS = 5  # The class and four numbers.
-_OTHER_TEXT = re.compile(r"readme|licen[sc]e|trainval")
+# The label files
 
 
 class _BadLineError(Exception):
@@ -236,6 +233,10 @@ class _BadLineError(Exception):
 class _Shape(NamedTuple):
     class_name: str
     coordinates: list[float]  # A box's centre and size, or a polygon's points.
+
+
+def holds_yolo(tree: FileTree) -> bool:
+    return tree.has_label_files(".txt")
 
 
 def read_yolo(tree: FileTree, manifest: Manifest | None, repairs: Repairs) -> LabelFiles:
@@ -265,7 +266,7 @@ def read_yolo(tree: FileTree, manifest: Manifest | None, repairs: Repairs) -> La
                 f"{tree.root} has a class {count - 1}, but only {len(ids)} different ones and no names. Mend that "
                 "label or, if there are so many classes, list them in data.yaml or classes.txt."
             )
-        classes = numbered_classes(count)
+        classes = numbered_classes(count, {}, tree.root)
         if ids:
             repairs.note("no data.yaml or classes.txt, so classes are named by number", tree.root)
     return LabelFiles("YOLO text", classes, by_image)
@@ -296,7 +297,7 @@ def _add_boxes(entry: Entry, file: Path, classes: list[str] | None, keypoints: b
         if len(shape.coordinates) == 4:
             corners = to_corners(shape.coordinates, "cxcywh")
         else:
-            repairs.note("polygons, replaced by their boxes", entry.place(where))
+            repairs.note(POLYGONS, entry.place(where))
             corners = bounding_box(shape.coordinates)
         entry.boxes.append(Box(shape.class_name, corners, where))
 
@@ -329,7 +330,7 @@ def _parse_line(line: str, classes: list[str] | None, keypoints: bool) -> _Shape
 
 
 def _words(line: str) -> list[str]:
-    """Commas separate words only if spaces and semicolons do not. Otherwise they may be decimal commas."""
+    """Split a line at spaces and semicolons, and only failing that at commas, which may be decimal commas."""
     words = line.replace(";", " ").split()
     if len(words) >= BOX_WORDS:
         return [word.rstrip(",") for word in words]
