@@ -50,13 +50,13 @@ class Architecture(ABC, Generic[Outputs]):
     def loss(self, outputs: Outputs, targets: Targets) -> Loss: ...
 
     def forward_with_loss(self, model: nn.Module, batch: ImageBatch) -> tuple[Outputs, Loss]:
-        """A model that wants to see the targets gets them here."""
+        """Run the model on a batch and take its loss. Override this for a model that wants to see the targets."""
         outputs = self.forward(model, batch.inputs())
         return outputs, self.loss(outputs, batch.targets)
 
     @abstractmethod
     def decode(self, outputs: Outputs) -> Candidates:
-        """This is traced for ONNX, so no shape may depend on the values."""
+        """Turn the outputs into candidates. This is traced for ONNX, so no shape may depend on the values."""
 
     @abstractmethod
     def pick(self, outputs: Outputs, limits: NmsConfig) -> list[ScoredBoxes]:
@@ -77,5 +77,5 @@ class Architecture(ABC, Generic[Outputs]):
         return adapted
 
     def parameter_groups(self, model: nn.Module, groups: list[ParameterGroup]) -> list[ParameterGroup]:
-        """Given the groups that any task would have: hidden matrices, other matrices, and norms and biases."""
+        """Adjust the groups that any task would have: hidden matrices, other matrices, and norms and biases."""
         return groups

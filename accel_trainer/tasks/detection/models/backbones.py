@@ -12,19 +12,6 @@ from accel_trainer.tasks.detection.models.dense_head import STRIDES
 
 log = logging.getLogger(__name__)
 
-
-# Keeping a pretrained model's batch norms as they are.
-
-
-def keep_statistics(model: nn.Module) -> None:
-    """They keep what they learnt from large batches, which also makes a batch's images independent of each other."""
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            module.eval()
-
-
-# Backbones from timm.
-
 # Transformers are built for one image size unless told otherwise, and each family is told in its own way.
 ANY_IMAGE_SIZE: list[dict[str, Any]] = [
     {"dynamic_img_size": True, "dynamic_img_pad": True},
@@ -35,20 +22,26 @@ TRIAL_SIZE = 64
 DEFAULT_STATISTIC = (0.5, 0.5, 0.5)  # The mean and the standard deviation, for a model that states neither.
 
 
+def keep_statistics(model: nn.Module) -> None:
+    """Have batch norms keep what they learnt from large batches, which also makes a batch's images independent."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.eval()
+
+
 class TimmBackbone(nn.Module):
-    """The last features at each stride. A model with one resolution, such as a ViT, has its last one resampled."""
+    """A timm model's last features at each stride. Those of a model with one resolution, like a ViT, are resampled."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, download: bool, keeps_statistics: bool = False) -> None:
+    def __init__(self, name: str, download: bool, keeps_statistics: bool) -> None:
         super().__init__()
-        self.body = _create(name, download)
+        self.body = _create_timm_model(name, download)
         stages = self.body.feature_info.get_dicts()  # type: ignore[union-attr,operator]
-        reductions = [stage["reduction"] for stage in stages]
-        self._reductions = reductions
+        self._reductions = [stage["reduction"] for stage in stages]
         self._keeps_statistics = keeps_statistics
-        self._stage_indices = [_last_nearest(reductions, stride) for stride in STRIDES]
+        self._stage_indices = [_last_nearest(self._reductions, stride) for stride in STRIDES]
         self.channels = [stages[index]["num_chs"] for index in self._stage_indices]
         self._channels_last = "NHWC" in str(getattr(self.body, "output_fmt", ""))
         settings = getattr(self.body, "pretrained_cfg", {})
@@ -98,7 +91,7 @@ def _last_nearest(reductions: list[int], stride: int) -> int:
     return min(last_first, key=lambda index: abs(reductions[index] - stride))
 
 
-def _create(name: str, download: bool) -> nn.Module:
+def _create_timm_model(name: str, download: bool) -> nn.Module:
     import timm
 
     timm_name = name.removeprefix("timm/")
@@ -130,7 +123,7 @@ def _is_not_about_the_classifier(record: logging.LogRecord) -> bool:
 
 
 def _options_for_any_size(timm_name: str) -> dict[str, Any]:
-    """Found by building the model without its weights."""
+    """Find the options with which a model takes any size, by building it without its weights."""
     import timm
 
     for options in ANY_IMAGE_SIZE:

@@ -15,30 +15,22 @@ from accel_trainer.tasks.detection.models.detector import Detector, Head
 log = logging.getLogger(__name__)
 
 
-# The built-in detector, on its own backbone or on one from timm.
-
-
 class BuiltInArchitecture(DenseArchitecture):
-    @property
-    def pretrained(self) -> bool:
-        return self.config.model.has_pretrained_backbone
-
     def build(self, weights_follow: bool) -> nn.Module:
         config = self.config.model
         if config.backbone is None:
             model = Detector(config.name, len(self.classes))
         else:
-            backbone = self._timm_backbone(config.backbone, weights_follow)
+            backbone = TimmBackbone(
+                config.backbone,
+                download=config.pretrained and not weights_follow,
+                keeps_statistics=config.pretrained and config.frozen_norms,
+            )
             model = Detector(config.name, len(self.classes), backbone)
             self.check_maps(model, f"--model.backbone {config.backbone}")
-            if self.pretrained:
+            if config.pretrained:
                 self._freeze(backbone)
         return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def _timm_backbone(self, name: str, weights_follow: bool) -> TimmBackbone:
-        if not self.pretrained:
-            return TimmBackbone(name, download=False)
-        return TimmBackbone(name, download=not weights_follow, keeps_statistics=self.config.model.frozen_norms)
 
     def _freeze(self, backbone: TimmBackbone) -> None:
         config = self.config.model
@@ -61,7 +53,7 @@ class BuiltInArchitecture(DenseArchitecture):
 
     def parameter_groups(self, model: nn.Module, groups: list[ParameterGroup]) -> list[ParameterGroup]:
         groups = with_output_layers_not_hidden(model, groups)
-        if not self.pretrained:
+        if not self.config.model.has_pretrained_backbone:
             return groups
         in_backbone = set(model.get_submodule("backbone").parameters())
         new_groups = []
@@ -76,7 +68,7 @@ class BuiltInArchitecture(DenseArchitecture):
 
 
 def keep_shared_classes(model: nn.Module, weights: Weights, stored_classes: list[str], classes: list[str]) -> Weights:
-    """A class that both lists have keeps its row in the heads, found by name. The others start afresh."""
+    """Fit weights to other classes: one that both lists name keeps its row in the heads, and the rest start afresh."""
     stored_rows = {name: row for row, name in enumerate(stored_classes)}
     adapted = dict(weights)
     for key, fresh in model.state_dict().items():
@@ -90,7 +82,7 @@ def keep_shared_classes(model: nn.Module, weights: Weights, stored_classes: list
 
 
 def with_output_layers_not_hidden(model: nn.Module, groups: list[ParameterGroup]) -> list[ParameterGroup]:
-    """The default groups take only a model's very last layer for an output, but each head has two."""
+    """Move each head's two output layers out of the hidden group, which by default lacks only the very last layer."""
     hidden, other, vectors = groups
     heads = [module for module in model.modules() if isinstance(module, Head)]
     output_weights = {layer.weight for head in heads for layer in (head.sides, head.classes)}
@@ -99,11 +91,8 @@ def with_output_layers_not_hidden(model: nn.Module, groups: list[ParameterGroup]
     return [replace(hidden, parameters=staying), replace(other, parameters=other.parameters + moving), vectors]
 
 
-# The user's own model, `--model.name module:factory`, which returns the same maps as the built-in detector.
-
-
 class UserArchitecture(DenseArchitecture):
-    """A user's model.
+    """A user's model, `--model.name module:factory`, which returns the same maps as the built-in detector.
 
     Its layers are unknown, unless the factory returns a `Detector`, say around a backbone of its own.
     """

@@ -1,4 +1,9 @@
-"""What all models that return a map for each stride share: their decoding, their loss and NMS."""
+"""What all models that return a map for each stride share: their decoding, their loss and NMS.
+
+Each position of each map predicts one box, and a score for each class. The loss is that of Generalized Focal Loss
+(Li et al., 2020), with task-aligned assignment (Feng et al., 2021). Its shapes all follow from the batch's, so it
+never waits for the device.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,8 +18,6 @@ from accel_trainer.tasks.detection.data.batches import Targets
 from accel_trainer.tasks.detection.data.boxes import ScoredBoxes, generalised_iou, iou, nms
 from accel_trainer.tasks.detection.models.architecture import Architecture, Candidates
 
-# From a dense head's maps to boxes. Each position of each map predicts one box, and a score for each class.
-
 #: The pixels from one position to the next, in each map.
 STRIDES = (8, 16, 32)
 #: The distance from a position to each side is a distribution over this many values, one stride apart.
@@ -22,6 +25,18 @@ BINS = 16
 #: The first is negative, so that a position can answer for a box too small to contain any.
 FIRST_BIN = -1
 SIDE_CHANNELS = 4 * BINS
+
+# A box counts as at least this wide and high when positions are looked for, so that even the smallest has some.
+MIN_EXTENT = 1.5 * STRIDES[0]
+IOU_FLOOR = 0.01  # Added before the logarithm, so that positions with no overlap are still ranked by their scores.
+NO_ALIGNMENT = -1e9  # The log alignment of a position that a box cannot have.
+NO_CLAIM = -1.0  # In place of an IoU, where a box does not ask for a position.
+#: (box, position) pairs that are compared at once. A CPU is several times as fast while they fit in its cache.
+PAIRS_ON_A_CPU = 2**19
+PAIRS_ON_A_GPU = 2**26
+
+
+# Decoding
 
 
 class DenseOutputs(NamedTuple):
@@ -40,7 +55,7 @@ def bin_distances(device: torch.device | None = None) -> Tensor:
 
 
 def decode_maps(maps: Sequence[Tensor]) -> DenseOutputs:
-    """Each map is (batch, SIDE_CHANNELS + classes, height / stride, width / stride)."""
+    """Join and decode the maps, each of which is (batch, SIDE_CHANNELS + classes, height / stride, width / stride)."""
     grids = [_grid(level, stride) for level, stride in zip(maps, STRIDES, strict=True)]
     centres, strides = torch.cat(grids).split([2, 1], 1)
     logits = torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in maps], 1).float()
@@ -71,21 +86,10 @@ def _grid(level: Tensor, stride: int) -> Tensor:
     return stride * torch.stack([x, y, torch.ones_like(x)], -1).flatten(0, 1)
 
 
-# Task-aligned assignment (Feng et al., 2021) with the losses of Generalized Focal Loss (Li et al., 2020).
-#
-# Every shape follows from the batch's, so nothing here waits for the device.
-
-# A box counts as at least this wide and high when positions are looked for, so that even the smallest has some.
-MIN_EXTENT = 1.5 * STRIDES[0]
-IOU_FLOOR = 0.01  # Added before the logarithm, so that positions with no overlap are still ranked by their scores.
-NO_ALIGNMENT = -1e9  # The log alignment of a position that a box cannot have.
-NO_CLAIM = -1.0  # In place of an IoU, where a box does not ask for a position.
-#: (box, position) pairs that are compared at once. A CPU is several times as fast while they fit in its cache.
-PAIRS_ON_A_CPU = 2**19
-PAIRS_ON_A_GPU = 2**26
+# Assignment and loss
 
 
-class Matches(NamedTuple):
+class _BestPositions(NamedTuple):
     positions: Tensor  # (batch, boxes, top_k)
     alignment: Tensor  # (batch, boxes, top_k), in logarithms.
     claims: Tensor  # (batch, boxes, top_k): the IoU there, or NO_CLAIM.
@@ -100,7 +104,7 @@ class Assignment(NamedTuple):
 
 
 def dense_loss(outputs: DenseOutputs, targets: Targets, config: DetectionLossConfig) -> Loss:
-    """A sum over matched positions, by their weight.
+    """The loss, as a sum over matched positions by their weight.
 
     Each box has a position of weight 1, however badly it is placed, so that rare and small objects are not starved
     while the common ones are learnt.
@@ -134,7 +138,7 @@ def assign(outputs: DenseOutputs, targets: Targets, config: DetectionLossConfig)
     size = max(1, pairs // (batch * len(outputs.centres)))
     log_scores = F.logsigmoid(outputs.class_logits).mT
     chunks = [slice(first, first + size) for first in range(0, max(1, boxes), size)]
-    found = [_candidates(outputs, log_scores, targets, chunk, config) for chunk in chunks]
+    found = [_best_positions(outputs, log_scores, targets, chunk, config) for chunk in chunks]
     positions, alignment, claims, inside = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
 
     won = _settle_claims(claims, positions, len(outputs.centres))
@@ -144,9 +148,9 @@ def assign(outputs: DenseOutputs, targets: Targets, config: DetectionLossConfig)
     return Assignment(positions, weights, weights * best_iou, inside)
 
 
-def _candidates(
+def _best_positions(
     outputs: DenseOutputs, log_scores: Tensor, targets: Targets, chunk: slice, config: DetectionLossConfig
-) -> Matches:
+) -> _BestPositions:
     """The best positions for a chunk of each image's boxes. `log_scores` is (batch, classes, positions)."""
     boxes = targets.boxes[:, chunk, None]
     inside = _contains(boxes, outputs.centres)
@@ -159,7 +163,7 @@ def _candidates(
     alignment, positions = alignment.topk(min(config.top_k, len(outputs.centres)), 2)
 
     claims = torch.where(alignment > NO_ALIGNMENT, ious.gather(2, positions), NO_CLAIM)
-    return Matches(positions, alignment, claims, inside)
+    return _BestPositions(positions, alignment, claims, inside)
 
 
 def _contains(boxes: Tensor, centres: Tensor) -> Tensor:
@@ -207,7 +211,7 @@ def _distribution_focal_loss(side_logits: Tensor, distances: Tensor) -> Tensor:
     return -(shares * side_logits.log_softmax(-1)).sum(-1).mean(-1)
 
 
-# What all models that return a map for each stride share: their loss, their decoding and NMS.
+# The architecture
 
 
 class DenseArchitecture(Architecture[DenseOutputs]):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torchvision.ops import Conv2dNormActivation
 
 from accel_trainer.tasks.detection.models.dense_head import BINS, SIDE_CHANNELS, STRIDES, bin_distances
 
@@ -35,22 +36,13 @@ DIMENSIONS = {
 }
 
 
-def conv_bn_relu(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
-    padding = (kernel - stride + 1) // 2  # So that the size is divided by exactly the stride.
-    return nn.Sequential(
-        nn.Conv2d(inputs, outputs, kernel, stride, padding, bias=False),
-        nn.BatchNorm2d(outputs),
-        nn.ReLU(inplace=True),
-    )
-
-
 class Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         last_norm = nn.BatchNorm2d(width)
         nn.init.constant_(last_norm.weight, RESIDUAL_GAIN)
         self.branch = nn.Sequential(
-            *conv_bn_relu(width, width),
+            *Conv2dNormActivation(width, width),
             nn.Conv2d(width, width, 3, padding=1, bias=False),
             last_norm,
         )
@@ -65,8 +57,10 @@ class Backbone(nn.Module):
         widths = dimensions.widths
         self.channels = widths[-len(STRIDES) :]
         # Straight to a quarter of the size: on a CPU, one layer at half size would take a fifth of the update.
-        downsamplers = [conv_bn_relu(3, widths[0], kernel=6, stride=4)]
-        downsamplers += [conv_bn_relu(inputs, outputs, stride=2) for inputs, outputs in itertools.pairwise(widths)]
+        # The padding is such that the size is divided by exactly the stride.
+        downsamplers = [Conv2dNormActivation(3, widths[0], kernel_size=6, stride=4, padding=1)]
+        for inputs, outputs in itertools.pairwise(widths):
+            downsamplers.append(Conv2dNormActivation(inputs, outputs, stride=2))
         self.stages = nn.ModuleList()
         for downsampler, width, depth in zip(downsamplers, widths, dimensions.depths, strict=True):
             blocks = [Residual(width) for _ in range(depth)]
@@ -86,11 +80,11 @@ class Pyramid(nn.Module):
 
     def __init__(self, channels: Sequence[int], width: int) -> None:
         super().__init__()
-        self.lateral = nn.ModuleList(conv_bn_relu(inputs, width, kernel=1) for inputs in channels)
-        self.context = conv_bn_relu(3 * width, width, kernel=1)
-        self.down = nn.ModuleList(conv_bn_relu(width, width) for _ in range(2))
-        self.reduce = nn.ModuleList(conv_bn_relu(width, width, stride=2) for _ in range(2))
-        self.up = nn.ModuleList(conv_bn_relu(width, width) for _ in range(2))
+        self.lateral = nn.ModuleList(Conv2dNormActivation(inputs, width, kernel_size=1) for inputs in channels)
+        self.context = Conv2dNormActivation(3 * width, width, kernel_size=1)
+        self.down = nn.ModuleList(Conv2dNormActivation(width, width) for _ in range(2))
+        self.reduce = nn.ModuleList(Conv2dNormActivation(width, width, stride=2) for _ in range(2))
+        self.up = nn.ModuleList(Conv2dNormActivation(width, width) for _ in range(2))
 
     def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
         fine = self.lateral[0](features[0])
@@ -112,8 +106,8 @@ class Pyramid(nn.Module):
 class Head(nn.Module):
     def __init__(self, width: int, depth: int, classes: int) -> None:
         super().__init__()
-        self.box_tower = nn.Sequential(*(conv_bn_relu(width, width) for _ in range(depth)))
-        self.class_tower = nn.Sequential(*(conv_bn_relu(width, width) for _ in range(depth)))
+        self.box_tower = nn.Sequential(*(Conv2dNormActivation(width, width) for _ in range(depth)))
+        self.class_tower = nn.Sequential(*(Conv2dNormActivation(width, width) for _ in range(depth)))
         self.sides = nn.Conv2d(width, SIDE_CHANNELS, 1)
         self.classes = nn.Conv2d(width, classes, 1)
 
@@ -131,8 +125,9 @@ class Head(nn.Module):
 
 
 class Detector(nn.Module):
+    """The built-in network. Another `backbone` must give features at the three strides, and list their `channels`."""
+
     def __init__(self, name: str, classes: int, backbone: nn.Module | None = None) -> None:
-        """A `backbone` gives features at the three strides, and lists their `channels`."""
         super().__init__()
         dimensions = DIMENSIONS[name]
         width = dimensions.pyramid_width

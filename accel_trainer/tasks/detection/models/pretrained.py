@@ -35,7 +35,7 @@ class Queries(NamedTuple):
 
 
 class PretrainedDetector(nn.Module):
-    """`model` is transformers' own."""
+    """A transformers detector, `model`, made to take RGB from 0 to 1 and to give corners in pixels."""
 
     mean: Tensor
     std: Tensor
@@ -75,7 +75,7 @@ class PretrainedArchitecture(Architecture[Queries]):
         self.source = source
 
     def resizing(self, size: int) -> Resizing:
-        """Never padded, since these models would take the padding for a part of the image."""
+        """Resize without padding, which these models would take for a part of the image."""
         source = self.source
         shorter_side = source.shorter_side if size == source.longer_side else None
         return Resizing(size, stretch=source.shorter_side is None, shorter_side=shorter_side, multiple=1)
@@ -86,19 +86,18 @@ class PretrainedArchitecture(Architecture[Queries]):
         if settings.pretrained and not weights_follow:
             model.load_state_dict(self._with_our_classes(model, self._pretrained_weights(), self.source.classes))
             if self.classes != self.source.classes:
-                known = [
-                    name for name, row in zip(self.classes, self._rows(self.source.classes), strict=True) if row >= 0
-                ]
-                log.info(
-                    "%s knows %d of the classes: %s.", settings.name, len(known), ", ".join(known) or "all are new"
-                )
+                rows = self._rows(self.source.classes)
+                known = [name for name, row in zip(self.classes, rows, strict=True) if row >= 0]
+                names = ", ".join(known) or "all are new"
+                log.info("%s knows %d of the classes: %s.", settings.name, len(known), names)
         for name, parameter in model.named_parameters():
             if _is_in_backbone(name) and settings.pretrained and settings.backbone_lr == 0:
                 parameter.requires_grad = False
-        return PretrainedDetector(model, self.source, settings.pretrained).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        detector = PretrainedDetector(model, self.source, keeps_statistics=settings.pretrained)
+        return detector.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def _pretrained_weights(self) -> Weights:
-        """What is missing or left over is named here, in place of transformers' table."""
+        """Load the published weights. What is missing or left over is named here, in place of transformers' table."""
         name = self.config.model.name
         with from_transformers(FLAG, name, "detection") as transformers:
             config = self._config(transformers, self.source.classes)
@@ -129,19 +128,22 @@ class PretrainedArchitecture(Architecture[Queries]):
             return transformers.AutoModelForObjectDetection.from_config(config, dtype=torch.float32)
 
     def _class_tensors(self, model: nn.Module) -> set[str]:
-        """The names of those with a row for each class, which are the ones that grow with one more."""
+        """The names of the tensors with a row for each class, which are the ones that grow with one more class."""
         with torch.device("meta"):
             larger = self._from_config([*self.classes, "\n"]).state_dict()
         return {name for name, tensor in model.state_dict().items() if tensor.shape != larger[name].shape}
 
     def _rows(self, stored_classes: list[str]) -> list[int]:
-        """Where each of our classes is among those, by name and failing that in any letter case; or -1."""
+        """Where each of our classes is among the stored ones, by name and failing that in any letter case; or -1."""
         rows = {name.casefold(): row for row, name in enumerate(stored_classes)}
         rows |= {name: row for row, name in enumerate(stored_classes)}
         return [rows.get(name, rows.get(name.casefold(), -1)) for name in self.classes]
 
     def _with_our_classes(self, model: nn.Module, weights: Weights, stored_classes: list[str]) -> Weights:
-        """A new class starts from the mean of the stored ones, which already tells objects from background."""
+        """Fit weights to our classes.
+
+        A new class starts from the mean of the stored ones, which already tells objects from background.
+        """
         adapted = dict(weights)
         rows = torch.tensor(self._rows(stored_classes))
         for name in self._class_tensors(model) & weights.keys():
@@ -186,7 +188,7 @@ class PretrainedArchitecture(Architecture[Queries]):
         return Loss(outputs.loss, targets.real.sum(1).clamp(min=1).sum())
 
     def decode(self, outputs: Queries) -> Candidates:
-        """Under a softmax a query has one class, and the others score 0."""
+        """Score each query's classes. Under a softmax it has one, and the others score 0."""
         if outputs.logits.shape[2] == len(self.classes):
             return Candidates(outputs.boxes, outputs.logits.sigmoid())
         scores = outputs.logits.softmax(2)[..., :-1]

@@ -36,13 +36,8 @@ def labels_of(batch: ImageBatch) -> Labels:
     return [{"boxes": own[:count], "class_labels": labels[:count]} for own, labels, count in images]
 
 
-def weight_of(image: Mapping[str, Tensor]) -> int:
-    """What transformers divides that image's loss by."""
-    return max(1, len(image["class_labels"]))
-
-
 class SummedLoss:
-    """Takes the place of a model's `loss_function`."""
+    """A sum of each image's loss, which takes the place of a model's `loss_function`."""
 
     def __init__(self, own_loss: Callable[..., Any]) -> None:
         self.own_loss = own_loss
@@ -70,12 +65,14 @@ class SummedLoss:
         total = logits.new_zeros((), dtype=torch.float32)
         with losses_of_one_process(), torch.autocast("cpu", enabled=False):
             for index, image in enumerate(labels):
-                own_logits, *own_others = _of_image([logits, *others], index, layers_come_first)
-                own_named = dict(zip(named, _of_image(list(named.values()), index, layers_come_first), strict=True))
+                own_logits = _of_image(logits, index, layers_come_first)
+                own_others = [_of_image(value, index, layers_come_first) for value in others]
+                own_named = {name: _of_image(value, index, layers_come_first) for name, value in named.items()}
                 if denoising := named.get(_DENOISING):
                     own_named[_DENOISING] = denoising | {"dn_positive_idx": [denoising["dn_positive_idx"][index]]}
                 loss, _, _ = self.own_loss(own_logits, [image], *own_others, **own_named)
-                total = total + weight_of(image) * loss
+                divisor = max(1, len(image["class_labels"]))  # What transformers has divided this image's loss by.
+                total = total + divisor * loss
         return total
 
 
@@ -112,13 +109,9 @@ class _OnTheHost(torch.autograd.Function):
         return None, *(None if gradient is None else gradient * outer for gradient in context.gradients)
 
 
-def _of_image(values: Sequence[Any], index: int, layers_come_first: bool) -> list[Any]:
-    """Tensors become a batch of that one image, in fp32."""
-    own = []
-    for value in values:
-        if isinstance(value, Tensor):
-            has_layers = value.ndim == 4
-            own.append(value.narrow(1 if has_layers and layers_come_first else 0, index, 1).float())
-        else:
-            own.append(value)
-    return own
+def _of_image(value: Any, index: int, layers_come_first: bool) -> Any:
+    """Cut a tensor down to a batch of one image, in fp32. Any other value stays as it is."""
+    if not isinstance(value, Tensor):
+        return value
+    has_layers = value.ndim == 4
+    return value.narrow(1 if has_layers and layers_come_first else 0, index, 1).float()
