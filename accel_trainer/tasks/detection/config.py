@@ -47,7 +47,8 @@ FINE_TUNING: dict[str, object] = {
 }
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
-OF_THE_FILES = "val_path test_path format voc_origin box_format subset skip_bad"
+#: The --data settings that describe the files at --data.path, and so do not hold for another path.
+OF_THE_FILES = ("val_path", "test_path", "format", "voc_origin", "box_format", "subset", "skip_bad")
 
 
 @dataclass
@@ -83,7 +84,7 @@ class ImagesConfig:
 
     @property
     def pixels(self) -> int:
-        """`size`, or its default."""
+        """The pixels along an image's longer side: `size`, or its default."""
         if self.size:
             return self.size
         return SYNTHETIC_SIZE if self.path is None else DEFAULT_SIZE
@@ -183,7 +184,7 @@ class DetectionConfig(Config):
         "loss",
         "nms",
     )
-    inherited_unless = {("data.path",): tuple(f"data.{name}" for name in OF_THE_FILES.split())}  # noqa: RUF012
+    inherited_unless = {("data.path",): tuple(f"data.{name}" for name in OF_THE_FILES)}  # noqa: RUF012
     paths = (*Config.paths, "data.path", "data.val_path", "data.test_path")
     required_paths = dict.fromkeys(("data.path", "data.val_path", "data.test_path"), WHAT_DATA_MAY_BE)
     common_flags = {  # noqa: RUF012 (a class variable in Config)

@@ -4,5 +4,5 @@ from typing import Any
 
 
 def migrated_classes(stored: dict[str, Any]) -> dict[str, Any]:
-    """classes.json. At first there was one way to split."""
+    """Bring classes.json up to date. At first there was one way to split."""
     return {"split_by": "count", **stored}

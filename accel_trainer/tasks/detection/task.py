@@ -31,7 +31,6 @@ from accel_trainer.tasks.detection.config import DetectionConfig, NmsConfig
 from accel_trainer.tasks.detection.data import report
 from accel_trainer.tasks.detection.data.batches import ImageBatch, LetterboxedImages, TrainingImages
 from accel_trainer.tasks.detection.data.images import ImageCache
-from accel_trainer.tasks.detection.data.report import inspection
 from accel_trainer.tasks.detection.data.samples import Sample
 from accel_trainer.tasks.detection.data.splits import leave_out_what_was_trained_on, name_keys, own_keys
 from accel_trainer.tasks.detection.models import choose_architecture
@@ -46,7 +45,7 @@ from accel_trainer.tasks.detection.scoring.evaluator import DetectionEvaluator
 from accel_trainer.tasks.detection.scoring.matching import DEFAULT_THRESHOLD
 from accel_trainer.tasks.detection.scoring.results import FinalResults
 from accel_trainer.tasks.detection.serving.export import ExportArguments, export
-from accel_trainer.tasks.detection.serving.finder import Finder, Options
+from accel_trainer.tasks.detection.serving.finder import Finder, PredictOptions
 from accel_trainer.tasks.detection.serving.predict import PredictArguments, objects_in, predict
 
 log = logging.getLogger(__name__)
@@ -88,13 +87,12 @@ class DetectionTask(Task[DetectionConfig]):
 
     @property
     def _split_by(self) -> Literal["content", "count"]:
-        keeps_the_split = not self.run_mode.is_a_new_run or must_keep_earlier_split(
-            self.run_mode, self.config.data.path
-        )
+        mode = self.run_mode
+        keeps_the_split = not mode.is_a_new_run or must_keep_earlier_split(mode, self.config.data.path)
         return self.earlier_info.split_by if self.earlier_info and keeps_the_split else self.config.data.split_by
 
     @cached_property
-    def _records(self) -> dict[str, bytes]:
+    def _trained_on_files(self) -> dict[str, bytes]:
         """The files that say what the weights were trained on."""
         record = TrainedOn.before(self.run_mode)
         trained = self.splits["train"]
@@ -112,7 +110,7 @@ class DetectionTask(Task[DetectionConfig]):
 
     @cached_property
     def info(self) -> ModelInfo:
-        """In training the data decides the classes. Otherwise the stored model does, and no data need be read."""
+        """The classes and size: in training the data's, and otherwise the stored model's, so that no data is read."""
         size = self.config.data.size
         earlier = self.earlier_info
         source = self._pretrained_source
@@ -212,7 +210,7 @@ class DetectionTask(Task[DetectionConfig]):
 
     def assets(self) -> dict[str, bytes]:
         source = self._pretrained_source
-        return self.info.files() | self._records | ({} if source is None else source.files())
+        return self.info.files() | self._trained_on_files | ({} if source is None else source.files())
 
     def load_assets(self, folder: Path, training: bool) -> None:
         super().load_assets(folder, training)
@@ -231,7 +229,7 @@ class DetectionTask(Task[DetectionConfig]):
 
     def inspect_data(self, examples: int) -> Inspection:
         self._is_inspected = True
-        return inspection(self.data, self._training_images(), examples)
+        return report.inspection(self.data, self._training_images(), examples)
 
     def exhibits(self, model: nn.Module, moment: Moment) -> Exhibits:
         if moment == "start":
@@ -261,8 +259,8 @@ class DetectionTask(Task[DetectionConfig]):
     # Commands on a stored run
 
     def infer(self, model: nn.Module, input: Any, **options: Any) -> list[dict[str, Any]]:
-        """`input` is a file's path, a PIL image or an array of pixels. The options are min_score, size and tile."""
-        return objects_in(input, self._finder(model, Options(**options)), self.info)
+        """Find objects in a file, a PIL image or an array of pixels. The options are min_score, size and tile."""
+        return objects_in(input, self._finder(model, PredictOptions(**options)), self.info)
 
     def predict(self, model: nn.Module, argv: list[str]) -> None:
         arguments = parse_arguments(PredictArguments, argv, "accel-trainer predict RUN")
@@ -272,7 +270,7 @@ class DetectionTask(Task[DetectionConfig]):
             )
         predict(arguments, self._finder(model, arguments), self.info)
 
-    def _finder(self, model: nn.Module, options: Options) -> Finder:
+    def _finder(self, model: nn.Module, options: PredictOptions) -> Finder:
         return options.finder(model, self.architecture, self._image_cache.resizing, self._limits_in_use)
 
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:

@@ -83,12 +83,15 @@ def test_the_chosen_threshold_has_the_best_f1():
     chosen = scores_at_threshold(*scenes, None)
     assert chosen == scores_at_threshold(*scenes, chosen["threshold"])
     assert chosen["f1"] == max(scores_at_threshold(*scenes, threshold)["f1"] for threshold in THRESHOLDS)
+    assert chosen["f1"] > scores_at_threshold(*scenes, 0.9)["f1"]
 
 
 def test_the_threshold_is_never_below_the_scores_that_were_kept():
     box = [0, 0, 20, 20]
     scores = scores_at_threshold([sample([box], [0])], {0: found([box], [0.62], [0])}, CLASSES, None, min_score=0.5)
     assert 0.5 <= scores["threshold"] < 0.62
+    assert scores["threshold"] == 0.56  # The middle of those that are equally good.
+    assert scores_at_threshold([sample([box], [0])], {0: found([box], [0.62], [0])}, CLASSES, None)["threshold"] == 0.31
 
 
 def test_mistakes_are_told_apart_and_the_worst_image_comes_first():
@@ -109,8 +112,9 @@ def test_mistakes_are_told_apart_and_the_worst_image_comes_first():
 def test_tiles_cover_the_image_and_overlap(width, height, side):
     windows = np.array(finder.tile_windows(sample([], [], size=(width, height)), side))
     assert [*windows[:, :2].min(0), *windows[:, 2:].max(0)] == [0, 0, width, height]
+    assert (windows[:, 2:] - windows[:, :2] == (min(side, width), min(side, height))).all()
     for axis in (0, 1):
-        assert np.diff(np.unique(windows[:, axis])).max(initial=0) <= (1 - finder.OVERLAP) * side + 1
+        assert np.diff(np.unique(windows[:, axis])).max(initial=0) <= (1 - finder.TILE_OVERLAP) * side + 1
 
 
 @given(st.integers(0, 1000), st.booleans())

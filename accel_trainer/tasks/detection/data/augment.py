@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from accel_trainer.tasks.detection.config import AugmentConfig
 from accel_trainer.tasks.detection.data.images import GREY, GREY_RGB
-from accel_trainer.tasks.detection.data.samples import Floats, Labels, Pixels, Sample
+from accel_trainer.tasks.detection.data.samples import Floats, Labels, Pixels, Sample, Window
 
 MIN_VISIBLE = 0.3  # An object of which a crop leaves less than this is ignored.
 MOSAIC_IMAGES = 4
@@ -30,15 +30,6 @@ class Objects(NamedTuple):
     boxes: Floats
     labels: Labels
     ignored: NDArray[np.bool_]
-
-
-class _Tile(NamedTuple):
-    """The part of the canvas that one image is drawn in."""
-
-    left: int
-    top: int
-    right: int
-    bottom: int
 
 
 class _AxisMap(NamedTuple):
@@ -63,7 +54,7 @@ def compose(
     """Fill `canvas` with one image or, given four, a mosaic of them."""
     height, width = canvas.shape[:2]
     if len(samples) == 1:
-        tiles = [_Tile(0, 0, width, height)]
+        tiles = [Window(0, 0, width, height)]
         scale = 1.0
     else:
         tiles = _mosaic_tiles(width, height, random)
@@ -77,15 +68,15 @@ def compose(
     return _visible_objects(np.concatenate(corners), tiles, samples)
 
 
-def _mosaic_tiles(width: int, height: int, random: np.random.Generator) -> list[_Tile]:
+def _mosaic_tiles(width: int, height: int, random: np.random.Generator) -> list[Window]:
     x = int(width * random.uniform(*MOSAIC_CENTRE))
     y = int(height * random.uniform(*MOSAIC_CENTRE))
-    return [_Tile(0, 0, x, y), _Tile(x, 0, width, y), _Tile(0, y, x, height), _Tile(x, y, width, height)]
+    return [Window(0, 0, x, y), Window(x, 0, width, y), Window(0, y, x, height), Window(x, y, width, height)]
 
 
 def _place(
     canvas: Pixels,
-    tile: _Tile,
+    tile: Window,
     sample: Sample,
     image: Pixels,
     base_scale: float,
@@ -124,7 +115,7 @@ def _place(
 def _random_axis_map(
     length: int, room: int, scale: float, max_shift: float, flip_chance: float, random: np.random.Generator
 ) -> _AxisMap:
-    """Anywhere that the image covers the tile or lies within it, and then a little further."""
+    """Place the image anywhere that it covers the tile or lies within it, and then shift it a little further."""
     place, shift, coin = random.random(3).tolist()
     offset = place * (room - length * scale) + (2 * shift - 1) * max_shift * room
     if coin < flip_chance:
@@ -133,20 +124,20 @@ def _random_axis_map(
 
 
 def _moved_to_show(axis: _AxisMap, ends: Floats, length: int, room: int, random: np.random.Generator) -> _AxisMap:
-    """Anywhere that the tile has the object with these `ends`, or as much of it as fits, and no needless border."""
+    """Move the image so that the tile has the object with these `ends`, or all that fits, and no needless border."""
     offset = random.uniform(*_offsets_that_show(axis.scale * ends, room))
     least, most = _offsets_that_show(axis.scale * np.array([0, length]), room)
     return _AxisMap(axis.scale, min(max(offset, least), most))
 
 
 def _offsets_that_show(ends: Floats, room: int) -> tuple[float, float]:
-    """The least and the most at which a span lies within the tile, or covers it."""
+    """The least and the greatest offset at which a span lies within the tile, or covers it."""
     at_the_start = -ends.min()
     at_the_end = room - ends.max()
     return min(at_the_start, at_the_end), max(at_the_start, at_the_end)
 
 
-def _visible_objects(corners: Floats, tiles: Sequence[_Tile], samples: Sequence[Sample]) -> Objects:
+def _visible_objects(corners: Floats, tiles: Sequence[Window], samples: Sequence[Sample]) -> Objects:
     """Crop each box, (boxes, 2, 2), to the tile of its image."""
     corners = np.sort(corners, axis=1)  # A flip swaps them.
     counts = [len(sample.boxes) for sample in samples]

@@ -34,7 +34,7 @@ class ImageBatch(NamedTuple):
     object_counts: Sequence[int] = ()  # Of each image's real targets. Plain numbers need no wait for the device.
 
     def inputs(self) -> Tensor:
-        """(batch, 3, height, width) from 0 to 1, laid out channels-last."""
+        """The images as a model takes them: (batch, 3, height, width) from 0 to 1, laid out channels-last."""
         return self.pixels.permute(0, 3, 1, 2) / 255
 
 
@@ -80,7 +80,7 @@ class TrainingImages(BatchDataset):
 
 
 class LetterboxedImages(BatchDataset):
-    """Each image lies in the corner of its own least frame, so its result does not depend on those beside it.
+    """Images to score, each in the corner of its own least frame, so that its result does not depend on the others.
 
     A batch is therefore a list, with one entry for each frame. Sorting by frame keeps those lists short.
     """
@@ -104,10 +104,7 @@ class LetterboxedImages(BatchDataset):
 
     def box_scale(self, sample: Sample) -> Floats:
         """What a box's four numbers are multiplied by on their way into the frame."""
-        fitted = self.cache.resizing.size_of(sample)
-        x_scale = fitted.width / sample.width
-        y_scale = fitted.height / sample.height
-        return np.array([x_scale, y_scale, x_scale, y_scale])
+        return np.tile(self.cache.resizing.scale_of(sample), 2)
 
     def _frame_of(self, index: int) -> Frame:
         return self._frames[index]

@@ -5,7 +5,8 @@ import io
 import math
 import threading
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ BACK_AS_STORED = {
 }
 DEEP_COLOUR = "RGB;16"  # In place of a mode, since Pillow has none for it.
 
-_HUGE_IMAGE = threading.Lock()
+_HUGE_IMAGE = threading.Lock()  # Of the threads that probe images, only one at a time decodes a huge one.
 
 warnings.filterwarnings("ignore", module="PIL")  # Of odd metadata, and of sizes that MAX_PIXELS judges.
 
@@ -60,14 +61,6 @@ class Probe(NamedTuple):
     turned_by_decoder: bool = False
     thumbnail: str = ""  # Its grey pixels, in hexadecimal.
 
-    @property
-    def sideways(self) -> bool:
-        return self.orientation in SIDEWAYS
-
-
-class _TooLargeError(Exception):
-    pass
-
 
 def probe(source: Source) -> Probe:
     try:
@@ -77,7 +70,8 @@ def probe(source: Source) -> Probe:
         stated = _orientation(image)
         full_size = image.size
         is_reduced = image.draft(None, (1, 1)) is not None  # An eighth of the size is enough to find damage in a JPEG.
-        with _turn_for(image):
+        is_huge = image.width * image.height > HUGE_PIXELS
+        with _HUGE_IMAGE if is_huge else nullcontext():
             in_rgb = _to_rgb(image)
             pixel_digest = _pixel_digest(in_rgb)
             is_too_coarse = is_reduced and min(image.size) < 2 * THUMBNAIL_SIZE
@@ -97,9 +91,8 @@ def probe(source: Source) -> Probe:
 
 
 def _thumbnail(image: Image.Image) -> bytes:
-    return (
-        image.resize((THUMBNAIL_SIZE, THUMBNAIL_SIZE), Image.Resampling.BILINEAR, reducing_gap=4).convert("L").tobytes()
-    )
+    small = image.resize((THUMBNAIL_SIZE, THUMBNAIL_SIZE), Image.Resampling.BILINEAR, reducing_gap=4)
+    return small.convert("L").tobytes()
 
 
 def _orientation(image: Image.Image) -> int:
@@ -112,7 +105,10 @@ def load(sample: Sample, longer_side: int) -> Pixels:
 
 
 def load_at(sample: Sample, size: Size, quickly: bool = False) -> Pixels:
-    """`quickly` decodes a JPEG no larger than is needed. That is for training, as a deployment sees other pixels."""
+    """Decode the sample's image at that size.
+
+    `quickly` decodes a JPEG no larger than is needed. That is for training, as a deployment sees other pixels.
+    """
     try:
         content = _read(sample.source)
         if sample.digest not in ("", _digest(content)):
@@ -138,7 +134,7 @@ def load_at(sample: Sample, size: Size, quickly: bool = False) -> Pixels:
 
 
 class ImageCache:
-    """Keeps images until it is full. Nothing is evicted: under a shuffled order that would only cost time."""
+    """Decoded images, kept until the cache is full. Under a shuffled order, to evict any would only cost time."""
 
     def __init__(self, resizing: Resizing, mib: float) -> None:
         self.resizing = resizing
@@ -146,11 +142,12 @@ class ImageCache:
         self._held: dict[tuple[int, bool], Pixels] = {}
 
     def load(self, sample: Sample, quickly: bool = False) -> Pixels:
-        if (id(sample), quickly) in self._held:
-            return self._held[id(sample), quickly]
+        key = (id(sample), quickly)
+        if key in self._held:
+            return self._held[key]
         pixels = load_at(sample, self.resizing.size_of(sample), quickly)
         if pixels.nbytes <= self._free_bytes:
-            self._held[id(sample), quickly] = pixels
+            self._held[key] = pixels
             self._free_bytes -= pixels.nbytes
         return pixels
 
@@ -159,7 +156,7 @@ def _read(source: Source) -> bytes:
     def read() -> bytes:
         try:
             if isinstance(source, Path) and source.stat().st_size > MAX_FILE_BYTES:
-                raise _TooLargeError
+                raise Image.DecompressionBombError
             return source.read_bytes()
         except OSError as error:
             if may_pass(error):
@@ -172,7 +169,7 @@ def _read(source: Source) -> bytes:
 def _open(content: bytes) -> Image.Image:
     image = Image.open(io.BytesIO(content), formats=FORMATS)
     if image.width * image.height > MAX_PIXELS:
-        raise _TooLargeError
+        raise Image.DecompressionBombError
     return image
 
 
@@ -180,21 +177,21 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _turn_for(image: Image.Image) -> AbstractContextManager[object]:
-    """Of the threads that probe images, only one at a time decodes a huge one."""
-    return _HUGE_IMAGE if image.width * image.height > HUGE_PIXELS else nullcontext()
+def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """The image in strips, each with its first row, since whole copies of a large image would take gigabytes."""
+    for top in range(0, image.height, STRIP_ROWS):
+        yield top, image.crop((0, top, image.width, min(top + STRIP_ROWS, image.height)))
 
 
 def _pixel_digest(image: Image.Image) -> str:
-    """A digest of all its bytes, without a copy of them all."""
     digest = hashlib.sha256()
-    for top in range(0, image.height, STRIP_ROWS):
-        digest.update(image.crop((0, top, image.width, min(top + STRIP_ROWS, image.height))).tobytes())
+    for _, strip in _strips(image):
+        digest.update(strip.tobytes())
     return digest.hexdigest()[:16]
 
 
 def _problem(error: Exception) -> str:
-    if isinstance(error, _TooLargeError | Image.DecompressionBombError):
+    if isinstance(error, Image.DecompressionBombError):
         return f"is too large: the limit is {MAX_PIXELS // 10**6} million pixels and 1 GiB. Reduce or tile it"
     if isinstance(error, UnidentifiedImageError):
         return "is corrupt, or not an image"
@@ -211,11 +208,10 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _over_grey(image: Image.Image) -> Image.Image:
-    """A strip at a time, since whole copies of a large image would take gigabytes."""
     result = Image.new("RGB", image.size)
-    for top in range(0, image.height, STRIP_ROWS):
-        strip = image.crop((0, top, image.width, min(top + STRIP_ROWS, image.height))).convert("RGBA")
-        result.paste(Image.alpha_composite(Image.new("RGBA", strip.size, GREY_RGB), strip).convert("RGB"), (0, top))
+    for top, strip in _strips(image):
+        grey = Image.new("RGBA", strip.size, GREY_RGB)
+        result.paste(Image.alpha_composite(grey, strip.convert("RGBA")).convert("RGB"), (0, top))
     return result
 
 
@@ -227,12 +223,12 @@ def _is_deep_colour(image: Image.Image) -> bool:
         return 16 in np.atleast_1d(image.getexif().get(ExifTags.Base.BitsPerSample, 8))
     layouts = [tile.args for tile in getattr(image, "tile", ())]
     if image.format == "PPM":
-        return any(isinstance(tree, tuple) and tree[-1] == WHITE_LEVELS[-1] for tree in layouts)
-    return image.format == "PNG" and any(";16" in str(tree) for tree in layouts)
+        return any(isinstance(layout, tuple) and layout[-1] == WHITE_LEVELS[-1] for layout in layouts)
+    return image.format == "PNG" and any(";16" in str(layout) for layout in layouts)
 
 
 def _from_deep_colour(content: bytes) -> Image.Image:
-    """Upright."""
+    """Decode an image of 16-bit colour to 8 bits, upright."""
     encoded = np.frombuffer(content, np.uint8)
     values = cv2.imdecode(encoded, cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
     assert values is not None, "OpenCV cannot decode it"
@@ -244,7 +240,7 @@ def _from_deep_colour(content: bytes) -> Image.Image:
 
 
 def _to_eight_bits(values: Floats, may_be_fractions: bool) -> Image.Image:
-    """White is the lowest of the usual levels that no pixel exceeds."""
+    """Scale values to bytes, taking for white the lowest of the usual levels that no pixel exceeds."""
     values = np.nan_to_num(values)
     brightest = values.max()
     levels = (1, *WHITE_LEVELS) if may_be_fractions else WHITE_LEVELS

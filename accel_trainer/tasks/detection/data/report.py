@@ -14,11 +14,9 @@ from accel_trainer.tasks.detection.readers.entries import SHOWN_LINES, listed
 from accel_trainer.tasks.detection.readers.loading import LoadedData
 from accel_trainer.tasks.detection.scoring import pictures
 
-# The tables that are printed: the data before training, and the results by class after it.
-
 SHOWN_TABLE_LINES = 100
 NO_FIGURE = "-"
-TINY = 8  # Pixels.
+TINY_SIDE = 8  # Pixels.
 ABSENT_CLASSES = {
     "train": "classes with no training boxes, which cannot be learnt",
     "val": "classes with no validation boxes, which the validation AP leaves out",
@@ -85,21 +83,21 @@ def _count_rows(splits: Sequence[_SplitCounts], classes: Sequence[str]) -> list[
     return rows
 
 
-def box_sizes(training: TrainingImages) -> str:
+def _describe_box_sizes(training: TrainingImages) -> str:
     resizing = training.cache.resizing
     sides = []
     for sample in training.samples:
-        scale = np.divide(resizing.size_of(sample), (sample.width, sample.height))
-        sides.append(((sample.boxes[:, 2:] - sample.boxes[:, :2]) * scale).min(axis=1))
+        sizes = sample.boxes[:, 2:] - sample.boxes[:, :2]
+        sides.append((sizes * resizing.scale_of(sample)).min(axis=1))
     shorter = np.concatenate(sides)
     return (
         f"At --data.size {resizing.longer_side}, a training box's shorter side has {np.median(shorter):.0f} pixels at "
-        f"the median.\n{(shorter < TINY).mean():.0%} have under {TINY}, below which objects are hard to find."
+        f"the median.\n{(shorter < TINY_SIDE).mean():.0%} have under {TINY_SIDE}, below which objects are hard to find."
     )
 
 
 def scores_by_class(classes: Sequence[str], metrics: Mapping[str, float]) -> str:
-    """A class without any figure has no row."""
+    """A table of the metrics, with a row for each class that has any."""
     columns = [f"{split}/{metric}" for split in SPLITS for metric in ("ap", "ap50")]
     final_split = "test" if "test/f1" in metrics else "val"
     columns += [f"{final_split}/{metric}" for metric in ("precision", "recall", "f1")]
@@ -113,18 +111,14 @@ def scores_by_class(classes: Sequence[str], metrics: Mapping[str, float]) -> str
     return listed(text_table(["", *columns], rows).splitlines(), SHOWN_TABLE_LINES)
 
 
-# `accel-trainer inspect detection`: the data report, and the first training examples as the model gets them.
-
-PICTURE = "training_batch.png"
-
-
 def inspection(data: LoadedData, training: TrainingImages, examples: int) -> Inspection:
+    """What `accel-trainer inspect` shows: the data report, and some training examples as the model gets them."""
     classes = data.images.classes
     splits = data.images.splits
-    sections = {"Data report": describe_data(data, brief=False), "Sizes": box_sizes(training)}
+    sections = {"Data report": describe_data(data, brief=False), "Sizes": _describe_box_sizes(training)}
     if examples:
         title = f"An augmented batch, {training.frame.width}x{training.frame.height}"
-        sections[title] = _describe(training.preview(examples), training, classes)
+        sections[title] = _describe_batch(training.preview(examples), training, classes)
     facts = {
         "images": {split: len(samples) for split, samples in splits.items()},
         "boxes": {split: sum(int((~each.crowd).sum()) for each in samples) for split, samples in splits.items()},
@@ -132,10 +126,10 @@ def inspection(data: LoadedData, training: TrainingImages, examples: int) -> Ins
         "source": data.source,
         "findings": {kind: len(places) for kind, places in data.repairs.places.items()},
     }
-    return Inspection(sections, facts, {PICTURE: lambda: pictures.training_batch(training, classes)})
+    return Inspection(sections, facts, {"training_batch.png": lambda: pictures.training_batch(training, classes)})
 
 
-def _describe(batch: ImageBatch, training: TrainingImages, classes: Sequence[str]) -> str:
+def _describe_batch(batch: ImageBatch, training: TrainingImages, classes: Sequence[str]) -> str:
     rows = []
     targets = batch.targets
     for row, index in enumerate(batch.indices.tolist()):

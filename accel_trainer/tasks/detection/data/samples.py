@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 from accel_trainer import Split
 from accel_trainer.tasks.detection.config import SIZE_MULTIPLE
 
-# Labelled images, in the one form that every reader's result is brought to.
-
 Floats = NDArray[np.floating]
 Labels = NDArray[np.int64]  # Indices into the list of classes.
 Pixels = NDArray[np.uint8]  # (height, width, 3), RGB.
@@ -67,7 +65,13 @@ class LabelledImages:
         return f"{len(samples):,} images, sha256 {content.hexdigest()[:12]}"
 
 
-# The size at which a model sees an image.
+class Window(NamedTuple):
+    """A part of an image, in whole pixels: one tile of a mosaic, or of a large image that is searched."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
 
 
 class Size(NamedTuple):
@@ -84,6 +88,8 @@ class Frame(NamedTuple):
 
 @dataclass(frozen=True)
 class Resizing:
+    """The size at which a model sees an image."""
+
     longer_side: int
     #: Whether the shorter side is stretched to the same length, as some pretrained models know images.
     stretch: bool = False
@@ -101,8 +107,12 @@ class Resizing:
             return Size(self.shorter_side * sample.width // shortest, self.shorter_side * sample.height // shortest)
         return Size(max(1, round(sample.width * scale)), max(1, round(sample.height * scale)))
 
+    def scale_of(self, sample: Sample) -> Floats:
+        """The factors, for x and y, from the sample's own pixels to the resized image's."""
+        return np.divide(self.size_of(sample), (sample.width, sample.height))
+
     def frame_around(self, width: float, height: float) -> Frame:
-        """The least that holds such an image and that the model takes."""
+        """The least frame that holds an image of that size and that the model takes."""
         return Frame(
             height=math.ceil(height / self.multiple) * self.multiple,
             width=math.ceil(width / self.multiple) * self.multiple,

@@ -1,4 +1,7 @@
-"""Making a validation split, and keeping each photograph's versions apart from what is scored."""
+"""Making a validation split, and keeping each photograph's versions apart from what is scored.
+
+A version is the same photograph saved again, resized, flipped, turned or augmented.
+"""
 
 import hashlib
 import itertools
@@ -24,8 +27,6 @@ from accel_trainer.tasks.detection.readers.entries import Repairs
 log = logging.getLogger(__name__)
 
 
-# Finding the images that are versions of one photograph: saved again, resized, flipped, turned or augmented.
-
 #: Roboflow names each version PHOTOGRAPH.rf.HASH, and other tools add a word for what they did.
 _OF_A_VERSION = re.compile(
     r"(_(jpe?g|png|bmp|webp))*\.rf\.[0-9a-f]{8,}$|^aug(mented)?\d*[_-](?=\D)"
@@ -35,10 +36,13 @@ _OF_A_VERSION = re.compile(
 _LAST_WORD = re.compile(r"[ _-]+[^ _-]+$")
 FREQUENCIES = 4  # Of a thumbnail, in each direction, by which candidates are found.
 NEIGHBOURS = 6
-NEAR = 0.15
+MAX_FEATURE_DISTANCE = 0.15
 LEAST_CORRELATION = 0.95
 #: A fixed camera's frames look alike too. Versions also have the same boxes, to this share of the image.
 BOX_SLACK = 0.015
+
+
+# Finding versions
 
 
 def own_keys(samples: list[Sample]) -> Keys:
@@ -54,7 +58,7 @@ def name_keys(samples: list[Sample]) -> Keys:
 
 
 def _original_of(stem: str, all_stems: Container[str]) -> str:
-    """Another image's name with a word added, as in tank14_crop, is a version's too."""
+    """The name without what marks a version. A word added to another image's name, as in tank14_crop, does too."""
     shortened = _LAST_WORD.sub("", stem)
     return _OF_A_VERSION.sub("", shortened if shortened in all_stems else stem)
 
@@ -71,7 +75,7 @@ def family_keys(samples: list[Sample]) -> Keys:
         for name, key in zip(originals, own, strict=True)
     )
 
-    pairs = [*_alike(samples), *_equal(own), *_equal(keys)]
+    pairs = [*_pairs_that_look_alike(samples), *_pairs_with_equal_keys(own), *_pairs_with_equal_keys(keys)]
     firsts, seconds = np.array(pairs, np.int64).reshape(-1, 2).T
     links = coo_array((np.ones(len(pairs)), (firsts, seconds)), shape=(len(samples), len(samples)))
     count, groups = connected_components(links, directed=False)
@@ -80,13 +84,13 @@ def family_keys(samples: list[Sample]) -> Keys:
     return lowest[groups]
 
 
-def _equal(keys: Keys) -> Iterator[tuple[int, int]]:
+def _pairs_with_equal_keys(keys: Keys) -> Iterator[tuple[int, int]]:
     _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
     return ((index, first) for index, first in enumerate(firsts[groups].tolist()) if index != first)
 
 
-def _alike(samples: list[Sample]) -> Iterator[tuple[int, int]]:
-    """Each is compared with its nearest few, by features that flips and turns leave alone."""
+def _pairs_that_look_alike(samples: list[Sample]) -> Iterator[tuple[int, int]]:
+    """Find versions by comparing each image with its nearest few, by features that flips and turns leave alone."""
     blank = bytes(THUMBNAIL_SIZE**2)
     grey = np.frombuffer(b"".join(sample.thumbnail or blank for sample in samples), np.uint8)
     thumbnails = grey.reshape(-1, THUMBNAIL_SIZE, THUMBNAIL_SIZE).astype(np.float32)
@@ -95,10 +99,9 @@ def _alike(samples: list[Sample]) -> Iterator[tuple[int, int]]:
 
     spectrum = np.abs(dctn(thumbnails, axes=(1, 2), norm="ortho")[:, :FREQUENCIES, :FREQUENCIES])
     rows, columns = np.triu_indices(FREQUENCIES)
-    features = np.hstack(
-        [(spectrum + spectrum.transpose(0, 2, 1))[:, rows, columns] / 2, list(map(_of_its_boxes, samples))]
-    )
-    distances, nearest = KDTree(features).query(features, NEIGHBOURS, distance_upper_bound=NEAR)
+    pixel_features = (spectrum + spectrum.transpose(0, 2, 1))[:, rows, columns] / 2
+    features = np.hstack([pixel_features, [_box_features(sample) for sample in samples]])
+    distances, nearest = KDTree(features).query(features, NEIGHBOURS, distance_upper_bound=MAX_FEATURE_DISTANCE)
     is_a_candidate = np.isfinite(distances) & (nearest != np.arange(len(samples))[:, None])
     firsts, seconds = np.nonzero(is_a_candidate)[0], nearest[is_a_candidate]
     for first, second in zip(firsts.tolist(), seconds.tolist(), strict=True):
@@ -106,15 +109,15 @@ def _alike(samples: list[Sample]) -> Iterator[tuple[int, int]]:
             yield first, second
 
 
-def _fractions(sample: Sample) -> Floats:
+def _centred_corners(sample: Sample) -> Floats:
     """The boxes' corners from the image's centre, as (boxes, 2 corners, x and y)."""
     return sample.boxes.reshape(-1, 2, 2) / (sample.width, sample.height) - 0.5
 
 
-def _of_its_boxes(sample: Sample) -> list[float]:
+def _box_features(sample: Sample) -> list[float]:
     """The boxes' number, and the mean nearer and further distance of their corners from the centre's axes."""
-    distances = np.sort(np.abs(_fractions(sample)).mean(1), axis=1)
-    return [len(distances), *(0.5 * NEAR / BOX_SLACK * distances.sum(0) / max(1, len(distances)))]
+    distances = np.sort(np.abs(_centred_corners(sample)).mean(1), axis=1)
+    return [len(distances), *(0.5 * MAX_FEATURE_DISTANCE / BOX_SLACK * distances.sum(0) / max(1, len(distances)))]
 
 
 def _is_a_version(first: Sample, thumbnail: Floats, second: Sample, other: Floats) -> bool:
@@ -124,14 +127,14 @@ def _is_a_version(first: Sample, thumbnail: Floats, second: Sample, other: Float
         turned = thumbnail.T if transposed else thumbnail
         for across, down in ((1, 1), (-1, 1), (1, -1), (-1, -1)):
             if np.vdot(turned[::down, ::across], other) >= LEAST_CORRELATION:
-                corners = np.sort(_fractions(first)[..., :: -1 if transposed else 1] * (across, down), axis=1)
-                gaps = np.abs(corners[:, None] - _fractions(second)).max((2, 3))
+                corners = np.sort(_centred_corners(first)[..., :: -1 if transposed else 1] * (across, down), axis=1)
+                gaps = np.abs(corners[:, None] - _centred_corners(second)).max((2, 3))
                 if not len(gaps) or gaps.min(1).max() <= BOX_SLACK:
                     return True
     return False
 
 
-# Making a validation split, and keeping what is scored apart from what is trained on.
+# Splitting
 
 
 def settle_splits(data: LabelledImages, config: ImagesConfig, repairs: Repairs) -> None:
@@ -143,7 +146,7 @@ def settle_splits(data: LabelledImages, config: ImagesConfig, repairs: Repairs) 
     if config.split_by == "content":
         is_held = held_out(families(own_keys(samples), family_keys(samples)), config.val_fraction, config.split_seed)
     else:
-        is_held = _by_count(samples, config)
+        is_held = _held_out_by_count(samples, config)
     if is_held.any():
         data.splits["train"] = list(itertools.compress(samples, ~is_held))
         data.splits["val"] = list(itertools.compress(samples, is_held))
@@ -151,8 +154,8 @@ def settle_splits(data: LabelledImages, config: ImagesConfig, repairs: Repairs) 
         repairs.note("no validation split, so one was made", chosen)
 
 
-def _by_count(samples: list[Sample], config: ImagesConfig) -> np.ndarray:
-    """Images with the same pixels stay together."""
+def _held_out_by_count(samples: list[Sample], config: ImagesConfig) -> np.ndarray:
+    """Whether each image is held out. Images with the same pixels stay together."""
     copies = Counter(sample.pixel_digest for sample in samples)
     shuffled = sorted(copies, key=lambda digest: hashlib.sha256(f"{config.split_seed} {digest}".encode()).digest())
     wanted = max(1, round(config.val_fraction * len(samples)))
@@ -185,7 +188,9 @@ def leave_out_what_was_trained_on(data: LabelledImages, record: TrainedOn) -> No
 
     A split that has nothing else goes.
     """
-    splits: list[Split] = [split for split in data.splits if split != "train" and len(record.examples)]
+    if not len(record.examples):
+        return
+    splits: list[Split] = [split for split in data.splits if split != "train"]
     for split in splits:
         samples = data.splits[split]
         own = own_keys(samples)

@@ -58,7 +58,7 @@ def _scene(random: np.random.RandomState, number: int) -> Sample:
 
 
 def _draw_shape(pixels: np.ndarray, outline: np.ndarray, random: np.random.RandomState) -> np.ndarray:
-    """Returns its box."""
+    """Draw a shape of random size, place and colour, and return its box."""
     side = random.uniform(14, 50)
     stretch = random.uniform(0.8, 1.25, 2)
     extent = (side * stretch).astype(int)

@@ -56,7 +56,7 @@ def to_xywh(corners: Floats) -> Floats:
 def detect(
     model: nn.Module, architecture: Architecture[Any], data: LetterboxedImages, limits: NmsConfig
 ) -> DetectionsByImage:
-    """All of `data`, in this process alone."""
+    """Run the model on all of `data`, in this process alone."""
     device = next(model.parameters()).device
     detections: DetectionsByImage = {}
     for start in range(0, len(data), BATCH_SIZE):
@@ -69,7 +69,7 @@ def detect(
 
 
 def in_original_pixels(picked: Sequence[ScoredBoxes], batch: ImageBatch, data: LetterboxedImages) -> DetectionsByImage:
-    """`picked` is what was found in each image of `batch`, which came from `data`."""
+    """Map what was `picked` in each image of a batch of `data` back to that image's own pixels."""
     detections = {}
     for index, found in zip(batch.indices.tolist(), picked, strict=True):
         sample = data.samples[index]
@@ -78,7 +78,7 @@ def in_original_pixels(picked: Sequence[ScoredBoxes], batch: ImageBatch, data: L
 
 
 def _undo_letterbox(found: ScoredBoxes, sample: Sample, box_scale: Floats) -> Detections:
-    """Boxes that lie wholly in the padding are dropped."""
+    """Scale boxes back to the sample's pixels, and drop those that lie wholly in the padding."""
     # Joined, because each copy from the device waits for it.
     joined = torch.column_stack([found.boxes, found.scores, found.labels]).double().cpu()
     boxes, scores, labels = joined.split([4, 1, 1], dim=1)
@@ -108,5 +108,5 @@ def result_rows(sample: Sample, detections: Detections, classes: Sequence[str]) 
 
 
 def results_file(rows: Iterable[dict[str, Any]]) -> bytes:
-    """One to a line."""
+    """A JSON list of the rows, one to a line."""
     return ("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n").encode()

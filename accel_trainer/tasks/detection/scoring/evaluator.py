@@ -25,7 +25,7 @@ class ProcessResults(NamedTuple):
 
 
 class DetectionEvaluator(Evaluator):
-    """Scores a split.
+    """An evaluator of one split.
 
     After `compute`, `detections` holds those of all processes. Without a `threshold` it chooses one.
     """

@@ -14,10 +14,12 @@ from accel_trainer.tasks.detection.data.boxes import iou, share_inside
 from accel_trainer.tasks.detection.data.samples import Floats, Labels, Sample
 from accel_trainer.tasks.detection.scoring.detections import Detections
 
-# Which detection found which true box, at an IoU of 0.5.
-
 MIN_IOU = 0.5
 NO_MATCH = -1
+BACKGROUND = -1  # In place of a label.
+#: The score from which a detection counts, for weights that were never validated or that found nothing.
+DEFAULT_THRESHOLD = 0.3
+THRESHOLDS = np.arange(1, 100) / 100
 
 
 class Matches(NamedTuple):
@@ -30,7 +32,7 @@ class Matches(NamedTuple):
 def match(sample: Sample, detections: Detections) -> Matches:
     """Match detections with boxes as COCO does. Dropping the lowest scores changes no other detection's match."""
     same_class = detections.labels[:, None] == sample.labels
-    truth = _greedily(_ious(sample, detections) * (same_class & ~sample.crowd))
+    truth = _match_greedily(_ious(sample, detections) * (same_class & ~sample.crowd))
     inside = share_inside(torch.from_numpy(detections.corners())[:, None], torch.from_numpy(sample.boxes)).numpy()
     in_a_crowd = ((inside >= MIN_IOU) & same_class & sample.crowd).any(axis=1)
     return Matches(truth, in_a_crowd & (truth == NO_MATCH))
@@ -41,7 +43,7 @@ def match_across_classes(sample: Sample, detections: Detections) -> Matches:
     truth, ignored = match(sample, detections)
     free_detections = (truth == NO_MATCH) & ~ignored
     free_boxes = ~np.isin(np.arange(len(sample.boxes)), truth) & ~sample.crowd
-    confused = _greedily(_ious(sample, detections) * (free_detections[:, None] & free_boxes))
+    confused = _match_greedily(_ious(sample, detections) * (free_detections[:, None] & free_boxes))
     return Matches(np.where(free_detections, confused, truth), ignored)
 
 
@@ -49,7 +51,7 @@ def _ious(sample: Sample, detections: Detections) -> Floats:
     return iou(torch.from_numpy(detections.corners())[:, None], torch.from_numpy(sample.boxes)).numpy()
 
 
-def _greedily(ious: Floats) -> Labels:
+def _match_greedily(ious: Floats) -> Labels:
     """Each detection in turn takes the free box that it fits best. `ious` is (detections, boxes), and is used up."""
     truth = np.full(len(ious), NO_MATCH)
     for detection in np.flatnonzero((ious >= MIN_IOU).any(axis=1)):
@@ -60,11 +62,7 @@ def _greedily(ious: Floats) -> Labels:
     return truth
 
 
-# The score from which a detection counts, and the precision, recall and F1 that it gives.
-
-#: For weights that were never validated, or that found nothing.
-DEFAULT_THRESHOLD = 0.3
-THRESHOLDS = np.arange(1, 100) / 100
+# The threshold
 
 
 def scores_at_threshold(
@@ -79,7 +77,7 @@ def scores_at_threshold(
     Without a `threshold`, the best for F1 is chosen. Nothing is known of scores under `min_score`, so it is no lower.
     """
     thresholds = np.unique(THRESHOLDS.clip(min=min_score)) if threshold is None else np.array([threshold])
-    curves, labels = _curves(samples, detections, len(classes), thresholds)
+    curves, labels = _curves_by_threshold(samples, detections, len(classes), thresholds)
     if not labels:
         return {}
     place = 0 if threshold is not None else _best_place(curves["f1"].mean(axis=0), thresholds)
@@ -98,7 +96,7 @@ def _best_place(f1: Floats, thresholds: Floats) -> int:
     return int(best[len(best) // 2])
 
 
-def _curves(
+def _curves_by_threshold(
     samples: Sequence[Sample], detections: Mapping[int, Detections], class_count: int, thresholds: Floats
 ) -> tuple[dict[str, Floats], list[int]]:
     """Each metric as (classes with true boxes, thresholds), and the labels of those classes."""
@@ -122,18 +120,16 @@ def _curves(
     return curves, labels.tolist()
 
 
-# What a detector gets wrong at its threshold: which classes it confuses, and in which images.
-
-BACKGROUND = -1  # In place of a label.
+# Mistakes
 
 
-class Cell(NamedTuple):
+class ConfusionCell(NamedTuple):
     truth: int
     predicted: int
 
 
 class ImageMistakes(NamedTuple):
-    """An object that is found under another class is both missed and false."""
+    """What is wrong in one image. An object that is found under another class is both missed and false."""
 
     missed: NDArray[np.bool_]  # (true boxes,)
     false: Detections
@@ -145,23 +141,25 @@ class ImageMistakes(NamedTuple):
 
 @dataclass
 class Mistakes:
+    """What a detector gets wrong at its threshold: which classes it confuses, and in which images."""
+
     threshold: float
-    confusion: Counter[Cell]  # Sparse, since it would grow with the square of the classes.
+    confusion: Counter[ConfusionCell]  # Sparse, since it would grow with the square of the classes.
     by_image: dict[int, ImageMistakes]  # The images that have any, worst first.
 
     @classmethod
     def of(cls, samples: Sequence[Sample], detections: Mapping[int, Detections], threshold: float) -> Self:
-        confusion = Counter[Cell]()
+        confusion = Counter[ConfusionCell]()
         by_image = {}
         for index in sorted(detections):
             sample = samples[index]
             found = detections[index].where(detections[index].scores > threshold)
             truth, ignored = match_across_classes(sample, found)
-            true_labels = np.append(sample.labels, BACKGROUND)[np.where(truth == NO_MATCH, len(sample.labels), truth)]
+            true_labels = np.append(sample.labels, BACKGROUND)[truth]  # NO_MATCH picks the last.
             boxes = np.arange(len(sample.labels))
             unseen = ~np.isin(boxes, truth) & ~sample.crowd
-            confusion.update(map(Cell, true_labels[~ignored].tolist(), found.labels[~ignored].tolist()))
-            confusion.update(Cell(label, BACKGROUND) for label in sample.labels[unseen].tolist())
+            confusion.update(map(ConfusionCell, true_labels[~ignored].tolist(), found.labels[~ignored].tolist()))
+            confusion.update(ConfusionCell(label, BACKGROUND) for label in sample.labels[unseen].tolist())
 
             is_right = true_labels == found.labels
             missed = ~np.isin(boxes, truth[is_right]) & ~sample.crowd

@@ -26,7 +26,7 @@ class CocoScores:
 
 
 def coco_scores(samples: Sequence[Sample], detections: Mapping[int, Detections], classes: Sequence[str]) -> CocoScores:
-    """Over the images in `detections`. A size or class of which there is no true box has no metric."""
+    """Score the images in `detections`. A size or class of which there is no true box has no metric."""
     precision = _precision_table(samples, detections, len(classes))
     any_size = precision[..., ANY_SIZE]
     averaged_over = {"ap": any_size, "ap50": any_size[IOU_50], "ap75": any_size[IOU_75]}
@@ -46,7 +46,7 @@ def coco_scores(samples: Sequence[Sample], detections: Mapping[int, Detections],
 
 
 def _precision_table(samples: Sequence[Sample], detections: Mapping[int, Detections], class_count: int) -> Floats:
-    """(IoU thresholds, recall points, classes, sizes), with -1 where there is no true box."""
+    """The precisions, (IoU thresholds, recall points, classes, sizes), with -1 where there is no true box."""
     from faster_coco_eval import COCO, COCOeval_faster
 
     indices = sorted(detections)

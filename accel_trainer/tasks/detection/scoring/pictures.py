@@ -3,6 +3,7 @@
 import colorsys
 import functools
 import io
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,10 +23,8 @@ from accel_trainer.tasks.detection.data.batches import TrainingImages
 from accel_trainer.tasks.detection.data.images import load
 from accel_trainer.tasks.detection.data.samples import Floats, Labels, Pixels, Sample
 from accel_trainer.tasks.detection.scoring.detections import Detections
-from accel_trainer.tasks.detection.scoring.matching import BACKGROUND, Cell, Mistakes
+from accel_trainer.tasks.detection.scoring.matching import BACKGROUND, ConfusionCell, Mistakes
 from accel_trainer.tasks.detection.scoring.metrics import RECALL_POINTS
-
-# Boxes on an image, and images on a sheet. An image is a tensor of bytes here, (3, height, width).
 
 WHITE = 255
 HUE_STEP = 0.618  # The golden ratio, which keeps the hues of any number of classes apart.
@@ -36,10 +35,19 @@ HEADING_HEIGHT = 20
 HEADING_FONT_SIZE = 14
 CAPTION_FONT_SIZE = 11
 SMALL_OBJECT = 4  # Lines of text. A larger object may have a text on it.
+TILE_SIZE = 400
+TRAINING_IMAGES = 8
+COMPARED_IMAGES = 6
+SHOWN_CLASSES = 20
+NAMED_CURVES = 10
+MAX_NAME_LENGTH = 30
+
+
+# Boxes and sheets
 
 
 def draw_boxes(image: Tensor, boxes: Floats, labels: Labels, texts: Sequence[str]) -> Tensor:
-    """Each box in its class's colour. Its text goes where it hides no small object, or else is left out."""
+    """Draw each box in its class's colour. Its text goes where it hides no small object, or else is left out."""
     if len(boxes) == 0:
         return image
     _, height, width = image.shape
@@ -64,23 +72,17 @@ def draw_boxes(image: Tensor, boxes: Floats, labels: Labels, texts: Sequence[str
     return pil_to_tensor(picture)
 
 
-def draw_ignored_boxes(image: Tensor, boxes: Floats) -> Tensor:
-    """Thin, grey and without text."""
-    if len(boxes) == 0:
-        return image
-    return draw_bounding_boxes(image, torch.tensor(boxes), colors="lightgrey", width=1)
-
-
 def sheet(tiles: Sequence[Tensor], headings: Sequence[str] = (), captions: Sequence[str] = ()) -> bytes:
     """A PNG of the tiles in rows. The headings repeat across the columns, and each caption is one tile's."""
     if captions:
-        tiles = [_with_caption(tile, caption) for tile, caption in zip(tiles, captions, strict=True)]
+        tiles = [_with_heading(tile, {0: text}, CAPTION_FONT_SIZE) for tile, text in zip(tiles, captions, strict=True)]
     height = max(tile.shape[1] for tile in tiles)
     width = max(tile.shape[2] for tile in tiles)
     padded = [F.pad(tile, (0, width - tile.shape[2], 0, height - tile.shape[1]), value=WHITE) for tile in tiles]
     grid = make_grid(padded, nrow=SHEET_COLUMNS, padding=SHEET_GAP, pad_value=WHITE)
     if headings:
-        grid = torch.cat([_heading_row(headings, width, grid.shape[2]), grid], dim=1)
+        lefts = range(SHEET_GAP, grid.shape[2], width + SHEET_GAP)
+        grid = _with_heading(grid, dict(zip(lefts, itertools.cycle(headings))), HEADING_FONT_SIZE)
     return encode(grid, "PNG", compress_level=3)
 
 
@@ -105,24 +107,17 @@ def _place_for_text(
     return None
 
 
-def _with_caption(tile: Tensor, caption: str) -> Tensor:
-    row = Image.new("RGB", (tile.shape[2], HEADING_HEIGHT), "white")
-    ImageDraw.Draw(row).text((0, HEADING_HEIGHT), caption, "black", _font(CAPTION_FONT_SIZE), anchor="ld")
-    return torch.cat([pil_to_tensor(row), tile], dim=1)
-
-
-def _heading_row(headings: Sequence[str], tile_width: int, sheet_width: int) -> Tensor:
-    row = Image.new("RGB", (sheet_width, HEADING_HEIGHT), "white")
-    pen = ImageDraw.Draw(row)
-    for column, left in enumerate(range(SHEET_GAP, sheet_width, tile_width + SHEET_GAP)):
-        heading = headings[column % len(headings)]
-        pen.text((left, HEADING_HEIGHT), heading, "black", _font(HEADING_FONT_SIZE), anchor="ld")
-    return pil_to_tensor(row)
+def _with_heading(image: Tensor, texts: Mapping[int, str], font_size: int) -> Tensor:
+    """The image under a white row of texts, which are given by their left ends."""
+    row = Image.new("RGB", (image.shape[2], HEADING_HEIGHT), "white")
+    for left, text in texts.items():
+        ImageDraw.Draw(row).text((left, HEADING_HEIGHT), text, "black", _font(font_size), anchor="ld")
+    return torch.cat([pil_to_tensor(row), image], dim=1)
 
 
 @functools.cache
 def _font(size: int) -> ImageFont.FreeTypeFont:
-    """matplotlib's, which has more alphabets than Pillow's."""
+    """matplotlib's font, which has more alphabets than Pillow's."""
     import matplotlib
 
     return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)
@@ -133,18 +128,11 @@ def _colour(label: int) -> tuple[int, ...]:
     return tuple(round(255 * value) for value in rgb)
 
 
-# The pictures of a run: a training batch, and what the detector finds and gets wrong.
-
-TILE_SIZE = 400
-TRAINING_IMAGES = 8
-COMPARED_IMAGES = 6
-SHOWN_CLASSES = 20
-NAMED_CURVES = 10
-MAX_NAME_LENGTH = 30
+# The pictures of a run
 
 
 def with_detections(pixels: Pixels, sample: Sample, detections: Detections, classes: Sequence[str]) -> Tensor:
-    """`pixels` is the sample's image, at any size."""
+    """Draw detections on `pixels`, which is the sample's image at any size."""
     scale = pixels.shape[1] / sample.width
     texts = [f"{classes[detection.label]} {detection.score:.2f}" for detection in detections.each()]
     return draw_boxes(_to_tensor(pixels), detections.corners() * scale, detections.labels, texts)
@@ -172,11 +160,8 @@ def beside_truth(
     tiles = []
     for index in np.unique(evenly_spaced).tolist():
         sample = samples[index]
-        pixels = load(sample, TILE_SIZE)
-        true_boxes = sample.boxes * (pixels.shape[1] / sample.width)
         confident = detections[index].where(detections[index].scores > threshold)
-        tiles.append(_with_truth(_to_tensor(pixels), true_boxes, sample.labels, sample.crowd, classes))
-        tiles.append(with_detections(pixels, sample, confident, classes))
+        tiles += _truth_and_detections(sample, sample.crowd, confident, classes)
     return sheet(tiles, headings=["truth", f"predicted, score above {threshold:g}"])
 
 
@@ -185,22 +170,21 @@ def worst_images(samples: Sequence[Sample], mistakes: Mistakes, classes: Sequenc
     captions = []
     for index, (missed, false) in list(mistakes.by_image.items())[:COMPARED_IMAGES]:
         sample = samples[index]
-        pixels = load(sample, TILE_SIZE)
-        true_boxes = sample.boxes * (pixels.shape[1] / sample.width)
-        tiles.append(_with_truth(_to_tensor(pixels), true_boxes, sample.labels, ~missed, classes))
-        tiles.append(with_detections(pixels, sample, false, classes))
+        tiles += _truth_and_detections(sample, ~missed, false, classes)
         captions += [f"{missed.sum()} missed in {sample.name}", f"{len(false.scores)} false"]
     return sheet(tiles, ["missed; the others are grey", f"false, score above {mistakes.threshold:g}"], captions)
 
 
 def confusion(mistakes: Mistakes, classes: Sequence[str], split: str) -> bytes:
-    """Counts, shaded by their share of the row. Of many classes, those with the most mistakes."""
+    """Plot the confusion matrix, shaded by each count's share of its row. Of many classes, the worst are shown."""
     wrong = Counter[int]()
     for cell, count in mistakes.confusion.items():
         for label in set(cell) - {BACKGROUND}:
             wrong[label] += count if cell.truth != cell.predicted else 0
     labels = [*sorted(label for label, _ in wrong.most_common(SHOWN_CLASSES)), BACKGROUND]
-    counts = np.array([[mistakes.confusion[Cell(truth, predicted)] for predicted in labels] for truth in labels])
+    counts = np.array(
+        [[mistakes.confusion[ConfusionCell(truth, predicted)] for predicted in labels] for truth in labels]
+    )
     shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
 
     side = 4 + 0.3 * len(labels)
@@ -222,7 +206,7 @@ def confusion(mistakes: Mistakes, classes: Sequence[str], split: str) -> bytes:
 
 
 def precision_recall(curves: Mapping[str, Floats], split: str) -> bytes:
-    """The curves. Of many classes, the worst are named."""
+    """Plot each class's precision against its recall. Of many classes, the worst are named."""
     figure = new_figure(8, 4.5)
     axes = figure.subplots()
     recall = np.linspace(0, 1, RECALL_POINTS)
@@ -247,10 +231,21 @@ def precision_recall(curves: Mapping[str, Floats], split: str) -> bytes:
     return to_png(figure)
 
 
+def _truth_and_detections(
+    sample: Sample, ignored: NDArray[np.bool_], detections: Detections, classes: Sequence[str]
+) -> list[Tensor]:
+    pixels = load(sample, TILE_SIZE)
+    true_boxes = sample.boxes * (pixels.shape[1] / sample.width)
+    truth = _with_truth(_to_tensor(pixels), true_boxes, sample.labels, ignored, classes)
+    return [truth, with_detections(pixels, sample, detections, classes)]
+
+
 def _with_truth(
     image: Tensor, boxes: Floats, labels: Labels, ignored: NDArray[np.bool_], classes: Sequence[str]
 ) -> Tensor:
-    image = draw_ignored_boxes(image, boxes[ignored])
+    """Draw the true boxes. Ignored ones are thin, grey and without text."""
+    if ignored.any():
+        image = draw_bounding_boxes(image, torch.tensor(boxes[ignored]), colors="lightgrey", width=1)
     real = ~ignored
     return draw_boxes(image, boxes[real], labels[real], [classes[label] for label in labels[real]])
 

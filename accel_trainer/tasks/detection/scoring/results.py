@@ -20,10 +20,6 @@ class FinalResults:
     classes: list[str]
     threshold: float
 
-    @property
-    def _shown_split(self) -> Split:
-        return "test" if "test" in self.detections else "val"
-
     @cached_property
     def _mistakes(self) -> dict[Split, Mistakes]:
         return {
@@ -38,7 +34,7 @@ class FinalResults:
             replace_file(folder / f"{split}_mistakes.json", self._mistakes[split].as_json(samples, self.classes))
 
     def pictures(self) -> Exhibits:
-        split = self._shown_split
+        split: Split = "test" if "test" in self.detections else "val"
         samples = self.samples[split]
         found = self.detections[split]
         mistakes = self._mistakes[split]

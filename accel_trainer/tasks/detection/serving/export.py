@@ -15,20 +15,20 @@ from torch import Tensor, nn
 from accel_trainer import RunError, onnx_session, refuse_others_onnx, to_onnx, write_onnx
 from accel_trainer.tasks.detection.config import SIZE_MULTIPLE, NmsConfig
 from accel_trainer.tasks.detection.data.images import GREY
-from accel_trainer.tasks.detection.data.samples import Resizing
 from accel_trainer.tasks.detection.models.architecture import Architecture
 from accel_trainer.tasks.detection.models.model_info import ModelInfo
 from accel_trainer.tasks.detection.serving.finder import check_min_score
 
 log = logging.getLogger(__name__)
 
+BOX_TOLERANCE = 0.05  # Pixels.
+SCORE_TOLERANCE = 1e-3
+OUR_WORDS = "(batch, 3, height, width), RGB from 0 to 1"  # In the model.json of every version.
 
-# The threshold and non-maximum suppression, added to an ONNX model that returns all its candidates.
-
-INPUTS = ("all_boxes", "all_scores")
+NMS_INPUTS = ("all_boxes", "all_scores")
 
 # Each row of `nms_kept` is an image, a class and a candidate.
-_GRAPH = """
+_NMS_GRAPH = """
 nms (float[B, N, 4] all_boxes, float[B, N, C] all_scores)
 => (float[detections, 4] boxes, float[detections] scores, int64[detections] labels, int64[detections] image_indices)
 <
@@ -45,26 +45,6 @@ nms (float[B, N, 4] all_boxes, float[B, N, C] all_scores)
     image_indices = Gather <axis = 1> (nms_kept, nms_first)
 }}
 """
-
-
-def with_nms(content: bytes, limits: NmsConfig) -> bytes:
-    """The model's outputs must be named INPUTS. `limits.max_boxes` then holds for each class of an image."""
-    import onnx.parser
-
-    model = onnx.load_from_string(content)
-    added = onnx.parser.parse_graph(_GRAPH.format(**vars(limits)))
-    model.graph.node.extend(added.node)
-    model.graph.initializer.extend(added.initializer)
-    model.graph.ClearField("output")
-    model.graph.output.extend(added.output)
-    return model.SerializeToString()
-
-
-# `accel-trainer export RUN --to DIR`: the detector as ONNX.
-
-BOX_TOLERANCE = 0.05  # Pixels.
-SCORE_TOLERANCE = 1e-3
-OUR_WORDS = "(batch, 3, height, width), RGB from 0 to 1"  # In the model.json of every version.
 
 
 @dataclass
@@ -87,7 +67,7 @@ class Decoding(nn.Module):
 
 
 class _Difference(NamedTuple):
-    """The largest between onnxruntime's results and torch's."""
+    """The largest differences between onnxruntime's results and torch's."""
 
     boxes: float
     scores: float
@@ -108,7 +88,7 @@ def export(
         limits = replace(limits, iou=1.0)
     refuse_others_onnx(folder, OUR_WORDS)
     network = Decoding(model, architecture).eval()
-    content = _to_onnx(network, info.image_size, INPUTS if arguments.nms else ("boxes", "scores"))
+    content = _to_onnx(network, info.image_size, NMS_INPUTS if arguments.nms else ("boxes", "scores"))
 
     difference = _compare(content, network, info.image_size)
     agreement = f"boxes differ from torch's by {difference.boxes:.1e} pixels and scores by {difference.scores:.1e}"
@@ -116,7 +96,7 @@ def export(
     if not agrees:
         raise RunError(f"In onnxruntime, {agreement}, which is too much. Nothing was written.")
     if arguments.nms:
-        content = with_nms(content, limits)
+        content = _add_nms(content, limits)
         onnx_session(content)  # Which checks the graph.
 
     description = _description(info, architecture, limits, arguments.nms)
@@ -127,10 +107,10 @@ def export(
 def _to_onnx(network: Decoding, size: int, outputs: tuple[str, str]) -> bytes:
     if not network.architecture.exports_any_size:
         with patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"):  # ONNX has no assertions.
-            return to_onnx(network, {"images": torch.rand(1, 3, size, size)}, list(outputs))
+            return to_onnx(network, {"images": torch.rand(1, 3, size, size)}, outputs)
     example = torch.rand(2, 3, size, size + SIZE_MULTIPLE)
     dynamic = torch.export.Dim.DYNAMIC
-    return to_onnx(network, {"images": example}, list(outputs), dynamic_shapes=[{0: dynamic, 2: dynamic, 3: dynamic}])
+    return to_onnx(network, {"images": example}, outputs, dynamic_shapes=[{0: dynamic, 2: dynamic, 3: dynamic}])
 
 
 def _compare(content: bytes, network: Decoding, size: int) -> _Difference:
@@ -150,10 +130,24 @@ def _compare(content: bytes, network: Decoding, size: int) -> _Difference:
     return _Difference(float(np.max(box_differences)), float(np.max(score_differences)))
 
 
+def _add_nms(content: bytes, limits: NmsConfig) -> bytes:
+    """Add the threshold and non-maximum suppression to an ONNX model whose outputs are named NMS_INPUTS.
+
+    `limits.max_boxes` then holds for each class of an image.
+    """
+    import onnx.parser
+
+    model = onnx.load_from_string(content)
+    added = onnx.parser.parse_graph(_NMS_GRAPH.format(**vars(limits)))
+    model.graph.node.extend(added.node)
+    model.graph.initializer.extend(added.initializer)
+    model.graph.ClearField("output")
+    model.graph.output.extend(added.output)
+    return model.SerializeToString()
+
+
 def _description(info: ModelInfo, architecture: Architecture[Any], limits: NmsConfig, with_nms: bool) -> dict[str, Any]:
-    images = f"float32 {OUR_WORDS}. {_how_to_resize(architecture.resizing(info.image_size))}"
-    if not architecture.exports_any_size:
-        images = f"float32 {OUR_WORDS}. One image, stretched to {info.image_size} by {info.image_size}."
+    images = f"float32 {OUR_WORDS}. {_how_to_resize(architecture, info.image_size)}"
     images += " Resize with Pillow's bilinear filter, which antialiases; another filter changes the scores."
     corners = "left, top, right and bottom in the input's pixels, not clipped to the image"
     outputs = {
@@ -171,7 +165,10 @@ def _description(info: ModelInfo, architecture: Architecture[Any], limits: NmsCo
     return info.as_dict() | {"images": images, **outputs, "threshold": limits.min_score, "nms": nms}
 
 
-def _how_to_resize(resizing: Resizing) -> str:
+def _how_to_resize(architecture: Architecture[Any], size: int) -> str:
+    if not architecture.exports_any_size:
+        return f"One image, stretched to {size} by {size}."
+    resizing = architecture.resizing(size)
     if resizing.stretch:
         return f"Stretch the image to {resizing.longer_side} by {resizing.longer_side}."
     scale = f"Scale the longer side to {resizing.longer_side}"

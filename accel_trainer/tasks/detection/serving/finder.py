@@ -4,7 +4,7 @@ import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,24 +16,18 @@ from accel_trainer.tasks.detection.config import MIN_SIZE, NmsConfig, check_size
 from accel_trainer.tasks.detection.data.batches import LetterboxedImages
 from accel_trainer.tasks.detection.data.boxes import iou
 from accel_trainer.tasks.detection.data.images import ImageCache, load
-from accel_trainer.tasks.detection.data.samples import Pixels, Resizing, Sample
+from accel_trainer.tasks.detection.data.samples import Pixels, Resizing, Sample, Window
 from accel_trainer.tasks.detection.models.architecture import Architecture
 from accel_trainer.tasks.detection.scoring.detections import BOX_DECIMALS, Detections, detect, to_xywh
 
-# Cutting a large image into tiles that overlap, and merging what is found in them.
-
 #: The least share of a tile that its neighbour has too. An object up to that size is whole in some tile.
-OVERLAP = 0.25
+TILE_OVERLAP = 0.25
 #: A box that ends within this share of a tile's side from an inner edge may go on beyond it.
-EDGE = 0.015
+TILE_EDGE = 0.015
 SAME_OBJECT_IOU = 0.5
 
 
-class Window(NamedTuple):
-    left: int
-    top: int
-    right: int
-    bottom: int
+# Tiles
 
 
 def tile_windows(sample: Sample, side: int) -> list[Window]:
@@ -41,28 +35,28 @@ def tile_windows(sample: Sample, side: int) -> list[Window]:
     height = min(side, sample.height)
     return [
         Window(left, top, left + width, top + height)
-        for top in _starts(sample.height, height)
-        for left in _starts(sample.width, width)
+        for top in _tile_starts(sample.height, height)
+        for left in _tile_starts(sample.width, width)
     ]
 
 
-def _starts(length: int, side: int) -> list[int]:
-    steps = math.ceil((length - side) / (side * (1 - OVERLAP)))
+def _tile_starts(length: int, side: int) -> list[int]:
+    steps = math.ceil((length - side) / (side * (1 - TILE_OVERLAP)))
     return np.linspace(0, length - side, steps + 1).round().astype(int).tolist()
 
 
 def merge_tiles(
     sample: Sample, tiles: Sequence[Window], in_tiles: Sequence[Detections], in_whole: Detections
 ) -> Detections:
-    """The whole image, seen at once, adds the objects that may be too large for a tile."""
+    """Merge what the tiles found. The whole image, seen at once, adds the objects that may be too large for one."""
     side = max(tiles[0].right, tiles[0].bottom)
     whole = Window(0, 0, sample.width, sample.height)
-    found = [*in_tiles, in_whole.where(in_whole.xywh[:, 2:].max(axis=1) > OVERLAP * side)]
+    found = [*in_tiles, in_whole.where(in_whole.xywh[:, 2:].max(axis=1) > TILE_OVERLAP * side)]
     views = np.repeat(np.array([*tiles, whole], float), [len(each.scores) for each in found], axis=0)
     boxes = np.concatenate([each.corners() for each in found]) + np.tile(views[:, :2], 2)
     scores = np.concatenate([each.scores for each in found])
     labels = np.concatenate([each.labels for each in found])
-    is_cut = ((abs(boxes - views) < EDGE * side) & (views != whole)).any(axis=1)
+    is_cut = ((abs(boxes - views) < TILE_EDGE * side) & (views != whole)).any(axis=1)
 
     merged_boxes = []
     merged_scores = []
@@ -70,7 +64,7 @@ def merge_tiles(
     for label in np.unique(labels):
         own = np.flatnonzero(labels == label)
         own = own[np.lexsort((-scores[own], is_cut[own]))]
-        for members, box in _objects(torch.from_numpy(boxes[own]), torch.from_numpy(views[own]), is_cut[own]):
+        for members, box in _join_pieces(torch.from_numpy(boxes[own]), torch.from_numpy(views[own]), is_cut[own]):
             merged_boxes.append(box.tolist())
             merged_scores.append(scores[own[members]].max())
             merged_labels.append(label)
@@ -79,7 +73,7 @@ def merge_tiles(
     return merged.where(np.argsort(-merged.scores, kind="stable"))
 
 
-def _objects(boxes: Tensor, views: Tensor, is_cut: np.ndarray) -> list[tuple[np.ndarray, Tensor]]:
+def _join_pieces(boxes: Tensor, views: Tensor, is_cut: np.ndarray) -> list[tuple[np.ndarray, Tensor]]:
     """Which boxes make up each object, and its box. Whole boxes come first, and then the higher scores.
 
     A whole box stands for all that agree with it. Cut ones are joined, for as long as further pieces are found.
@@ -114,7 +108,7 @@ def _agree(box: Tensor, view: Tensor, others: Tensor, their_views: Tensor) -> np
     return ((overlap > SAME_OBJECT_IOU) & (their_views != view).any(1)).numpy()
 
 
-# A detector with all that it needs to find objects in an image: whole, or tile by tile.
+# Finding objects
 
 
 class InMemory:
@@ -143,6 +137,8 @@ def sample_of(pixels: Pixels) -> Sample:
 
 @dataclass(frozen=True)
 class Finder:
+    """A detector with all that it needs to find objects in an image: whole, or tile by tile."""
+
     model: nn.Module
     architecture: Architecture[Any]
     resizing: Resizing
@@ -173,11 +169,8 @@ class Finder:
         return merge_tiles(sample, windows, self._find_in_each(crops), in_the_whole)
 
 
-# What `predict` is told, on the command line or from Python.
-
-
 @dataclass(kw_only=True)
-class Options:
+class PredictOptions:
     min_score: float | None = None
     """Lower scores are dropped. Default: the threshold that was chosen on validation data, or else 0.3."""
     size: int | None = None
@@ -188,7 +181,7 @@ class Options:
     def finder(
         self, model: nn.Module, architecture: Architecture[Any], resizing: Resizing, limits: NmsConfig
     ) -> Finder:
-        """`resizing` and `limits` hold what is not given here."""
+        """Check the options and make a finder of them. `resizing` and `limits` hold what they leave open."""
         if self.min_score is not None:
             check_min_score(self.min_score)
             limits = replace(limits, min_score=self.min_score)

@@ -27,8 +27,10 @@ def check(names: Sequence[str], label_format: Format, folder: Path) -> None:
         raise UsageError(
             f"--labels needs an empty folder, since labels in {folder} may have been corrected. Change --to."
         )
+    if label_format != "yolo":
+        return
     by_label_file: dict[str, str] = {}
-    for name in names if label_format == "yolo" else ():
+    for name in names:
         other = by_label_file.setdefault(_label_name(name).casefold(), name)
         if other != name:
             raise UsageError(f"{other} and {name} would share a YOLO label file. Rename one, or give --labels coco.")
@@ -64,7 +66,7 @@ def _yolo(sample: Sample, detections: Detections) -> str:
 
 
 def _coco(samples: Sequence[Sample], found: Sequence[Detections], classes: Sequence[str]) -> str:
-    """All ids count from 1, since tools take 0 for none."""
+    """The text of a COCO file. All ids count from 1, since tools take 0 for none."""
     images = []
     annotations: list[dict[str, object]] = []
     for image_id, (sample, detections) in enumerate(zip(samples, found, strict=True), 1):

@@ -5,20 +5,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import tyro
 
 from accel_trainer import UsageError, counted, refuse_overwriting, replace_file, user_path, walk
 from accel_trainer.tasks.detection.data.images import SUFFIXES, load, probe
-from accel_trainer.tasks.detection.data.samples import Sample
+from accel_trainer.tasks.detection.data.samples import Sample, Source
 from accel_trainer.tasks.detection.models.model_info import ModelInfo
 from accel_trainer.tasks.detection.readers.entries import listed
 from accel_trainer.tasks.detection.scoring import pictures
 from accel_trainer.tasks.detection.scoring.detections import Detections, result_rows, results_file
-from accel_trainer.tasks.detection.scoring.pictures import encode
 from accel_trainer.tasks.detection.serving import labels, video
-from accel_trainer.tasks.detection.serving.finder import Finder, InMemory, Options
+from accel_trainer.tasks.detection.serving.finder import Finder, InMemory, PredictOptions
 from accel_trainer.tasks.detection.serving.labels import Format
 
 log = logging.getLogger(__name__)
@@ -32,7 +31,7 @@ _START_OF_RESULTS = re.compile(rb'\[\n(\n\]\n$|\{"image_id": [^\n]*"file_name": 
 
 
 @dataclass
-class PredictArguments(Options):
+class PredictArguments(PredictOptions):
     """Find objects in images and videos."""
 
     input: tyro.conf.Positional[Path]
@@ -43,15 +42,11 @@ class PredictArguments(Options):
     """In place of drawn pictures, write a data set: copies of the images, labelled with what was found."""
 
 
-class _Probed(NamedTuple):
-    samples: list[Sample]
-    problems: list[str]  # One for each file that cannot be read.
-
-
 def predict(arguments: PredictArguments, finder: Finder, info: ModelInfo) -> None:
     folder = user_path(arguments.to)
     files = _find_files(user_path(arguments.input), folder)
     videos = {name: file for name, file in files.items() if _is_video(name)}
+    images = {name: file for name, file in files.items() if not _is_video(name)}
     if arguments.labels and videos:
         raise UsageError(f"--labels is for images, and {next(iter(videos))} is a video. Save its frames as images.")
     if arguments.labels:
@@ -59,7 +54,13 @@ def predict(arguments: PredictArguments, finder: Finder, info: ModelInfo) -> Non
     else:
         _refuse_overwriting(files, folder)
 
-    samples, problems = _probe_all({name: file for name, file in files.items() if name not in videos}, info)
+    samples: list[Sample] = []
+    problems = []  # One for each file that cannot be read.
+    for name, file in images.items():
+        try:
+            samples.append(_probed_sample(name, file, len(samples) + 1, info))
+        except UsageError as error:
+            problems.append(str(error))
     _warn_of_shrinking(samples, finder)
     found = finder.find(samples)
     rows = []
@@ -94,12 +95,9 @@ def predict(arguments: PredictArguments, finder: Finder, info: ModelInfo) -> Non
 
 
 def objects_in(image: Any, finder: Finder, info: ModelInfo) -> list[dict[str, Any]]:
-    """Best first, each with the `category`, `bbox` and `score` that predictions.json would give it."""
+    """An image's objects, best first, each with the `category`, `bbox` and `score` of predictions.json."""
     source = user_path(image) if isinstance(image, str | Path) else InMemory(image)
-    found = probe(source)
-    if found.problem:
-        raise UsageError(f"{source} {found.problem}.")
-    (detections,) = finder.find([Sample("", source, found.width, found.height)])
+    (detections,) = finder.find([_probed_sample("", source, 1, info)])
     return [
         {"category": info.classes[each.label], "bbox": each.xywh, "score": each.score} for each in detections.each()
     ]
@@ -165,17 +163,11 @@ def _refuse_overwriting(files: dict[str, Path], folder: Path) -> None:
         raise UsageError(f"--to {folder} would overwrite images that are not earlier results. Name another folder.")
 
 
-def _probe_all(files: dict[str, Path], info: ModelInfo) -> _Probed:
-    samples: list[Sample] = []
-    problems = []
-    for name, file in files.items():
-        image = probe(file)
-        if image.problem:
-            problems.append(f"{file} {image.problem}.")
-            continue
-        image_id = len(samples) + 1
-        samples.append(Sample(name, file, image.width, image.height, image_id=image_id, category_ids=info.category_ids))
-    return _Probed(samples, problems)
+def _probed_sample(name: str, source: Source, image_id: int, info: ModelInfo) -> Sample:
+    image = probe(source)
+    if image.problem:
+        raise UsageError(f"{source} {image.problem}.")
+    return Sample(name, source, image.width, image.height, image_id=image_id, category_ids=info.category_ids)
 
 
 def _write_picture(sample: Sample, detections: Detections, classes: list[str], folder: Path) -> None:
@@ -184,13 +176,13 @@ def _write_picture(sample: Sample, detections: Detections, classes: list[str], f
     picture = pictures.with_detections(pixels, sample, detections, classes)
     path = folder / _picture_name(sample.name)
     if path.suffix.lower() == ".png":
-        replace_file(path, encode(picture, "PNG"))
+        replace_file(path, pictures.encode(picture, "PNG"))
     else:
-        replace_file(path, encode(picture, "JPEG", quality=JPEG_QUALITY))
+        replace_file(path, pictures.encode(picture, "JPEG", quality=JPEG_QUALITY))
 
 
 def _picture_name(image_name: str) -> str:
-    """A JPEG stays one, and any other image becomes a PNG. A video becomes an MP4."""
+    """The name of a file's drawn copy. A JPEG stays one, any other image becomes a PNG, and a video an MP4."""
     if _is_video(image_name):
         return image_name if image_name.lower().endswith(".mp4") else f"{image_name}.mp4"
     keeps_its_format = Path(image_name).suffix.lower() in (".jpg", ".jpeg", ".png")

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import track
 
-from accel_trainer import RunError, UsageError, printable, writing
+from accel_trainer import RunError, UsageError, printable
 from accel_trainer.io.files import replacing
 from accel_trainer.tasks.detection.data.samples import Pixels, Sample
 from accel_trainer.tasks.detection.scoring import pictures
@@ -30,7 +30,10 @@ LEAST_SHARE_OF_STATED_FRAMES = 0.9
 
 
 def annotate(file: Path, target: Path, finder: Finder, classes: Sequence[str]) -> tuple[Sample, list[Detections]]:
-    """Returns a sample of the frames' size, and each frame's detections. `target` appears only when it is whole."""
+    """Write the video with its boxes as `target`, which appears only when it is whole.
+
+    Returns a sample of the frames' size, and each frame's detections.
+    """
     found: list[Detections] = []
     with ExitStack() as stack:
         reader = cv2.VideoCapture(str(file.absolute()), cv2.CAP_FFMPEG)
@@ -47,9 +50,8 @@ def annotate(file: Path, target: Path, finder: Finder, classes: Sequence[str]) -
         writer = _writer(aside, sample, fps if math.isfinite(fps) and fps > 0 else ASSUMED_FPS)
         stack.callback(writer.release)
         title = escape(printable(file.name))
-        shown = iter(
-            track(itertools.chain([first], frames), title, stated_frames or None, console=Console(stderr=True))
-        )
+        frames = itertools.chain([first], frames)
+        shown = iter(track(frames, title, stated_frames or None, console=Console(stderr=True)))
         while batch := list(itertools.islice(shown, BATCH_SIZE)):
             for pixels, detections in zip(batch, finder.find([sample_of(each) for each in batch]), strict=True):
                 picture = pictures.with_detections(pixels, sample, detections, classes)
@@ -71,8 +73,6 @@ def _frames(reader: cv2.VideoCapture) -> Iterator[Pixels]:
 
 
 def _writer(path: Path, sample: Sample, fps: float) -> cv2.VideoWriter:
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
     codec = cv2.VideoWriter.fourcc(*CODEC)
     writer = cv2.VideoWriter(str(path.absolute()), cv2.CAP_FFMPEG, codec, fps, (sample.width, sample.height))
     if not writer.isOpened():
@@ -81,7 +81,7 @@ def _writer(path: Path, sample: Sample, fps: float) -> cv2.VideoWriter:
 
 
 def _require_whole(written: Path, frames: int, target: Path) -> None:
-    """OpenCV does not report a failed write."""
+    """Check that a video has all its frames, since OpenCV does not report a failed write."""
     reader = cv2.VideoCapture(str(written.absolute()), cv2.CAP_FFMPEG)
     is_whole = reader.get(cv2.CAP_PROP_FRAME_COUNT) == frames
     reader.release()
