@@ -137,3 +137,10 @@ def test_a_factorys_detector_keeps_the_classes_that_it_shares():
 def test_another_models_layers_start_afresh_where_their_shape_changes():
     stored, adapted = adapted_to_other_classes("own_models:detector")
     assert len(adapted["levels.0.weight"]) == len(stored["levels.0.weight"]) + 1
+
+
+def test_another_models_layers_are_kept_where_their_shape_stays():
+    architecture = choose_architecture(DetectionConfig(model=DetectorConfig("own_models:detector")), ["b", "c"])
+    stored = architecture.build(weights_follow=False).state_dict()
+    adapted = architecture.adapt_weights(architecture.build(weights_follow=True), stored, ["a", "b"])
+    assert torch.equal(adapted["levels.0.weight"], stored["levels.0.weight"])

@@ -78,6 +78,14 @@ def test_boxes_follow_the_pixels_through_every_augmentation(seed, config):
     assert_boxes_hold_their_colours(TrainingImages(samples(), ImageCache(Resizing(96), 0), config).batch(draw(seed)))
 
 
+@pytest.mark.parametrize("mosaic", [0, 1])
+def test_augmented_images_have_objects_and_differ_by_seed(mosaic):
+    data = TrainingImages(samples(), ImageCache(Resizing(96), 0), AugmentConfig(mosaic=mosaic))
+    first, second = data.batch(draw(0)), data.batch(draw(10))
+    assert first.targets.real.any(1).all() and second.targets.real.any(1).all()
+    assert (first.pixels != second.pixels).flatten(1).any(1).all()
+
+
 @given(seed=st.integers(0, 2**60))
 def test_a_crop_on_an_object_holds_all_of_it_and_no_border(seed):
     objects = [("red", 600, 10, 630, 40)]
@@ -114,6 +122,7 @@ def test_mosaic_ends_and_the_cache_changes_nothing_and_keeps_its_cap():
 def test_letterbox_pads_each_image_to_its_own_least_frame():
     groups = LetterboxedImages(samples(), ImageCache(Resizing(128), 0)).take(range(6))
     assert [tuple(group.pixels.shape) for group in groups] == [(4, 96, 128, 3), (2, 128, 128, 3)]
+    assert [group.object_counts for group in groups] == [[2] * 4, [2] * 2]
     for group in groups:
         assert_boxes_hold_their_colours(group)
 
@@ -196,8 +205,11 @@ def test_nms_suppresses_within_a_class_and_drops_low_scores_and_broken_boxes():
 
 
 def test_a_box_between_positions_is_still_learnt():
-    found = assign(decode_maps(random_maps()), targets([[7, 7, 9, 9]], [1]), DetectionLossConfig())
+    decoded = decode_maps(random_maps())
+    found = assign(decoded, targets([[7, 7, 9, 9]], [1]), DetectionLossConfig())
     assert found.weights.max() == 1
+    centres = decoded.centres[found.positions[found.weights > 0]]
+    assert sorted(centres.tolist()) == [[4, 4], [4, 12], [8, 8], [12, 4], [12, 12]]
 
 
 def test_a_crowd_is_neither_object_nor_background_for_its_class():
