@@ -115,6 +115,8 @@ def main() -> None:
                 "answer",
                 "--data.val-fraction",
                 "0.012",
+                "--data.split-by",
+                "position",
             ]
         else:
             flags = synthetic(case, folder) + ["--compile", "on"] * ("compiled" in case.peers)

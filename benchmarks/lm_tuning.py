@@ -193,7 +193,7 @@ def preferences(run: Path, further_flags: list[str]) -> None:
     """It uses the usual data cache, so that runs at other learning rates share the reference."""
     data = real_data("text/pandalm_pairs.jsonl")
     flags = ["--model.name", SMOL, "--data.path", data, "--data.val-fraction", 0.2, "--eval.every", "25%"]
-    run_recipe("lm", run, *flags, "--sample.tokens", 0, *further_flags)
+    run_recipe("lm", run, *flags, "--data.split-by", "position", "--sample.tokens", 0, *further_flags)
     for row in read_rows(run / "metrics.jsonl"):
         if "val/loss" in row:
             print_preference_scores(f"update {row['step']:3}", row)

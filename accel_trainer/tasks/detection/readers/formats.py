@@ -60,7 +60,9 @@ def _read_folder(folder: Path, config: ImagesConfig, repairs: Repairs) -> Readin
 
 def _evident_format(tree: FileTree, config: ImagesConfig) -> str | None:
     """The format that the flags name, or else the first that the folder holds."""
-    if config.subset and config.format != "labelme":
+    if config.subset and config.format not in ("auto", "datasets"):
+        raise UsageError(f"--data.subset is for a `datasets` set, and cannot go with --data.format {config.format}.")
+    if config.subset:
         return "datasets"
     if config.format != "auto":
         return config.format
