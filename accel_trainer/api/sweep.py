@@ -140,7 +140,7 @@ def _trial(recipe: Recipe, flags: list[str], values: dict[str, str], prog: str) 
 
 
 def _may_be_a_tuple(kind: Any, name: str) -> bool:
-    """Whether it takes several words, even for a setting whose default is None."""
+    """Whether the setting's type allows a tuple, which a default of None does not show."""
     for part in name.split("."):
         kind = typing.get_type_hints(kind).get(part) if dataclasses.is_dataclass(kind) else None
     return any(typing.get_origin(option) is tuple for option in typing.get_args(kind))
@@ -156,16 +156,23 @@ def _without_tried(config: Config, grid: dict[str, list[str]]) -> Config:
 
 
 def _placed_in(folder: Path, trial: Trial, short_name: str) -> Trial:
-    """It is named after its values, unless it has a `short_name` and is not under the other already."""
+    """The trial with its folder: `short_name` if that is given and free, unless it has one named after its values."""
     name = ",".join(f"{key}={quote(value, safe='+')}" for key, value in sorted(trial.values.items()))
     if len(name) > MAX_NAME_LENGTH:
         name = f"{name[:MAX_NAME_LENGTH]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
     checkpoint = trial.config.checkpoint
     if checkpoint.mirror:
         checkpoint = dataclasses.replace(checkpoint, mirror=f"{checkpoint.mirror.rstrip('/')}/{name}")
-    if short_name and not (folder / name).exists():
+    if short_name and not (folder / name).exists() and _is_free_for(trial, folder / short_name):
         name = short_name
     return trial._replace(config=dataclasses.replace(trial.config, out=str(folder / name), checkpoint=checkpoint))
+
+
+def _is_free_for(trial: Trial, run: Path) -> bool:
+    """Whether `run` is unused, or has this trial's values."""
+    if not (run / "config.json").exists():
+        return True
+    return not trial.values.keys() & differences(read_json(run / "config.json"), deciding_settings(trial.config)).keys()
 
 
 def _summary_if_ended(trial: Trial) -> dict[str, Any]:

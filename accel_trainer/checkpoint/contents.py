@@ -30,7 +30,7 @@ class Save:
 def folders_for(
     save: Save, state: TrainState, run_folder: RunFolder, config_json: bytes, evaluated: Tensors, exported: Tensors
 ) -> dict[Path, Files]:
-    """The folders of one save, in the order of writing: best/ first, so that no checkpoint names it in vain.
+    """The folders of one save, in order. best/ is first, so that no checkpoint names weights that are not on disk.
 
     `evaluated` is the state dict with any moving averages in it, and `exported` the same as best/ and last/ hold
     it. Where two files are given the same dict, the writer copies it once.

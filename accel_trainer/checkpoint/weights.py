@@ -55,7 +55,7 @@ class StoredWeights:
         return read_json(self.folder / "weights.json")
 
     def metrics(self) -> dict[str, float]:
-        """The validation metrics, with the test metrics, if these weights are the result of a run that has ended."""
+        """The validation metrics, and the test metrics too if these weights are the result of an ended run."""
         record = self.record
         summary = RunFolder(self.folder.parent).summary()
         has_ended = summary.get("status") in CONCLUDED

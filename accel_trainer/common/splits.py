@@ -8,7 +8,7 @@ Stored runs depend on every constant here.
 import hashlib
 import io
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -104,12 +104,16 @@ class Anchors(NamedTuple):
         return spans[spans[:, 0] < spans[:, 1]]
 
 
-def must_keep_earlier_split(mode: RunMode, path: str | None) -> bool:
+def must_keep_earlier_split(mode: RunMode, path: str | None, mix: Sequence[str] = ()) -> bool:
     """Whether this stage has the data of an earlier one that left no record, so that another split would leak."""
     if not mode.is_a_new_run or mode.stored is None or (mode.stored / TRAINED_ON_FILE).exists():
         return False
-    earlier = read_json(mode.stored / "config.json")["data"]["path"]
-    return path is None or earlier is None or user_path(path).resolve() == user_path(earlier).resolve()
+    earlier = read_json(mode.stored / "config.json")["data"]
+    return _places(path, mix) == _places(earlier["path"], earlier.get("mix", ()))
+
+
+def _places(path: str | None, mix: Sequence[str]) -> set[Path]:
+    return {user_path(each).resolve() for each in [path, *(share.rpartition("=")[0] for share in mix)] if each}
 
 
 @dataclass(frozen=True)

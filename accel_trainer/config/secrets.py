@@ -34,7 +34,7 @@ def masked(value: Any, name: str = "") -> Any:
 
 
 def masked_text(text: str, secrets: Mapping[str, str] | None = None) -> str:
-    """The text without the passwords and keys in its URLs, nor any of `secrets`."""
+    """The text with its URLs' passwords and keys, and each of `secrets`, masked."""
     for secret in sorted((secrets or {}).values(), key=len, reverse=True):
         if len(secret) >= SHORTEST_SECRET:
             text = text.replace(secret, MASK)

@@ -197,7 +197,7 @@ def _hold(folder: Path) -> None:
 
 
 def _evict_down_to(limit: float) -> None:
-    """The entries that have gone unused for longest go first. One that a live process has used stays."""
+    """Evict the entries that have gone unused for longest. One that a live process has used stays."""
     with contextlib.suppress(OSError):  # Another process is evicting too.
         entries = sorted(filter(_is_an_entry, cache_folder().iterdir()), key=_last_used)
         sizes = {entry: sum(file.stat().st_size for file in entry.rglob("*")) for entry in entries}

@@ -52,7 +52,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path beside `path`, with its suffix. What is written there takes its place, unless there is an error."""
+    """Yield a path beside `path`, with its suffix. What is written there replaces it, unless there is an error."""
     aside = path.with_name(f".{path.stem}.partial{path.suffix}")
     with writing(path):
         try:

@@ -37,6 +37,7 @@ class Step:
         self.optimizer = optimizer
         self.runtime = runtime
         self.scaler = runtime.scaler
+        self.task_makes_batches = type(task).make_batches is not Task.make_batches
         self._parameters = list(model.parameters())
         self._buffers = Buffers(model)
         self._buffers_before = [buffer.clone() for buffer in self._buffers.tensors()]
@@ -55,13 +56,16 @@ class Step:
         `meanwhile` is called when the device has been given all its work, before the wait for it.
         """
         runtime = self.runtime
-        if type(self.task).make_batches is not Task.make_batches:
-            made = self._made_by_the_task(list(itertools.islice(micro_batches, accumulation)))
+        data_seconds = 0.0
+        if self.task_makes_batches:
+            asked_at = time.perf_counter()
+            drawn = list(itertools.islice(micro_batches, accumulation))
+            data_seconds = time.perf_counter() - asked_at
+            made = self._made_by_the_task(drawn)
             micro_batches, accumulation = iter(made), len(made)
         self._remember_buffers()
         sums: Any = None  # On the device: count, total, and then the parts.
         earlier_estimate = None
-        data_seconds = 0.0
         flops = 0.0
         for number in range(1, accumulation + 1):
             asked_at = time.perf_counter()

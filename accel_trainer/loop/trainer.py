@@ -312,7 +312,7 @@ class Trainer:
             self.reporter.epoch(counters.step, self.task.training_metrics(epoch.sums.means()), epoch.seconds)
 
     def _validate_and_save(self) -> Next:
-        """Validate if that is due, and save if that is."""
+        """Validate and save, each only if it is due."""
         validation = self._validate() if self.selection.due() else Validation()
         self.checkpointer.raise_if_failed()
         stopping, overdue = self.runtime.any(self.stop.requested_here(), self.checkpointer.overdue())

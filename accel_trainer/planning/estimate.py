@@ -38,7 +38,7 @@ class Estimate:
 
     @property
     def host_bytes(self) -> float:
-        """The memory of the first machine. A checkpoint is copied there, to be written in the background."""
+        """The memory that the first machine needs, with the copy of a checkpoint that it writes."""
         footprint = self.footprint
         processes = self.gpus.in_a_machine
         saving = footprint.checkpoint_bytes * min(1, processes / footprint.shards)

@@ -86,10 +86,19 @@ class _NeedsValuesError(Exception):
 def rehearse(task: Task[Any], gpus: Gpus) -> Footprint:
     """`task` must be unused, and stays so."""
     try:
-        return _Rehearsal(copy.copy(task), gpus).run(is_fake=True)
+        return _Rehearsal(_spare_copy(task), gpus).run(is_fake=True)
     except _NeedsValuesError:
         log.info("What this task computes depends on the values, so the plan is made with real tensors.")
-    return _Rehearsal(copy.copy(task), gpus).run(is_fake=False)
+    return _Rehearsal(_spare_copy(task), gpus).run(is_fake=False)
+
+
+def _spare_copy(task: Task[Any]) -> Task[Any]:
+    """A copy with its own copies of any models that the task holds, since a rehearsal uses them up."""
+    spare = copy.copy(task)
+    vars(spare).update(
+        {name: copy.deepcopy(value) for name, value in vars(task).items() if isinstance(value, nn.Module)}
+    )
+    return spare
 
 
 class _Rehearsal:

@@ -44,7 +44,7 @@ class _Forgiving:
             self._give_up()
 
     def _give_up(self) -> None:
-        """Stop writing, or the flush at Python's exit would fail too, and change the exit status."""
+        """Send the stream to the null device, or the flush at exit would fail too and change the exit status."""
         with suppress(OSError), Path(os.devnull).open("w") as nowhere:
             os.dup2(nowhere.fileno(), self._stream.fileno())
 

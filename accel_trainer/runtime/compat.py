@@ -148,7 +148,7 @@ def is_in_place(operation: Any) -> bool:
 
 
 def map_nested(kind: type, convert: Callable[[Any], Any], nested: Any) -> Any:
-    """The value with `convert` applied to each value of that kind, in tuples, lists and dicts at any depth."""
+    """A copy with `convert` applied to each value of that kind, in tuples, lists and dicts at any depth."""
     return _pytree.tree_map_only(kind, convert, nested)
 
 

@@ -42,7 +42,7 @@ def always_compiled(function: Callable[..., Any], dynamic: bool | None = None) -
 
 
 def compile_block(block: nn.Module, options: Mapping[str, Any]) -> None:
-    """Compile it in training. Blocks of one class share a graph, and checkpointing and FSDP's hooks stay outside it."""
+    """Compile a block for training. Blocks of one class share a graph; checkpointing and FSDP's hooks stay outside."""
     plain = block.forward
     compiled = torch.compile(plain, **options)
 

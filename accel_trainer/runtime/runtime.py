@@ -161,6 +161,9 @@ class Runtime:
                 "This model is still sharded or offloaded from an earlier run. Build it anew, and give that run's "
                 "folder as `init_from`."
             )
+        own = set(model.parameters())
+        if any(weight in own for other in frozen for weight in other.parameters()):
+            raise UsageError("A frozen model shares weights with the one that is trained. Give it a copy of them.")
         is_large = any(are_large(each.parameters()) for each in (model, *frozen))
         self.model_was_deferred = is_deferred(model)
         self.compiled = self._compiles(total_steps, COMPILE_LARGE_FROM_STEPS if is_large else COMPILE_FROM_STEPS)

@@ -97,13 +97,16 @@ class Training(ABC, Generic[ConfigT]):
 
         The model is in evaluation mode, without gradients, and may be called any number of times. In training, every
         process must return equally many batches. The default evaluator calls this too, with one batch at a time.
+        To sample alike on any number of processes, put the examples' `Draw.seeds` into the batch, and use those.
         """
         return drawn
 
     def frozen_models(self) -> Sequence[nn.Module]:
-        """Models that `loss` or `make_batches` call besides the trained one, such as a teacher. Keep them yourself.
+        """Models that `loss` or `make_batches` call besides the trained one, such as a teacher.
 
-        Each is frozen, placed, sharded and made to autocast in place, and is never saved.
+        Return the same objects each time, as from a `cached_property`. Each is frozen, placed, sharded and made to
+        autocast in place. None is saved, so load or seed its weights yourself. Under FSDP, `loss` must call it
+        equally often on every process.
         """
         return ()
 

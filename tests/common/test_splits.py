@@ -197,7 +197,7 @@ def test_versions_of_a_photograph_stay_together_and_new_photographs_move_none():
 
 def test_a_name_that_adds_a_word_to_another_is_of_a_version():
     for number in range(40):
-        for version, name in enumerate(["{}_tank", "{}_tank_crop", "{}_tank (2)"]):
+        for version, name in enumerate(["{}_tank", "{}_tank_crop", "{}_tank-blurred"]):
             photograph(f"set/{name.format(number)}.png", 100 * version + number)
     found = photographs_in_each_split()
     assert found["val"] and not found["train"] & found["val"]
@@ -237,3 +237,15 @@ def test_a_forecaster_scores_only_the_times_after_its_training(run, suffix):
     assert "not scored" not in cli("evaluate", run, "--data.path elsewhere.csv").stderr
     shutil.copy(f"old.{suffix}", f"again.{suffix}")
     cli("evaluate", run, f"--data.path again.{suffix}", ok=False).refused("trained on all of")
+
+
+def test_what_merely_looks_alike_is_no_copy_and_no_split():
+    for number in range(60):
+        photograph(f"set/{number % 3}{f'_{number}' * (number > 2)}.png", number)
+    assert 3 <= len(read_images(ImagesConfig("set")).images.splits["val"]) <= 18
+
+    Path("texts").mkdir()
+    for seed, name in enumerate(["driving_test_part1.txt", "dev_diary.txt", "the_test_of_time.txt"]):
+        Path("texts", name).write_text(words(300, seed))
+    parts = LanguageModelTask(parse(LanguageModelConfig, ["--data.path", "texts"])).inputs.description.parts
+    assert [(part.split, len(part.source.files)) for part in parts] == [("train", 3), ("val", 3)]

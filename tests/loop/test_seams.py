@@ -3,8 +3,10 @@
 import pytest
 import torch
 from harness import assert_same_run, assert_same_tensors, series, stop_soon, toy, weights
-from taught import in_place_of_the_toy, new_teacher, variants_of
-from toy import Net, ToyModel, arrays
+from taught import Taught, in_place_of_the_toy, new_teacher, variants_of
+from toy import Net, ToyConfig, ToyModel, arrays
+
+from accel_trainer import UsageError, train
 
 FLAGS = "--model.blocks 2 --data.train 12 --duration 4 --optim.name sgd --optim.momentum 0 --optim.weight-decay 0"
 FLAGS += " --optim.clip 0 --schedule.name constant --schedule.warmup 0 --eval.every 2 --checkpoint.keep 9"
@@ -47,3 +49,12 @@ def test_such_a_run_resumes_exactly(run, reference):
     assert len(series(run, "train/loss")) == 1
     toy(run, flags, before=in_place_of_the_toy)
     assert_same_run(run, reference)
+
+
+def test_a_teacher_that_shares_weights_with_the_model_is_refused():
+    class Sharing(Taught):
+        def frozen_models(self):
+            return [self.net.first]
+
+    with pytest.raises(UsageError, match="shares weights"):
+        train(Sharing(ToyConfig()))

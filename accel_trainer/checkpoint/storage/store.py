@@ -267,7 +267,7 @@ def steps_in(names: set[str], complete: bool = True) -> list[int]:
 
 
 def _listed_in(manifest: bytes) -> list[str]:
-    """A manifest's files: only plain names, since they become paths on this machine.
+    """The files that a manifest lists, or none if it is damaged. Only plain names, as they become local paths.
 
     None, if the manifest is damaged.
     """

@@ -33,7 +33,7 @@ def shard_group(tensor: Any) -> Any:
 
 
 def rows_each(tensor: Any) -> int:
-    """Each process's rows of a sharded tensor. The last processes may have fewer, or none."""
+    """How many rows of a sharded tensor each process holds. The last processes may have fewer, or none."""
     return math.ceil(len(tensor) / shard_group(tensor).size())
 
 

@@ -28,6 +28,7 @@ from accel_trainer.tasks.lm.data.splits import (
 )
 from accel_trainer.tasks.lm.models.adapter import LONG_CONTEXT, ModelAdapter
 from accel_trainer.tasks.lm.readers.fields import WHOLE_ROWS, Kind
+from accel_trainer.tasks.lm.readers.row_format import AskedObjective
 from accel_trainer.tasks.lm.tokenizers.subwords import as_subwords, load_tokenizer
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 from accel_trainer.tasks.lm.tokenizers.vocabulary import new_tokenizer, with_characters_of, with_flags
@@ -99,15 +100,17 @@ class Inputs:
     def _opener(self) -> Opener:
         config = self.config
         settled = self._settled
-        if must_keep_earlier_split(self.mode, config.data.path):
-            return Opener(replace(config.data, split_by="position"), self.mode, config.objective)
+        # Any objective but DPO reads rows as SFT does.
+        objective: AskedObjective = config.objective if config.objective in ("auto", "dpo") else "sft"
+        if must_keep_earlier_split(self.mode, config.data.path, config.data.mix):
+            return Opener(replace(config.data, split_by="position"), self.mode, objective, needs_all_named=True)
         if settled is None or self.mode.other_data is not None:
-            return Opener(config.data, self.mode, config.objective)
+            return Opener(config.data, self.mode, objective)
         settled_on_sft = config.objective == "auto" and settled.style.kind != "preferences"
         return Opener(
             replace(config.data, split_by=settled.split_by),
             self.mode,
-            objective="sft" if settled_on_sft else config.objective,
+            objective="sft" if settled_on_sft else objective,
             commits=settled.commits,
             has_documents=settled.style.kind == "documents",
             needs_all_named=settled.needs_all_named,

@@ -306,6 +306,7 @@ def test_a_backtest_refits_at_each_origin_and_goes_on_where_it_was():
     assert "best baseline" in cli(command).stdout
     found = json.loads(Path("folds/backtest.json").read_text())
     runs = [Path(fold["folder"]) for fold in found["folds"]]
+    assert [run.name for run in runs] == ["fold-1", "fold-2", "fold-3"]
     errors = [summary(run)["metrics"]["test/mae"] for run in runs]
     assert found["mean"]["test/mae"] == pytest.approx(np.mean(errors))
     truth = np.concatenate([np.load(run / "predictions/test_true.npy")[:, -1] for run in runs])

@@ -33,7 +33,9 @@ _OF_A_VERSION = re.compile(
     r"|[_-](aug(mented)?|[hv]?flip(ped)?|rot(ated)?)[_-]?\d*$",
     re.IGNORECASE,
 )
-_LAST_WORD = re.compile(r"[ _-]+[^ _-]+$")
+_LAST_WORD = re.compile(r"[ _-]+[^\W\d_][^ _-]*$")
+#: Names that any data set may have.
+_NUMBERED = re.compile(r"(frame|image|img|pic|photo)?[ _-]?0*\d{1,3}", re.IGNORECASE)
 FREQUENCIES = 4  # Of a thumbnail, in each direction, by which candidates are found.
 NEIGHBOURS = 6
 MAX_FEATURE_DISTANCE = 0.15
@@ -54,7 +56,8 @@ def name_keys(samples: list[Sample]) -> Keys:
     stems = [PurePath(sample.name).stem for sample in samples]
     originals = [_original_of(stem, ()) for stem in stems]
     of_names = as_keys(key_of(name.encode(errors="replace")) for name in originals)
-    return np.where(np.not_equal(stems, originals), of_names, own_keys(samples))
+    is_telling = [stem != name and not _NUMBERED.fullmatch(name) for stem, name in zip(stems, originals, strict=True)]
+    return np.where(is_telling, of_names, own_keys(samples))
 
 
 def _original_of(stem: str, all_stems: Container[str]) -> str:

@@ -62,7 +62,8 @@ class Tokenised:
     def keys(self) -> tuple[Keys, Keys]:
         """The key of each row, and that of its family."""
         own, family = (np.ascontiguousarray(self.rows[name][:, 0]) for name in ("own", "family"))
-        return own, np.where(self.rows["prompt"][:, 0], family, families(own, family, LARGEST_FAMILY))
+        prompt = self.rows["prompt"][:, 0]  # The pairs of one prompt stay together, however many they are.
+        return own, families(np.where(prompt, prompt, own), family, LARGEST_FAMILY)
 
     def examples_of(self, row: int) -> list[Example]:
         assert self.trained is not None

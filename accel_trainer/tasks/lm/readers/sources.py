@@ -14,6 +14,7 @@ from accel_trainer import (
     Split,
     UsageError,
     content_key,
+    counted,
     named_split,
     read_text,
     reading,
@@ -46,6 +47,9 @@ SAMPLED_CHARACTERS = 8192  # Of a file, to tell whether it is binary.
 
 _ABOUT_THE_DATA = re.compile(r"readme|licen[sc]e|notice|dataset_info", re.IGNORECASE)
 _DATA_SUFFIXES = {".txt", ".raw", ".tokens", *FORMATS}
+_NAMED_PLAINLY = re.compile(
+    r"^(val|valid|validation|test|testing)(?![a-z])|(?<![a-z])(val|valid|validation|dev|test)[\d_-]*(\.|$)"
+)
 _NOT_IN_TEXT = re.compile(r"[\x01-\x07\x0e-\x1a]")
 _HUB_NAME = re.compile(r"[\w-]+/[\w-][\w.-]*")
 
@@ -157,13 +161,17 @@ def _by_split(files: list[Path], root: Path) -> dict[Split, list[Path]]:
     for file, split in splits.items():
         if split is not None or not any(splits.values()) or not _ABOUT_THE_DATA.match(file.name):
             by_split.setdefault(split or "train", []).append(file)
+    if held_out := [file.name for file, split in splits.items() if split not in (None, "train")]:
+        log.info(
+            "%s: %s held out by name, such as %s.", root, counted(len(held_out), "file is", "files are"), held_out[0]
+        )
     return by_split
 
 
 def _is_plainly_named(path: Path) -> bool:
-    """Whether it is a file of data, with a split's name in a part of its path that has no spaces."""
+    """Whether it is a file of data, with a part of its path like `test`, `val_clean` or `squad-dev`."""
     is_data = not path.suffix or bool({suffix.lower() for suffix in path.suffixes} & _DATA_SUFFIXES)
-    return is_data and any(named_split(part) for part in path.parts if " " not in part)
+    return is_data and any(_NAMED_PLAINLY.search(part.lower()) for part in path.parts if " " not in part)
 
 
 def _chosen_splits(files: list[Path], root: Path, selection: Selection) -> dict[Split, list[Path]]:

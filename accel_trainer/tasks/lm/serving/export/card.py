@@ -76,7 +76,8 @@ def model_card(
         settings += LORA_SETTINGS
     if config["model"]["name"] == "decoder":
         settings += DECODER_SETTINGS
-    config["objective"] = "dpo" if (stored / REFERENCE_FILE).exists() else "sft"
+    if config.get("objective", "auto") == "auto":
+        config["objective"] = "dpo" if (stored / REFERENCE_FILE).exists() else "sft"
     if config["objective"] == "dpo":
         settings.append("dpo.beta")
 
