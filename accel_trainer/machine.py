@@ -37,6 +37,7 @@ class Machine:
     memory_bytes: float = math.inf  # Of one process's device.
     wants_fixed_shapes: bool = False  # Whether each new shape of batch costs a compilation, or a search for kernels.
     is_planned: bool = False  # Under `accel-trainer plan`, where tensors have no values.
+    may_train_in_bf16: bool = False  # Whether updates are in bf16 if the model gains from it, whatever `precision` is.
 
     def defers(self, parameters: int) -> bool:
         """Whether a model with so many should be built within `deferred_weights`."""

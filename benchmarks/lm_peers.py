@@ -13,9 +13,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from accel_trainer.runtime import processor
+
 Job = dict[str, Any]
 
 CUDA = torch.cuda.is_available()
+#: Whether that is the peers' quicker precision.
+BF16 = CUDA or processor.has_bf16()
 marks: list[float] = []
 losses: list[Tensor | float] = []
 
@@ -63,7 +67,8 @@ def trainer(model: Any, job: Job) -> None:
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
-        bf16=CUDA,
+        bf16=BF16,
+        use_cpu=not CUDA,
         **schedule,
     )
     loop = InOrder(model, settings, collate, job["train"], callbacks=[Clock()])
@@ -91,7 +96,7 @@ def lightning(model: Any, job: Job) -> None:
             return adamw(self, job)
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    precision = "bf16-mixed" if CUDA else "32-true"
+    precision = "bf16-mixed" if BF16 else "32-true"
     lightning.Trainer(max_epochs=1, gradient_clip_val=1.0, precision=precision, **quiet).fit(Module(), loader(job))
 
 
@@ -99,7 +104,7 @@ def bare(model: Any, job: Job, compiled: bool = False) -> None:
     optimizer, forward = adamw(model, job), torch.compile(model) if compiled else model
     for batch in loader(job):
         inputs, labels = (batch[key].to(model.device, non_blocking=True) for key in ("input_ids", "labels"))
-        with torch.autocast(model.device.type, torch.bfloat16, enabled=CUDA):
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=BF16):
             loss = forward(inputs, labels=labels, use_cache=False).loss
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)

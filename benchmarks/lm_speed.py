@@ -15,6 +15,7 @@ import os
 import shutil
 import statistics
 import tempfile
+import timeit
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,13 +40,14 @@ LLAMA_1B = {"num_hidden_layers": 22, "hidden_size": 2048, "intermediate_size": 5
 LLAMA_1B |= {"num_key_value_heads": 8, "vocab_size": 32000, "max_position_embeddings": 2049}
 TINY = {"n_layer": 1, "n_embd": 16, "n_head": 2, "vocab_size": 3000}
 CASES = {
-    "16m": Case("llama", LLAMA | {"tie_word_embeddings": True}, 256, 8, 7, 2, 3, ("Trainer", "Lightning", "bare")),
+    "16m": Case("llama", LLAMA | {"tie_word_embeddings": True}, 256, 8, 12, 3, 3, ("Trainer", "Lightning", "bare")),
     "gpt2-small": Case("gpt2", NO_DROPOUT, 1024, 16, 60, 10, 2, ("Trainer", "compiled")),
     "1b": Case("llama", LLAMA_1B, 2048, 4, 16, 6, 2, ("Trainer", "compiled")),
     "tiny": Case("gpt2", NO_DROPOUT | TINY, 16, 2, 4, 1, 1, ("Trainer", "compiled")),
     "gsm8k": Case("", {}, 512, 8, 7, 1, 2, ("Trainer",)),
 }
 LR = 1e-3
+FLOPS_16M = 6 * 16_028_000 + 6 * 4 * 256 * 256  # For a token: the matrices, and causal attention in four layers.
 
 
 def synthetic(case: Case, folder: Path) -> list[str]:
@@ -132,10 +134,23 @@ def main() -> None:
         for turn in range(1, 1 + (options.rounds or case.rounds)):
             for name, turns in results.items():
                 found = ours(flags, folder / "run", case) if name == "ours" else peer(name, folder / "job.json", case)
+                if options.case == "16m" and name == "ours":
+                    found["share_of_peak"] = FLOPS_16M * tokens / found["seconds"] / bare_products()
                 turns.append(found | {"speed": tokens / found["seconds"]})
                 print(f"{name}, turn {turn}: {described([turns[-1]], results['ours'][-1:])}", flush=True)
     for name, turns in results.items():
         print(f"{name}: {described(turns, results['ours'])}")
+
+
+def bare_products() -> float:
+    """The FLOP/s of large matrix products on this CPU, in the quicker precision."""
+    import torch
+    from lm_peers import BF16
+
+    side, repeats = 2048, 40
+    matrix = torch.randn(side, side, dtype=torch.bfloat16 if BF16 else torch.float32)
+    matrix @ matrix
+    return 2 * side**3 * repeats / timeit.timeit(lambda: matrix @ matrix, number=repeats)
 
 
 def ours(flags: list[str], out: Path, case: Case) -> dict[str, Any]:

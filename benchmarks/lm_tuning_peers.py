@@ -14,7 +14,7 @@ import lm_peers
 import torch
 import torch.nn.functional as F
 import transformers
-from lm_peers import CUDA, Job
+from lm_peers import BF16, CUDA, Job
 from torch import Tensor, nn
 
 Result = dict[str, float]
@@ -39,7 +39,7 @@ def trainer(job: Job) -> Result:
 
 def answer_log_probs(model: Any, batch: dict[str, Tensor]) -> Tensor:
     """(pairs, 2), from all the logits of a padded batch in which chosen and rejected answers take turns."""
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=CUDA):
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=BF16):
         logits = model(batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits
     next_tokens = F.pad(batch["labels"][:, 1:], (0, 1), value=-100)  # Shifting the logits would copy them.
     losses = F.cross_entropy(logits.flatten(0, 1).float(), next_tokens.flatten(), reduction="none")

@@ -94,7 +94,8 @@ def _run_starting_pass(task: Task[Any], starting_pass: StartingPass, runtime: Ru
 
 
 def _note_another_precision(weights: StoredWeights | None, runtime: Runtime) -> None:
-    before = None if weights is None else read_json(weights.folder / "config.json")["resolved"]["precision"]
+    resolved = {} if weights is None else read_json(weights.folder / "config.json")["resolved"]
+    before = resolved.get("scoring_precision", resolved.get("precision"))
     if before not in (None, runtime.precision):
         log.info("Scoring in %s. The run's own scores are in %s, which --precision gives.", runtime.precision, before)
 

@@ -229,7 +229,7 @@ class Config:
     micro_batch_size: Count | Literal["auto"] | None = None
     """The most examples per process and forward pass; auto finds what fits a GPU. Default: a process's whole share."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """auto: bf16 where the hardware has it, fp16 with loss scaling on other GPUs, fp32 on other CPUs."""
+    """auto: on a GPU bf16, or else fp16. On a CPU fp32, with updates in bf16 where that is quicker."""
     compile: Literal["auto", "on", "off"] = "auto"
     """torch.compile. auto: on a GPU, for runs of at least 5,000 updates, or 200 of a large model."""
     parallel: Literal["ddp", "fsdp", "hsdp"] = "ddp"

@@ -23,8 +23,8 @@ def dense_mask(position_ids: Tensor) -> Tensor:
 
 
 class ReadyMasks:
-    def __init__(self, packed_attention: Callable[[Tensor], Attend | None] | None = None) -> None:
-        """Given the positions in packed rows, `packed_attention` may offer a quicker way than a dense mask."""
+    def __init__(self, packed_attention: Callable[[Tensor | None, torch.device], Attend | None] | None = None) -> None:
+        """Given any positions in packed rows and the device, `packed_attention` may offer a quicker way."""
         self._packed_attention = packed_attention
         _extend_attention()
 
@@ -35,12 +35,10 @@ class ReadyMasks:
         An empty mask stands for plain causal attention. The mask is always a tensor, since many models look at it.
         """
         no_mask = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device)
-        if position_ids is None:
-            return {"attention_mask": no_mask}
-        attend = None if self._packed_attention is None else self._packed_attention(position_ids)
-        if attend is None:
-            return {"attention_mask": dense_mask(position_ids)}
-        return {"attention_mask": no_mask, "packed_attention": attend}
+        attend = None if self._packed_attention is None else self._packed_attention(position_ids, device)
+        if attend is not None:
+            return {"attention_mask": no_mask, "packed_attention": attend}
+        return {"attention_mask": no_mask if position_ids is None else dense_mask(position_ids)}
 
 
 @functools.cache

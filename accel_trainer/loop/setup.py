@@ -17,6 +17,7 @@ from accel_trainer.checkpoint.weights import StoredWeights
 from accel_trainer.data.loader import get_dataset
 from accel_trainer.errors import UsageError
 from accel_trainer.hf.loading import without_hub_layers
+from accel_trainer.io.files import read_json
 from accel_trainer.loop import cuda_graphs
 from accel_trainer.loop.auto_batch import fitting_micro_batch
 from accel_trainer.loop.evaluation import Evaluation
@@ -85,6 +86,10 @@ def set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopR
     return setup
 
 
+def _was_in_fp32(checkpoint: Path) -> bool:
+    return bool(read_json(checkpoint / "config.json")["resolved"]["precision"] == "fp32")
+
+
 def _set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: StopRequests) -> Setup:
     config = runtime.config
 
@@ -121,6 +126,9 @@ def _set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: Stop
             "Choose another --out."
         )
     digest = weights_digest(model, runtime) if starting_pass else ""  # Before the weights are sharded.
+    # A starting pass's values are compared with the updates' own, so both need one precision.
+    keeps_to_fp32 = task.starting_pass is not None or (checkpoint is not None and _was_in_fp32(checkpoint))
+    runtime.choose_training_precision(model, keeps_to_fp32)
     wrapped = runtime.prepare(model, plan.total_steps, task.compiles_by_block(), task.frozen_models())
 
     # What trains and scores it

@@ -74,7 +74,8 @@ class Step:
 
             seed_globals(micro_batch.forward_seed, runtime.device)
             with runtime.reducing_gradients(self.wrapped, enabled=number == accumulation):
-                loss = self.task.loss(self.wrapped, micro_batch.batch, micro_batch.draw.progress)
+                with runtime.updating():
+                    loss = self.task.loss(self.wrapped, micro_batch.batch, micro_batch.draw.progress)
                 own_sums = self._as_vector(loss)
                 if micro_batch.is_fake:  # That tells all processes, at no cost to the updates that go well.
                     own_sums[1] = math.nan
@@ -110,7 +111,7 @@ class Step:
     def _made_by_the_task(self, drawn: list[MicroBatch]) -> list[MicroBatch]:
         first = drawn[0]
         seed_globals(first.forward_seed, self.runtime.device)
-        with inference(self.model):
+        with inference(self.model), self.runtime.updating():
             batches = self.task.make_batches(self.model, [each.batch for each in drawn], first.draw.progress)
         counts = self.runtime.gather(len(batches))
         if not batches or len(set(counts)) > 1:

@@ -33,7 +33,7 @@ class FakeRuntime(Runtime):
             raise UsageError(
                 f"--parallel hsdp is planned for machines of {gpus.in_a_machine}. Give a multiple of that."
             )
-        self.has_fast_bf16 = precision == "bf16"
+        self._bf16_is_native = True
         self.world_size = gpus.count
         self.offloads = config.cpu_offload
         under_ddp = gpus.count if self.offloads else 1

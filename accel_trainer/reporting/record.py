@@ -64,7 +64,10 @@ def introduce(record: dict[str, Any], model: nn.Module) -> None:
     log.info(f"{parameters:,} parameters, {trained:,} trained.")
 
     resolved = record["resolved"]
-    hardware = f"{resolved['precision']} on {resolved['hardware']}, {counted(resolved['threads'], 'thread')} each"
+    precision = resolved["precision"]
+    if resolved["scoring_precision"] != precision:
+        precision += f" (scores in {resolved['scoring_precision']})"
+    hardware = f"{precision} on {resolved['hardware']}, {counted(resolved['threads'], 'thread')} each"
     ways = ("sharded", "offloaded", "activation_checkpointing", "compiled")
     extras = [how.replace("_", " ") for how in ways if resolved[how]]
     log.info("%s.", ", ".join([hardware, *extras]))

@@ -67,6 +67,16 @@ def cpu_has_amx() -> bool:
     return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
 
 
+def cpu_has_avx512_bf16() -> bool:
+    """It can go when every supported torch has `torch.cpu.get_capabilities`."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def onednn_has_bf16() -> bool:
+    """On Arm this is whether the CPU has bf16. On x86 oneDNN also emulates it. It can go with the function above."""
+    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def default_store() -> dist.Store:
     """The process group's key-value store. It can go when every supported torch gives it from the group."""
     return dist.distributed_c10d._get_default_store()

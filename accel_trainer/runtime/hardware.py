@@ -28,13 +28,22 @@ _LIBRARY = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 # From malloc.h.
 _TRIM_THRESHOLD = -1
 _MMAP_THRESHOLD = -3
+_MMAP_MAX = -4
+_USUAL_MMAP_MAX = 65536
 
 
 def keep_freed_memory() -> None:
     """By default large blocks go back after each update, and the next one pays a fault for every page."""
     if _LIBRARY is not None and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        _LIBRARY.mallopt(_MMAP_THRESHOLD, 32 * 2**20)
+        _LIBRARY.mallopt(_MMAP_MAX, _USUAL_MMAP_MAX)
+        _LIBRARY.mallopt(_MMAP_THRESHOLD, 32 * 2**20)  # The most that it takes.
         _LIBRARY.mallopt(_TRIM_THRESHOLD, 2**30)
+
+
+def keep_the_largest_blocks_too() -> None:
+    """It leaves more holes in the heap, so it is for runs with memory to spare."""
+    if _LIBRARY is not None and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        _LIBRARY.mallopt(_MMAP_MAX, 0)
 
 
 def keep_no_large_blocks() -> None:
@@ -138,12 +147,12 @@ def cpu_standing_for_a_gpu() -> Iterator[None]:
 
 
 def choose_precision(config: Config, cuda: bool) -> str:
+    """The precision of scores. On a CPU, `Runtime.choose_training_precision` may give updates a quicker one."""
     if config.precision != "auto":
         return config.precision
     if cuda:
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    # Without matrix units, bf16 on a CPU is slower than fp32, by up to 30 times.
-    return "bf16" if compat.cpu_has_amx() else "fp32"
+    return "fp32"
 
 
 def configure_kernels(config: Config, cuda: bool) -> None:

@@ -1,18 +1,20 @@
 """The Accelerator, set up as the flags and the launcher ask, and the few collectives that the loop needs."""
 
+import functools
 import logging
 import os
 import platform
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, AutocastKwargs, DistributedDataParallelKwargs
+from accelerate.utils import convert_outputs_to_fp32
 from torch import Tensor, nn
 
 from accel_trainer.config.durations import parse_seconds
@@ -20,7 +22,7 @@ from accel_trainer.config.schema import Config
 from accel_trainer.errors import UsageError, out_of_memory
 from accel_trainer.hf.loading import without_hub_layers
 from accel_trainer.machine import Machine, are_large
-from accel_trainer.runtime import compat, hardware
+from accel_trainer.runtime import compat, hardware, processor
 from accel_trainer.runtime.activation_checkpointing import checkpoint_activations
 from accel_trainer.runtime.compiling import compile_block
 from accel_trainer.runtime.hardware import Stopwatch
@@ -30,6 +32,7 @@ from accel_trainer.runtime.sharding import fsdp, placement
 from accel_trainer.runtime.sharding.deferred import is_deferred
 from accel_trainer.runtime.sharding.dtensor import is_sharded
 from accel_trainer.runtime.sharding.fsdp import Gatherer
+from accel_trainer.runtime.sharing import share_the_cores
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -48,7 +51,9 @@ class Runtime:
         cuda = hardware.choose_device_type(settings) == "cuda"
         hardware.configure_kernels(settings, cuda)
         self.precision = hardware.choose_precision(settings, cuda)
-        self.has_fast_bf16 = self.precision == "bf16" and (cuda or compat.cpu_has_amx())
+        self.training_precision = self.precision
+        self._bf16_is_native = cuda or processor.has_bf16()
+        self._is_in_an_update = False
         self.threads = settings.threads or launcher.threads()
         self.timeout = parse_seconds(config.timeout)
         self.parallel = settings.parallel
@@ -60,6 +65,8 @@ class Runtime:
         self._ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
         self.accelerator = self._start_accelerator(cuda)
         torch.set_num_threads(self.threads)  # Only now, because Accelerate may have set its own number.
+        if self.threads > 1 and not cuda:
+            share_the_cores()
 
         self.device: torch.device = self.accelerator.device if cuda else torch.device("cpu")
         #: Where the weights, their gradients and the optimizer's state are kept.
@@ -75,9 +82,15 @@ class Runtime:
         # Decisions go by gloo on any device. They then wait for no GPU, and take none of its memory.
         self._patient_group = self._control_group(PATIENT_TIMEOUT)
         self._voting_group = self._control_group(timedelta(seconds=self.timeout)) if cuda else None
+        is_left_to_us = settings.precision == "auto" and not cuda
+        self._may_train_in_bf16 = is_left_to_us and all(self.gather(self._bf16_is_native))
         self.shards = self._count_shards()
         self.sharded = self.shards > 1 or self.offloads
         self.model_was_deferred = False
+
+    @property
+    def has_fast_bf16(self) -> bool:
+        return self.training_precision == "bf16" and self._bf16_is_native
 
     def _count_shards(self) -> int:
         if self.launcher.shards is not None:
@@ -95,6 +108,7 @@ class Runtime:
         return Machine(
             precision=self.precision,
             has_fast_bf16=self.has_fast_bf16,
+            may_train_in_bf16=self._may_train_in_bf16,
             shards=self.shards,
             memory_bytes=hardware.memory_bytes(self.weights_device),
             wants_fixed_shapes=self.device.type == "cuda" or self.launcher.config.compile == "on",
@@ -142,12 +156,38 @@ class Runtime:
             "offloaded": self.offloads,
             "activation_checkpointing": self.launcher.config.activation_checkpointing,
             "threads": self.threads,
-            "precision": self.precision,
+            "precision": self.training_precision,
+            "scoring_precision": self.precision,
             "compiled": self.compiled,
             "launcher": self.launcher.honoured(),
         }
 
     # The model
+
+    def choose_training_precision(self, model: nn.Module, keeps_to_fp32: bool = False) -> None:
+        """Under `--precision auto` on a CPU, take updates in bf16 if that is quicker. Call it before `prepare`."""
+        if self._may_train_in_bf16 and not keeps_to_fp32 and processor.gains_from_bf16(model):
+            self.training_precision = "bf16"
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Within this, prepared models compute in the training precision."""
+        self._is_in_an_update = True
+        try:
+            yield
+        finally:
+            self._is_in_an_update = False
+
+    def _use_bf16_in_updates(self, model: nn.Module) -> None:
+        """Accelerate's autocast would also round scores."""
+        exact = model.forward
+        quick = convert_outputs_to_fp32(torch.autocast("cpu", torch.bfloat16, cache_enabled=False)(exact))
+
+        @functools.wraps(exact)
+        def forward(*inputs: Any, **keywords: Any) -> Any:
+            return (quick if self._is_in_an_update else exact)(*inputs, **keywords)
+
+        model.forward = forward
 
     def prepare(
         self, model: nn.Module, total_steps: int = 0, by_block: bool = False, frozen: Sequence[nn.Module] = ()
@@ -166,6 +206,7 @@ class Runtime:
             raise UsageError("A frozen model shares weights with the one that is trained. Give it a copy of them.")
         is_large = any(are_large(each.parameters()) for each in (model, *frozen))
         self.model_was_deferred = is_deferred(model)
+        processor.choose_fp32_products(model)
         self.compiled = self._compiles(total_steps, COMPILE_LARGE_FROM_STEPS if is_large else COMPILE_FROM_STEPS)
         compiling = self.launcher.compiling()
         recomputes = self.launcher.config.activation_checkpointing
@@ -184,12 +225,17 @@ class Runtime:
 
         if self.sharded and is_large:
             hardware.keep_no_large_blocks()
+        if self.training_precision != self.precision and not is_large:  # Its activations are half the size.
+            hardware.keep_the_largest_blocks_too()
         self.wait_for_all()
         with out_of_memory("placing the model", "Use more GPUs with --parallel fsdp"):
             self._place(model)
             for other in frozen:
                 self._place(without_hub_layers(other, self.config.trust_code).requires_grad_(False).eval())
                 self.accelerator.prepare_model(other, device_placement=False, evaluation_mode=True)
+            if self.training_precision != self.precision:
+                for each in (model, *frozen):
+                    self._use_bf16_in_updates(each)
             fsdp.use_together(model, frozen)
             self.wait_for_all()  # Reading weights may take one process much longer.
             if self.sharded and is_large:

@@ -82,6 +82,7 @@ class Stepper:
         if runtime.sharded:
             raise UsageError("Stepper does not shard. Launch it without FSDP, or use `fit`.")
         task = _SteppedTask(config, Parts(model, ModelCall(model, loss, count), {}, optimizer))
+        runtime.choose_training_precision(model)
         wrapped = runtime.prepare(without_hub_layers(model, trust_code))
         updater = Optimizer.for_task(task, model, runtime.has_fast_bf16, runtime.world_size)
 

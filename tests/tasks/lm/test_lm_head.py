@@ -83,7 +83,7 @@ def test_an_adapted_head_has_the_plain_models_loss():
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (torch.bfloat16, 3e-2), (torch.float16, 3e-3)])
 @pytest.mark.parametrize("softcap", [head.LogitSoftcap(), head.LogitSoftcap(0.5, 3.0)])
 def test_the_chunked_loss_equals_torchs_under_autocast_and_loss_scaling(monkeypatch, dtype, tolerance, softcap):
-    monkeypatch.setattr(tiles, "CPU_LOGITS", 1)  # Chunks of 256 rows, and a last one that is not full.
+    monkeypatch.setattr(tiles, "CPU_BYTES", 1)  # Chunks of 256 rows, and a last one that is not full.
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(8, 2500), (3 * torch.randn(2, 150, 8)).requires_grad_()
     targets = torch.randint(2500, (2, 150)).where(torch.rand(2, 150) > 0.2, IGNORED)
@@ -102,7 +102,7 @@ def test_the_chunked_loss_equals_torchs_under_autocast_and_loss_scaling(monkeypa
 @pytest.mark.parametrize("softcap", [head.LogitSoftcap(), head.LogitSoftcap(0.5, 3.0)])
 @pytest.mark.parametrize("trained", [("weight", "bias"), ("bias",), ()])
 def test_chunked_log_probs_equal_torchs_whatever_weight_each_is_given(monkeypatch, dtype, tolerance, softcap, trained):
-    monkeypatch.setattr(tiles, "CPU_LOGITS", 1)
+    monkeypatch.setattr(tiles, "CPU_BYTES", 1)
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(8, 2500).requires_grad_(False), (3 * torch.randn(2, 180, 8)).requires_grad_()
     inputs = [hidden, *(getattr(layer, name).requires_grad_() for name in trained)]
@@ -128,8 +128,6 @@ class Watch(TorchDispatchMode):
         result = function(*arguments, **options or {})
         if function.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
             self.multiplications += result.numel() * arguments[-1].shape[0]
-        if function.overloadpacket.__name__ == "_linear_pointwise":
-            self.multiplications += result.numel() * arguments[0].shape[1]
         if isinstance(result, torch.Tensor):
             self.largest = max(self.largest, result.numel())
         return result
@@ -137,7 +135,7 @@ class Watch(TorchDispatchMode):
 
 @pytest.mark.parametrize(("mode", "count"), [("no gradient", 1), ("frozen", 2), ("trained", 4)])
 def test_log_probs_take_no_more_products_than_needed_and_keep_no_logits(monkeypatch, mode, count):
-    monkeypatch.setattr(tiles, "CPU_LOGITS", 1)
+    monkeypatch.setattr(tiles, "CPU_BYTES", 1)
     positions, width, vocabulary = 600, 8, 4000
     layer = torch.nn.Linear(width, vocabulary).requires_grad_(mode != "frozen")
     hidden, targets = torch.randn(1, positions, width, requires_grad=True), torch.randint(vocabulary, (1, positions))
@@ -153,7 +151,8 @@ def test_log_probs_take_no_more_products_than_needed_and_keep_no_logits(monkeypa
         if log_probs.requires_grad:
             log_probs.sum().backward()
     assert watch.multiplications == count * positions * width * vocabulary
-    assert watch.largest == tiles.FEWEST_ROWS * tiles.CPU_TILE
+    held = vocabulary if mode == "frozen" else tiles.CPU_TILE  # One chunk's exponentials, or one tile's.
+    assert watch.largest == tiles.FEWEST_ROWS * held
     assert sum(saved) < positions * vocabulary / 50
 
 
@@ -209,14 +208,3 @@ def test_documents_in_a_window_are_kept_apart_whether_packed_or_padded(decoder, 
     tokens, trained = random.randint(11, size=(3, 17)), random.rand(3, 17) >= boundaries
     packed, padded = (summed(decoder, packer(packs).windows(tokens, trained)) for packs in (True, False))
     assert packed == pytest.approx(padded, rel=1e-5) and packed[0] == trained[:, 1:].sum()
-
-
-@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch was built without oneDNN")
-@pytest.mark.parametrize("onednn", [False, True])
-def test_both_libraries_give_the_products_on_any_processor(monkeypatch, onednn):
-    monkeypatch.setattr(tiles, "_prefers_onednn", lambda: onednn)
-    torch.manual_seed(0)
-    x, weight, bias, total = torch.randn(5, 7), torch.randn(9, 7), torch.randn(9), torch.ones(5, 3)
-    torch.testing.assert_close(tiles.linear(x, weight[2:5], bias[2:5]), x @ weight[2:5].T + bias[2:5])
-    tiles.add_product(total, x, weight[2:5].T, factor=2)
-    torch.testing.assert_close(total, 1 + 2 * x @ weight[2:5].T)

@@ -8,7 +8,8 @@ from torch import nn
 
 from accel_trainer import ParameterGroup, build_user_model
 from accel_trainer.tasks.detection.models.architecture import Weights
-from accel_trainer.tasks.detection.models.backbones import TimmBackbone
+from accel_trainer.tasks.detection.models.backbones import TRIAL_SIZE, TimmBackbone
+from accel_trainer.tasks.detection.models.convolutions import use_quick_convolutions
 from accel_trainer.tasks.detection.models.dense_head import DenseArchitecture
 from accel_trainer.tasks.detection.models.detector import Detector, Head
 
@@ -28,6 +29,7 @@ class BuiltInArchitecture(DenseArchitecture):
             )
             model = Detector(config.name, len(self.classes), backbone)
             self.check_maps(model, f"--model.backbone {config.backbone}")
+            use_quick_convolutions(backbone.body, torch.zeros(1, 3, TRIAL_SIZE, TRIAL_SIZE))
             if config.pretrained:
                 self._freeze(backbone)
         return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -2,6 +2,7 @@
 
 A dense mask rules out the quickest kernels and skips nothing. On a GPU, torch's flex_attention skips the blocks that
 lie between two examples. It has no backward pass on a CPU, so it is first compared with the dense mask.
+On a CPU, each example attends by itself.
 """
 
 import functools
@@ -13,10 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accel_trainer import agrees_with_plain, always_compiled, never_compiled
-from accel_trainer.hf.attention import dense_mask
+from accel_trainer import agrees_with_plain, always_compiled, never_compiled, on_gpu
+from accel_trainer.hf.attention import Attend, dense_mask
 
 SHORTEST_FOR_BLOCKS = 1024  # In shorter rows there is little to skip.
+SHORTEST_BY_EXAMPLE = 128  # In shorter rows a call for each example costs more than it saves.
+LONGEST_FOR_PLAIN_PRODUCTS = 640  # They keep a weight for each pair of tokens.
 TRIAL_HEADS = 2
 TRIAL_EXAMPLE_LENGTH = 300
 TOLERANCE = 0.02
@@ -46,10 +49,87 @@ class BlockAttention:
         return attend(q.to(v.dtype), k.to(v.dtype), v, block_mask=self.mask, scale=scale, enable_gqa=is_grouped)
 
 
+@dataclass(frozen=True)
+class AttentionByExample:
+    lengths: list[int] | None  # Of the examples in all rows, in order. None if each row is one.
+
+    @classmethod
+    def of(cls, position_ids: Tensor | None) -> "AttentionByExample":
+        if position_ids is None:
+            return cls(None)
+        starts = (position_ids.flatten() == 0).nonzero()[:, 0]
+        return cls(starts.diff(append=torch.tensor([position_ids.numel()])).tolist())
+
+    @never_compiled  # Each batch has other lengths.
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+        """All are (batch, heads, time, head width). Keys and values may have fewer heads."""
+        rows, _, time, width = q.shape
+        scale = width**-0.5 if scale is None else scale
+        if self.lengths is None:
+            groups = [each.split(max(1, LONGEST_FOR_PLAIN_PRODUCTS // time)) for each in (q, k, v)]
+            return torch.cat([_attend_causally(scale, *group) for group in zip(*groups, strict=True)])
+        in_one_row = [each.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for each in (q, k, v)]
+        examples = zip(*(each.split(self.lengths, 2) for each in in_one_row), strict=True)
+        mixed = torch.cat([_attend_causally(scale, *example).transpose(1, 2) for example in examples], 1)
+        return mixed.view(rows, time, *mixed.shape[2:]).transpose(1, 2)
+
+
+def _attend_causally(scale: float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """All are (batch, heads, time, head width)."""
+    if v.dtype != torch.bfloat16 or v.shape[2] > LONGEST_FOR_PLAIN_PRODUCTS:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    with torch.autocast("cpu", enabled=False):
+        mixed = _PlainAttention.apply(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), scale)
+    return mixed.unflatten(0, q.shape[:2])
+
+
+class _PlainAttention(torch.autograd.Function):
+    """Causal attention as plain matrix products, which in bf16 on a CPU are quicker than torch's fused kernel.
+
+    All are (heads, time, head width). The scores are in fp32, since some models' are too large for bf16.
+    """
+
+    @staticmethod
+    def forward(context: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        heads, time, width = q.shape
+        q = q.reshape(len(k), -1, width)  # The heads that share keys become one long matrix.
+        scores = torch.bmm(q.float() * scale, k.float().mT)
+        scores.view(heads, time, time).add_(torch.full((time, time), -torch.inf).triu_(1))
+        weights = scores.softmax(-1).to(v.dtype)
+        context.save_for_backward(q.to(v.dtype), k.to(v.dtype), v, weights)
+        context.scale = scale
+        return torch.bmm(weights, v).view(heads, time, -1)
+
+    @staticmethod
+    def backward(context: Any, outer: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        q, k, v, weights = context.saved_tensors
+        heads, time, width = outer.shape
+        outer = outer.reshape(len(k), -1, width)
+        of_scores = torch.ops.aten._softmax_backward_data(torch.bmm(outer, v.mT), weights, -1, weights.dtype)  # noqa: SLF001
+        of_q = torch.bmm(of_scores, k).mul_(context.scale).view(heads, time, -1)
+        of_k = torch.bmm(of_scores.mT, q).mul_(context.scale)
+        return of_q, of_k, torch.bmm(weights.mT, outer), None
+
+
 @never_compiled
-def block_attention(position_ids: Tensor, head_width: int) -> BlockAttention | None:
-    """Attention by blocks, or None where the dense mask is to be used."""
-    is_worth_it = position_ids.is_cuda and position_ids.shape[1] >= SHORTEST_FOR_BLOCKS
+def quickest_attention(position_ids: Tensor | None, device: torch.device, head_width: int) -> Attend | None:
+    """None where torch's own attention is to be used, with a dense mask if rows are packed."""
+    if device.type == "cpu":
+        return _attention_by_example(position_ids)
+    return None if position_ids is None else _block_attention(position_ids, head_width)
+
+
+def _attention_by_example(position_ids: Tensor | None) -> AttentionByExample | None:
+    if position_ids is None:
+        is_worth_it = torch.is_grad_enabled() and torch.is_autocast_enabled("cpu")
+    else:
+        is_worth_it = position_ids.shape[1] >= SHORTEST_BY_EXAMPLE
+    is_planned = on_gpu(torch.empty(0))  # The CPU then stands for a GPU.
+    return AttentionByExample.of(position_ids) if is_worth_it and not is_planned else None
+
+
+def _block_attention(position_ids: Tensor, head_width: int) -> BlockAttention | None:
+    is_worth_it = position_ids.shape[1] >= SHORTEST_FOR_BLOCKS
     if not is_worth_it or not torch.is_grad_enabled() or not torch.is_autocast_enabled("cuda"):
         return None
     works = blocks_agree_with_dense(position_ids.device, torch.get_autocast_dtype("cuda"), head_width)

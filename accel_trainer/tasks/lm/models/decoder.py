@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from accel_trainer.hf.attention import Attend
 from accel_trainer.tasks.lm.config import DecoderConfig
 from accel_trainer.tasks.lm.models.fused_head.loss import mean_cross_entropy, target_log_probs
 
 #: What each module remembers of the tokens before, while generating.
 Cache = dict[nn.Module, Any]
-#: From queries, keys and values to the values' mixture.
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 TAPS = 3
 EARLIER_TAP_STD = 0.3
@@ -119,7 +118,7 @@ class Attention(nn.Module):
         if positions.attend is None:
             mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None)
         else:
-            mixed = positions.attend(q, k, v)
+            mixed = positions.attend(q, k, v, None)
         return self.out(mixed.transpose(1, 2).reshape(batch, time, width))
 
 
@@ -156,8 +155,8 @@ class Decoder(nn.Module):
 
     def __init__(self, config: DecoderConfig, vocab_size: int, context: int) -> None:
         super().__init__()
-        #: Given the positions in packed rows, it may offer a quicker attention than by a mask.
-        self.packed_attention: Callable[[Tensor], Attend | None] | None = None
+        #: Given any positions in packed rows, and the device, it may offer a quicker attention than by a mask.
+        self.packed_attention: Callable[[Tensor | None, torch.device], Attend | None] | None = None
         self.embedding = nn.Embedding(vocab_size, config.width)
         nn.init.normal_(self.embedding.weight, std=EMBEDDING_STD)
         self.bigrams = nn.Embedding(config.bigrams, config.width) if config.bigrams else None
@@ -219,9 +218,11 @@ class Decoder(nn.Module):
 
     def _positions(self, start: int, stop: int, position_ids: Tensor | None) -> Positions:
         """The positions of the tokens from `start` to `stop` in a row."""
+        attend = None
+        if self.packed_attention is not None and start == 0:
+            attend = self.packed_attention(position_ids, self.cos.device)
         if position_ids is None:
-            return Positions(self.cos[start:stop], self.sin[start:stop])
-        attend = None if self.packed_attention is None else self.packed_attention(position_ids)
+            return Positions(self.cos[start:stop], self.sin[start:stop], attend=attend)
         if attend is not None:
             return Positions(self.cos[position_ids], self.sin[position_ids], position_ids, attend=attend)
         # A token may look back as far as its position, which is to the start of its example.

@@ -11,7 +11,7 @@ from accel_trainer import ParameterGroup, deferred_weights
 from accel_trainer.tasks.lm.config import DecoderConfig
 from accel_trainer.tasks.lm.data.packing import TextBatch
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelLosses, once_built, packing_arguments
-from accel_trainer.tasks.lm.models.attention import SHORTEST_FOR_BLOCKS, block_attention
+from accel_trainer.tasks.lm.models.attention import quickest_attention
 from accel_trainer.tasks.lm.models.decoder import Attention, Decoder, ShortConvolution
 from accel_trainer.tasks.lm.models.kv_cache import DecoderDecoding, Decoding
 from accel_trainer.tasks.lm.models.size import Flops, require_room
@@ -34,8 +34,7 @@ class DecoderAdapter(ModelAdapter):
         is_drawn = not mode.resuming and not mode.machine.is_planned
         with deferred_weights(is_drawn) if mode.machine.defers(parameters) else nullcontext():
             model = Decoder(sizes, vocab_size, self.inputs.context)
-        if self.inputs.context >= SHORTEST_FOR_BLOCKS:
-            model.packed_attention = partial(block_attention, head_width=sizes.width // sizes.heads)
+        model.packed_attention = partial(quickest_attention, head_width=sizes.width // sizes.heads)
         attention_width = sum(module.out.in_features for module in model.modules() if isinstance(module, Attention))
         self._flops = Flops.of(model, model.head, attention_width)
         return model

@@ -17,15 +17,14 @@ Positions are independent, so they are taken a *chunk* of rows at a time. Within
     logsumexp(z) = logsumexp over k of (m_k + log sum(e_k))
     softmax(z) on tile k = e_k exp(m_k - logsumexp(z))
 
-g is formed in the memory of e_k, so only one chunk's logits are held. Matrix products have autocast's type, and all
-else is fp32.
+g is formed in the memory of e_k, so only one chunk's logits are held. Matrix products and the e_k that are held have
+autocast's type. All else is fp32, and so is the subtraction of the one-hot, in which most digits may cancel.
 
 In shapes, `rows` counts the positions in a chunk, and `columns` the tokens in a tile.
 """
 
-import functools
+import math
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple, Self
 
 import torch
@@ -35,9 +34,9 @@ from torch import Tensor
 from accel_trainer import on_gpu
 from accel_trainer.tasks.lm.data.packing import IGNORED
 
-CPU_LOGITS = 2**24  # Held at a time.
+CPU_BYTES = 2**26  # Of the exponentials that are held at a time.
 GPU_LOGITS = 2**27
-CPU_TILE = 1024  # Columns, so that a tile goes from the product to its exponential without leaving the cache.
+CPU_TILE = 2048  # Columns, so that a tile goes from the product to its exponential without leaving the cache.
 FEWEST_ROWS = 256  # In a chunk.
 ROW_MULTIPLE = 64
 FP16_HEADROOM = 64  # The weight gradient sums over rows before the loss scale has had any say.
@@ -88,7 +87,8 @@ class Layer(NamedTuple):
         return _slices(len(self.weight), self.tile_size)
 
     def chunks(self, positions: int) -> list[slice]:
-        fitting = (GPU_LOGITS if on_gpu(self.weight) else CPU_LOGITS) // len(self.weight)
+        logits = GPU_LOGITS if on_gpu(self.weight) else CPU_BYTES // self.dtype.itemsize
+        fitting = logits // len(self.weight)
         return _slices(positions, max(FEWEST_ROWS, fitting // ROW_MULTIPLE * ROW_MULTIPLE))
 
 
@@ -134,6 +134,7 @@ class _Exponentials(NamedTuple):
     """What the gradients need of one tile."""
 
     values: Tensor  # (rows, columns): e_k.
+    at_column: Tensor  # (rows,): e_k at `_Targets.column`, before it was rounded.
     cap_derivative: Tensor | None  # (rows, columns)
 
 
@@ -153,10 +154,12 @@ def chunk_losses(hidden: Tensor, target_ids: Tensor, layer: Layer, gradients: Gr
     """
     x = hidden.to(layer.dtype)
     targets = _locate(target_ids, layer)
-    tiles = [
-        _summarise(_tile_logits(x, layer, columns), target_column, layer.softcap, keep=gradients.wanted)
-        for columns, target_column in zip(layer.tiles, targets.column, strict=True)
-    ]
+    # One block for all e_k. Were each made anew, they would lie scattered between the tiles' passing fp32 copies.
+    held = x.new_empty(len(x) * len(layer.weight) if gradients.wanted else 0)
+    tiles = []
+    for columns, target_column in zip(layer.tiles, targets.column, strict=True):
+        place = held[len(x) * columns.start : len(x) * columns.stop].view(len(x), -1) if gradients.wanted else None
+        tiles.append(_summarise(_tile_logits(x, layer, columns), target_column, layer.softcap, keep_in=place))
     peaks = torch.stack([tile.peak for tile in tiles])
     log_sum_exp = _log_sum_exp(peaks, torch.stack([tile.exponential_sum for tile in tiles]))
     target_logits = torch.stack([tile.at_column for tile in tiles]).where(targets.in_tile, 0).sum(0)
@@ -178,13 +181,15 @@ def add_weighted_gradients(
     x = hidden.to(layer.dtype)
     targets = _locate(target_ids, layer)
 
-    def softmax_on(columns: slice) -> _Exponentials:
+    def softmax_on(columns: slice, target_column: Tensor) -> _Exponentials:
         logits = _tile_logits(x, layer, columns)
         cap_derivative = layer.softcap.cap_derivative(logits)
-        return _Exponentials(logits.sub_(log_sum_exp[:, None]).exp_(), cap_derivative)
+        softmax = _exp_of_difference(logits, log_sum_exp)
+        return _Exponentials(softmax, softmax.gather(1, target_column)[:, 0], cap_derivative)
 
+    tiles = map(softmax_on, layer.tiles, targets.column)
     to_softmax = torch.ones_like(targets.in_tile, dtype=torch.float32)
-    _add_gradients(gradients, x, layer, map(softmax_on, layer.tiles), to_softmax, targets, weights * targets.counted)
+    _add_gradients(gradients, x, layer, tiles, to_softmax, targets, weights * targets.counted)
 
 
 def _slices(size: int, step: int) -> list[slice]:
@@ -202,17 +207,24 @@ def _locate(target_ids: Tensor, layer: Layer) -> _Targets:
 def _tile_logits(x: Tensor, layer: Layer, columns: slice) -> Tensor:
     """z, (rows, columns), in fp32."""
     bias = None if layer.bias is None else layer.bias[columns]
-    return layer.softcap(linear(x, layer.weight_of(columns), bias).float())
+    return layer.softcap(F.linear(x, layer.weight_of(columns), bias).float())
 
 
-def _summarise(logits: Tensor, target_column: Tensor, softcap: LogitSoftcap, keep: bool) -> _Tile:
+def _summarise(logits: Tensor, target_column: Tensor, softcap: LogitSoftcap, keep_in: Tensor | None) -> _Tile:
     """Overwrites `logits` with e_k, so all else is read from them first."""
-    cap_derivative = softcap.cap_derivative(logits) if keep else None
+    cap_derivative = None if keep_in is None else softcap.cap_derivative(logits)
     at_column = logits.gather(1, target_column)[:, 0]
     peak = logits.amax(1)
-    exponentials = logits.sub_(peak[:, None]).exp_()
-    kept = _Exponentials(exponentials, cap_derivative) if keep else None
+    exponentials = _exp_of_difference(logits, peak)
+    kept = None
+    if keep_in is not None:
+        kept = _Exponentials(keep_in.copy_(exponentials), (at_column - peak).exp(), cap_derivative)
     return _Tile(at_column, peak, exponentials.sum(1), kept)
+
+
+def _exp_of_difference(logits: Tensor, subtracted: Tensor) -> Tensor:
+    """In place: exp(z - `subtracted`), which is (rows,). On a CPU, torch's exp2 takes a third of its exp's time."""
+    return logits.sub_(subtracted[:, None]).mul_(math.log2(math.e)).exp2_()
 
 
 def _log_sum_exp(peaks: Tensor, exponential_sums: Tensor) -> Tensor:
@@ -238,11 +250,11 @@ def _add_gradients(
     shrunk_x = x / headroom
 
     for k, (tile, columns) in enumerate(zip(tiles, layer.tiles, strict=True)):
-        g = _softmax_minus_one_hot(tile.values, softmax_factor[k], targets.column[k], minus_one_hot[k])
+        g = _softmax_minus_one_hot(tile, softmax_factor[k], targets.column[k], minus_one_hot[k])
         if tile.cap_derivative is not None:
             g.mul_(tile.cap_derivative)
         if gradients.bias is not None:
-            gradients.bias[columns] += g.sum(0)
+            gradients.bias[columns] += g.sum(0, dtype=torch.float32)
         g = g.to(x.dtype)
         if gradients.hidden is not None:
             add_product(gradients.hidden, g, layer.weight_of(columns), factor=1)
@@ -250,42 +262,16 @@ def _add_gradients(
             add_product(gradients.weight[columns], g.T, shrunk_x, factor=headroom)
 
 
-def _softmax_minus_one_hot(exponentials: Tensor, factor: Tensor, column: Tensor, minus_one_hot: Tensor) -> Tensor:
-    """In place: each row of `exponentials` times its `factor`, (rows,), plus `minus_one_hot`, (rows,), at `column`."""
-    return exponentials.mul_(factor[:, None]).scatter_add_(1, column, minus_one_hot[:, None])
-
-
-# Matrix products
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """F.linear of a matrix, without a gradient."""
-    if not _suits_onednn(x):
-        return F.linear(x, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # noqa: SLF001 (as torch.compile does)
+def _softmax_minus_one_hot(tile: _Exponentials, factor: Tensor, column: Tensor, minus_one_hot: Tensor) -> Tensor:
+    """In place: each row of e_k times its `factor`, (rows,), plus `minus_one_hot`, (rows,), at `column`."""
+    dtype = tile.values.dtype
+    at_column = tile.at_column * factor + minus_one_hot
+    return tile.values.mul_(factor[:, None].to(dtype)).scatter_(1, column, at_column[:, None].to(dtype))
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float) -> None:
     """total += factor * left @ right"""
-    if _suits_onednn(left):
-        total.add_(linear(left, right.T, None), alpha=factor)
-    elif left.dtype == total.dtype:
+    if left.dtype == total.dtype:
         total.addmm_(left, right, alpha=factor)
     else:  # addmm_ does not mix types.
         total.add_(left @ right, alpha=factor)
-
-
-def _suits_onednn(left: Tensor) -> bool:
-    """Whether oneDNN is the quicker. It would first copy a transposed matrix, which costs as much as it saves."""
-    return not on_gpu(left) and left.dtype == torch.float32 and left.is_contiguous() and _prefers_onednn()
-
-
-@functools.cache
-def _prefers_onednn() -> bool:
-    """torch gives fp32 products to MKL, which on AMD's processors is up to a third slower than oneDNN.
-
-    This section can go when torch makes that choice itself.
-    """
-    processors = Path("/proc/cpuinfo")
-    is_amd = processors.exists() and b"AuthenticAMD" in processors.read_bytes()
-    return is_amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")

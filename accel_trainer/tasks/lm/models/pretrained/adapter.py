@@ -23,7 +23,7 @@ from accel_trainer.tasks.lm.models.adapter import (
     once_built,
     packing_arguments,
 )
-from accel_trainer.tasks.lm.models.attention import block_attention
+from accel_trainer.tasks.lm.models.attention import quickest_attention
 from accel_trainer.tasks.lm.models.kv_cache import Decoding, TransformersDecoding
 from accel_trainer.tasks.lm.models.pretrained import vocabulary
 from accel_trainer.tasks.lm.models.pretrained.builder import Builder
@@ -252,7 +252,8 @@ class TransformersAdapter(ModelAdapter):
             return self._stored.held
         machine = self.inputs.mode.machine
         loses_nothing = self._model_config.dtype == "bfloat16" and not self.inputs.tokenizer.new_ids
-        return "bf16" if machine.has_fast_bf16 or (machine.shards > 1 and loses_nothing) else "fp32"
+        would_help = machine.shards > 1 or (machine.may_train_in_bf16 and self.inputs.mode.training)
+        return "bf16" if machine.has_fast_bf16 or (would_help and loses_nothing) else "fp32"
 
     def _check_behaviour(self, behaviour: Behaviour) -> None:
         causality.require_causal(behaviour.causality, self.name, CAUSAL_REMEDY, self.inputs.mode)
@@ -269,7 +270,7 @@ class TransformersAdapter(ModelAdapter):
         if not settings.attends_to_all_before(self.inputs.context):
             return None
         may_skip_blocks = behaviour.takes_packed_attention and not settings.has_attention_dropout
-        return ReadyMasks(partial(block_attention, head_width=settings.head_width) if may_skip_blocks else None)
+        return ReadyMasks(partial(quickest_attention, head_width=settings.head_width) if may_skip_blocks else None)
 
     def _checked_digest(self, found: str) -> str:
         if self.stored and self._stored.base != found and not has_packing_state(self.stored):

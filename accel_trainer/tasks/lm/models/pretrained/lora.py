@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel_trainer import UsageError, from_transformers, hide_frozen_weights, require_extra
+from accel_trainer.hf.lora import add_updates_in_place
 from accel_trainer.tasks.lm.config import DecoderConfig
 
 log = logging.getLogger(__name__)
@@ -116,6 +117,7 @@ class Lora:
         self._trained_modules = _trained_modules(model, config.trained_modules)
 
         self._peft_model = self._add_adapters(whole_modules=self._trained_modules)
+        add_updates_in_place(model, ADAPTER)
         for name in self._trained_modules:
             model.get_submodule(name).requires_grad_(True)
         self.token_rows = TokenRows(model, self._embedding, self._head, learnt_tokens)

@@ -106,8 +106,12 @@ def takes_ready_masks(model: Any, masks: ReadyMasks) -> bool:
     return True
 
 
-def _attention_by_a_dense_mask(position_ids: Tensor) -> Attend:
-    """Attention that reaches the layers as the quick one on a GPU does, which cannot be tried here."""
+def _attention_by_a_dense_mask(position_ids: Tensor | None, device: torch.device) -> Attend:
+    """Attention that reaches the layers as the quick kinds do, which cannot all be tried here."""
+    if position_ids is None:
+        return lambda q, k, v, scale: F.scaled_dot_product_attention(
+            q, k, v, None, 0, True, scale=scale, enable_gqa=True
+        )
     mask = dense_mask(position_ids)
     return lambda q, k, v, scale: F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
 
