@@ -1,4 +1,4 @@
-"""transformers.Trainer, Lightning and a bare loop, on the batches that lm_speed.py hands them.
+"""transformers.Trainer and a bare loop, on the batches that lm_speed.py hands them.
 
 python lm_peers.py PEER JOB.json     prints each update's seconds, the last loss and the validation loss, as JSON
 """
@@ -76,30 +76,6 @@ def trainer(model: Any, job: Job) -> None:
     losses.extend(row["loss"] for row in loop.state.log_history if "loss" in row)
 
 
-def lightning(model: Any, job: Job) -> None:
-    import lightning
-
-    class Module(lightning.LightningModule):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = model
-
-        def training_step(self, batch: dict[str, Tensor]) -> Tensor:
-            loss = self.model(**batch).loss
-            losses.append(loss.detach())
-            return loss
-
-        def on_train_batch_end(self, *arguments: Any) -> None:
-            mark()
-
-        def configure_optimizers(self) -> torch.optim.Optimizer:
-            return adamw(self, job)
-
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    precision = "bf16-mixed" if BF16 else "32-true"
-    lightning.Trainer(max_epochs=1, gradient_clip_val=1.0, precision=precision, **quiet).fit(Module(), loader(job))
-
-
 def bare(model: Any, job: Job, compiled: bool = False) -> None:
     optimizer, forward = adamw(model, job), torch.compile(model) if compiled else model
     for batch in loader(job):
@@ -128,7 +104,7 @@ def main() -> None:
     job = json.loads(Path(sys.argv[2]).read_text())
     options = {"dtype": torch.float32, "use_kernels": False}  # Those would come from the hub.
     model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], **options).train()
-    peers = {"Trainer": trainer, "Lightning": lightning, "bare": bare, "compiled": lambda *a: bare(*a, compiled=True)}
+    peers = {"Trainer": trainer, "bare": bare, "compiled": lambda *a: bare(*a, compiled=True)}
     peers[sys.argv[1]](model.to("cuda" if CUDA else "cpu"), job)
     seconds = torch.tensor(marks, dtype=torch.float64).diff().tolist()
     found = {"seconds": seconds, "loss": float(losses[-1]), "gpu_mib": torch.cuda.max_memory_allocated() / 2**20}

@@ -40,7 +40,7 @@ LLAMA_1B = {"num_hidden_layers": 22, "hidden_size": 2048, "intermediate_size": 5
 LLAMA_1B |= {"num_key_value_heads": 8, "vocab_size": 32000, "max_position_embeddings": 2049}
 TINY = {"n_layer": 1, "n_embd": 16, "n_head": 2, "vocab_size": 3000}
 CASES = {
-    "16m": Case("llama", LLAMA | {"tie_word_embeddings": True}, 256, 8, 12, 3, 3, ("Trainer", "Lightning", "bare")),
+    "16m": Case("llama", LLAMA | {"tie_word_embeddings": True}, 256, 8, 12, 3, 3, ("Trainer", "bare")),
     "gpt2-small": Case("gpt2", NO_DROPOUT, 1024, 16, 60, 10, 2, ("Trainer", "compiled")),
     "1b": Case("llama", LLAMA_1B, 2048, 4, 16, 6, 2, ("Trainer", "compiled")),
     "tiny": Case("gpt2", NO_DROPOUT | TINY, 16, 2, 4, 1, 1, ("Trainer", "compiled")),

@@ -28,22 +28,13 @@ _LIBRARY = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 # From malloc.h.
 _TRIM_THRESHOLD = -1
 _MMAP_THRESHOLD = -3
-_MMAP_MAX = -4
-_USUAL_MMAP_MAX = 65536
 
 
 def keep_freed_memory() -> None:
     """By default large blocks go back after each update, and the next one pays a fault for every page."""
     if _LIBRARY is not None and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        _LIBRARY.mallopt(_MMAP_MAX, _USUAL_MMAP_MAX)
         _LIBRARY.mallopt(_MMAP_THRESHOLD, 32 * 2**20)  # The most that it takes.
         _LIBRARY.mallopt(_TRIM_THRESHOLD, 2**30)
-
-
-def keep_the_largest_blocks_too() -> None:
-    """It leaves more holes in the heap, so it is for runs with memory to spare."""
-    if _LIBRARY is not None and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        _LIBRARY.mallopt(_MMAP_MAX, 0)
 
 
 def keep_no_large_blocks() -> None:

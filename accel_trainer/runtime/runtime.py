@@ -225,8 +225,6 @@ class Runtime:
 
         if self.sharded and is_large:
             hardware.keep_no_large_blocks()
-        if self.training_precision != self.precision and not is_large:  # Its activations are half the size.
-            hardware.keep_the_largest_blocks_too()
         self.wait_for_all()
         with out_of_memory("placing the model", "Use more GPUs with --parallel fsdp"):
             self._place(model)

@@ -83,7 +83,7 @@ def test_an_adapted_head_has_the_plain_models_loss():
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (torch.bfloat16, 3e-2), (torch.float16, 3e-3)])
 @pytest.mark.parametrize("softcap", [head.LogitSoftcap(), head.LogitSoftcap(0.5, 3.0)])
 def test_the_chunked_loss_equals_torchs_under_autocast_and_loss_scaling(monkeypatch, dtype, tolerance, softcap):
-    monkeypatch.setattr(tiles, "CPU_BYTES", 1)  # Chunks of 256 rows, and a last one that is not full.
+    monkeypatch.setattr(tiles, "CPU_LOGITS", 1)  # Chunks of 256 rows, and a last one that is not full.
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(8, 2500), (3 * torch.randn(2, 150, 8)).requires_grad_()
     targets = torch.randint(2500, (2, 150)).where(torch.rand(2, 150) > 0.2, IGNORED)
@@ -102,7 +102,7 @@ def test_the_chunked_loss_equals_torchs_under_autocast_and_loss_scaling(monkeypa
 @pytest.mark.parametrize("softcap", [head.LogitSoftcap(), head.LogitSoftcap(0.5, 3.0)])
 @pytest.mark.parametrize("trained", [("weight", "bias"), ("bias",), ()])
 def test_chunked_log_probs_equal_torchs_whatever_weight_each_is_given(monkeypatch, dtype, tolerance, softcap, trained):
-    monkeypatch.setattr(tiles, "CPU_BYTES", 1)
+    monkeypatch.setattr(tiles, "CPU_LOGITS", 1)
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(8, 2500).requires_grad_(False), (3 * torch.randn(2, 180, 8)).requires_grad_()
     inputs = [hidden, *(getattr(layer, name).requires_grad_() for name in trained)]
@@ -135,7 +135,7 @@ class Watch(TorchDispatchMode):
 
 @pytest.mark.parametrize(("mode", "count"), [("no gradient", 1), ("frozen", 2), ("trained", 4)])
 def test_log_probs_take_no_more_products_than_needed_and_keep_no_logits(monkeypatch, mode, count):
-    monkeypatch.setattr(tiles, "CPU_BYTES", 1)
+    monkeypatch.setattr(tiles, "CPU_LOGITS", 1)
     positions, width, vocabulary = 600, 8, 4000
     layer = torch.nn.Linear(width, vocabulary).requires_grad_(mode != "frozen")
     hidden, targets = torch.randn(1, positions, width, requires_grad=True), torch.randint(vocabulary, (1, positions))
@@ -151,8 +151,7 @@ def test_log_probs_take_no_more_products_than_needed_and_keep_no_logits(monkeypa
         if log_probs.requires_grad:
             log_probs.sum().backward()
     assert watch.multiplications == count * positions * width * vocabulary
-    held = vocabulary if mode == "frozen" else tiles.CPU_TILE  # One chunk's exponentials, or one tile's.
-    assert watch.largest == tiles.FEWEST_ROWS * held
+    assert watch.largest == tiles.FEWEST_ROWS * tiles.CPU_TILE
     assert sum(saved) < positions * vocabulary / 50
 
 

@@ -20,7 +20,11 @@ QUICK_WIDTH = 3
 
 def use_quick_convolutions(body: nn.Module, trial_images: Tensor) -> None:
     """Turn the plain convolutions of a timm model into `QuickConv2d`, in place."""
+    from timm.models._efficientnet_blocks import SqueezeExcite
+
     for layer in body.modules():
+        if type(layer) is SqueezeExcite:
+            layer.forward = types.MethodType(_squeeze_and_excite, layer)  # type: ignore[method-assign]
         if type(layer) is nn.Conv2d and layer.padding_mode == "zeros" and isinstance(layer.padding, tuple):
             layer.__class__ = QuickConv2d
     for convolution, norm in _pairs(body, trial_images):
@@ -57,6 +61,14 @@ def _norm_unless_folded(norm: Any, x: Tensor) -> Tensor:
     if norm.training or not _trains_on_a_cpu(x):
         return type(norm).forward(norm, x)
     return x if type(norm) is nn.BatchNorm2d else norm.act(norm.drop(x))
+
+
+def _squeeze_and_excite(layer: Any, x: Tensor) -> Tensor:
+    """timm takes a mean, whose gradient is not channels-last, and so is slow to add to the other."""
+    if not _trains_on_a_cpu(x):
+        return type(layer).forward(layer, x)
+    squeezed = F.avg_pool2d(x, x.shape[2:])
+    return x * layer.gate(layer.conv_expand(layer.act1(layer.conv_reduce(squeezed))))
 
 
 def _pairs(body: nn.Module, trial_images: Tensor) -> list[tuple[QuickConv2d, nn.BatchNorm2d]]:

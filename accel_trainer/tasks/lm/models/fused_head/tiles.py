@@ -34,7 +34,7 @@ from torch import Tensor
 from accel_trainer import on_gpu
 from accel_trainer.tasks.lm.data.packing import IGNORED
 
-CPU_BYTES = 2**26  # Of the exponentials that are held at a time.
+CPU_LOGITS = 2**24  # Held at a time.
 GPU_LOGITS = 2**27
 CPU_TILE = 2048  # Columns, so that a tile goes from the product to its exponential without leaving the cache.
 FEWEST_ROWS = 256  # In a chunk.
@@ -87,8 +87,7 @@ class Layer(NamedTuple):
         return _slices(len(self.weight), self.tile_size)
 
     def chunks(self, positions: int) -> list[slice]:
-        logits = GPU_LOGITS if on_gpu(self.weight) else CPU_BYTES // self.dtype.itemsize
-        fitting = logits // len(self.weight)
+        fitting = (GPU_LOGITS if on_gpu(self.weight) else CPU_LOGITS) // len(self.weight)
         return _slices(positions, max(FEWEST_ROWS, fitting // ROW_MULTIPLE * ROW_MULTIPLE))
 
 
@@ -154,12 +153,10 @@ def chunk_losses(hidden: Tensor, target_ids: Tensor, layer: Layer, gradients: Gr
     """
     x = hidden.to(layer.dtype)
     targets = _locate(target_ids, layer)
-    # One block for all e_k. Were each made anew, they would lie scattered between the tiles' passing fp32 copies.
-    held = x.new_empty(len(x) * len(layer.weight) if gradients.wanted else 0)
-    tiles = []
-    for columns, target_column in zip(layer.tiles, targets.column, strict=True):
-        place = held[len(x) * columns.start : len(x) * columns.stop].view(len(x), -1) if gradients.wanted else None
-        tiles.append(_summarise(_tile_logits(x, layer, columns), target_column, layer.softcap, keep_in=place))
+    tiles = [
+        _summarise(_tile_logits(x, layer, columns), target_column, layer, keep=gradients.wanted)
+        for columns, target_column in zip(layer.tiles, targets.column, strict=True)
+    ]
     peaks = torch.stack([tile.peak for tile in tiles])
     log_sum_exp = _log_sum_exp(peaks, torch.stack([tile.exponential_sum for tile in tiles]))
     target_logits = torch.stack([tile.at_column for tile in tiles]).where(targets.in_tile, 0).sum(0)
@@ -210,15 +207,13 @@ def _tile_logits(x: Tensor, layer: Layer, columns: slice) -> Tensor:
     return layer.softcap(F.linear(x, layer.weight_of(columns), bias).float())
 
 
-def _summarise(logits: Tensor, target_column: Tensor, softcap: LogitSoftcap, keep_in: Tensor | None) -> _Tile:
+def _summarise(logits: Tensor, target_column: Tensor, layer: Layer, keep: bool) -> _Tile:
     """Overwrites `logits` with e_k, so all else is read from them first."""
-    cap_derivative = None if keep_in is None else softcap.cap_derivative(logits)
+    cap_derivative = layer.softcap.cap_derivative(logits) if keep else None
     at_column = logits.gather(1, target_column)[:, 0]
     peak = logits.amax(1)
     exponentials = _exp_of_difference(logits, peak)
-    kept = None
-    if keep_in is not None:
-        kept = _Exponentials(keep_in.copy_(exponentials), (at_column - peak).exp(), cap_derivative)
+    kept = _Exponentials(exponentials.to(layer.dtype), (at_column - peak).exp(), cap_derivative) if keep else None
     return _Tile(at_column, peak, exponentials.sum(1), kept)
 
 
