@@ -97,6 +97,7 @@ from .task.reporting import Exhibits as Exhibits
 from .task.reporting import ExtraValidation as ExtraValidation
 from .task.reporting import Highlights as Highlights
 from .task.reporting import Moment as Moment
+from .task.serving import Generation as Generation
 from .task.serving import Inspection as Inspection
 from .task.starting_pass import ExampleValues as ExampleValues
 from .task.starting_pass import StartingPass as StartingPass

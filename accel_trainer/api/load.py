@@ -1,4 +1,4 @@
-"""A stored run, opened for use. The commands evaluate, predict and export go through this too."""
+"""A stored run, opened for use. The commands evaluate, predict, generate and export go through this too."""
 
 import copy
 import gc
@@ -15,6 +15,8 @@ from typing import Any
 
 from torch import nn
 
+from accel_trainer.api.adapters import sampled_digest
+from accel_trainer.api.generate import write_answers
 from accel_trainer.api.own_model.model_call import ModelCall
 from accel_trainer.api.own_model.model_task import ModelTask, Parts
 from accel_trainer.api.recipes import RECIPES, load_recipe
@@ -185,6 +187,21 @@ class LoadedRun:
         runtime = self.runtime if is_the_users_module else Runtime(self._for_inference)
         task = self._task_for(runtime.machine(), None if data is None else str(data))
         return score_splits(task, self.weights, runtime)
+
+    def generate(self, data: str | Path, to: str | Path, flags: Sequence[str] = ()) -> None:
+        """Write a language model's replies to each row of `data`. All processes call this together.
+
+        `flags` are those of the command.
+        """
+        runtime = Runtime(self._for_inference)
+        task = self._task_for(runtime.machine())
+        with FailureWatch(runtime):
+            generation = task.generation(str(data), list(flags))
+            model = new_model(task)
+            load_weights(task, model, self.weights)
+            digest = runtime.on_main(lambda: sampled_digest(model.parameters()))
+            runtime.prepare(model)
+            write_answers(generation, model, digest, user_path(to), runtime)
 
     def export(self, folder: str | Path, flags: Sequence[str] = ()) -> None:
         """`flags` are those of the command. A model of its own is built, since exporting may use it up."""

@@ -17,13 +17,15 @@ from accel_trainer.io.display import width_of, wrapped
 from accel_trainer.io.text import printable
 from accel_trainer.runtime.launch import launcher
 
-RUN_COMMANDS = ("evaluate", "predict", "export", "report", "verify")
+RUN_COMMANDS = ("evaluate", "predict", "generate", "export", "report", "verify")
 RECIPE_COMMANDS = ("inspect", "plan", "sweep")
 SUBCOMMANDS = (*RECIPE_COMMANDS, *RUN_COMMANDS)
 COMMANDS = (*RECIPES, *SUBCOMMANDS, "backtest")
 HELP_FLAGS = ("-h", "--help")
 #: After so many words the task is known, and --help lists its flags.
-WORDS_BEFORE_OWN_HELP = dict.fromkeys(("evaluate", "predict", "export", *RECIPE_COMMANDS), 2) | {"backtest": 1}
+WORDS_BEFORE_OWN_HELP = dict.fromkeys(("evaluate", "predict", "generate", "export", *RECIPE_COMMANDS), 2) | {
+    "backtest": 1
+}
 
 HELP = """\
 usage: accel-trainer COMMAND ...
@@ -42,13 +44,14 @@ Before training
 After training
   evaluate RUN [FLAGS]       score a run's best weights; with --data.path, on other data
   predict RUN INPUT [FLAGS]  continue a prompt or chat, find objects in images or video, or forecast
+  generate RUN [FLAGS]       answer each prompt of --data.path FILE, into --to OUT.jsonl
   export RUN --to DIR        write a language model for transformers, or another model as ONNX
   report RUN...              rebuild a run's report.html, or compare several runs (--to FILE)
   verify RUN                 check every checkpoint against its checksums
 
 RUN is a run folder or, except for `report`, its best/, last/ or one of its checkpoints.
-`inspect` takes a run too. `evaluate` and `predict` also take a pretrained model's name or folder.
-For the flags: `accel-trainer lm --help`, `predict RUN --help` and `export RUN --help`.
+`inspect` takes a run too. `evaluate`, `predict` and `generate` also take a pretrained model or a peft adapter.
+For the flags: `accel-trainer lm --help`, `predict RUN --help`, `generate RUN --help` and `export RUN --help`.
 `accel-trainer --version` prints the version."""
 OWN_TASK_HELP = f"""\
 With flags alone this script trains. Its first word may also be one of accel-trainer's commands:

@@ -35,7 +35,7 @@ Result = dict[str, Any] | None
 
 def dispatch(argv: list[str], own: Recipe | None = None) -> dict[str, Any]:
     """`own` is the user's task, if it is their script that was given the command."""
-    kinds = Evaluate | Predict | Export | Report | Verify | Inspect | Plan | Sweep | Backtest
+    kinds = Evaluate | Predict | Generate | Export | Report | Verify | Inspect | Plan | Sweep | Backtest
     command, rest = parse_known(kinds, argv, "accel-trainer")
     return command.execute(rest, own) or {}
 
@@ -76,16 +76,18 @@ class _WithTaskArguments(_OnWeights):
 
     trust_code: bool = False
     model_name: Annotated[str | None, arg(name="model.name")] = None
+    model_base: Annotated[str | None, arg(name="model.base")] = None
     device: str | None = None
     precision: str | None = None
     threads: str | None = None
 
     def recipe_flags(self) -> list[str]:
-        if self.other_data is not None:
-            print("warning: --data.path is for `evaluate`, and is not used.", file=sys.stderr)
+        if self.other_data is not None and not isinstance(self, Generate):
+            print("warning: --data.path is for `evaluate` and `generate`, and is not used.", file=sys.stderr)
         given = {
             "--trust-code": self.trust_code,
             "--model.name": self.model_name,
+            "--model.base": self.model_base,
             "--device": self.device,
             "--precision": self.precision,
             "--threads": self.threads,
@@ -97,6 +99,20 @@ class _WithTaskArguments(_OnWeights):
 class Predict(_WithTaskArguments):
     def execute(self, task_arguments: list[str], own: Recipe | None) -> None:
         self.load(self.recipe_flags(), own).run_predict_command(task_arguments)
+
+
+@dataclass
+class Generate(_WithTaskArguments):
+    to: Path | None = None
+    parallel: str = "ddp"
+
+    def execute(self, task_arguments: list[str], own: Recipe | None) -> None:
+        if any(word in HELP_FLAGS for word in task_arguments):
+            self.load(self.recipe_flags(), own).task.generation("", task_arguments)
+        if self.other_data is None or self.to is None:
+            raise UsageError("`accel-trainer generate MODEL` needs --data.path FILE and --to OUT.jsonl.")
+        flags = [*self.recipe_flags(), f"--parallel={self.parallel}"]
+        self.load(flags, own).generate(self.other_data, self.to, task_arguments)
 
 
 @dataclass

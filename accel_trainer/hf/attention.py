@@ -34,11 +34,20 @@ class ReadyMasks:
         It hands on any mask of four axes as it is, and keywords that it does not know.
         An empty mask stands for plain causal attention. The mask is always a tensor, since many models look at it.
         """
-        no_mask = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device)
         attend = None if self._packed_attention is None else self._packed_attention(position_ids, device)
         if attend is not None:
-            return {"attention_mask": no_mask, "packed_attention": attend}
-        return {"attention_mask": no_mask if position_ids is None else dense_mask(position_ids)}
+            return attending_by(attend, device)
+        return {"attention_mask": _no_mask(device) if position_ids is None else dense_mask(position_ids)}
+
+
+def attending_by(attend: Attend, device: torch.device) -> dict[str, Any]:
+    """The keywords that have a model call `attend` in each layer, in their order."""
+    _extend_attention()
+    return {"attention_mask": _no_mask(device), "packed_attention": attend}
+
+
+def _no_mask(device: torch.device) -> Tensor:
+    return torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device)
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """The part of a task that the commands other than training call."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -24,8 +25,31 @@ class Inspection:
     pictures: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)  # By file name, drawn only for --to.
 
 
+class Generation(ABC):
+    """A file of rows that `accel-trainer generate` answers. The core shares them out, and writes the result."""
+
+    settings: dict[str, Any]  # All that the answers depend on besides the weights and the rows, by flag.
+    rows_at_a_time: int  # For each process.
+
+    @abstractmethod
+    def rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each row from the first on, after where it stands."""
+
+    @abstractmethod
+    def as_written(self, where: str, row: dict[str, Any]) -> dict[str, Any]:
+        """The row's own fields, as the output has them."""
+
+    @abstractmethod
+    def prepare(self, number: int, where: str, row: dict[str, Any]) -> Any:
+        """What `generate` needs of a row. A bad one is refused here."""
+
+    @abstractmethod
+    def generate(self, model: nn.Module, prepared: list[Any]) -> list[list[Any]]:
+        """A list of answers for each row."""
+
+
 class Serving(Training[ConfigT]):
-    """What `inspect`, `evaluate`, `predict` and `export` call."""
+    """What `inspect`, `evaluate`, `predict`, `generate` and `export` call."""
 
     #: Whether `dataset` heeds `run_mode.other_data`.
     scores_other_data: ClassVar[bool] = False
@@ -68,6 +92,10 @@ class Serving(Training[ConfigT]):
     def predict(self, model: nn.Module, argv: list[str]) -> Any:
         """`accel-trainer predict RUN ...`: parse `argv`, and print or write predictions. A result is printed too."""
         raise UsageError(f"The {self.name} task has no predict command.")
+
+    def generation(self, path: str, argv: list[str]) -> Generation:
+        """`accel-trainer generate RUN --data.path PATH ...`, which only the language model has."""
+        raise UsageError(f"`generate` is for language models. For the {self.name} task, use `predict`.")
 
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
         """`accel-trainer export RUN --to DIR ...`: write the model in `folder` for use without this package."""

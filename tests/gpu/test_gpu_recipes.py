@@ -48,6 +48,7 @@ RECIPES = {
     "decoder": (f"{PAIRS} --model.width 16 --model.layers 2", "What --max-tokens 4"),
     "llama": (f"{LLAMA} --score.answers 2 --score.max-tokens 3", "What --max-tokens 4"),
     "lora": (f"{LLAMA} --model.lora-rank 2 --micro-batch-size 2", "What --max-tokens 4"),
+    "dora": (f"{LLAMA} --model.lora-rank 2 --model.dora --model.rslora", "What --max-tokens 4"),
     "qlora": (f"{LLAMA} --model.lora-rank 2 --model.dtype nf4 --activation-checkpointing", "What --max-tokens 4"),
     "dpo": ("lm --data.path preferences.jsonl --model.name llama --optim.lr 1e-4 --sample.tokens 2", "What"),
     "detection": (f"{DETECTION} --model.name pico --optim.name sgd --optim.lr 0.001", "set/val --to found"),
@@ -66,6 +67,9 @@ def test_with_default_settings_it_trains_resumes_predicts_and_exports(run, refer
     assert_as_on_the_cpu(run, reference, BF16)
 
     assert cli("predict", run, to_predict).output.strip()
+    if flags.startswith("lm"):
+        cli("generate", run, "--data.path preferences.jsonl --samples 2 --max-tokens 3 --top-p 0.9 --to out.jsonl")
+        assert [len(json.loads(line)["generated"]) for line in Path("out.jsonl").read_bytes().splitlines()] == [2] * 20
     cli("export", run, "--to exported")
     assert {"model.safetensors", "model.onnx"} & set(os.listdir("exported"))  # noqa: PTH208
 

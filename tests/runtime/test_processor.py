@@ -142,7 +142,7 @@ def assert_near(found, expected, share):
         assert (one.double() - other.double()).norm() <= share * other.double().norm() + 1e-6
 
 
-@given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.booleans(), st.booleans(), st.sampled_from([1, 2, 4]))
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=14), st.booleans(), st.booleans(), st.sampled_from([1, 2, 4]))
 def test_attention_by_example_is_attention_under_a_dense_mask(lengths, packed, in_bf16, key_heads):
     torch.manual_seed(0)
     time = sum(lengths)

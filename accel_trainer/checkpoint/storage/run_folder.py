@@ -66,7 +66,9 @@ class RunFolder:
         """Whether it is locked by a job that is running on this machine."""
         try:
             with (self.path / ".lock").open("r+b") as file:
-                return not self._try_lock(file.fileno()) and _is_alive_here(file.read(1024).decode(errors="replace"))
+                return not try_lock(file.fileno(), self.path) and _is_alive_here(
+                    file.read(1024).decode(errors="replace")
+                )
         except OSError:
             return False
 
@@ -79,19 +81,10 @@ class RunFolder:
 
     def _locks_within(self, descriptor: int, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        while not self._try_lock(descriptor):
+        while not try_lock(descriptor, self.path):
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.1)
-        return True
-
-    def _try_lock(self, descriptor: int) -> bool:
-        try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock, loader workers do not inherit it.
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                return False
-            log.warning("The file system of %s has no locks, so a second job there would go unnoticed.", self.path)
         return True
 
     def unlock(self) -> None:
@@ -167,3 +160,14 @@ def retained(steps: list[int], keep: int | str, good_step: int) -> set[int]:
 def _is_alive_here(holder: str) -> bool:
     machine, _, process = holder.rpartition(" ")
     return machine == platform.node() and process.isdecimal() and psutil.pid_exists(int(process))
+
+
+def try_lock(descriptor: int, path: Path) -> bool:
+    """Lock an open file, unless another process has. The lock ends with this process."""
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock, loader workers do not inherit it.
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return False
+        log.warning("The file system of %s has no locks, so a second job there would go unnoticed.", path)
+    return True

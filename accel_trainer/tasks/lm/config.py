@@ -36,6 +36,7 @@ BPE_BASE_TOKENS = 257  # The bytes and the end marker.
 DECODER_ADAM_LR = 0.004
 LORA_LR_SCALE = 6
 DPO_LR_SCALE = 0.2
+DPO_LOSSES = ("sigmoid", "ipo", "sigmoid_norm", "sft")
 
 OF_THE_FILES = "val_path test_path subset split val_split test_split revision format encoding stream"
 WHAT_DATA_MAY_BE = "Give a file, a folder, a quoted glob, or owner/name."
@@ -113,11 +114,8 @@ class TextConfig:
         weights: dict[str, float] = {}
         for share in self.mix:
             path, _, written = share.rpartition("=")
-            try:
-                weight = float(written)
-            except ValueError:
-                weight = math.nan
-            if not path or not 0 < weight < math.inf:
+            weight = _as_weight(written)
+            if not path or weight is None:
                 raise UsageError(f"--data.mix {share}: expected PATH=WEIGHT with a weight above 0, as in a.jsonl=3.")
             if path in weights:
                 raise UsageError(f"--data.mix names {path} twice. Give it once, with the sum of the weights.")
@@ -130,9 +128,11 @@ class DecoderConfig:
     """The model. The sizes are the built-in decoder's."""
 
     name: str = "decoder"
-    """The built-in decoder, a transformers model by hub name or folder, or your own as module:factory."""
+    """decoder (built in), a transformers model or peft adapter by hub name or folder, or yours as module:factory."""
     revision: str | None = None
     """The branch, tag or commit of a model on the hub."""
+    base: str | None = None
+    """The model that an adapter in --model.name belongs to. Default: the one that the adapter names."""
     pretrained: bool = True
     """Start a transformers model from its weights, and not from its config alone."""
     lora_rank: Natural = 0
@@ -143,6 +143,10 @@ class DecoderConfig:
     """Names of the layers to adapt. Default: all linear layers but the head."""
     lora_dropout: BelowOne = 0.0
     """Dropout on the adapters' input."""
+    rslora: bool = False
+    """Scale the adapters by alpha over the root of the rank, which suits high ranks (rsLoRA)."""
+    dora: bool = False
+    """Also learn the length of each adapted weight's rows, apart from their direction (DoRA)."""
     trained_modules: tuple[str, ...] = ()
     """Under LoRA, the names of modules that are trained in full, such as embed_tokens or norm."""
     dtype: Literal["auto", "fp32", "bf16", "nf4"] = "auto"
@@ -167,6 +171,8 @@ class DecoderConfig:
     def __post_init__(self) -> None:
         if self.kind == "transformers":
             self.name = _anchored(self.name)
+        if self.base is not None:
+            self.base = _anchored(self.base)
 
     @property
     def kind(self) -> ModelKind:
@@ -183,6 +189,15 @@ class DecoderConfig:
     def is_a_config_alone(self) -> bool:
         folder = Path(self.name)
         return folder.exists() and not any(folder.glob("*.safetensors*")) and not any(folder.glob("*.bin*"))
+
+
+def _as_weight(written: str) -> float | None:
+    """The number, if it is one above zero."""
+    try:
+        weight = float(written)
+    except ValueError:
+        return None
+    return weight if 0 < weight < math.inf else None
 
 
 def _anchored(name: str) -> str:
@@ -207,6 +222,25 @@ class DpoConfig:
 
     beta: Positive = 0.1
     """The higher it is, the nearer the model stays to the one that it began as."""
+    loss: tuple[str, ...] = ("sigmoid",)
+    """Any of sigmoid, ipo, sigmoid_norm (by length) and sft (the chosen reply's likelihood), each as NAME[=WEIGHT]."""
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The weights of --dpo.loss, by name."""
+        weights: dict[str, float] = {}
+        for term in self.loss:
+            name, equals, written = term.partition("=")
+            weight = _as_weight(written) if equals else 1.0
+            if name not in DPO_LOSSES or name in weights or weight is None:
+                raise UsageError(
+                    f"--dpo.loss {term}: expected {', '.join(DPO_LOSSES)}, each once, perhaps with a weight above 0, "
+                    "as in --dpo.loss sigmoid sft=0.5."
+                )
+            weights[name] = weight
+        if weights.keys() <= {"sft"}:
+            raise UsageError("--dpo.loss needs sigmoid, ipo or sigmoid_norm. For sft alone, give --objective sft.")
+        return weights
 
 
 @dataclass
@@ -315,7 +349,7 @@ class LanguageModelConfig(Config):
         with_another_result = []
         if model.kind == "transformers" and model.pretrained and not model.lora_rank:
             with_another_result.append("--model.lora-rank 16")
-        if model.lora_rank and model.dtype != "nf4":
+        if model.lora_rank and model.dtype != "nf4" and not model.dora:
             with_another_result.append("--model.dtype nf4")
         return MemorySavers([], with_another_result)
 
@@ -324,6 +358,7 @@ class LanguageModelConfig(Config):
         self._check_model()
         self._check_scores()
         self._check_data()
+        _ = self.dpo.weights
 
     def _check_scores(self) -> None:
         metric = self.deciding_metric
@@ -347,10 +382,16 @@ class LanguageModelConfig(Config):
         model = self.model
         if model.kind == "decoder" and model.width % (2 * model.heads):
             raise UsageError(f"--model.width {model.width} must be a multiple of twice --model.heads {model.heads}.")
-        if model.lora_rank and not model.has_weights:
+        if model.lora_rank and not (model.has_weights or (self.init_from and model.kind == "transformers")):
             raise UsageError("--model.lora-rank adapts a pretrained transformers model. Name one with --model.name.")
+        if model.dora and model.lora_rank and model.dtype == "nf4":
+            raise UsageError("--model.dora needs the frozen weights in each pass, so they cannot be in nf4. Use bf16.")
+        if self.init_from:  # A stage that trains all weights inherits the other flags of one that had LoRA.
+            return
         if (model.lora_dropout or model.trained_modules) and not model.lora_rank:
             raise UsageError("--model.lora-dropout and --model.trained-modules are for LoRA. Add --model.lora-rank.")
+        if (model.rslora or model.dora) and not model.lora_rank:
+            raise UsageError("--model.rslora and --model.dora are for LoRA. Add --model.lora-rank.")
         if model.dtype in ("bf16", "nf4") and not model.lora_rank:
             raise UsageError(
                 f"--model.dtype {model.dtype} is for frozen weights, and without LoRA there are none. "

@@ -1,6 +1,7 @@
 """The language-modelling task, which wires together the data, a tokenizer, a model's adapter and an objective."""
 
 import logging
+import os
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
@@ -41,9 +42,10 @@ from accel_trainer.tasks.lm.objectives.dpo import DpoObjective, check_settings
 from accel_trainer.tasks.lm.objectives.next_token import NextTokenObjective
 from accel_trainer.tasks.lm.objectives.objective import Objective
 from accel_trainer.tasks.lm.objectives.reference import Reference
-from accel_trainer.tasks.lm.scoring.exact_match import answer_validation
+from accel_trainer.tasks.lm.scoring.exact_match import ExactMatch
 from accel_trainer.tasks.lm.scoring.multiple_choice import choice_validation
 from accel_trainer.tasks.lm.serving.export.arguments import HELP as EXPORT_HELP
+from accel_trainer.tasks.lm.serving.generate import PromptFile
 from accel_trainer.tasks.lm.serving.predict import answer, print_continuation
 from accel_trainer.tasks.lm.serving.prompts import Prompter, Sampler
 from accel_trainer.tasks.lm.tokenizers.tokenizer import VOCABULARY_FILE, Tokenizer
@@ -51,6 +53,10 @@ from accel_trainer.tasks.lm.tokenizers.tokenizer import VOCABULARY_FILE, Tokeniz
 log = logging.getLogger(__name__)
 
 EXAMPLE_FILE = "example_with_trained_spans.txt"
+#: On a CPU, oneDNN and torch each keep a kernel for 1,024 shapes of product. Nearly every batch of rows has new shapes,
+#: and their kernels would come to pin a gigabyte of the heap. Both read their variable when they are first used.
+KERNEL_CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+KERNELS_CACHED = 64
 ADAPTERS: dict[ModelKind, type[ModelAdapter]] = {
     "decoder": DecoderAdapter,
     "transformers": TransformersAdapter,
@@ -64,8 +70,14 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     scores_other_data = True
     digests_its_data = True
     highlights = Highlights(
-        texts={"mix": "The corpora, at the best weights", "sample": "Sample from the best weights"}, breakdown="corpus"
+        texts={
+            "mix": "The corpora, at the best weights",
+            "sample": "Sample from the best weights",
+            "wrong_answers": "Wrong answers of the best weights",
+        },
+        breakdown="corpus",
     )
+    written_names = ("predictions",)
 
     _latest_sample = ""
 
@@ -119,16 +131,23 @@ class LanguageModelTask(Task[LanguageModelConfig]):
         return train if isinstance(train, Mixture) else None
 
     @cached_property
-    def _prompter(self) -> Prompter:
+    def prompter(self) -> Prompter:
         return Prompter(self.adapter, self.tokenizer, self.inputs.form)
 
     @cached_property
     def _sampler(self) -> Sampler:
-        return Sampler(self.config.sample, self.config.seed, self._prompter, self._splits.val_examples)
+        return Sampler(self.config.sample, self.config.seed, self.prompter, self._splits.val_examples)
+
+    @cached_property
+    def _exact_match(self) -> ExactMatch:
+        return ExactMatch(self.config.score, self.prompter, self._splits.val_examples)
 
     # What every task has
 
     def build_model(self) -> nn.Module:
+        if self.inputs.data_kind != "text":  # Windows of running text all have one shape.
+            for variable in KERNEL_CACHE_VARIABLES:
+                os.environ.setdefault(variable, str(KERNELS_CACHED))
         model = self.adapter.build()
         if self.run_mode.training:
             self.objective.prepare_to_train(model)
@@ -163,7 +182,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
                 raise UsageError(f"There is no validation data to give a {metric}. Add --eval.metric choice_accuracy.")
             extras.append(choice_validation(score.choices, self.adapter, self.tokenizer))
         if score.answers:
-            extras.append(answer_validation(score, self._prompter, self._splits.val_examples))
+            extras.append(self._exact_match.validation())
         return extras
 
     def eval_batch_size(self, micro_batch_size: int) -> int:
@@ -253,6 +272,8 @@ class LanguageModelTask(Task[LanguageModelConfig]):
         if self._mixture is not None:
             results["mix"] = self._mixture.table(metrics)
             log.info("The corpora, at the best weights:\n%s\n", results["mix"])
+        if self.config.score.answers:
+            results["wrong_answers"] = self._exact_match.keep_evidence(model, folder)
         if sample := self._sampler.sample(model):
             results["sample"] = sample
         if sample and sample != self._latest_sample:
@@ -265,12 +286,15 @@ class LanguageModelTask(Task[LanguageModelConfig]):
 
     # Commands on a stored run
 
-    def infer(self, model: nn.Module, input: Any, **options: Any) -> str:
-        """`input` is a text or a list of messages. The options are max_tokens, temperature, top_k and seed."""
-        return answer(model, self._prompter, input, options)
+    def infer(self, model: nn.Module, input: Any, **options: Any) -> str | list[str]:
+        """`input` is a text or messages, or a list of those. The options are the fields of `Sampling`."""
+        return answer(model, self.prompter, input, options)
 
     def predict(self, model: nn.Module, argv: list[str]) -> None:
-        print_continuation(model, self._prompter, argv)
+        print_continuation(model, self.prompter, argv)
+
+    def generation(self, path: str, argv: list[str]) -> PromptFile:
+        return PromptFile(self.prompter, path, argv)
 
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
         self.adapter.export(model, folder, argv)

@@ -30,7 +30,7 @@ from harness import (
 )
 from safetensors.torch import load_file
 
-from accel_trainer import Draw, Progress, RunMode, parse
+from accel_trainer import Draw, Progress, RunMode, UsageError, parse
 from accel_trainer.loop import starting_pass, trainer
 from accel_trainer.loop.auto_batch import GpuMemory
 from accel_trainer.tasks.lm.config import LanguageModelConfig
@@ -157,6 +157,46 @@ def test_the_loss_and_gradients_equal_trls_after_the_policy_has_moved(run, conve
         assert [(loss.parts[name] / loss.count).item()] == pytest.approx(theirs._metrics["train"][in_trl], abs=1e-4)
     assert_same_tensors(gradients(model), gradients(theirs.model), tolerance=1e-4)
     assert max(gradient.abs().max() for gradient in gradients(model).values()) > 0.1
+
+
+@pytest.mark.parametrize("terms", [{"ipo": 1}, {"sigmoid_norm": 1}, {"sigmoid": 1, "sft": 0.5}])
+def test_each_variant_has_trls_loss_and_gradients(run, terms):
+    """TRL's sft is a mean over a batch's tokens, which a split batch would not keep. So it gets a pair at a time."""
+    import datasets
+    import trl
+
+    rows = [as_chats(row) for row in preferences(4)]
+    tiny_models.write_rows("pairs.jsonl", rows)
+    flags = [f"{name}={weight}" for name, weight in terms.items()]
+    cli(DPO, "--data.val-fraction 0 --duration 2 --dpo.loss", *flags, "--out", run)
+    task = LanguageModelTask(parse(LanguageModelConfig, [], stored=run / "config.json"))
+    task.run_mode = RunMode(stored=checkpoint(run, 2), resuming=True)
+    model = task.build_model().train()
+    task.load_weights(model, weights(run))
+    indices = np.arange(len(rows))
+    loss = task.loss(model, task.dataset("train").batch(Draw(indices, 0 * indices, indices, Progress(0, 0, 1))), None)
+    (loss.total / loss.count).backward()
+
+    asked = {"loss_type": list(terms), "loss_weights": list(terms.values()), "beta": BETA}
+    theirs = trl.DPOTrainer(
+        llama(run, "last"),
+        llama(),
+        trl.DPOConfig("trl", bf16=False, use_cpu=True, gradient_checkpointing=False, report_to=[], **asked),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=transformers.AutoTokenizer.from_pretrained("llama", pad_token=tiny_models.END),
+    )
+    batches = [theirs.data_collator([pair]) for pair in theirs.train_dataset]
+    expected = sum(theirs.compute_loss(theirs.model.train(), batch) for batch in batches) / len(rows)
+    expected.backward()
+    assert (loss.total / loss.count).item() == pytest.approx(expected.item(), abs=1e-4)
+    assert_same_tensors(gradients(model), gradients(theirs.model), tolerance=1e-4)
+    assert max(gradient.abs().max() for gradient in gradients(model).values()) > 0.005
+
+
+@pytest.mark.parametrize("terms", ["hinge", "sft", "ipo ipo", "sigmoid sft=0", "sigmoid=x"])
+def test_a_loss_that_is_not_one_is_refused(terms):
+    with pytest.raises(UsageError, match=r"--dpo\.loss"):
+        parse(LanguageModelConfig, ["--dpo.loss", *terms.split()])
 
 
 def gradients(model):

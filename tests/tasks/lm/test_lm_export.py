@@ -140,7 +140,7 @@ def test_16_bits_that_keep_the_training_are_no_cause_for_a_warning(caplog):
     export("adapter", "--dtype bf16 --adapter")
     assert (dtypes("merged"), dtypes("adapter")) == ({torch.float16}, {torch.bfloat16})
     assert "round away" not in caplog.text
-    with pytest.raises(UsageError, match="is a LoRA adapter"):
+    with pytest.raises(UsageError, match="does not name its base"):
         LanguageModelTask(parse(LanguageModelConfig, ["--model.name", "adapter"])).build_model()
 
 

@@ -12,10 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from accel_trainer import Draw, Progress, parse
 from accel_trainer.tasks.lm.config import DecoderConfig, LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import IGNORED, Example, Packer
+from accel_trainer.tasks.lm.generation.engine import Engine, Prompt
+from accel_trainer.tasks.lm.generation.sampling import Sampling
 from accel_trainer.tasks.lm.models.decoder import Decoder
 from accel_trainer.tasks.lm.models.fused_head import loss as head
 from accel_trainer.tasks.lm.models.fused_head import tiles
-from accel_trainer.tasks.lm.serving.generate import Sampling, generate
 from accel_trainer.tasks.lm.task import LanguageModelTask
 
 ROWS = tiny_models.pairs(8)
@@ -60,8 +61,8 @@ def test_loss_gradients_logits_and_samples_equal_plain_transformers(kind, flags)
         greedy = [5, 6, 7]
         for _ in range(8):
             greedy.append(int(plain(torch.tensor([greedy])).logits[0, -1].argmax()))
-        decoding = task.adapter.decoding(model.eval(), [5, 6, 7])
-        assert generate(decoding, tiny_models.VOCABULARY, Sampling(8, 0)) == greedy[3:]
+        engine = Engine(lambda length: task.adapter.decoding(model.eval(), 96, length), tiny_models.VOCABULARY)
+        assert engine.generate([Prompt([5, 6, 7])], Sampling(8, 0)) == [[greedy[3:]]]
 
 
 def test_a_routers_loss_is_trained_on_with_its_weight():

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from accel_trainer.tasks.lm.config import DecoderConfig
+from accel_trainer.tasks.lm.generation.engine import Engine, Prompt
+from accel_trainer.tasks.lm.generation.sampling import Sampling
 from accel_trainer.tasks.lm.models.decoder import Decoder
 from accel_trainer.tasks.lm.models.decoder_adapter import DecoderDecoding
-from accel_trainer.tasks.lm.serving.generate import Sampling, generate
 
 VOCABULARY, CONTEXT = 11, 16
 
@@ -22,7 +23,7 @@ def model(request):
 
 
 def continued(model, prompt, sampling):
-    return generate(DecoderDecoding(model, prompt, CONTEXT), VOCABULARY, sampling)
+    return Engine(lambda _: DecoderDecoding(model, CONTEXT), VOCABULARY).generate([Prompt(prompt)], sampling)[0][0]
 
 
 def test_no_position_sees_a_later_token_or_another_example(model):

@@ -4,7 +4,6 @@ import csv
 import json
 import math
 import random
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -19,10 +18,8 @@ from tokenizers import processors
 from accel_trainer import UsageError, parse
 from accel_trainer.tasks.lm.config import DecoderConfig, LanguageModelConfig
 from accel_trainer.tasks.lm.models.decoder import Decoder
-from accel_trainer.tasks.lm.models.kv_cache import DecoderDecoding
 from accel_trainer.tasks.lm.readers.questions import read_questions
 from accel_trainer.tasks.lm.scoring.exact_match import answer_in
-from accel_trainer.tasks.lm.serving.generate import BATCH_TOKENS, PROMPT_SPREAD, Sampling, generate, generate_greedily
 from accel_trainer.tasks.lm.task import LanguageModelTask
 
 PAIRS = "--data.prompt-field question --data.response-field answer"
@@ -205,99 +202,6 @@ def test_arc_easy_is_read_as_it_is_written():
     rows = [json.loads(line) for line in path.read_text().splitlines()]
     read = [{"query": each.text, "choices": each.choices, "gold": each.gold} for each in read_questions(str(path))]
     assert read == rows
-
-
-# Generating in batches
-
-
-def random_prompts(lengths, vocabulary):
-    draw = random.Random(0)
-    return [draw.choices(range(1, vocabulary), k=length) for length in lengths]
-
-
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "mistral", "gemma2", "mamba", "bloom", "mixtral"])
-def test_a_batch_gets_the_tokens_of_transformers_generate(kind):
-    task = task_for(f"--model.name {tiny_models.save(kind)}")
-    model = task.build_model().eval().requires_grad_(False)
-    plain = transformers.AutoModelForCausalLM.from_pretrained(kind)
-    prompts = random_prompts([9, 1, 20, 4, 9], tiny_models.VOCABULARY)
-
-    def theirs(prompt, stop):
-        tokens = plain.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False, eos_token_id=stop)
-        return [token for token in tokens[0, len(prompt) :].tolist() if token not in stop]
-
-    stop = [theirs(prompts[0], [0])[5], prompts[2][12]]  # The second stands in a prompt, where it ends nothing.
-    expected = [theirs(prompt, stop) for prompt in prompts]
-    assert min(map(len, expected)) < max(map(len, expected)) == 12
-
-    fed, logits = [], []
-    model.register_forward_pre_hook(lambda module, inputs: fed.append(tuple(inputs[0].shape)))
-    model.register_forward_hook(lambda module, inputs, output: logits.append(output.logits.shape[1]))
-    start = partial(task.adapter.decoding, model)
-    assert generate_greedily(start, prompts, tiny_models.VOCABULARY, 12, stop) == expected
-    assert set(fed) == {(5, 1)}
-    assert [generate(start(prompt), tiny_models.VOCABULARY, Sampling(12, 0), stop) for prompt in prompts] == expected
-    assert (1, 20) in fed and set(logits) == {1}
-
-
-def random_decoder(context):
-    torch.manual_seed(0)
-    model = Decoder(DecoderConfig(width=16), 50, context).eval()
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.5)
-    return model.requires_grad_(False)
-
-
-def test_the_built_in_decoder_gives_a_batch_what_it_gives_each_even_past_its_context():
-    model = random_decoder(context=16)
-    start = partial(DecoderDecoding, model, context=16)
-    prompts = random_prompts([5, 16, 3, 40, 11, 17], 50)
-    expected = [generate(start(prompt), 50, Sampling(20, 0), {7}) for prompt in prompts]
-    assert len({tuple(reply) for reply in expected}) > 1
-    shapes = set()
-    model.head.register_forward_hook(lambda module, inputs, output: shapes.add(output.shape[:2]))
-    assert generate_greedily(start, prompts, 50, 20, {7}) == expected
-    assert shapes == {(4, 1), (1, 1)}
-
-
-def test_a_batch_is_bounded_in_the_spread_of_its_prompts_and_in_its_cache():
-    model = random_decoder(context=128)
-    first_calls = []
-    model.register_forward_pre_hook(lambda module, inputs: first_calls.append(tuple(inputs[0].shape)))
-    start = partial(DecoderDecoding, model, context=128)
-    any_token = range(50)
-    generate_greedily(start, random_prompts([2, 2, 3 + PROMPT_SPREAD], 50), 50, 1, any_token)
-    generate_greedily(start, random_prompts([4, 4, 4], 50), 50, BATCH_TOKENS // 2 - 4, any_token)
-    assert first_calls == [(2, 2), (1, 3 + PROMPT_SPREAD), (2, 4), (1, 4)]
-
-
-def test_the_host_reads_the_device_once_a_token():
-    reads = []
-
-    class Reads(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function.__name__ in ("item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__int__", "__index__"):
-                reads.append(function.__name__)
-            return function(*args, **kwargs or {})
-
-    start = partial(DecoderDecoding, random_decoder(context=16), context=16)
-    with Reads():
-        generate_greedily(start, random_prompts([4] * 6, 50), 50, 10, stop=())
-    assert reads == ["__bool__"] * 10 + ["tolist"]
-
-
-def test_a_model_without_a_cache_answers_one_prompt_at_a_time():
-    Path("mine.py").write_text(OWN_MODEL)
-    task = task_for("--model.name mine.py:Mean --data.tokenizer byte")
-    model = task.build_model()
-    prompts = random_prompts([6, 2, 4], 256)
-    expected = []
-    for prompt in prompts:
-        tokens = list(prompt)
-        for _ in range(5):
-            tokens.append(int(model.table.weight[tokens].sum(0).argmax()))
-        expected.append(tokens[-5:])
-    assert generate_greedily(partial(task.adapter.decoding, model), prompts, 256, 5, ()) == expected
 
 
 # Exact match

@@ -1,6 +1,8 @@
 """A new kind of model and a new objective, each written here, train with no change to the rest."""
 
 import math
+import os
+import subprocess
 from functools import cached_property
 from pathlib import Path
 
@@ -9,15 +11,15 @@ import pytest
 import tiny_models
 import torch
 import torch.nn.functional as F
-from harness import cli, series, summary, weights
+from harness import BIN, ROOT, cli, series, summary, weights
 from torch import nn
 
 from accel_trainer import Draw, Loss, Progress, parse
 from accel_trainer.tasks.lm import task as lm
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import IGNORED
+from accel_trainer.tasks.lm.generation.decoding import DecodingInStep
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelLosses
-from accel_trainer.tasks.lm.models.kv_cache import Decoding
 from accel_trainer.tasks.lm.objectives.next_token import NextTokenEvaluator
 from accel_trainer.tasks.lm.objectives.objective import Objective
 
@@ -29,9 +31,9 @@ def _text():
     Path("a.txt").write_text("abcde" * 200)
 
 
-class TableDecoding(Decoding):
-    def call_model(self):
-        return {"logits": self.model(self.as_batch(self.tokens[-1:]))}
+class TableDecoding(DecodingInStep):
+    def feed(self, input_ids):
+        return {"logits": self.model(input_ids)}
 
 
 class TableAdapter(ModelAdapter):
@@ -49,8 +51,8 @@ class TableAdapter(ModelAdapter):
     def losses(self, model, batch):
         return ModelLosses(F.cross_entropy(model(batch["input_ids"]).flatten(0, 1), batch["targets"].flatten()))
 
-    def decoding(self, model, prompt):
-        return TableDecoding(model, prompt, self.inputs.context)
+    def decoding(self, model, context, length):
+        return TableDecoding(model, context)
 
     def assets(self):
         return {"table.txt": b"from the adapter"}
@@ -108,6 +110,19 @@ def test_a_new_objective_is_trained_on_logged_and_scored(run):
     surprise = series(run, "train/surprise")
     assert surprise[1] == pytest.approx(math.log(5)) and surprise[6] > surprise[1] + 0.01
     assert summary(run)["metrics"]["val/loss"] < -surprise[1]
+
+
+def test_the_manuals_own_objective_trains_on_two_processes(run):
+    Path("focal.py").write_text((ROOT / "docs/lm.md").read_text().split("```py\n")[-1].partition("```")[0])
+    flags = [*FLAGS.split()[1:], "--model.width", "16", "--duration", "20", "--out", run]
+    subprocess.run(
+        [ROOT / "launch/cpu.sh", "2", "focal.py", *flags],
+        check=True,
+        env=os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"},
+    )
+    assert series(run, "train/loss")[1] == pytest.approx((1 - 1 / 5) ** 2 * math.log(5))
+    assert summary(run)["metrics"]["val/loss"] < 1
+    assert cli("predict", run, "b --max-tokens 3 --temperature 0").stdout == "bcde\n"
 
 
 def test_a_batch_is_not_packed_on_a_guess_before_the_model_has_been_tried():

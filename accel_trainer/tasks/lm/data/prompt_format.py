@@ -170,20 +170,32 @@ class PromptFormat:
 
     # Prompting
 
-    def prompt_tokens(self, messages: list[Message]) -> list[int]:
+    def tokens_of_prompt(self, prompt: Pair | Chat, where: str) -> list[int]:
+        """A row's prompt, as it would stand before its response in training."""
+        if isinstance(prompt, Chat):
+            return self.prompt_tokens(prompt, where)
+        if prompt.verbatim or (self.takes_chats and self._is_rendered(prompt.prompt)):
+            return self._with_start(prompt.prompt)
+        return self.prompt_tokens(Chat(_as_chat(prompt).messages[:-1]), where)
+
+    def prompt_tokens(self, chat: Chat, where: str = "The prompt") -> list[int]:
         """Without `takes_chats` there may be only the user's message, after a system message if this is not text."""
-        tokenizer = self.tokenizer
+        messages = chat.messages
         if self.takes_chats:
             bare = [self._as_text(self._bare_message(message)) for message in messages]
-            return tokenizer.encode(self.template.prompt(Chat(bare), "The prompt")).tolist()
+            return self.tokenizer.encode(self.template.prompt(replace(chat, messages=bare), where)).tolist()
 
         roles = [message["role"] for message in messages]
         if roles != ["user"] and (roles != ["system", "user"] or self.kind not in WHOLE_ROWS):
-            raise UsageError("This model was not trained on chats, so it takes one prompt alone.")
+            raise UsageError(f"{where} is a chat. This model was not trained on chats, so it takes one prompt alone.")
         text = messages[-1]["content"]
         if self.kind in WHOLE_ROWS:
             system = messages[0]["content"] if len(messages) > 1 else ""
             text = self._plain_prompt(system, text) + self._separator_in_a_prompt
+        return self._with_start(text)
+
+    def _with_start(self, text: str) -> list[int]:
+        tokenizer = self.tokenizer
         if tokenizer.start_text and text.lstrip().startswith(tokenizer.start_text):
             return tokenizer.encode(_with_one_start(text, tokenizer.start_text)).tolist()
         return [*tokenizer.start, *tokenizer.encode(text).tolist()]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from accel_trainer import ParameterGroup, RunMode, UsageError
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import SequenceBatch, TextBatch
-from accel_trainer.tasks.lm.models.kv_cache import Decoding
+from accel_trainer.tasks.lm.generation.decoding import Decoding
 from accel_trainer.tasks.lm.readers.fields import Kind
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
@@ -77,6 +77,11 @@ class ModelAdapter(ABC):
         """How many of the tokenizer's own tokens the model has, if it may lack some. Data that uses more is refused."""
         return None
 
+    @property
+    def began_as_an_adapter(self) -> bool:
+        """Whether --model.name is a peft adapter, so that the run's own adapters may not have begun at zero."""
+        return False
+
     # Before the model is built
 
     def row_length(self) -> int:
@@ -97,8 +102,8 @@ class ModelAdapter(ABC):
         """Call `model` once. It may be wrapped for DDP, or compiled."""
 
     @abstractmethod
-    def decoding(self, model: nn.Module, prompt: list[int]) -> Decoding:
-        """The start of generating from a prompt that is not empty."""
+    def decoding(self, model: nn.Module, context: int, length: int) -> Decoding:
+        """What feeds the model texts that grow to `length`, of which it may see the last `context` tokens."""
 
     def target_log_probs(self, model: nn.Module, batch: TextBatch) -> Tensor:
         """The log-probability of each target that counts, (targets,), from one call of `model`."""

@@ -20,6 +20,9 @@ from accel_trainer.hf.attention import Attend, dense_mask
 SHORTEST_FOR_BLOCKS = 1024  # In shorter rows there is little to skip.
 SHORTEST_BY_EXAMPLE = 128  # In shorter rows a call for each example costs more than it saves.
 LONGEST_FOR_PLAIN_PRODUCTS = 640  # They keep a weight for each pair of tokens.
+# oneDNN makes kernels for each length, and few are kept. With more lengths than this in a batch, they are rounded up.
+MOST_LENGTHS = 8
+LENGTH_MULTIPLE = 32
 TRIAL_HEADS = 2
 TRIAL_EXAMPLE_LENGTH = 300
 TOLERANCE = 0.02
@@ -67,20 +70,24 @@ class AttentionByExample:
         scale = width**-0.5 if scale is None else scale
         if self.lengths is None:
             groups = [each.split(max(1, LONGEST_FOR_PLAIN_PRODUCTS // time)) for each in (q, k, v)]
-            return torch.cat([_attend_causally(scale, *group) for group in zip(*groups, strict=True)])
+            return torch.cat([_attend_causally(scale, 1, *group) for group in zip(*groups, strict=True)])
+        multiple = LENGTH_MULTIPLE if len(set(self.lengths)) > MOST_LENGTHS else 1
         in_one_row = [each.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for each in (q, k, v)]
         examples = zip(*(each.split(self.lengths, 2) for each in in_one_row), strict=True)
-        mixed = torch.cat([_attend_causally(scale, *example).transpose(1, 2) for example in examples], 1)
+        mixed = torch.cat([_attend_causally(scale, multiple, *example).transpose(1, 2) for example in examples], 1)
         return mixed.view(rows, time, *mixed.shape[2:]).transpose(1, 2)
 
 
-def _attend_causally(scale: float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """All are (batch, heads, time, head width)."""
+def _attend_causally(scale: float, multiple: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """All are (batch, heads, time, head width). For plain products, the time is padded to that multiple."""
     if v.dtype != torch.bfloat16 or v.shape[2] > LONGEST_FOR_PLAIN_PRODUCTS:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    rows, heads, time, _ = q.shape
+    if padding := -time % multiple:
+        return _attend_causally(scale, 1, *(F.pad(each, (0, 0, 0, padding)) for each in (q, k, v)))[:, :, :time]
     with torch.autocast("cpu", enabled=False):
         mixed = _PlainAttention.apply(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), scale)
-    return mixed.unflatten(0, q.shape[:2])
+    return mixed.unflatten(0, (rows, heads))
 
 
 class _PlainAttention(torch.autograd.Function):

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from accel_trainer import ParameterGroup, deferred_weights
 from accel_trainer.tasks.lm.config import DecoderConfig
 from accel_trainer.tasks.lm.data.packing import TextBatch
+from accel_trainer.tasks.lm.generation.decoding import DecoderDecoding, Decoding
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelLosses, once_built, packing_arguments
 from accel_trainer.tasks.lm.models.attention import quickest_attention
 from accel_trainer.tasks.lm.models.decoder import Attention, Decoder, ShortConvolution
-from accel_trainer.tasks.lm.models.kv_cache import DecoderDecoding, Decoding
 from accel_trainer.tasks.lm.models.size import Flops, require_room
 from accel_trainer.tasks.lm.serving.export.arguments import parse_export_arguments
 from accel_trainer.tasks.lm.serving.export.decoder_format import DecoderFormat
@@ -46,8 +46,8 @@ class DecoderAdapter(ModelAdapter):
     def target_log_probs(self, model: nn.Module, batch: TextBatch) -> Tensor:
         return model(batch["input_ids"], batch["targets"], per_target=True, **packing_arguments(batch))["log_probs"]
 
-    def decoding(self, model: nn.Module, prompt: list[int]) -> Decoding:
-        return DecoderDecoding(model, prompt, self.inputs.context)
+    def decoding(self, model: nn.Module, context: int, length: int) -> Decoding:
+        return DecoderDecoding(model, context)
 
     def may_pack(self) -> bool:
         return self.config.data.pack

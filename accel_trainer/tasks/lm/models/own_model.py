@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from accel_trainer import ParameterGroup, UsageError, build_user_model
 from accel_trainer.tasks.lm.data.packing import IGNORED, TextBatch
+from accel_trainer.tasks.lm.generation.decoding import DecoderDecoding, Decoding, DecodingInStep, TransformersDecoding
 from accel_trainer.tasks.lm.models import causality
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelLosses, once_built
 from accel_trainer.tasks.lm.models.decoder import Decoder
 from accel_trainer.tasks.lm.models.decoder_adapter import with_taps_apart
-from accel_trainer.tasks.lm.models.kv_cache import DecoderDecoding, Decoding, TransformersDecoding
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +48,13 @@ class OwnModelAdapter(ModelAdapter):
     def losses(self, model: nn.Module, batch: TextBatch) -> ModelLosses:
         return ModelLosses(self._loss(once_built(self._call), model, batch["input_ids"], batch["targets"]))
 
-    def decoding(self, model: nn.Module, prompt: list[int]) -> Decoding:
+    def decoding(self, model: nn.Module, context: int, length: int) -> Decoding:
         """A factory may return a kind of model whose cache is known."""
         if isinstance(model, Decoder):
-            return DecoderDecoding(model, prompt, self.inputs.context)
+            return DecoderDecoding(model, context)
         if hasattr(model, "can_generate"):
-            return TransformersDecoding(model, prompt, self.inputs.context)
-        return UncachedDecoding(model, prompt, self.inputs.context)
+            return TransformersDecoding(model, context)
+        return UncachedDecoding(model, context)
 
     def parameter_groups(self, model: nn.Module, usual: list[ParameterGroup]) -> list[ParameterGroup]:
         """Set apart any taps, since the model may be made from the built-in decoder's parts."""
@@ -97,11 +97,10 @@ class OwnModelAdapter(ModelAdapter):
         return shifted
 
 
-class UncachedDecoding(Decoding):
-    def call_model(self) -> Any:
-        window = self.as_batch(self.tokens[-self.context :])
+class UncachedDecoding(DecodingInStep):
+    def feed(self, input_ids: Tensor) -> Any:
         call = _call_for(self.model)
-        return call(self.model, window, window)  # It may insist on labels, and any will do.
+        return call(self.model, input_ids, input_ids)  # It may insist on labels, and any will do.
 
 
 def _call_for(model: nn.Module) -> Call:

@@ -1,8 +1,12 @@
-"""Direct preference optimisation (Rafailov et al., 2023), with the sigmoid loss.
+"""Direct preference optimisation (Rafailov et al., 2023), and its usual variants.
 
 reward = beta * (log p(answer | prompt) - log p_reference(answer | prompt))
 margin = the chosen answer's reward - the rejected answer's
-loss   = -log sigmoid(margin)
+
+sigmoid       -log sigmoid(margin)
+sigmoid_norm  the same, with each reward divided by its answer's length
+ipo           (that margin / beta - 1 / (2 beta))^2   (Azar et al., 2023)
+sft           -log p(the chosen answer | prompt) / its length
 """
 
 import logging
@@ -13,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel_trainer import Evaluator, Loss, Split, UsageError
-from accel_trainer.tasks.lm.config import DPO_LR_SCALE, LanguageModelConfig
+from accel_trainer.tasks.lm.config import DPO_LR_SCALE, DpoConfig, LanguageModelConfig
 from accel_trainer.tasks.lm.data.datasets import PairBatch
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter
 from accel_trainer.tasks.lm.objectives.objective import Objective
@@ -38,11 +42,23 @@ class DpoObjective(Objective[PairBatch]):
         self.config = adapter.config
 
     def loss(self, model: nn.Module, batch: PairBatch, split: Split = "train") -> Loss:
-        log_ratios = answer_log_probs(self.adapter, model, batch) - self.reference.of(split, batch["pairs"])
-        chosen_rewards, rejected_rewards = (self.config.dpo.beta * log_ratios).unbind(1)
-        margins = chosen_rewards - rejected_rewards
-        parts = {"reward_accuracy": (margins > 0).sum(), "reward_margin": margins.detach().sum()}
-        return Loss(-F.logsigmoid(margins).sum(), len(margins), parts, self.adapter.flops(batch))
+        beta = self.config.dpo.beta
+        weights = self.config.dpo.weights
+        log_probs = answer_log_probs(self.adapter, model, batch)
+        lengths = batch["lengths"].view(-1, 2)
+        rewards = beta * (log_probs - self.reference.of(split, batch["pairs"]))
+        margins = _chosen_less_rejected(rewards)
+        margins_by_length = _chosen_less_rejected(rewards / lengths)
+        losses = {
+            "sigmoid": -F.logsigmoid(margins),
+            "sigmoid_norm": -F.logsigmoid(margins_by_length),
+            "ipo": ((margins_by_length - 0.5) / beta).square(),
+            "sft": -log_probs[:, 0] / lengths[:, 0],
+        }
+        total = torch.stack([weight * losses[name].sum() for name, weight in weights.items()]).sum()
+        trained = margins if "sigmoid" in weights else margins_by_length
+        parts = {"reward_accuracy": (trained > 0).sum(), "reward_margin": trained.detach().sum()}
+        return Loss(total, len(margins), parts, self.adapter.flops(batch))
 
     def evaluator(self, split: Split) -> Evaluator:
         return DpoEvaluator(self, split)
@@ -88,6 +104,8 @@ def check_settings(config: LanguageModelConfig, uses_dpo: bool) -> None:
     """Refuse to train with settings that do not suit the objective, which the rows may have chosen."""
     metric = config.deciding_metric
     if not uses_dpo:
+        if config.dpo.loss != DpoConfig().loss:
+            raise UsageError("--dpo.loss is for DPO, which needs rows with chosen and rejected answers.")
         if metric.startswith("reward_"):
             raise UsageError(f"--eval.metric {metric} is DPO's, which needs rows with chosen and rejected answers.")
         return
@@ -103,6 +121,11 @@ def check_settings(config: LanguageModelConfig, uses_dpo: bool) -> None:
             "DPO adjusts a model that is already trained, and this one would start from random weights. Name one with "
             "--model.name or --init-from, or train on the chosen answers with --objective sft."
         )
+
+
+def _chosen_less_rejected(values: Tensor) -> Tensor:
+    """(pairs, 2) to (pairs,)."""
+    return values[:, 0] - values[:, 1]
 
 
 def _won_by_length(batch: PairBatch) -> Tensor:

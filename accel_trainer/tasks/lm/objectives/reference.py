@@ -111,8 +111,8 @@ class Reference(StartingPass):
     def restore_weights(self, model: nn.Module, of_earlier_stage: dict[str, Tensor] | None) -> None:
         if of_earlier_stage is not None:
             self.load_weights(model, of_earlier_stage)
-        elif self._was_stored and not self.config.model.lora_rank:
-            # A run that stores all its weights is built without the pretrained ones.
+        elif self._was_stored and (not self.config.model.lora_rank or self.adapter.began_as_an_adapter):
+            # A stored run is built without the weights that its own take the place of.
             as_at_the_start = type(self.adapter)(self.config, None, self.adapter.inputs)
             try:
                 weights = as_at_the_start.build().state_dict()

@@ -102,6 +102,10 @@ class RecordReader:
             return record
         return self._without_empty_replies(self._with_history_trained(record))
 
+    def question(self, name: str) -> Pair | Chat:
+        """The prompt in that field, with an empty response."""
+        return self._exchange(self._with_input(self.cells.require(name), name), name, "", "response")
+
     def _text(self, value: Any, name: str) -> str:
         return as_text(value, self.where, f"the field {name}")
 

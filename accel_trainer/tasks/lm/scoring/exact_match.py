@@ -1,23 +1,26 @@
 """Exact match: generating the last reply of some validation examples, and comparing its answer with the reference's."""
 
+import json
 import logging
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from accel_trainer import BatchDataset, Draw, Evaluator, ExtraValidation, UsageError, printable
+from accel_trainer import BatchDataset, Draw, Evaluator, ExtraValidation, UsageError, printable, replace_file
 from accel_trainer.tasks.lm.chat.chat import THINK_END
 from accel_trainer.tasks.lm.config import ScoreConfig
 from accel_trainer.tasks.lm.data.datasets import WholeExamples
 from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example
-from accel_trainer.tasks.lm.serving.generate import before_stop, generate_greedily
+from accel_trainer.tasks.lm.generation.engine import before_stop
+from accel_trainer.tasks.lm.generation.sampling import Sampling
 from accel_trainer.tasks.lm.serving.prompts import Prompter
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
@@ -31,9 +34,9 @@ FLAG = "--score.answers"
 PROMPTS_PER_BATCH = 32
 REPLIES_SHOWN = 3
 CHARACTERS_SHOWN = 60
-
-#: What the model wrote, by the index of the problem.
-Replies = dict[int, str]
+WRONG_REPORTED = 5
+CHARACTERS_REPORTED = 600
+EVIDENCE_FILE = "predictions/val.jsonl"
 
 
 # The answer in a reply
@@ -77,7 +80,66 @@ class Problem(NamedTuple):
     reference_tokens: int
 
 
-def answer_validation(config: ScoreConfig, prompter: Prompter, examples: WholeExamples) -> ExtraValidation:
+class Verdict(NamedTuple):
+    """A row of EVIDENCE_FILE."""
+
+    example: int  # Of the validation split, from 1.
+    prompt: str
+    reply: str
+    answer: str | None  # What was picked out of the reply.
+    reference: str
+    reference_answer: str
+    correct: bool
+
+
+class ExactMatch:
+    def __init__(self, config: ScoreConfig, prompter: Prompter, examples: WholeExamples) -> None:
+        self.config = config
+        self.prompter = prompter
+        self.problems = _checked_problems(config, prompter, examples)
+        self.problems.sort(key=lambda problem: len(problem.prompt))  # So that a batch's are of much the same length.
+        self.batch_size = prompter.adapter.config.eval.batch_size or PROMPTS_PER_BATCH
+
+    def validation(self) -> ExtraValidation:
+        return ExtraValidation(_Indices(len(self.problems)), partial(AnswerEvaluator, self), self.batch_size)
+
+    def verdicts(self, model: nn.Module, indices: Sequence[int]) -> list[Verdict]:
+        tokenizer = self.prompter.tokenizer
+        problems = [self.problems[index] for index in indices]
+        engine = self.prompter.engine(model, further_stops=_reply_ends(tokenizer))
+        prompts = self.prompter.numbered([problem.prompt for problem in problems])
+        written = engine.generate(prompts, Sampling(self.config.max_tokens, temperature=0))
+        replies = [tokenizer.decode(before_stop(tokens, engine.stop)) for (tokens,) in written]
+        return list(map(self._judged, problems, replies))
+
+    def _judged(self, problem: Problem, reply: str) -> Verdict:
+        found, wanted = (answer_in(text, self.config.pattern) for text in (reply, problem.reference))
+        prompt = self.prompter.tokenizer.decode(problem.prompt)
+        answer = None if found is None else str(found)
+        return Verdict(problem.number, prompt, reply, answer, problem.reference, str(wanted), found == wanted)
+
+    def keep_evidence(self, model: nn.Module, folder: Path | None) -> str:
+        """Answer all again, in validation's batches, and write EVIDENCE_FILE. Returns some wrong answers as a text."""
+        indices = range(len(self.problems))
+        batches = (indices[first : first + self.batch_size] for first in indices[:: self.batch_size])
+        verdicts = sorted(verdict for batch in batches for verdict in self.verdicts(model, batch))
+        if folder is not None:
+            lines = (json.dumps(verdict._asdict(), ensure_ascii=False) + "\n" for verdict in verdicts)
+            replace_file(folder / EVIDENCE_FILE, "".join(lines).encode(errors="backslashreplace"))
+        wrong = [verdict for verdict in verdicts if not verdict.correct]
+        heading = f"{len(wrong):,} of {len(verdicts):,} are wrong. {EVIDENCE_FILE} has them all."
+        return "\n\n".join([heading, *map(_described, wrong[:WRONG_REPORTED])])
+
+
+def _described(wrong: Verdict) -> str:
+    given = "no answer" if wrong.answer is None else repr(_ending(wrong.answer))
+    prompt, reply = (_ending(text.strip(), CHARACTERS_REPORTED) for text in (wrong.prompt, wrong.reply))
+    return (
+        f"Example {wrong.example}: {given}, for {_ending(wrong.reference_answer)!r}\nPrompt: {prompt}\nReply: {reply}"
+    )
+
+
+def _checked_problems(config: ScoreConfig, prompter: Prompter, examples: WholeExamples) -> list[Problem]:
     if len(examples) == 0:
         raise UsageError(
             f"{FLAG} needs validation examples that have a prompt and a reply, such as pairs or chats. "
@@ -90,10 +152,7 @@ def answer_validation(config: ScoreConfig, prompter: Prompter, examples: WholeEx
     _warn_of_long_references(problems, config.max_tokens)
     if prompter.adapter.config.model.kind == "own":
         _try_generating(prompter)
-
-    problems.sort(key=lambda problem: len(problem.prompt))  # So that a batch's prompts are of much the same length.
-    batch_size = prompter.adapter.config.eval.batch_size or PROMPTS_PER_BATCH
-    return ExtraValidation(_Indices(len(problems)), partial(AnswerEvaluator, config, prompter, problems), batch_size)
+    return problems
 
 
 def _problems(examples: list[Example], config: ScoreConfig, prompter: Prompter) -> list[Problem]:
@@ -160,7 +219,7 @@ def _try_generating(prompter: Prompter) -> None:
     """Generate on a spare copy, so that a model which returns no logits is refused before it is trained."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         model = prompter.adapter.build().eval()
-        prompter.adapter.decoding(model, [prompter.tokenizer.filler]).next_logits()
+        prompter.continued(model, [[prompter.tokenizer.filler]], Sampling(max_tokens=1))
 
 
 class _Indices(BatchDataset):
@@ -177,40 +236,26 @@ class _Indices(BatchDataset):
 
 
 class AnswerEvaluator(Evaluator):
-    def __init__(self, config: ScoreConfig, prompter: Prompter, problems: list[Problem]) -> None:
-        self.config = config
-        self.prompter = prompter
-        self.problems = problems
-        self._replies: Replies = {}
+    def __init__(self, score: ExactMatch) -> None:
+        self.score = score
+        self._verdicts: list[Verdict] = []
 
     def update(self, model: nn.Module, batch: list[int]) -> None:
-        tokenizer = self.prompter.tokenizer
-        start = partial(self.prompter.reply_decoding, model)
-        prompts = [self.problems[index].prompt for index in batch]
-        stop = self.prompter.stop_tokens() | _reply_ends(tokenizer)
-        replies = generate_greedily(start, prompts, tokenizer.size, self.config.max_tokens, stop)
-        for index, reply in zip(batch, replies, strict=True):
-            self._replies[index] = tokenizer.decode(reply)
+        self._verdicts += self.score.verdicts(model, batch)
 
-    def state(self) -> Replies:
-        return self._replies
+    def state(self) -> list[Verdict]:
+        return self._verdicts
 
-    def compute(self, states: Sequence[Replies]) -> dict[str, float]:
-        answered = [(self.problems[index], reply) for state in states for index, reply in state.items()]
-        answered.sort(key=lambda pair: pair[0].number)
-        shown = [self._described(problem, reply) for problem, reply in answered[:REPLIES_SHOWN]]
+    def compute(self, states: Sequence[list[Verdict]]) -> dict[str, float]:
+        verdicts = sorted(verdict for state in states for verdict in state)
+        shown = [
+            f"  {'right' if each.correct else 'wrong'}: {_ending(each.reply)!r}, for {_ending(each.reference)!r}"
+            for each in verdicts[:REPLIES_SHOWN]
+        ]
         log.info("The first generated answers:\n%s", printable("\n".join(shown)))
-        right = sum(self._is_right(problem, reply) for problem, reply in answered)
-        return {"exact_match": right / len(answered)}
-
-    def _is_right(self, problem: Problem, reply: str) -> bool:
-        return answer_in(reply, self.config.pattern) == answer_in(problem.reference, self.config.pattern)
-
-    def _described(self, problem: Problem, reply: str) -> str:
-        verdict = "right" if self._is_right(problem, reply) else "wrong"
-        return f"  {verdict}: {_ending(reply)!r}, for {_ending(problem.reference)!r}"
+        return {"exact_match": sum(verdict.correct for verdict in verdicts) / len(verdicts)}
 
 
-def _ending(text: str) -> str:
+def _ending(text: str, characters: int = CHARACTERS_SHOWN) -> str:
     """The end of the text, which is where the answer usually is."""
-    return text if len(text) <= CHARACTERS_SHOWN else "..." + text[-CHARACTERS_SHOWN:]
+    return text if len(text) <= characters else "..." + text[-characters:]

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from accel_trainer import BatchDataset, Draw, Evaluator, ExtraValidation, UsageError
 from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example, Packer, SequenceBatch, Tokens
+from accel_trainer.tasks.lm.generation.decoding import POSITIONS_IF_UNSTATED
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter
-from accel_trainer.tasks.lm.models.kv_cache import POSITIONS_IF_UNSTATED
 from accel_trainer.tasks.lm.readers.questions import FLAG, Question, read_questions
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 

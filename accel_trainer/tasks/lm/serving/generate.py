@@ -1,119 +1,102 @@
-"""Generating tokens: by sampling for one prompt, and greedily for many at once."""
+"""`accel-trainer generate MODEL --data.path FILE --to OUT.jsonl`: the replies to a file of prompts."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import takewhile
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
 
-import torch
-from torch import Tensor
+from torch import nn
 
-from accel_trainer.tasks.lm.models.kv_cache import CachedDecoding, Decoding
+from accel_trainer import Generation, UsageError, parse_arguments
+from accel_trainer.tasks.lm.config import TextConfig
+from accel_trainer.tasks.lm.generation.engine import Prompt
+from accel_trainer.tasks.lm.generation.sampling import Sampling
+from accel_trainer.tasks.lm.readers.fields import MAX_DEPTH, find_key, require_object
+from accel_trainer.tasks.lm.readers.prompts import prompt_in, rows_of
+from accel_trainer.tasks.lm.readers.rows import Number, Selection, Source
+from accel_trainer.tasks.lm.readers.sources import open_sources
+from accel_trainer.tasks.lm.serving.prompts import Prompter
 
-SEED_LIMIT = 2**63  # Seeds lie below it.
-PROMPT_SPREAD = 64  # The most that a batch's prompts differ in length. Each token of it costs a call of the model.
-BATCH_TOKENS = 2**14  # The most that a batch's cache may come to hold.
+SAMPLES_AT_A_TIME = 128  # For each process. A job that is killed loses no more.
+MOST_SAMPLES = 10_000
 
 
 @dataclass
-class Sampling:
-    max_tokens: int = 300
-    """How many tokens to add."""
-    temperature: float = 0.8
-    """0 takes the likeliest token."""
-    top_k: int = 0
-    """Sample among this many; 0 for all."""
-    seed: int = 0
-    """The same seed gives the same text."""
+class PromptsConfig:
+    """How --data.path is read."""
+
+    prompt_field: str | None = None
+    """The field with the prompt, as a text or as messages. Default: the run's, or one of the usual names."""
+    messages_field: str | None = None
+    """The same, by the name that it has in training."""
+    response_field: str | None = None
+    """Taken as in training. Like every other field, it is kept and is not shown to the model."""
+    split: str | None = None
+    """Which split is answered, if there are several."""
+    subset: str | None = None
+    """The configuration of a hub data set."""
+    format: Literal["auto", "text", "json", "csv"] = "auto"
+    """auto goes by each file's suffix. In text, each line is a prompt."""
+    encoding: str | None = None
+    """The encoding of files that have no byte order mark. Default: UTF-8."""
 
 
-def generate(decoding: Decoding, vocab_size: int, sampling: Sampling, stop: Collection[int] = ()) -> list[int]:
-    """The tokens that follow the prompt, up to one of `stop`. A model's tokens past `vocab_size` are never chosen."""
-    return list(stream(decoding, vocab_size, sampling, stop))
+@dataclass(kw_only=True)
+class GenerateArguments(Sampling):
+    """Write each row of --data.path to --to, with a list of replies as `generated`. The same command goes on."""
+
+    samples: int = 1
+    """Replies for each row."""
+    data: PromptsConfig = field(default_factory=PromptsConfig)
 
 
-def stream(decoding: Decoding, vocab_size: int, sampling: Sampling, stop: Collection[int]) -> Iterator[int]:
-    """Generate tokens, giving each as soon as it is chosen."""
-    generator = torch.Generator(decoding.device).manual_seed(sampling.seed)
-    for _ in range(sampling.max_tokens):
-        logits = decoding.next_logits()[:vocab_size].double()
-        token = int(_choose(logits, sampling, generator))  # The one wait for the device.
-        if token in stop:
-            return
-        decoding.tokens.append(token)
-        yield token
+class PromptFile(Generation):
+    def __init__(self, prompter: Prompter, path: str, argv: list[str]) -> None:
+        arguments = parse_arguments(GenerateArguments, argv, "accel-trainer generate MODEL --data.path FILE --to OUT")
+        arguments.check()
+        if not 1 <= arguments.samples <= MOST_SAMPLES:
+            raise UsageError(f"--samples {arguments.samples}: expected 1 to {MOST_SAMPLES:,}.")
+        self.prompter = prompter
+        self.arguments = arguments
+        self.settings = asdict(arguments)
+        self.rows_at_a_time = max(1, SAMPLES_AT_A_TIME // arguments.samples)
+        self._source = _open(path, arguments.data)
+
+    def rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for where, row in rows_of(self._source):
+            require_object(row, where)
+            yield where, row
+
+    def as_written(self, where: str, row: dict[str, Any]) -> dict[str, Any]:
+        return _with_numbers(row, where)
+
+    def prepare(self, number: int, where: str, row: dict[str, Any]) -> Prompt:
+        data = self.arguments.data
+        trained = self.prompter.adapter.config.data
+        of_the_run = trained.prompt_field or trained.messages_field or trained.text_field
+        named = data.prompt_field or data.messages_field or (of_the_run and find_key(row, of_the_run))
+        return Prompt(self.prompter.tokens_of(prompt_in(row, where, named), where), number)
+
+    def generate(self, model: nn.Module, prepared: list[Prompt]) -> list[list[str]]:
+        return self.prompter.replies(model, prepared, self.arguments, self.arguments.samples)
 
 
-def _choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
-    if sampling.temperature == 0 or sampling.top_k == 1:
-        return logits.argmax()
-    candidates = min(sampling.top_k or len(logits), len(logits))
-    best = logits.nan_to_num().topk(candidates)  # A run that has diverged still gives a sample.
-    below_peak = best.values - best.values[0]  # So that a tiny temperature does not overflow.
-    probabilities = (below_peak / sampling.temperature).softmax(0)
-    return best.indices[torch.multinomial(probabilities, 1, generator=generator)]
+def _open(path: str, asked: PromptsConfig) -> Source:
+    # As a stream, the files are not read once more for a digest.
+    config = replace(TextConfig(), subset=asked.subset, format=asked.format, encoding=asked.encoding, stream=True)
+    sources = open_sources(path, "--data.path", config, Selection({"train": asked.split} if asked.split else {}))
+    if asked.split:
+        return sources["train"]
+    if len(sources) > 1:
+        raise UsageError(f"--data.path {path} has several splits. Name one file, or choose with --data.split.")
+    return next(iter(sources.values()))
 
 
-def generate_greedily(
-    start: Callable[[list[int]], Decoding],
-    prompts: Sequence[list[int]],
-    vocab_size: int,
-    max_tokens: int,
-    stop: Collection[int],
-) -> list[list[int]]:
-    """What `generate` gives for each prompt at temperature 0, in batches if the model has a cache."""
-    added: dict[int, list[int]] = {}
-    waiting = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    while waiting:
-        decoding = start(prompts[waiting[0]])
-        if isinstance(decoding, CachedDecoding):
-            size = _batch_size([len(prompts[index]) for index in waiting], max_tokens, decoding.context)
-            batch = [prompts[index] for index in waiting[:size]]
-            results = _generate_in_step(decoding, batch, vocab_size, max_tokens, stop)
-        else:
-            results = [generate(decoding, vocab_size, Sampling(max_tokens, temperature=0), stop)]
-        added.update(zip(waiting, results, strict=False))
-        waiting = waiting[len(results) :]
-    return [added[index] for index in range(len(prompts))]
-
-
-def _batch_size(lengths: list[int], max_tokens: int, context: int) -> int:
-    """How many prompts of these rising lengths go together. One that overflows the context is cut, so it goes alone."""
-    longest_allowed = min(lengths[0] + PROMPT_SPREAD, context)
-    size = 1
-    for length in lengths[1:]:
-        if length > longest_allowed or (size + 1) * (length + max_tokens) > BATCH_TOKENS:
-            break
-        size += 1
-    return size
-
-
-def _generate_in_step(
-    decoding: CachedDecoding, prompts: list[list[int]], vocab_size: int, max_tokens: int, stop: Collection[int]
-) -> list[list[int]]:
-    """All rows stand at the same position: while the shorter prompts are answered, the longer ones are still read.
-
-    So there is no padding, which recurrent models, convolutions and absolute positions each get wrong in their own way.
-    """
-    lengths = [len(prompt) for prompt in prompts]
-    width = max(lengths) + max_tokens
-    device = decoding.device
-    rows = torch.tensor([prompt + [0] * (width - len(prompt)) for prompt in prompts], device=device)
-    reply_starts = torch.tensor(lengths, device=device)
-    stop_tokens = torch.tensor(list(stop), dtype=torch.long, device=device)
-    ended = torch.zeros(len(prompts), dtype=torch.bool, device=device)
-
-    for place in range(min(lengths), width):
-        likeliest = decoding.next_logits_of_rows(rows[:, :place])[:, :vocab_size].argmax(1)
-        is_replying = place >= reply_starts
-        rows[:, place] = likeliest.where(is_replying, rows[:, place])
-        ended |= is_replying & (likeliest[:, None] == stop_tokens).any(1)
-        ended |= place + 1 >= reply_starts + max_tokens
-        if ended.all():  # The one wait for the device.
-            break
-
-    replies = [row[length : length + max_tokens] for row, length in zip(rows.tolist(), lengths, strict=True)]
-    return [before_stop(reply, stop) for reply in replies]
-
-
-def before_stop(tokens: list[int], stop: Collection[int]) -> list[int]:
-    return list(takewhile(lambda token: token not in stop, tokens))
+def _with_numbers(value: Any, where: str, depth: int = 0) -> Any:
+    """A copy in which JSON's numbers are numbers again. Texts stay exactly as they are."""
+    if depth > MAX_DEPTH:
+        raise UsageError(f"{where}: a value is nested more than {MAX_DEPTH} levels deep.")
+    if isinstance(value, Mapping):
+        return {key: _with_numbers(item, where, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(item, where, depth + 1) for item in value]
+    return value.parsed() if isinstance(value, Number) else value

@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,10 +16,10 @@ from torch import nn
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from accel_trainer import UsageError, parse_arguments, printable, read_text, user_path
-from accel_trainer.tasks.lm.chat.chat import INSTRUCTING_ROLES, Message
-from accel_trainer.tasks.lm.readers.fields import WHOLE_ROWS
+from accel_trainer.tasks.lm.chat.chat import INSTRUCTING_ROLES, Chat, Message
+from accel_trainer.tasks.lm.generation.sampling import Sampling
 from accel_trainer.tasks.lm.readers.messages import read_messages
-from accel_trainer.tasks.lm.serving.generate import SEED_LIMIT, Sampling
+from accel_trainer.tasks.lm.readers.rows import format_of
 from accel_trainer.tasks.lm.serving.prompts import Prompter
 
 log = logging.getLogger(__name__)
@@ -44,23 +45,32 @@ class PredictArguments(Sampling):
         return self.prompt is None or self.system is not None or self.history is not None
 
 
-def answer(model: nn.Module, prompter: Prompter, prompt: Any, options: dict[str, Any]) -> str:
-    """The reply to a text or to messages. A model of running text gives the prompt with its continuation."""
+def answer(model: nn.Module, prompter: Prompter, given: Any, options: dict[str, Any]) -> str | list[str]:
+    """The reply to a text or to messages, or a list of replies to a list of those.
+
+    A model of running text gives the prompt with its continuation.
+    """
     known = [field.name for field in fields(Sampling)]
     if unknown := options.keys() - known:
         raise UsageError(f"`predict` has no option {min(unknown)}. It takes {', '.join(known)}.")
     sampling = Sampling(**options)
-    _check_ranges(sampling)
-    messages = [prompter.message("user", prompt)] if isinstance(prompt, str) else read_messages(prompt, "The input")
-    tokens = prompter.form.prompt_tokens(messages)
-    if prompter.form.takes_chats or prompter.form.kind in WHOLE_ROWS:
-        return "".join(prompter.reply(model, tokens, sampling))
-    return prompter.continued(model, tokens, sampling)
+    sampling.check()
+    are_several = isinstance(given, list | tuple) and all(isinstance(each, str | list) for each in given)
+    prompts = []
+    for each in given if are_several else [given]:
+        messages = [prompter.message("user", each)] if isinstance(each, str) else read_messages(each, "The input")
+        prompts.append(prompter.form.prompt_tokens(Chat(messages)))
+    if prompter.gives_replies:
+        texts = [text for (text,) in prompter.replies(model, prompter.numbered(prompts), sampling, samples=1)]
+    else:
+        texts = prompter.continued(model, prompts, sampling)
+    return texts if are_several else texts[0]
 
 
 def print_continuation(model: nn.Module, prompter: Prompter, argv: list[str]) -> None:
     arguments = parse_arguments(PredictArguments, argv, "accel-trainer predict RUN")
-    _check_ranges(arguments)
+    arguments.check()
+    _refuse_a_file(arguments.prompt or "")
     for flag, text in (("--system", arguments.system), ("--history", arguments.history)):
         if text is not None and not prompter.form.takes_chats:
             raise UsageError(f"{flag} is for a model that was trained on chats, and this one was not. Leave it out.")
@@ -74,12 +84,16 @@ def print_continuation(model: nn.Module, prompter: Prompter, argv: list[str]) ->
         raise UsageError("There is no prompt. Give one after RUN, pipe some in, or chat on a terminal.")
 
 
-def _check_ranges(sampling: Sampling) -> None:
-    for field in fields(Sampling):
-        value = getattr(sampling, field.name)
-        if not 0 <= value < SEED_LIMIT:
-            flag = "--" + field.name.replace("_", "-")
-            raise UsageError(f"{flag} {value}: expected a finite number, zero or more.")
+def _refuse_a_file(prompt: str) -> None:
+    """A word such as `data` is a prompt, though a file may have that name too."""
+    is_one_word = len(prompt.split()) == 1
+    names_rows = format_of(Path(prompt)) != "text"
+    exists = os.path.isfile(user_path(prompt))  # noqa: PTH113 (Path's own raises for a name that is too long)
+    if (names_rows and is_one_word) or (exists and Path(prompt).suffix):
+        raise UsageError(
+            f"`predict` takes one prompt, and {prompt} is the name of a file. To answer each of its rows, use "
+            "`accel-trainer generate RUN --data.path FILE --to OUT.jsonl`."
+        )
 
 
 def _continue_each(model: nn.Module, prompter: Prompter, arguments: PredictArguments, prompts: Iterator[str]) -> int:
@@ -88,9 +102,9 @@ def _continue_each(model: nn.Module, prompter: Prompter, arguments: PredictArgum
     for prompt in prompts:
         tokens = prompter.encode(prompt)
         if arguments.reply_only:
-            text = "".join(prompter.reply(model, tokens, arguments))
+            text = "".join(prompter.reply_in_pieces(model, tokens, arguments))
         else:
-            text = prompter.continued(model, tokens, arguments)
+            (text,) = prompter.continued(model, [tokens], arguments)
         print(printable(text), flush=True)
         count += 1
     return count
@@ -141,7 +155,7 @@ class _Conversation:
         if self.replies == 0:
             self._warn_if_instructions_are_dropped(prompt)
         reply = ""
-        for piece in self.prompter.reply(self.model, prompt, self.sampling):
+        for piece in self.prompter.reply_in_pieces(self.model, prompt, self.sampling):
             print(printable(piece), end="", flush=True)
             reply += piece
         print(flush=True)
@@ -153,10 +167,10 @@ class _Conversation:
         context = self.prompter.reply_context()
         room_for_reply = min(self.sampling.max_tokens, context // 2)
         known = len(self.messages)
-        prompt = self.prompter.form.prompt_tokens(self.messages)
+        prompt = self.prompter.form.prompt_tokens(Chat(self.messages))
         while len(prompt) + room_for_reply > context and len(turns := self._user_turns()) > 1:
             del self.messages[turns[0] : turns[1]]
-            prompt = self.prompter.form.prompt_tokens(self.messages)
+            prompt = self.prompter.form.prompt_tokens(Chat(self.messages))
         if forgotten := known - len(self.messages):
             log.warning("The oldest %d messages are forgotten, to fit the model's %d tokens.", forgotten, context)
         if len(prompt) > context:
@@ -172,7 +186,7 @@ class _Conversation:
         instructions = [message for message in altered if message["role"] in INSTRUCTING_ROLES]
         for message in instructions:
             message["content"] += " And more."
-        if instructions and self.prompter.form.prompt_tokens(altered) == prompt:
+        if instructions and self.prompter.form.prompt_tokens(Chat(altered)) == prompt:
             log.warning("The chat template leaves out the system prompt. Put its text in your message.")
 
 

@@ -3,20 +3,24 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 from torch import nn
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.lm.chat.chat import Message
+from accel_trainer.tasks.lm.chat.chat import Chat, Message
 from accel_trainer.tasks.lm.config import SampleConfig
 from accel_trainer.tasks.lm.data.datasets import WholeExamples
 from accel_trainer.tasks.lm.data.packing import UNKNOWN
 from accel_trainer.tasks.lm.data.prompt_format import PromptFormat
+from accel_trainer.tasks.lm.generation.decoding import POSITIONS_IF_UNSTATED
+from accel_trainer.tasks.lm.generation.engine import Engine, Prompt, before_stop
+from accel_trainer.tasks.lm.generation.sampling import SEED_LIMIT, Sampling
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter
-from accel_trainer.tasks.lm.models.kv_cache import POSITIONS_IF_UNSTATED, Decoding
-from accel_trainer.tasks.lm.serving.generate import SEED_LIMIT, Sampling, generate, stream
+from accel_trainer.tasks.lm.readers.fields import WHOLE_ROWS
+from accel_trainer.tasks.lm.readers.records import Pair, texts_in
 from accel_trainer.tasks.lm.tokenizers.subwords import SubwordTokenizer
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer, unknown_characters
 
@@ -37,7 +41,7 @@ class Prompter:
     form: PromptFormat
 
     def encode(self, prompt: str) -> list[int]:
-        return self.form.prompt_tokens([self.message("user", prompt)])
+        return self.form.prompt_tokens(Chat([self.message("user", prompt)]))
 
     def message(self, role: str, text: str) -> Message:
         """What someone typed, tidied as the training data was."""
@@ -48,36 +52,64 @@ class Prompter:
             raise UsageError("The prompt is not valid UTF-8. Convert it first.")
         return {"role": role, "content": text}
 
-    def continued(self, model: nn.Module, prompt: list[int], sampling: Sampling) -> str:
-        """The prompt, and what the model writes after it."""
-        tokenizer = self.tokenizer
-        decoding = self.adapter.decoding(model, prompt or [self._opening_token()])
-        added = generate(decoding, tokenizer.size, sampling, self.stop_tokens())
-        tokens = prompt + added
-        return tokenizer.decode(tokens[len(tokenizer.start) :])
+    def tokens_of(self, prompt: Pair | Chat, where: str) -> list[int]:
+        """The tokens of a row's prompt. One that the model cannot read whole is refused."""
+        if unknown := unknown_characters("".join(texts_in(prompt)), self.tokenizer):
+            raise UsageError(f"{where} has characters that this model never saw: {unknown}. Leave them out.")
+        tokens = self.form.tokens_of_prompt(prompt, where)
+        context = self.reply_context()
+        if len(tokens) > context and (self.gives_replies or self.adapter.config.model.has_weights):
+            raise UsageError(f"{where} has {len(tokens):,} tokens, and the model sees {context:,}. Shorten it.")
+        return tokens
 
-    def reply(self, model: nn.Module, prompt: list[int], sampling: Sampling) -> Iterator[str]:
-        """The reply alone, without special tokens, in pieces as it is written."""
-        tokenizer = self.tokenizer
-        markers = _special_tokens(tokenizer)
+    @property
+    def gives_replies(self) -> bool:
+        """Whether the model answers a prompt, as opposed to going on with it."""
+        return self.form.takes_chats or self.form.kind in WHOLE_ROWS
+
+    def continued(self, model: nn.Module, prompts: list[list[int]], sampling: Sampling) -> list[str]:
+        """Each prompt, and what the model writes after it."""
+        stop = set() if self.form.kind == "text" else self.stop_tokens()  # Running text has no end.
+        decoding = partial(self.adapter.decoding, model, self.adapter.inputs.context)
+        added = Engine(decoding, self.tokenizer.size, stop).generate(self.numbered(prompts), sampling)
+        texts = [prompt + before_stop(tokens, stop) for prompt, (tokens,) in zip(prompts, added, strict=True)]
+        return [self.tokenizer.decode(tokens[len(self.tokenizer.start) :]) for tokens in texts]
+
+    def replies(self, model: nn.Module, prompts: list[Prompt], sampling: Sampling, samples: int) -> list[list[str]]:
+        """For each prompt so many replies, without special tokens."""
+        written = self.engine(model).generate(prompts, sampling, samples)
+        return [[self.text_of(tokens) for tokens in of_one_prompt] for of_one_prompt in written]
+
+    def reply_in_pieces(self, model: nn.Module, prompt: list[int], sampling: Sampling) -> Iterator[str]:
+        """One reply, as it is written."""
         added = []
         text = ""
         given = 0
-        for token in stream(self.reply_decoding(model, prompt), tokenizer.size, sampling, self.stop_tokens()):
-            if token not in markers:
-                added.append(token)
+        for step in self.engine(model).steps(self.numbered([prompt]), sampling):
+            added.append(step.token)
             # All are decoded again, because a token's text depends on its neighbours: it may be half a character.
-            text = tokenizer.decode(added).lstrip()
+            text = self.text_of(added)
             settled = text.rstrip(INCOMPLETE_CHARACTER)
             if len(settled) > given:
                 yield settled[given:]
                 given = len(settled)
         yield text[given:]
 
-    def reply_decoding(self, model: nn.Module, prompt: list[int]) -> Decoding:
-        decoding = self.adapter.decoding(model, prompt or [self._opening_token()])
-        decoding.context = self.reply_context()
-        return decoding
+    def text_of(self, reply: list[int]) -> str:
+        text = self.tokenizer.decode([token for token in reply if token not in self._unspoken])
+        return text.lstrip() if self.gives_replies else text
+
+    @cached_property
+    def _unspoken(self) -> set[int]:
+        return _special_tokens(self.tokenizer) | self.stop_tokens()
+
+    def engine(self, model: nn.Module, further_stops: Collection[int] = ()) -> Engine:
+        """The engine for replies."""
+        decoding = partial(self.adapter.decoding, model, self.reply_context())
+        return Engine(decoding, self.tokenizer.size, self.stop_tokens().union(further_stops))
+
+    def numbered(self, prompts: list[list[int]]) -> list[Prompt]:
+        return [Prompt(tokens or [self._opening_token()], number) for number, tokens in enumerate(prompts)]
 
     def reply_context(self) -> int:
         """The most tokens that the model sees when it replies. A pretrained one knows more than it is tuned on."""
@@ -87,8 +119,6 @@ class Prompter:
         return self.adapter.max_positions() or max(context, POSITIONS_IF_UNSTATED)
 
     def stop_tokens(self) -> set[int]:
-        if self.form.kind == "text":  # Running text has no end.
-            return set()
         return {*self.tokenizer.stop, *self.adapter.end_tokens()}
 
     def _opening_token(self) -> int:
@@ -129,7 +159,7 @@ class Sampler:
             return ""
         sampling = Sampling(length, self.config.temperature, seed=self.seed % SEED_LIMIT)
         try:
-            return "\n\n".join(self.prompter.continued(model, prompt, sampling) for prompt in self.prompts())
+            return "\n\n".join(self.prompter.continued(model, self.prompts(), sampling))
         except Exception as error:  # A model that trains but cannot generate is no reason to lose the run.
             log.warning("No sample: %s", error)
             return ""

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from accel_trainer import UsageError, sampled_digest
 from accel_trainer.hf.attention import ReadyMasks
-from accel_trainer.hf.deferred import resolve_commit
 from accel_trainer.tasks.lm.data.packing import TextBatch
+from accel_trainer.tasks.lm.generation.decoding import Decoding, TransformersDecoding, can_pick_logits
+from accel_trainer.tasks.lm.generation.shared_prompts import SharedPromptDecoding
 from accel_trainer.tasks.lm.migrate import has_packing_state
 from accel_trainer.tasks.lm.models import causality
 from accel_trainer.tasks.lm.models.adapter import (
@@ -24,13 +25,13 @@ from accel_trainer.tasks.lm.models.adapter import (
     packing_arguments,
 )
 from accel_trainer.tasks.lm.models.attention import quickest_attention
-from accel_trainer.tasks.lm.models.kv_cache import Decoding, TransformersDecoding
 from accel_trainer.tasks.lm.models.pretrained import vocabulary
 from accel_trainer.tasks.lm.models.pretrained.builder import Builder
-from accel_trainer.tasks.lm.models.pretrained.frozen import Held, hold_frozen
+from accel_trainer.tasks.lm.models.pretrained.frozen import Held, hold_frozen, unpack_frozen
 from accel_trainer.tasks.lm.models.pretrained.fused_forward import accept_targets
-from accel_trainer.tasks.lm.models.pretrained.lora import Lora
-from accel_trainer.tasks.lm.models.pretrained.model_config import ModelRecord, TransformersConfig
+from accel_trainer.tasks.lm.models.pretrained.lora import Lora, in_the_form_of, lora_scale
+from accel_trainer.tasks.lm.models.pretrained.model_config import ModelRecord, TransformersConfig, copy_table_settings
+from accel_trainer.tasks.lm.models.pretrained.origin import WeightsOrigin
 from accel_trainer.tasks.lm.models.pretrained.probes import Behaviour
 from accel_trainer.tasks.lm.models.pretrained.vocabulary import Vocabulary, lacks_a_tokenizer
 from accel_trainer.tasks.lm.models.size import Flops
@@ -48,7 +49,7 @@ CAUSAL_REMEDY = 'Name a causal model. An encoder such as BERT becomes one with "
 class _Built:
     """What only the built model can tell."""
 
-    keeps_examples_apart: bool
+    behaviour: Behaviour
     flops: Flops
     lora: Lora | None
     record: ModelRecord
@@ -59,13 +60,21 @@ class TransformersAdapter(ModelAdapter):
 
     text_context = LONG_CONTEXT
     _built: _Built | None = None
+    _will_be_trained = True  # Not if it only opens an earlier stage's weights.
 
     @property
     def name(self) -> str:
         return self.config.model.name
 
     def tokenizer_name(self) -> str | None:
+        peft = self._origin.peft
+        if peft is not None:
+            return self.name if peft.has_tokenizer else self._origin.adapters_base
         return "bpe" if lacks_a_tokenizer(self.config, self.inputs.mode) else self.name
+
+    @property
+    def began_as_an_adapter(self) -> bool:
+        return self._origin.adapters_base is not None
 
     def max_positions(self) -> int | None:
         return self._model_config.max_positions
@@ -80,27 +89,31 @@ class TransformersAdapter(ModelAdapter):
         config = self.config
         model_config = self._model_config
         mode = self.inputs.mode
-        # Stored weights take the place of the pretrained ones, unless they are adapters alone.
-        all_weights_are_stored = self.stored is not None and not config.model.lora_rank
-        pretrained = config.model.has_weights and not all_weights_are_stored
+        origin = self._origin
+        pretrained = config.model.has_weights and not origin.has_all_weights_stored
         self._vocabulary.match(pretrained)
         held = held or self._held
 
-        # Only a new stage's further characters would keep values that were drawn.
-        is_overwritten = all_weights_are_stored and (mode.resuming or self.inputs.tokenizer.kind == "subword")
-        builder = Builder(config, mode, model_config.outer, self._revision, is_overwritten)
-        model = builder.build(pretrained, held)
+        # Only a new stage's further characters and adapters would keep values that were drawn.
+        draws_some = not mode.resuming and (self.inputs.tokenizer.kind != "subword" or bool(config.model.lora_rank))
+        merged = origin.peft if origin.merges_adapter else None
+        builder = Builder(
+            origin.base_config, mode, model_config.outer, origin.has_all_weights_stored and not draws_some, merged
+        )
+        model = builder.build(pretrained, held, self._will_be_trained)
         behaviour = builder.behaviour_of(model)
         self._check_behaviour(behaviour)
 
         base_digest = None
-        if config.model.lora_rank and not mode.machine.is_planned:
+        if config.model.lora_rank and not origin.stores_base and not mode.machine.is_planned:
             base_digest = self._checked_digest(builder.digest_as_packed or sampled_digest(model.parameters()))
         with builder.adding_to(model):
             first_new_token = self._vocabulary.add_new_tokens(model)
             lora = self._add_lora(model, first_new_token) if config.model.lora_rank else None
         if not config.model.lora_rank:  # The stored weights are then all there is, and the config must fit them.
             model_config.text.vocab_size = model.config.get_text_config().vocab_size
+        if merged is not None:
+            copy_table_settings(model.config, model_config.outer, with_size=False)
         accept_targets(model, behaviour.softcap, model_config.has_router, lora, self._ready_masks(behaviour))
 
         record = ModelRecord(
@@ -109,18 +122,23 @@ class TransformersAdapter(ModelAdapter):
             base=base_digest,
             name=self.name,
             revision=config.model.revision,
-            commit=self._commit,
+            commit=origin.commit,
             pretrained=self._was_pretrained,
             dtype=model_config.dtype if self.stored is None and config.model.has_weights else self._stored.dtype,
             token_limit=vocabulary.token_count(model) if self._was_pretrained else None,
             first_new_token=first_new_token,
             learnt_tokens=[] if lora is None else lora.token_rows.tokens,
             held=held,
+            stores_base=origin.stores_base,
+            adapters_base=origin.adapters_base,
+            adapters_base_commit=origin.base_commit if origin.adapters_base else None,
+            merges_adapter=origin.merges_adapter,
         )
         head = model.get_output_embeddings()
         flops = Flops.of(model, head, model_config.attention_width, model_config.active_experts)
         hold_frozen(model, held, mode.machine.precision)
-        self._built = _Built(behaviour.keeps_examples_apart, flops, lora, record)
+        self._say_what_it_begins_from()
+        self._built = _Built(behaviour, flops, lora, record)
         return model
 
     def losses(self, model: nn.Module, batch: TextBatch) -> ModelLosses:
@@ -131,19 +149,40 @@ class TransformersAdapter(ModelAdapter):
         output = model(batch["input_ids"], targets=batch["targets"], per_target=True, **packing_arguments(batch))
         return output["log_probs"]
 
-    def decoding(self, model: nn.Module, prompt: list[int]) -> Decoding:
-        return TransformersDecoding(model, prompt, self.inputs.context)
+    def decoding(self, model: nn.Module, context: int, length: int) -> Decoding:
+        plain_context = min(context, self._model_config.plain_attention_length)
+        takes_our_attention = once_built(self._built).behaviour.takes_packed_attention and can_pick_logits(model)
+        if takes_our_attention and length <= plain_context:
+            return SharedPromptDecoding(model, plain_context)
+        return TransformersDecoding(model, context)
 
     def extend_weights(self, model: nn.Module, weights: dict[str, Tensor], earlier_size: int) -> None:
+        if self._origin.merges_earlier:
+            plain = self._earlier_as_a_plain_model(weights, earlier_size)
+            weights.clear()
+            weights |= in_the_form_of(model, plain)
+            return
         if self.inputs.tokenizer.kind != "subword":
             super().extend_weights(model, weights, earlier_size)
             return
         self._vocabulary.extend_weights(model, weights)
         if lora := once_built(self._built).lora:
             lora.token_rows.extend_stored_weights(weights, self._stored.learnt_tokens)
+            if self._origin.is_a_new_stage:
+                weights |= lora.begin_as(weights, lora_scale(self._origin.earlier))
+
+    def _earlier_as_a_plain_model(self, weights: dict[str, Tensor], earlier_size: int) -> Any:
+        earlier = TransformersAdapter(replace(self.config, model=self._origin.earlier), self.stored, self.inputs)
+        earlier._will_be_trained = False
+        model = earlier.build()
+        earlier.extend_weights(model, weights, earlier_size)
+        model.load_state_dict(weights)
+        unpack_frozen(model)
+        lora = once_built(earlier._built).lora
+        return model if lora is None else lora.merged()
 
     def may_pack(self) -> bool:
-        return self.config.data.pack and once_built(self._built).keeps_examples_apart
+        return self.config.data.pack and once_built(self._built).behaviour.keeps_examples_apart
 
     def compiles_by_block(self) -> bool:
         return True
@@ -166,6 +205,11 @@ class TransformersAdapter(ModelAdapter):
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
         arguments = parse_export_arguments(argv, has_lora=bool(self.config.model.lora_rank))
         assert self.stored is not None
+        if arguments.adapter and (self._stored.stores_base or self._stored.merges_adapter):
+            raise UsageError(
+                "--adapter: these adapters were trained on an earlier stage's weights or a merged adapter, and would "
+                "be wrong on the published model. Leave --adapter out, to write the whole model."
+            )
         is_the_trained_model = True
         if arguments.adapter and self._held != "fp32":
             model, is_the_trained_model = self._on_the_unrounded_base(model)
@@ -173,7 +217,8 @@ class TransformersAdapter(ModelAdapter):
         record = built.record
         tokenizer = self.inputs.tokenizer
         token_count = vocabulary.token_count(model)
-        origin = Origin(record, self.name if record.pretrained else None, tokenizer.stop, self.config.trust_code)
+        base_name = self._origin.base_config.model.name if record.pretrained else None
+        origin = Origin(record, base_name, tokenizer.stop, self.config.trust_code)
         form: ExportFormat
         if arguments.adapter:
             form = AdapterAlone(origin, once_built(built.lora), grown=token_count > self._model_config.vocab_size)
@@ -200,40 +245,23 @@ class TransformersAdapter(ModelAdapter):
         return unrounded, is_the_same
 
     @cached_property
-    def _stored(self) -> ModelRecord:
-        """What `assets` stored. It is empty for a run that starts from no folder."""
-        if self.stored is None:
-            return ModelRecord()
-        record = ModelRecord.read(self.stored)
-        if bool(record.base) != bool(self.config.model.lora_rank):
-            raise UsageError(
-                f"{self.stored} and this command differ in --model.lora-rank. To go on from those weights, write them "
-                "with `accel-trainer export RUN --to DIR`, and give DIR as --model.name."
-            )
-        return record
-
-    @cached_property
-    def _commit(self) -> str | None:
-        """The hub commit. A run keeps to the one that it began with, unless it is given another model or revision."""
-        revision = self.config.model.revision
-        stored = self._stored
-        if self.stored is not None and stored.name in (None, self.name) and stored.revision == revision:
-            return stored.commit
-        if self.stored is None and revision is not None and Path(self.name).exists():
-            raise UsageError(f"--model.revision is for a model on the hub, and {self.name} is a folder. Leave it out.")
-        return resolve_commit("--model.name", self.name, revision)
+    def _origin(self) -> WeightsOrigin:
+        return WeightsOrigin(self.config, self.stored, self.inputs.mode)
 
     @property
-    def _revision(self) -> str | None:
-        return None if Path(self.name).exists() else self._commit or self.config.model.revision
+    def _stored(self) -> ModelRecord:
+        return self._origin.record
 
     @cached_property
     def _model_config(self) -> TransformersConfig:
-        return TransformersConfig(self.config, self._stored.config, self._revision)
+        model_config = TransformersConfig(self._origin.base_config, self._stored.config)
+        if self.stored is None and (peft := self._origin.peft):
+            model_config.text.vocab_size = peft.rows_on_a_base_with(model_config.vocab_size)
+        return model_config
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.config, self.inputs, self._model_config, self._stored, self._revision)
+        return Vocabulary(self._origin.base_config, self.inputs, self._model_config, self._stored)
 
     @property
     def _was_pretrained(self) -> bool:
@@ -248,12 +276,25 @@ class TransformersAdapter(ModelAdapter):
             return "fp32"
         if model.dtype != "auto":
             return model.dtype
-        if self.stored is not None:
+        if self.stored is not None and not self._origin.merges_earlier:
             return self._stored.held
+        if model.dora:  # It divides by the weights' norms, which are then exact.
+            return "fp32"
         machine = self.inputs.mode.machine
-        loses_nothing = self._model_config.dtype == "bfloat16" and not self.inputs.tokenizer.new_ids
+        is_changed = self.inputs.tokenizer.new_ids or self._origin.merges_earlier or self._origin.merges_adapter
+        loses_nothing = self._model_config.dtype == "bfloat16" and not is_changed
         would_help = machine.shards > 1 or (machine.may_train_in_bf16 and self.inputs.mode.training)
         return "bf16" if machine.has_fast_bf16 or (would_help and loses_nothing) else "fp32"
+
+    def _say_what_it_begins_from(self) -> None:
+        origin = self._origin
+        if not self.inputs.mode.is_a_new_run or not self._will_be_trained:
+            return
+        if origin.merges_earlier and origin.stores_base:
+            log.info("The earlier stage's weights become the frozen ones, so each checkpoint holds them too.")
+        if self.stored is None and origin.peft is not None:
+            how = "is merged into" if origin.merges_adapter else "goes on training, on"
+            log.info("The adapter, of rank %d, %s %s.", origin.peft.settings["r"], how, origin.adapters_base)
 
     def _check_behaviour(self, behaviour: Behaviour) -> None:
         causality.require_causal(behaviour.causality, self.name, CAUSAL_REMEDY, self.inputs.mode)
@@ -267,7 +308,7 @@ class TransformersAdapter(ModelAdapter):
         settings = self._model_config
         if not behaviour.takes_ready_masks or settings.has_router:
             return None
-        if not settings.attends_to_all_before(self.inputs.context):
+        if settings.plain_attention_length < self.inputs.context:
             return None
         may_skip_blocks = behaviour.takes_packed_attention and not settings.has_attention_dropout
         return ReadyMasks(partial(quickest_attention, head_width=settings.head_width) if may_skip_blocks else None)
@@ -280,9 +321,13 @@ class TransformersAdapter(ModelAdapter):
         return found
 
     def _add_lora(self, model: Any, first_new_token: int | None) -> Lora:
-        lora = Lora(model, self.config.model, self._vocabulary.learnt_tokens(model, first_new_token))
+        origin = self._origin
+        learnt_tokens = self._vocabulary.learnt_tokens(model, first_new_token, has_values=not origin.stores_base)
+        lora = Lora(model, self.config.model, learnt_tokens, origin.stores_base)
         if message := lora.unmatched_targets_message():
-            if self.stored is None:
+            if self.stored is None or origin.merges_earlier:
                 raise UsageError(message)
             log.warning("%s", message)  # Stored weights open as they were trained.
+        if origin.peft is not None and not origin.merges_adapter and not self.inputs.mode.machine.is_planned:
+            lora.take_over(origin.peft.name, origin.peft.lora_weights(), origin.peft.scale)
         return lora

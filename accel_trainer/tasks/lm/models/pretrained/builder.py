@@ -24,6 +24,8 @@ from accel_trainer.hf.loading import require_all_weights
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.models.causality import fixed_randomness
 from accel_trainer.tasks.lm.models.pretrained.frozen import Held
+from accel_trainer.tasks.lm.models.pretrained.model_config import copy_table_settings
+from accel_trainer.tasks.lm.models.pretrained.peft_adapter import PeftAdapter
 from accel_trainer.tasks.lm.models.pretrained.probes import Behaviour, probe
 from accel_trainer.tasks.lm.models.size import require_room
 
@@ -40,28 +42,39 @@ _HAS_ANOTHER_HEAD = re.compile("For(Sequence|Token)Classification|ForQuestionAns
 
 class Builder:
     def __init__(
-        self, config: LanguageModelConfig, mode: RunMode, model_config: Any, revision: str | None, is_overwritten: bool
+        self,
+        config: LanguageModelConfig,
+        mode: RunMode,
+        model_config: Any,
+        is_overwritten: bool,
+        adapter: PeftAdapter | None,
     ) -> None:
-        """`is_overwritten` says that stored weights will take the place of all that are drawn."""
+        """`is_overwritten` says that stored weights will take the place of all that are drawn.
+
+        Any `adapter` is merged into the pretrained weights.
+        """
         self._config = config
         self._name = config.model.name
         self._mode = mode
         self._model_config = model_config
-        self._revision = revision
+        self._revision = config.model.revision
+        self._adapter = adapter
         self._is_drawn = not is_overwritten and not mode.machine.is_planned
         self.digest_as_packed: str | None = None  # Of a quantised model. Unpacking may round otherwise elsewhere.
 
-    def build(self, pretrained: bool, held: Held) -> Any:
+    def build(self, pretrained: bool, held: Held, needs_room: bool) -> Any:
         """The model, in evaluation mode, and in fp32, since updates to 16-bit weights would be rounded away."""
         reads_weights = pretrained and not self._mode.machine.is_planned
         self._check_for_weights(reads_weights)
         parameters = self._count_parameters()
-        require_room(self._config, self._mode, parameters, held)
+        if needs_room:
+            require_room(self._config, self._mode, parameters, held)
 
         def make() -> Any:
             return self._from_pretrained() if reads_weights else self._from_config(self._model_config)
 
-        if (not self._mode.machine.defers(parameters) and held == "fp32") or (reads_weights and self._is_quantised):
+        must_be_whole = reads_weights and (self._is_quantised or self._adapter is not None)
+        if must_be_whole or (not self._mode.machine.defers(parameters) and held == "fp32"):
             return make()
         generator_state = torch.get_rng_state()
         try:
@@ -107,6 +120,11 @@ class Builder:
         # With `use_kernels`, the model would fetch layers from the hub as soon as it is on a GPU.
         options = self._options | {"config": config, "revision": self._revision, "use_kernels": False}
         with from_transformers("--model.name", self._name, trust_code=self._config.trust_code) as transformers:
+            if self._adapter is not None:
+                asked = {"revision": self._revision, "trust_remote_code": self._config.trust_code}
+                copy_table_settings(
+                    transformers.AutoConfig.from_pretrained(self._name, **asked), config, with_size=True
+                )
             loader = transformers.AutoModelForCausalLM
             model, loading = loader.from_pretrained(self._name, output_loading_info=True, **options)
             if self._is_quantised:  # --model.dtype then says how its frozen weights are held.
@@ -114,6 +132,9 @@ class Builder:
                 model.dequantize(torch.float32).float()
         if self._mode.stored is None:
             self._require_all_weights(loading)
+        if self._adapter is not None:
+            with fixed_randomness():
+                model = self._adapter.merged_into(model)
         return model.eval()
 
     def _require_all_weights(self, loading: Mapping[str, Any]) -> None:

@@ -144,6 +144,11 @@ def unpack_frozen(model: nn.Module) -> None:
     replace_parameters(model, lambda weight: unpacked.get(weight, weight).float())
 
 
+def held_like(weight: Tensor, own: Tensor) -> Tensor:
+    """A plain weight, in the form in which the model holds `own`."""
+    return _as_nf4(weight) if own.dtype == torch.uint8 else weight.to(own.dtype)
+
+
 def _is_linear(module: nn.Module) -> bool:
     """A subclass may compute something else."""
     return type(module) is nn.Linear or type(module).__name__ == "Conv1D"

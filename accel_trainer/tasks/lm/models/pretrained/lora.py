@@ -2,6 +2,8 @@
 
 import importlib.util
 import logging
+import math
+import re
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from accel_trainer import UsageError, from_transformers, hide_frozen_weights, require_extra
 from accel_trainer.hf.lora import add_updates_in_place
 from accel_trainer.tasks.lm.config import DecoderConfig
+from accel_trainer.tasks.lm.models.pretrained.frozen import held_like
 
 log = logging.getLogger(__name__)
 
@@ -107,10 +110,13 @@ class Lora:
     weights tied, and holds nothing twice.
     """
 
-    def __init__(self, model: Any, config: DecoderConfig, learnt_tokens: Sequence[int]) -> None:
+    def __init__(
+        self, model: Any, config: DecoderConfig, learnt_tokens: Sequence[int], stores_base: bool = False
+    ) -> None:
+        """With `stores_base` the frozen weights stay in the state dict."""
         require_extra("--model.lora-rank", "lm", "peft")
         self._model = model
-        self._config = config
+        self.config = config
         self._embedding = model.get_input_embeddings()
         self._head = model.get_output_embeddings()
         self._layer_names = _layer_names(model)
@@ -121,14 +127,16 @@ class Lora:
         for name in self._trained_modules:
             model.get_submodule(name).requires_grad_(True)
         self.token_rows = TokenRows(model, self._embedding, self._head, learnt_tokens)
-        self._hooks = hide_frozen_weights(model)
+        self._hooks = [] if stores_base else hide_frozen_weights(model)
+        if config.dora and self._adapts_a_table:
+            raise UsageError("--model.dora cannot adapt the embedding or the head. Use --model.trained-modules for it.")
 
     def unmatched_targets_message(self) -> str | None:
         """A message naming the targets that match no layer, if any. peft is content if any one target matches."""
         # It has taken out of these the targets that it found under another name, as it does with stacked experts.
         remaining = self._peft_model.peft_config[ADAPTER].target_modules
         adapted = self._peft_model.base_model.targeted_module_names
-        targets = [target for target in self._config.lora_targets if target in remaining]
+        targets = [target for target in self.config.lora_targets if target in remaining]
         unmatched = [target for target in targets if not any(is_named(name, [target]) for name in adapted)]
         if not unmatched:
             return None
@@ -136,6 +144,28 @@ class Lora:
             f"--model.lora-targets {' '.join(unmatched)}: no such layer is there to adapt, outside any that is "
             f"trained in full. Choose from {self._layer_names}."
         )
+
+    def begin_as(self, earlier: dict[str, Tensor], earlier_scale: float) -> dict[str, Tensor]:
+        """All that trains, such that it computes what adapters of no higher a rank and of that scale did."""
+        weights = dict(self._model.state_dict())
+        for name, value in earlier.items():
+            own = weights.get(name)
+            if own is not None and re.search(r"\.lora_(embedding_)?A\.", name):
+                weights[name] = torch.cat([value, own[len(value) :]])
+            elif own is not None and re.search(r"\.lora_(embedding_)?B\.", name):
+                further = torch.zeros(len(value), own.shape[1] - value.shape[1])
+                weights[name] = torch.cat([value * (earlier_scale / lora_scale(self.config)), further], 1)
+            else:
+                weights[name] = value
+        return weights
+
+    def take_over(self, name: str, earlier: dict[str, Tensor], earlier_scale: float) -> None:
+        """Go on from the weights of the adapter with that name."""
+        try:
+            self._model.load_state_dict(self.begin_as(earlier, earlier_scale))
+        except RuntimeError as error:
+            reason = " ".join(str(error).split())[:200]
+            raise UsageError(f"{name} does not fit its base. Check --model.base. {reason}") from None
 
     def linear_head(self, hidden: Tensor) -> LinearHead:
         """The head with all that trains in it. An adapter on it becomes further columns: W x + B a = [W B] [x a]."""
@@ -196,20 +226,22 @@ class Lora:
 
     def _add_adapters(self, whole_modules: list[str], **options: Any) -> Any:
         """The layers in `whole_modules`, which train in full, get none."""
-        config = self._config
+        config = self.config
         with from_transformers("--model.lora-rank", config.lora_rank):  # Which keeps these from fetching a kernel.
             import peft
 
             if importlib.util.find_spec("bitsandbytes"):  # peft would import it later.
                 importlib.import_module("bitsandbytes")
 
-        alpha: Any = config.lora_alpha or 2 * config.lora_rank  # peft declares an int, and takes any number.
+        alpha: Any = _alpha_of(config)  # peft declares an int, and takes any number.
         excluded = [name for name, _ in self._model.named_modules() if _is_within(name, whole_modules)]
         settings = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=config.lora_rank,
             lora_alpha=alpha,
             lora_dropout=config.lora_dropout,
+            use_rslora=config.rslora,
+            use_dora=config.dora,
             target_modules=list(config.lora_targets) or "all-linear",
             exclude_modules=excluded or None,
             **options,
@@ -224,6 +256,40 @@ class Lora:
             raise UsageError(
                 f"LoRA cannot be added: {str(error)[:200]} Choose --model.lora-targets from {self._layer_names}."
             ) from None
+
+
+def in_the_form_of(model: Any, plain: Any) -> dict[str, Tensor]:
+    """A state dict for `model`, with or without adapters, under which it computes what the `plain` model does."""
+    is_tied, was_tied = (m.get_output_embeddings().weight is m.get_input_embeddings().weight for m in (model, plain))
+    if is_tied and not was_tied:
+        raise UsageError(
+            "The earlier stage's adapters made the embedding and the head differ, which this model ties. Write that "
+            "run with `accel-trainer export RUN --to DIR`, and give DIR as --model.name."
+        )
+    values = plain.state_dict()
+    weights = dict(model.state_dict())
+    for name, own in weights.items():
+        if (plain_name := name.replace(".base_layer.", ".")) in values:
+            weights[name] = held_like(values[plain_name], own)
+    for name in weights:
+        layer, is_a_magnitude, _ = name.partition(".lora_magnitude_vector.")
+        if is_a_magnitude:  # DoRA's begin as the lengths of the frozen rows.
+            inputs = 0 if model.get_submodule(layer).fan_in_fan_out else 1
+            weights[name] = torch.linalg.vector_norm(weights[f"{layer}.base_layer.weight"].float(), dim=inputs)
+    return weights
+
+
+def scale_of(rank: int, alpha: float, rslora: bool) -> float:
+    """What B A is multiplied by."""
+    return alpha / (math.sqrt(rank) if rslora else rank)
+
+
+def lora_scale(config: DecoderConfig) -> float:
+    return scale_of(config.lora_rank, _alpha_of(config), config.rslora)
+
+
+def _alpha_of(config: DecoderConfig) -> float:
+    return config.lora_alpha or 2 * config.lora_rank
 
 
 def is_named(module_name: str, names: Iterable[str]) -> bool:

@@ -1,11 +1,12 @@
 """A transformers model's config, and what a run decided about the model."""
 
 import json
+import sys
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
-from accel_trainer import UsageError, from_transformers, read_json
+from accel_trainer import from_transformers, read_json
 from accel_trainer.hf.private import forget_kernels
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.models.pretrained.frozen import Held
@@ -17,7 +18,7 @@ RECORD_FILE = "transformers.json"
 class TransformersConfig:
     """What a model's config tells before there are weights. Families name the same thing differently, or lack it."""
 
-    def __init__(self, config: LanguageModelConfig, stored: dict[str, Any], revision: str | None) -> None:
+    def __init__(self, config: LanguageModelConfig, stored: dict[str, Any]) -> None:
         """`stored` is what `to_dict` gave in an earlier run, or empty."""
         name = config.model.name
         with from_transformers("--model.name", name, trust_code=config.trust_code) as transformers:
@@ -26,9 +27,8 @@ class TransformersConfig:
             if model_type in transformers.CONFIG_MAPPING and not has_remote_code:
                 self.outer = transformers.CONFIG_MAPPING[model_type].from_dict(stored)
             else:
-                _refuse_an_adapter(transformers, name, revision)
                 self.outer = transformers.AutoConfig.from_pretrained(
-                    name, revision=revision, trust_remote_code=config.trust_code
+                    name, revision=config.model.revision, trust_remote_code=config.trust_code
                 )
         if not config.trust_code:
             forget_kernels(self.outer)
@@ -80,11 +80,13 @@ class TransformersConfig:
     def head_width(self) -> int:
         return getattr(self.text, "head_dim", None) or self.text.hidden_size // self.text.num_attention_heads
 
-    def attends_to_all_before(self, context: int) -> bool:
-        """Whether every layer has plain causal attention, in rows of up to `context`."""
-        window = getattr(self.text, "sliding_window", None) or context
+    @property
+    def plain_attention_length(self) -> int:
+        """The longest row in which every layer has plain causal attention."""
         layer_types = set(getattr(self.text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-        return window >= context and not layer_types and hasattr(self.text, "num_attention_heads")
+        if layer_types or not hasattr(self.text, "num_attention_heads"):
+            return 0
+        return getattr(self.text, "sliding_window", None) or sys.maxsize
 
     @property
     def has_attention_dropout(self) -> bool:
@@ -108,13 +110,13 @@ class TransformersConfig:
         return getattr(self.text, "num_experts_per_tok", 1) / experts
 
 
-def _refuse_an_adapter(transformers: Any, name: str, revision: str | None) -> None:
-    """transformers would load it onto its base model, frozen, and with none of the checks made here."""
-    if transformers.utils.find_adapter_config_file(name, revision=revision) is not None:
-        raise UsageError(
-            f"{name} is a LoRA adapter, and not a whole model. Give the run that trained it, or the merged model "
-            "that `accel-trainer export RUN --to DIR` writes without --adapter. Other adapters: merge them with peft."
-        )
+def copy_table_settings(source: Any, target: Any, with_size: bool) -> None:
+    """Give one transformers config what another says of the embedding and the head, which an adapter may change."""
+    for one, other in ((source, target), (source.get_text_config(), target.get_text_config())):
+        if hasattr(one, "tie_word_embeddings"):
+            other.tie_word_embeddings = one.tie_word_embeddings
+    if with_size:
+        target.get_text_config().vocab_size = source.get_text_config().vocab_size
 
 
 @dataclass(frozen=True)
@@ -146,11 +148,22 @@ class ModelRecord:
     learnt_tokens: list[int] = field(default_factory=list)
     #: Under LoRA, how the frozen weights are held.
     held: Held = "fp32"
+    #: Under LoRA, whether the frozen weights are an earlier stage's, and so are stored with the run.
+    stores_base: bool = False
+    #: If --model.name is a peft adapter: its base model, with the hub commit, and whether it was merged into that.
+    adapters_base: str | None = None
+    adapters_base_commit: str | None = None
+    merges_adapter: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         stored = read_json(folder / RECORD_FILE)
         return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+
+    @property
+    def base_commit(self) -> str | None:
+        """The hub commit of the whole pretrained model."""
+        return self.commit if self.adapters_base is None else self.adapters_base_commit
 
     @property
     def end_tokens(self) -> list[int]:

@@ -110,14 +110,13 @@ class Vocabulary:
         inputs: ModelInputs,
         model_config: TransformersConfig,
         stored: ModelRecord,
-        revision: str | None,
     ) -> None:
         self._config = config
         self._inputs = inputs
         self._tokenizer = inputs.tokenizer
         self._model_config = model_config
         self._stored = stored
-        self._revision = revision
+        self._revision = config.model.revision
         self._folder = inputs.mode.stored
         self._is_a_new_stage = self._folder is None or inputs.mode.is_a_new_run
         self._has_other_tokenizer = config.data.tokenizer not in ("auto", config.model.name)
@@ -154,8 +153,11 @@ class Vocabulary:
         if self._added_now:
             extend_stored_weights(weights, model, self._rows_before, self._added_now)
 
-    def learnt_tokens(self, model: Any, first_new_token: int | None) -> list[int]:
-        """The tokens whose rows train under LoRA. They are decided when a stage begins, and then kept."""
+    def learnt_tokens(self, model: Any, first_new_token: int | None, has_values: bool) -> list[int]:
+        """The tokens whose rows train under LoRA. They are decided when a stage begins, and then kept.
+
+        `has_values` says that the model has its frozen weights already.
+        """
         learnt = set(self._stored.learnt_tokens)
         if not self._is_a_new_stage:
             return sorted(learnt)
@@ -163,7 +165,7 @@ class Vocabulary:
         if first_new_token is not None:
             learnt.update(range(first_new_token, self._tokenizer.size))
         mode = self._inputs.mode
-        if mode.training and not mode.machine.is_planned and not self._head_learns(model):
+        if has_values and mode.training and not mode.machine.is_planned and not self._head_learns(model):
             untrained = untrained_among(model, set(self._inputs.trained_markers) - learnt)
             if untrained:
                 log.info(

@@ -193,6 +193,8 @@ def _for_vllm(adapter: Mapping[str, Any]) -> list[str]:
         remarks.append(
             "vLLM cannot serve this adapter, which also has whole modules or tokens' rows. Serve the merged model."
         )
+    elif adapter.get("use_dora"):
+        remarks.append("vLLM cannot serve a DoRA adapter. Serve the merged model.")
     elif adapter["r"] > max(VLLM_RANKS):
         remarks.append(f"vLLM serves ranks up to {max(VLLM_RANKS)}. Serve the merged model.")
     elif adapter["r"] > VLLM_USUAL_RANK:

@@ -64,7 +64,7 @@ class Origin(NamedTuple):
 class _TransformersFormat(ExportFormat):
     def __init__(self, origin: Origin) -> None:
         self.base_name = origin.base_name
-        self.base_commit = origin.record.commit
+        self.base_commit = origin.record.base_commit
         self.trust_code = origin.trust_code
         self._generation = _ending_at(origin.end_tokens, origin.record)
 
@@ -100,7 +100,8 @@ class AdapterAlone(_TransformersFormat):
         self._lora = lora
         assert self.base_name is not None
         is_not_the_latest = self.base_commit not in (None, resolve_commit("--model.name", self.base_name, None))
-        if grown or is_not_the_latest:  # transformers alone would take the latest base model, as it is.
+        # transformers alone would take the latest base model, as it is, and leave out DoRA's magnitudes.
+        if grown or is_not_the_latest or lora.config.dora:
             self.loader = "peft.AutoPeftModelForCausalLM"
 
     def convert(self, model: nn.Module) -> Any:
