@@ -140,6 +140,7 @@ def test_the_manuals_commands_run(commands):
     tiny_models.write_rows("train.jsonl", tiny_models.pairs(20))
     turns = [{"role": "user", "content": "What is 3?"}, {"role": "assistant", "content": "It is 3."}]
     tiny_models.write_rows("chats.jsonl", [{"messages": turns}] * 20)
+    tiny_models.write_rows("prompts.jsonl", [{"prompt": "What is 3?"}])
     preferences = [{"prompt": f"{n}?", "chosen": "Yes.", "rejected": "No."} for n in range(20)]
     tiny_models.write_rows("preferences.jsonl", preferences)
     tiny_models.save("llama", "HuggingFaceTB/SmolLM2-135M-Instruct")
