@@ -67,14 +67,16 @@ class OutputFile:
         done = whole_bytes = 0
         self._file.seek(0)
         for line in self._file:
-            if not line.endswith(b"\n"):
-                break
             where, row = next(rows, ("the input's end", None))
-            if row is None or not line.startswith(_line(generation.as_written(where, row), [])[: -len(b"]}\n")]):
+            beginning = b"" if row is None else _line(generation.as_written(where, row), [])[: -len(b"]}\n")]
+            is_whole = line.endswith(b"\n")
+            if row is None or not (line.startswith(beginning) or (not is_whole and beginning.startswith(line))):
                 raise UsageError(
                     f"Line {done + 1:,} of {self.path} does not answer {where}, so one of the two has changed. "
                     "Put it back, or give another --to."
                 )
+            if not is_whole:
+                break
             done += 1
             whole_bytes += len(line)
         with writing(self.path):
@@ -101,7 +103,7 @@ def write_answers(generation: Generation, model: nn.Module, digest: str, path: P
     with ExitStack() as stack:
         output = None
         if runtime.is_main:
-            output = OutputFile(path, generation.settings | {"model": digest})
+            output = OutputFile(path, generation.settings | {"model": digest, "precision": runtime.precision})
             stack.callback(output.close)
         at_the_start = done = runtime.on_main(lambda: output.rows_done(generation) if output else 0)
         total = runtime.on_main(lambda: _count_rows(generation))

@@ -193,6 +193,11 @@ class LoadedRun:
 
         `flags` are those of the command.
         """
+        source, output = user_path(data).resolve(), user_path(to).resolve()
+        if user_path(to).suffix.lower() not in ("", ".jsonl", ".ndjson"):
+            raise UsageError(f"--to {to}: the output is JSON Lines. Give it a name that ends in .jsonl.")
+        if source in output.parents or (source != output and output.match(str(source))):
+            raise UsageError(f"--to {to} would be read as a part of --data.path {data}. Put it elsewhere.")
         runtime = Runtime(self._for_inference)
         task = self._task_for(runtime.machine())
         with FailureWatch(runtime):

@@ -105,6 +105,7 @@ class Predict(_WithTaskArguments):
 class Generate(_WithTaskArguments):
     to: Path | None = None
     parallel: str = "ddp"
+    chat_template: Annotated[str | None, arg(name="data.chat_template")] = None
 
     def execute(self, task_arguments: list[str], own: Recipe | None) -> None:
         if any(word in HELP_FLAGS for word in task_arguments):
@@ -112,6 +113,8 @@ class Generate(_WithTaskArguments):
         if self.other_data is None or self.to is None:
             raise UsageError("`accel-trainer generate MODEL` needs --data.path FILE and --to OUT.jsonl.")
         flags = [*self.recipe_flags(), f"--parallel={self.parallel}"]
+        if self.chat_template is not None:
+            flags.append(f"--data.chat-template={self.chat_template}")
         self.load(flags, own).generate(self.other_data, self.to, task_arguments)
 
 

@@ -56,6 +56,8 @@ def parse(kind: type[ConfigT], argv: Sequence[str], prog: str | None = None, sto
     record = _record_to_inherit_from(config) if config.init_from and stored is None else None
     inherited = {} if record is None else _inherited(config, record)
     if inherited:
+        unsuited = resolve(kind(), inherited).not_inherited(inherited)
+        inherited = {key: value for key, value in inherited.items() if key not in unsuited}
         config = resolve(kind(), inherited)
     of_any_task = {"eval.mode": "max"} if config.eval.metric_seems_a_score else {}
     if suited := of_any_task | config.suited_defaults():

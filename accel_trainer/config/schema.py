@@ -1,9 +1,9 @@
 """The settings that every task shares. Each field is a flag, and its docstring is the flag's help."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from annotated_types import Ge, Gt, Le, Lt
 
@@ -275,6 +275,10 @@ class Config:
     """Keep weights, gradients and optimizer state in the host's memory, sharded as by FSDP. It is much slower."""
     accept_changes: bool = field(default=False, kw_only=True)
     """Resume although the data, code or optimizer differs. The best weights are then sought afresh."""
+
+    def not_inherited(self, earlier: Mapping[str, Any]) -> Collection[str]:
+        """Which of the `earlier` stage's settings, by dotted name, do not suit these after all."""
+        return ()
 
     def suited_defaults(self) -> dict[str, object]:
         """Defaults that follow from other settings, by dotted name. Files and flags still override them."""

@@ -5,6 +5,7 @@ import logging
 import os
 import platform
 import sys
+import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -180,14 +181,15 @@ class Runtime:
 
     def _use_bf16_in_updates(self, model: nn.Module) -> None:
         """Accelerate's autocast would also round scores."""
-        exact = model.forward
+        is_a_method = hasattr(model.forward, "__func__")  # It must stay one, or a copy would call the original.
+        exact = getattr(model.forward, "__func__", model.forward)
         quick = convert_outputs_to_fp32(torch.autocast("cpu", torch.bfloat16, cache_enabled=False)(exact))
 
         @functools.wraps(exact)
         def forward(*inputs: Any, **keywords: Any) -> Any:
             return (quick if self._is_in_an_update else exact)(*inputs, **keywords)
 
-        model.forward = forward
+        model.forward = types.MethodType(forward, model) if is_a_method else forward
 
     def prepare(
         self, model: nn.Module, total_steps: int = 0, by_block: bool = False, frozen: Sequence[nn.Module] = ()

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import pickle
 import platform
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from accel_trainer import Stepper
 from accel_trainer.hf.attention import dense_mask
 from accel_trainer.hf.lora import add_updates_in_place
 from accel_trainer.runtime import compat, processor, sharing
@@ -113,6 +115,25 @@ def test_dpo_keeps_to_the_precision_of_its_reference(run):
     cli(flags, Path(tiny_models.write_rows("pairs.jsonl", rows)), "--out", run, before=partial(_has_bf16, True))
     assert precisions(run) == ("fp32", "fp32")
     assert series(run, "train/loss")[1] == pytest.approx(torch.tensor(2.0).log().item(), abs=1e-5)
+
+
+def _copy_a_stepped_model():
+    _has_bf16(True)
+    model = nn.Sequential(nn.Linear(512, 512))
+    seen = []
+    hook = model[0].register_forward_hook(lambda layer, inputs, output: seen.append(output.dtype))
+    Stepper(model, loss=F.mse_loss).train_step((torch.ones(2, 512), torch.ones(2, 512)))
+    model(torch.ones(512))
+    assert seen == [torch.bfloat16, torch.float32]
+    hook.remove()
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        for weight in other.parameters():
+            nn.init.zeros_(weight)
+        assert not other(torch.ones(512)).any() and model(torch.ones(512)).any()
+
+
+def test_a_copy_of_a_model_that_steps_in_bf16_has_its_own_weights():
+    in_a_process(_copy_a_stepped_model)
 
 
 def _multiply_as_a_wide_model_would():

@@ -4,9 +4,10 @@ import glob
 import math
 import os
 import re
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
 from accel_trainer import (
     FINE_TUNING_LR,
@@ -39,6 +40,7 @@ DPO_LR_SCALE = 0.2
 DPO_LOSSES = ("sigmoid", "ipo", "sigmoid_norm", "sft")
 
 OF_THE_FILES = "val_path test_path subset split val_split test_split revision format encoding stream"
+OF_LORA = "lora_alpha lora_targets lora_dropout rslora dora trained_modules dtype"
 WHAT_DATA_MAY_BE = "Give a file, a folder, a quoted glob, or owner/name."
 _HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -173,6 +175,21 @@ class DecoderConfig:
             self.name = _anchored(self.name)
         if self.base is not None:
             self.base = _anchored(self.base)
+
+    @classmethod
+    def of(cls, stored: Mapping[str, Any]) -> Self:
+        known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        known = {name: tuple(value) if isinstance(value, list) else value for name, value in known.items()}
+        return cls(**known)
+
+    def can_go_on_from(self, earlier: Self) -> bool:
+        """Whether what trains here can begin as what trained there, with nothing merged."""
+        if not self.lora_rank or not earlier.lora_rank:
+            return self.lora_rank == earlier.lora_rank
+        trains_alike = all(
+            set(getattr(self, n)) == set(getattr(earlier, n)) for n in ("lora_targets", "trained_modules")
+        )
+        return trains_alike and self.dora == earlier.dora and self.lora_rank >= earlier.lora_rank
 
     @property
     def kind(self) -> ModelKind:
@@ -320,6 +337,13 @@ class LanguageModelConfig(Config):
             return DECODER_ADAM_LR
         return FROM_SCRATCH_LR[optimizer]
 
+    def not_inherited(self, earlier: Mapping[str, Any]) -> Collection[str]:
+        """Without LoRA its flags mean nothing. And weights that were merged would lose much if rounded again."""
+        if not self.model.lora_rank:
+            return [f"model.{name}" for name in OF_LORA.split()]
+        flags = {key.removeprefix("model."): value for key, value in earlier.items() if key.startswith("model.")}
+        return () if self.model.can_go_on_from(DecoderConfig.of(flags)) else ["model.dtype"]
+
     def implied_settings(self) -> dict[str, object]:
         scale = DPO_LR_SCALE if self.objective == "dpo" else 1
         return {"optim.lr": float(f"{scale * self.usual_lr:g}")}
@@ -386,8 +410,6 @@ class LanguageModelConfig(Config):
             raise UsageError("--model.lora-rank adapts a pretrained transformers model. Name one with --model.name.")
         if model.dora and model.lora_rank and model.dtype == "nf4":
             raise UsageError("--model.dora needs the frozen weights in each pass, so they cannot be in nf4. Use bf16.")
-        if self.init_from:  # A stage that trains all weights inherits the other flags of one that had LoRA.
-            return
         if (model.lora_dropout or model.trained_modules) and not model.lora_rank:
             raise UsageError("--model.lora-dropout and --model.trained-modules are for LoRA. Add --model.lora-rank.")
         if (model.rslora or model.dora) and not model.lora_rank:

@@ -123,6 +123,20 @@ def test_an_adapter_that_cannot_be_used_is_refused_with_the_reason():
     cli("predict adapter a", ok=False).refused("PROMPT_TUNING")
 
 
+def test_dpo_refuses_to_take_a_changed_adapter_for_its_reference(run):
+    save_adapter("plain")
+    for name, numbers in {"train.jsonl": range(8), "other.jsonl": range(8, 12)}.items():
+        tiny_models.write_rows(
+            name, [{"prompt": f"What is {n}?", "chosen": "Yes.", "rejected": "No."} for n in numbers]
+        )
+    flags = "lm --model.name adapter --model.lora-rank 4 --data.path train.jsonl --data.val-fraction 0 --duration 1"
+    cli(flags, "--optim.lr 0 --sample.tokens 0 --out", run)
+    assert load(run).evaluate("other.jsonl")["val/reward_margin"] == pytest.approx(0, abs=1e-4)
+    save_adapter("rslora")
+    with pytest.raises(UsageError, match="no longer has those weights"):
+        load(run).evaluate("other.jsonl")
+
+
 def stage(number, flags, **options):
     """Train on from the stage before, and check that this begins as the very model that that ended as."""
     out = Path(f"stage{number}")
@@ -150,7 +164,9 @@ def test_stages_chain_between_full_weights_and_any_adapters_with_no_export():
     assert stores_the_base(stage(3, "--model.lora-rank 4 --model.dora"))
     assert stores_the_base(stage(4, "--model.lora-rank 6"))
     stage(5, "--model.lora-rank 2 --model.no-dora --model.dtype nf4")
-    last = stage(6, "--model.lora-rank 0")
+    stage(6, "--model.lora-rank 1")  # It does not inherit the rounding.
+    last = stage(7, "--model.lora-rank 0")
+    cli(SHORT, "--init-from", last, "--model.dora --out refused", ok=False).refused("are for LoRA")
     assert weights(last).keys() == weights(Path("stage2")).keys()
 
 

@@ -280,6 +280,7 @@ def test_it_goes_on_from_wherever_a_kill_left_its_file(llama):
     ("line", "reason"),
     [
         ('{"prompt": "cut', "not valid JSON"),
+        ('{"prompt": null, "text": "with the answer"}', "its field prompt is empty"),
         ('{"other": 1}', "no text in a field named prompt"),
         (json.dumps({"prompt": "Say. " * 200}), "and the model sees 96"),
         ('{"prompt": "a", "generated": []}', "named generated already"),
@@ -312,6 +313,29 @@ def test_it_adds_only_to_its_own_file_of_the_same_rows_model_and_settings(llama)
     refused("Line 4 of out.jsonl does not answer", tiny_models.write_rows("other.jsonl", ROWS[:3]))
     tiny_models.save("llama", seed=1)
     refused("the model")
+    tiny_models.save("llama")
+    Path("out.jsonl").write_text('{"my": "own"}')
+    refused("Line 1 of out.jsonl does not answer")
+    refused("would be read as a part", data=".")
+
+
+def test_a_reply_ends_where_the_model_would_lose_the_start_of_its_prompt(llama):
+    tiny_models.write_rows("long.jsonl", [{"prompt": "Say. " * 20}])
+    room = 97 - len(load(llama).task.prompter.encode("Say. " * 20))
+    assert 1 < room < 50
+    cut, shorter, whole = (
+        generated("long.jsonl", f"{count}.jsonl", ["--temperature", "0", "--max-tokens", str(count)])
+        for count in (90, room - 1, room)
+    )
+    assert cut == whole != shorter
+
+
+def test_another_template_can_be_given_and_another_format_cannot(llama):
+    cli("generate llama --data.path rows.jsonl --data.chat-template plain --to plain.jsonl", *ASKED)
+    plain = [json.loads(line) for line in Path("plain.jsonl").read_bytes().splitlines()]
+    assert len(plain) == len(ROWS) and plain != generated("rows.jsonl")
+    with pytest.raises(UsageError, match="JSON Lines"):
+        generated("rows.jsonl", "out.csv")
 
 
 def test_predict_points_a_file_of_prompts_to_the_command(llama):

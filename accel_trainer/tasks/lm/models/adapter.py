@@ -78,9 +78,9 @@ class ModelAdapter(ABC):
         return None
 
     @property
-    def began_as_an_adapter(self) -> bool:
-        """Whether --model.name is a peft adapter, so that the run's own adapters may not have begun at zero."""
-        return False
+    def first_adapter(self) -> str | None:
+        """If --model.name is a peft adapter, a digest of its weights when the run began."""
+        return None
 
     # Before the model is built
 

@@ -118,12 +118,13 @@ class _PlainAttention(torch.autograd.Function):
         return of_q, of_k, torch.bmm(weights.mT, outer), None
 
 
-@never_compiled
 def quickest_attention(position_ids: Tensor | None, device: torch.device, head_width: int) -> Attend | None:
     """None where torch's own attention is to be used, with a dense mask if rows are packed."""
     if device.type == "cpu":
-        return _attention_by_example(position_ids)
-    return None if position_ids is None else _block_attention(position_ids, head_width)
+        return None if torch.compiler.is_compiling() else _attention_by_example(position_ids)
+    if position_ids is None or position_ids.shape[1] < SHORTEST_FOR_BLOCKS:
+        return None
+    return _block_attention(position_ids, head_width)
 
 
 def _attention_by_example(position_ids: Tensor | None) -> AttentionByExample | None:
@@ -135,9 +136,9 @@ def _attention_by_example(position_ids: Tensor | None) -> AttentionByExample | N
     return AttentionByExample.of(position_ids) if is_worth_it and not is_planned else None
 
 
+@never_compiled
 def _block_attention(position_ids: Tensor, head_width: int) -> BlockAttention | None:
-    is_worth_it = position_ids.shape[1] >= SHORTEST_FOR_BLOCKS
-    if not is_worth_it or not torch.is_grad_enabled() or not torch.is_autocast_enabled("cuda"):
+    if not torch.is_grad_enabled() or not torch.is_autocast_enabled("cuda"):
         return None
     works = blocks_agree_with_dense(position_ids.device, torch.get_autocast_dtype("cuda"), head_width)
     return BlockAttention.of(position_ids) if works else None

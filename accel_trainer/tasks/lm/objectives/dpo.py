@@ -68,7 +68,8 @@ class DpoObjective(Objective[PairBatch]):
 
     def prepare_to_train(self, model: nn.Module) -> None:
         """The reference has no dropout, so any in training is noise in the rewards."""
-        log.info("The objective is DPO. Before training all pairs tie, so reward_accuracy then means nothing.")
+        losses = " ".join(self.config.dpo.loss)
+        log.info("The objective is DPO (%s). Before training all pairs tie, so reward_accuracy means nothing.", losses)
         settings = self.config.model
         if settings.dropout is None:
             _turn_off_dropout(model)

@@ -111,10 +111,12 @@ class Reference(StartingPass):
     def restore_weights(self, model: nn.Module, of_earlier_stage: dict[str, Tensor] | None) -> None:
         if of_earlier_stage is not None:
             self.load_weights(model, of_earlier_stage)
-        elif self._was_stored and (not self.config.model.lora_rank or self.adapter.began_as_an_adapter):
+        elif self._was_stored and (not self.config.model.lora_rank or self.adapter.first_adapter):
             # A stored run is built without the weights that its own take the place of.
             as_at_the_start = type(self.adapter)(self.config, None, self.adapter.inputs)
             try:
+                if as_at_the_start.first_adapter != self.adapter.first_adapter:
+                    raise UsageError(f"{self.config.model.name} no longer has those weights. Restore them.")
                 weights = as_at_the_start.build().state_dict()
             except UsageError as error:
                 raise UsageError(f"{NEEDED}, but {error}") from None

@@ -12,13 +12,16 @@ from accel_trainer.tasks.lm.readers.fields import (
     Fields,
     RowNotes,
     as_text,
+    find_key,
 )
 from accel_trainer.tasks.lm.readers.records import Pair, Preference, RecordReader
 from accel_trainer.tasks.lm.readers.row_format import MEDIA_FIELDS
 from accel_trainer.tasks.lm.readers.rows import Row, Source
 
 #: A row's prompt is in the first of these that it has.
-USUAL_NAMES = (*CHAT_FIELDS, "prompt", "instruction", "question", "input", "text")
+USUAL_NAMES = (*CHAT_FIELDS, "prompt", "instruction", "question")
+#: Beside one of those these are something else, perhaps with the answer in it. So they never stand in for an empty one.
+OTHER_NAMES = ("input", "text")
 
 
 def rows_of(source: Source) -> Iterator[Row]:
@@ -57,7 +60,8 @@ def prompt_in(row: Any, where: str, named: str | None = None) -> Pair | Chat:
         assert isinstance(preference, Preference)
         return _unanswered(preference.chosen, where)
 
-    name = cells.find(*USUAL_NAMES if named is None else [named])
+    usual = USUAL_NAMES if any(find_key(row, name) for name in USUAL_NAMES) else OTHER_NAMES
+    name = cells.find(*usual if named is None else [named])
     if name is None:
         raise UsageError(_lack_of_a_prompt(row, where, named))
     if name.strip().lower() in CHAT_FIELDS:
@@ -70,6 +74,8 @@ def prompt_in(row: Any, where: str, named: str | None = None) -> Pair | Chat:
 
 
 def _lack_of_a_prompt(row: Mapping[str, Any], where: str, named: str | None) -> str:
+    if blank := next((name for name in ([named] if named else USUAL_NAMES) if find_key(row, name)), None):
+        return f"{where} has no prompt: its field {blank} is empty. Fill it in, or remove the row."
     wanted = "prompt or messages" if named is None else named
     return f"{where} has no text in a field named {wanted}. It has: {', '.join(row)}. Choose with --data.prompt-field."
 

@@ -42,7 +42,10 @@ class PromptsConfig:
 
 @dataclass(kw_only=True)
 class GenerateArguments(Sampling):
-    """Write each row of --data.path to --to, with a list of replies as `generated`. The same command goes on."""
+    """Write each row of --data.path to --to, with a list of replies as `generated`. The same command goes on.
+
+    It also takes --precision, --device, --threads, --parallel, --model.base and --data.chat-template, as training does.
+    """
 
     samples: int = 1
     """Replies for each row."""
@@ -57,7 +60,7 @@ class PromptFile(Generation):
             raise UsageError(f"--samples {arguments.samples}: expected 1 to {MOST_SAMPLES:,}.")
         self.prompter = prompter
         self.arguments = arguments
-        self.settings = asdict(arguments)
+        self.settings = asdict(arguments) | {"data.tokenizer": prompter.tokenizer.digest()}
         self.rows_at_a_time = max(1, SAMPLES_AT_A_TIME // arguments.samples)
         self._source = _open(path, arguments.data)
 
@@ -77,7 +80,14 @@ class PromptFile(Generation):
         return Prompt(self.prompter.tokens_of(prompt_in(row, where, named), where), number)
 
     def generate(self, model: nn.Module, prepared: list[Prompt]) -> list[list[str]]:
-        return self.prompter.replies(model, prepared, self.arguments, self.arguments.samples)
+        prompter = self.prompter
+        written = prompter.engine(model).generate(prepared, self.arguments, self.arguments.samples)
+        texts = []
+        for prompt, samples in zip(prepared, written, strict=True):
+            # Past its context a model has lost the start of the prompt, so a reply ends there.
+            room = prompter.reply_context() + 1 - len(prompt.tokens) if prompter.gives_replies else None
+            texts.append([prompter.text_of(tokens[:room]) for tokens in samples])
+        return texts
 
 
 def _open(path: str, asked: PromptsConfig) -> Source:

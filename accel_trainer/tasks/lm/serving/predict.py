@@ -61,7 +61,7 @@ def answer(model: nn.Module, prompter: Prompter, given: Any, options: dict[str, 
         messages = [prompter.message("user", each)] if isinstance(each, str) else read_messages(each, "The input")
         prompts.append(prompter.form.prompt_tokens(Chat(messages)))
     if prompter.gives_replies:
-        texts = [text for (text,) in prompter.replies(model, prompter.numbered(prompts), sampling, samples=1)]
+        texts = prompter.replies(model, prompts, sampling)
     else:
         texts = prompter.continued(model, prompts, sampling)
     return texts if are_several else texts[0]

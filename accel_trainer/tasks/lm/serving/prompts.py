@@ -75,10 +75,9 @@ class Prompter:
         texts = [prompt + before_stop(tokens, stop) for prompt, (tokens,) in zip(prompts, added, strict=True)]
         return [self.tokenizer.decode(tokens[len(self.tokenizer.start) :]) for tokens in texts]
 
-    def replies(self, model: nn.Module, prompts: list[Prompt], sampling: Sampling, samples: int) -> list[list[str]]:
-        """For each prompt so many replies, without special tokens."""
-        written = self.engine(model).generate(prompts, sampling, samples)
-        return [[self.text_of(tokens) for tokens in of_one_prompt] for of_one_prompt in written]
+    def replies(self, model: nn.Module, prompts: list[list[int]], sampling: Sampling) -> list[str]:
+        """A reply to each prompt, without special tokens."""
+        return [self.text_of(tokens) for (tokens,) in self.engine(model).generate(self.numbered(prompts), sampling)]
 
     def reply_in_pieces(self, model: nn.Module, prompt: list[int], sampling: Sampling) -> Iterator[str]:
         """One reply, as it is written."""

@@ -73,8 +73,8 @@ class TransformersAdapter(ModelAdapter):
         return "bpe" if lacks_a_tokenizer(self.config, self.inputs.mode) else self.name
 
     @property
-    def began_as_an_adapter(self) -> bool:
-        return self._origin.adapters_base is not None
+    def first_adapter(self) -> str | None:
+        return self._origin.adapter_digest
 
     def max_positions(self) -> int | None:
         return self._model_config.max_positions
@@ -130,6 +130,7 @@ class TransformersAdapter(ModelAdapter):
             learnt_tokens=[] if lora is None else lora.token_rows.tokens,
             held=held,
             stores_base=origin.stores_base,
+            adapter_digest=origin.adapter_digest,
             adapters_base=origin.adapters_base,
             adapters_base_commit=origin.base_commit if origin.adapters_base else None,
             merges_adapter=origin.merges_adapter,
@@ -278,11 +279,11 @@ class TransformersAdapter(ModelAdapter):
             return model.dtype
         if self.stored is not None and not self._origin.merges_earlier:
             return self._stored.held
-        if model.dora:  # It divides by the weights' norms, which are then exact.
+        # DoRA divides by the weights' norms, and 16 bits may not hold what has been merged into them.
+        if model.dora or self._origin.merges_earlier or self._origin.merges_adapter:
             return "fp32"
         machine = self.inputs.mode.machine
-        is_changed = self.inputs.tokenizer.new_ids or self._origin.merges_earlier or self._origin.merges_adapter
-        loses_nothing = self._model_config.dtype == "bfloat16" and not is_changed
+        loses_nothing = self._model_config.dtype == "bfloat16" and not self.inputs.tokenizer.new_ids
         would_help = machine.shards > 1 or (machine.may_train_in_bf16 and self.inputs.mode.training)
         return "bf16" if machine.has_fast_bf16 or (would_help and loses_nothing) else "fp32"
 
@@ -292,9 +293,11 @@ class TransformersAdapter(ModelAdapter):
             return
         if origin.merges_earlier and origin.stores_base:
             log.info("The earlier stage's weights become the frozen ones, so each checkpoint holds them too.")
+        if (origin.merges_earlier or (origin.merges_adapter and self.stored is None)) and self._held != "fp32":
+            log.warning("--model.dtype %s may round away much of what was learnt before this run.", self._held)
         if self.stored is None and origin.peft is not None:
-            how = "is merged into" if origin.merges_adapter else "goes on training, on"
-            log.info("The adapter, of rank %d, %s %s.", origin.peft.settings["r"], how, origin.adapters_base)
+            how = "is merged into" if origin.merges_adapter else "goes on training, under this run's flags, on"
+            log.info("The adapter %s %s. Its own settings are %s.", how, origin.adapters_base, origin.peft.as_flags())
 
     def _check_behaviour(self, behaviour: Behaviour) -> None:
         causality.require_causal(behaviour.causality, self.name, CAUSAL_REMEDY, self.inputs.mode)

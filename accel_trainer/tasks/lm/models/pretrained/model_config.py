@@ -150,7 +150,8 @@ class ModelRecord:
     held: Held = "fp32"
     #: Under LoRA, whether the frozen weights are an earlier stage's, and so are stored with the run.
     stores_base: bool = False
-    #: If --model.name is a peft adapter: its base model, with the hub commit, and whether it was merged into that.
+    #: If --model.name is a peft adapter: its digest, its base with the hub commit, and whether it was merged into that.
+    adapter_digest: str | None = None
     adapters_base: str | None = None
     adapters_base_commit: str | None = None
     merges_adapter: bool = False

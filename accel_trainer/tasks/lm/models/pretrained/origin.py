@@ -1,10 +1,10 @@
 """Where a transformers model's weights come from: a pretrained model, a peft adapter on one, or an earlier stage."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from accel_trainer import RunMode, UsageError, read_json
+from accel_trainer import RunMode, UsageError, read_json, sampled_digest
 from accel_trainer.hf.deferred import resolve_commit
 from accel_trainer.tasks.lm.config import DecoderConfig, LanguageModelConfig
 from accel_trainer.tasks.lm.models.pretrained.model_config import ModelRecord
@@ -62,6 +62,12 @@ class WeightsOrigin:
         return adapter
 
     @cached_property
+    def adapter_digest(self) -> str | None:
+        if self._stored is not None or self.peft is None:
+            return self.record.adapter_digest
+        return sampled_digest(weight for _, weight in sorted(self.peft.weights.items()))
+
+    @cached_property
     def merges_adapter(self) -> bool:
         """Whether that adapter becomes part of the model's weights, and not the start of the run's own adapters."""
         if self._stored is not None:
@@ -98,22 +104,16 @@ class WeightsOrigin:
     def earlier(self) -> DecoderConfig:
         """The --model flags of the stored weights."""
         assert self._stored is not None
-        flags = read_json(self._stored / "config.json")["model"]
-        known = {each.name: flags[each.name] for each in fields(DecoderConfig) if each.name in flags}
-        known = {name: tuple(value) if isinstance(value, list) else value for name, value in known.items()}
-        return replace(DecoderConfig(**known), name=self._model.name, base=self._model.base)
+        flags = DecoderConfig.of(read_json(self._stored / "config.json")["model"])
+        return replace(flags, name=self._model.name, base=self._model.base)
 
     @cached_property
     def merges_earlier(self) -> bool:
         """Whether a new stage's weights have another form, so that the earlier ones are made a plain model first."""
         if not self.is_a_new_stage:
             return False
-        now = self._model
-        earlier = self.earlier
-        if not now.lora_rank or not earlier.lora_rank:
-            return now.lora_rank != earlier.lora_rank
-        is_held_otherwise = self.record.stores_base and now.dtype not in ("auto", self.record.held)
-        return now.lora_rank < earlier.lora_rank or _what_trains(now) != _what_trains(earlier) or is_held_otherwise
+        is_held_otherwise = self.record.stores_base and self._model.dtype not in ("auto", self.record.held)
+        return is_held_otherwise or not self._model.can_go_on_from(self.earlier)
 
     @property
     def stores_base(self) -> bool:
@@ -123,7 +123,3 @@ class WeightsOrigin:
     @property
     def has_all_weights_stored(self) -> bool:
         return self._stored is not None and (not self._model.lora_rank or self.stores_base)
-
-
-def _what_trains(model: DecoderConfig) -> object:
-    return set(model.lora_targets), set(model.trained_modules), model.dora

@@ -74,6 +74,17 @@ class PeftAdapter:
             return False
         return all(_gets_an_adapter(match["layer"], asked) for match in matches if match)
 
+    def as_flags(self) -> str:
+        """The flags with which it would go on training as it did."""
+        settings = self.settings
+        layers = {match["layer"].rpartition(".")[2] for match in map(_LORA_WEIGHT.fullmatch, self.weights) if match}
+        flags = [f"--model.lora-rank {settings['r']}", f"--model.lora-alpha {settings['lora_alpha']}"]
+        flags.append(f"--model.lora-targets {' '.join(sorted(layers))}")
+        if settings.get("lora_dropout"):
+            flags.append(f"--model.lora-dropout {settings['lora_dropout']}")
+        flags += [f"--model.{name}" for name in ("rslora", "dora") if settings.get(f"use_{name}")]
+        return " ".join(flags)
+
     @property
     def scale(self) -> float:
         return scale_of(self.settings["r"], self.settings["lora_alpha"], bool(self.settings.get("use_rslora")))

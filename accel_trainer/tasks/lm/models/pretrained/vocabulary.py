@@ -165,7 +165,11 @@ class Vocabulary:
         if first_new_token is not None:
             learnt.update(range(first_new_token, self._tokenizer.size))
         mode = self._inputs.mode
-        if has_values and mode.training and not mode.machine.is_planned and not self._head_learns(model):
+        if not mode.training or mode.machine.is_planned or self._head_learns(model):
+            return sorted(learnt)
+        if not has_values:  # Any of them may be untrained.
+            learnt.update(self._inputs.trained_markers)
+        else:
             untrained = untrained_among(model, set(self._inputs.trained_markers) - learnt)
             if untrained:
                 log.info(

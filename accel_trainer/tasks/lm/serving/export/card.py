@@ -21,7 +21,8 @@ TRAINING_SETTINGS = (
     *("precision", "data.context", "data.tokenizer", "data.chat_template", "data.new_tokens"),
 )
 LORA_SETTINGS = tuple(
-    f"model.{name}" for name in ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "trained_modules")
+    f"model.{name}"
+    for name in ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "rslora", "dora", "trained_modules")
 )
 DECODER_SETTINGS = ("model.layers", "model.width", "model.heads")
 #: Their values are the user's own text, in which a slash is no sign of a path.
@@ -79,7 +80,7 @@ def model_card(
     if config.get("objective", "auto") == "auto":
         config["objective"] = "dpo" if (stored / REFERENCE_FILE).exists() else "sft"
     if config["objective"] == "dpo":
-        settings.append("dpo.beta")
+        settings += ["dpo.beta", "dpo.loss"]
 
     summary = _summary_of(stored)
     introduction = _introduction(form, record["step"], has_lora)

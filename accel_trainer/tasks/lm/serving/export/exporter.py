@@ -53,7 +53,9 @@ class Exporter:
                 raise UsageError("--quantize is for a GGUF file. Give --to a name that ends in .gguf.")
             dtype = self._export_folder(model, to)
             trust = " with trust_remote_code=True" if self.form.trust_code else ""
-            log.info("Wrote %s in %s, for %s.from_pretrained%s.", to, dtype, self.form.loader, trust)
+            names_no_base = self.form.name == "adapter" and self.form.has_a_local_base
+            loader = "peft.PeftModel" if names_no_base else self.form.loader
+            log.info("Wrote %s in %s, for %s.from_pretrained%s.", to, dtype, loader, trust)
             return
         if not isinstance(self.form, WholeModel):
             raise UsageError("llama.cpp converts a whole transformers model: not an adapter, nor the built-in decoder.")
