@@ -124,6 +124,8 @@ def write_answers(generation: Generation, model: nn.Module, digest: str, path: P
                 logged = time.monotonic()
                 seconds_left = (logged - began) * (total - done) / (done - at_the_start)
                 log.info(f"{done:,}/{total:,} rows  {format_seconds(seconds_left)} left")
+    if not done:
+        raise UsageError("--data.path has no rows.")
     log.info("%s has all %s.", path, counted(done, "row"))
 
 

@@ -260,7 +260,7 @@ def test_every_kind_of_file_gets_the_same_replies(llama):
     table = pd.DataFrame({"Ask": QUESTIONS, "day": pd.Timestamp("2024-01-02"), "gap": float("nan")})
     table.to_csv("a.csv", index=False, encoding="utf-8-sig")
     table.to_parquet("a.parquet")
-    Path("a.txt").write_text("\r\n\r\n".join(QUESTIONS))
+    Path("a.txt").write_text(" \r\n\r\n".join(QUESTIONS))
     for name in ("a.csv", "a.parquet", "a.txt"):
         flags = [*ASKED, "--data.prompt-field", "prompt" if name == "a.txt" else "Ask"]
         for _ in range(2):  # The second finds that all is done.
@@ -334,6 +334,8 @@ def test_another_template_can_be_given_and_another_format_cannot(llama):
     cli("generate llama --data.path rows.jsonl --data.chat-template plain --to plain.jsonl", *ASKED)
     plain = [json.loads(line) for line in Path("plain.jsonl").read_bytes().splitlines()]
     assert len(plain) == len(ROWS) and plain != generated("rows.jsonl")
+    with pytest.raises(UsageError, match="no rows"):
+        generated(tiny_models.write_rows("empty.jsonl", []), "none.jsonl")
     with pytest.raises(UsageError, match="JSON Lines"):
         generated("rows.jsonl", "out.csv")
 

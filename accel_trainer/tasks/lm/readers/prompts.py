@@ -41,9 +41,9 @@ def _lines_of(source: Source) -> Iterator[Row]:
         for line in lines:
             number += 1
             if line.strip():
-                yield f"{file}, line {number}", line
+                yield f"{file}, line {number}", line.rstrip()
     if pending.strip():
-        yield f"{file}, line {number + 1}", pending
+        yield f"{file}, line {number + 1}", pending.rstrip()
 
 
 def prompt_in(row: Any, where: str, named: str | None = None) -> Pair | Chat:

@@ -170,7 +170,7 @@ def _settings_table(config: dict[str, Any], keys: list[str] | tuple[str, ...]) -
     rows = []
     for key in keys:
         value = _setting(config, key)
-        if value is None or value == []:
+        if value is None or value == [] or (value is False and key in LORA_SETTINGS):
             continue
         if isinstance(value, float):
             value = f"{value:.6g}"
