@@ -1,6 +1,5 @@
 """A quicker forward pass for peft's LoRA layers. It can go when peft adds its update in place."""
 
-import functools
 import types
 from typing import Any
 
@@ -12,14 +11,18 @@ def add_updates_in_place(model: nn.Module, adapter: str) -> None:
     """peft writes B A x, scales it and adds it: three passes over a layer's output, where one product can do all."""
     from peft.tuners.lora import Linear
 
+    def forward(layer: Any, x: Tensor) -> Tensor:
+        trains_on_a_cpu = x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if not trains_on_a_cpu or layer.disable_adapters or layer.merged:
+            return Linear.forward(layer, x)
+        return _in_place(layer, x, adapter)
+
     for layer in model.modules():
         if type(layer) is Linear and adapter not in layer.lora_variant and layer.lora_B[adapter].bias is None:
-            layer.forward = types.MethodType(functools.partial(_forward, adapter=adapter), layer)  # type: ignore[method-assign]
+            layer.forward = types.MethodType(forward, layer)  # type: ignore[method-assign]
 
 
-def _forward(layer: Any, x: Tensor, adapter: str) -> Tensor:
-    if not (x.is_cpu and torch.is_grad_enabled()) or layer.disable_adapters or layer.merged:
-        return type(layer).forward(layer, x)
+def _in_place(layer: Any, x: Tensor, adapter: str) -> Tensor:
     if torch.is_autocast_enabled("cpu"):
         x = x.to(torch.get_autocast_dtype("cpu"))  # Or each of its two products would keep a copy.
     rows = x.flatten(0, -2)

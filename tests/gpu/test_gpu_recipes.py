@@ -172,9 +172,9 @@ def test_offloaded_weights_stay_on_the_host_and_learn_the_same(run, reference):
 
 def count_in_generating():
     """Prints the waits of each token that is sampled, and the kinds of attention that were allowed meanwhile."""
-    from accel_trainer.tasks.lm.serving import generate
+    from accel_trainer.tasks.lm.generation import engine
 
-    choose = generate._choose
+    choose = engine.choose
 
     def counted(logits, *arguments):
         with noting_waits() as waits:
@@ -184,7 +184,7 @@ def count_in_generating():
             print(seen, file=file)
         return token
 
-    generate._choose = counted
+    engine.choose = counted
 
 
 def test_tokens_are_sampled_on_the_device_by_their_seed_and_without_cudnns_plans():

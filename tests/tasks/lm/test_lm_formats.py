@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from tiny_models import write_rows
 
 from accel_trainer import UsageError, parse
+from accel_trainer.tasks.lm.chat.chat import Chat
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.task import LanguageModelTask
 
@@ -266,7 +267,7 @@ def test_a_pair_has_the_tokens_of_its_whole_text_and_a_prompt_begins_as_they_do(
     lm = LanguageModelTask(parse(LanguageModelConfig, flags))
     tokens, is_trained = lm.dataset("train").examples(0)[0]
     assert tokens.tolist() == words(f"what is it:{separator}red plum</s>").input_ids
-    prompt = lm.inputs.form.prompt_tokens([said("user", "what is it:")])
+    prompt = lm.inputs.form.prompt_tokens(Chat([said("user", "what is it:")]))
     assert prompt == tokens[~is_trained].tolist()
     exported = lm.inputs.exported_tokenizer()
     assert exported.apply_chat_template(chat("what is it:"), add_generation_prompt=True).input_ids == prompt

@@ -146,8 +146,8 @@ def test_the_host_reads_the_device_once_a_token():
 
 
 def test_a_model_without_a_cache_is_given_its_whole_text():
-    Path("mine.py").write_text(WITHOUT_A_CACHE)
-    model, engine = engine_for("--model.name mine.py:Sum --data.tokenizer byte", 256)
+    Path("summing.py").write_text(WITHOUT_A_CACHE)
+    model, engine = engine_for("--model.name summing.py:Sum --data.tokenizer byte", 256)
     prompts = random_prompts([6, 2, 4], 256)
     expected = []
     for prompt in prompts:

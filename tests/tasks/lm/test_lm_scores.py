@@ -256,11 +256,13 @@ def test_the_last_reply_is_compared_with_what_transformers_generates():
     task = task_for(f"{flags} --score.answers 4 --score.max-tokens 30")
     evaluator = task.extra_validation()[0].evaluator()
     evaluator.update(task.build_model().eval().requires_grad_(False), [0, 1, 2, 3])
-    replies = {evaluator.problems[index].number: reply for index, reply in evaluator.state().items()}
-    assert replies == dict(enumerate(expected[:4], 1))
-    assert max(len(problem.prompt) for problem in evaluator.problems) + 30 > 66
-    assert {problem.reference for problem in evaluator.problems} == {"7"}
-    assert evaluator.compute([{0: "7", 1: "77"}, {}, {2: "", 3: " 7"}]) == {"exact_match": 0.5}
+    verdicts = sorted(evaluator.state())
+    assert {verdict.example: verdict.reply for verdict in verdicts} == dict(enumerate(expected[:4], 1))
+    problems = evaluator.score.problems
+    assert max(len(problem.prompt) for problem in problems) + 30 > 66
+    assert {problem.reference for problem in problems} == {"7"}
+    judged = list(map(evaluator.score._judged, problems, ["7", "77", "", " 7"]))
+    assert evaluator.compute([judged[:2], [], judged[2:]]) == {"exact_match": 0.5}
 
 
 def test_references_that_cannot_be_compared_are_left_out_and_counted(caplog):
