@@ -36,6 +36,7 @@ def workloads() -> dict[str, tuple[list[Any], int]]:
     """Each one's command, and the updates that take a few seconds."""
     text = ["--data.path", real_data("text/tinyshakespeare.txt"), "--sample.tokens", 0]
     pems08 = ["--data.path", real_data("traffic/pems08/PEMS08.npz")]
+    los_loop = ["--data.path", real_data("traffic/los_loop/los_speed.h5"), "--duration", 200, "--eval.every", 0]
     return {
         "lm_shakespeare_fast": (["lm", "--config", "lm_shakespeare_fast", *text], 200),
         "lm_shakespeare": (["lm", "--config", "lm_shakespeare", *text], 48),
@@ -50,6 +51,7 @@ def workloads() -> dict[str, tuple[list[Any], int]]:
         "metro": (["traffic", *metro_flags()], 300),
         "horizon_96": (["traffic", "--data.horizon", 96], 120),
         "traffic_agcrn": (["traffic", "--config", "traffic_agcrn", *pems08, "--batch-size", 4], 24),
+        "agcrn_los_loop": (["traffic", "--config", "traffic_agcrn", *los_loop, "--batch-size", 4], 24),
     }
 
 
