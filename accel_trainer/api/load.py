@@ -193,8 +193,9 @@ class LoadedRun:
 
         `flags` are those of the command.
         """
-        source, output = user_path(data).resolve(), user_path(to).resolve()
-        if user_path(to).suffix.lower() not in ("", ".jsonl", ".ndjson"):
+        to = user_path(to)
+        source, output = user_path(data).resolve(), to.resolve()
+        if to.suffix.lower() not in ("", ".jsonl", ".ndjson"):
             raise UsageError(f"--to {to}: the output is JSON Lines. Give it a name that ends in .jsonl.")
         if source in output.parents or (source != output and output.match(str(source))):
             raise UsageError(f"--to {to} would be read as a part of --data.path {data}. Put it elsewhere.")
@@ -206,7 +207,7 @@ class LoadedRun:
             load_weights(task, model, self.weights)
             digest = runtime.on_main(lambda: sampled_digest(model.parameters()))
             runtime.prepare(model)
-            write_answers(generation, model, digest, user_path(to), runtime)
+            write_answers(generation, model, digest, to, runtime)
 
     def export(self, folder: str | Path, flags: Sequence[str] = ()) -> None:
         """`flags` are those of the command. A model of its own is built, since exporting may use it up."""

@@ -133,13 +133,7 @@ def test_the_loss_and_gradients_equal_trls_after_the_policy_has_moved(run, conve
     form = [] if conversational else ["--data.chat-template", "none", "--data.separator", Word("")]
     cli(DPO, lora, "--data.val-fraction 0 --duration 2", *form, "--out", run)
 
-    task = LanguageModelTask(parse(LanguageModelConfig, [], stored=run / "config.json"))
-    task.run_mode = RunMode(stored=checkpoint(run, 2), resuming=True)
-    model = task.build_model().train()
-    task.load_weights(model, weights(run))
-    indices = np.arange(len(rows))
-    loss = task.loss(model, task.dataset("train").batch(Draw(indices, 0 * indices, indices, Progress(0, 0, 1))), None)
-    (loss.total / loss.count).backward()
+    model, loss = after_a_backward_pass(run, len(rows))
 
     theirs = trl.DPOTrainer(
         llama(run, "last"),
@@ -169,13 +163,7 @@ def test_each_variant_has_trls_loss_and_gradients(run, terms):
     tiny_models.write_rows("pairs.jsonl", rows)
     flags = [f"{name}={weight}" for name, weight in terms.items()]
     cli(DPO, "--data.val-fraction 0 --duration 2 --dpo.loss", *flags, "--out", run)
-    task = LanguageModelTask(parse(LanguageModelConfig, [], stored=run / "config.json"))
-    task.run_mode = RunMode(stored=checkpoint(run, 2), resuming=True)
-    model = task.build_model().train()
-    task.load_weights(model, weights(run))
-    indices = np.arange(len(rows))
-    loss = task.loss(model, task.dataset("train").batch(Draw(indices, 0 * indices, indices, Progress(0, 0, 1))), None)
-    (loss.total / loss.count).backward()
+    model, loss = after_a_backward_pass(run, len(rows))
 
     asked = {"loss_type": list(terms), "loss_weights": list(terms.values()), "beta": BETA}
     theirs = trl.DPOTrainer(
@@ -197,6 +185,18 @@ def test_each_variant_has_trls_loss_and_gradients(run, terms):
 def test_a_loss_that_is_not_one_is_refused(terms):
     with pytest.raises(UsageError, match=r"--dpo\.loss"):
         parse(LanguageModelConfig, ["--dpo.loss", *terms.split()])
+
+
+def after_a_backward_pass(run, pairs):
+    """The model of the run's second update, with the gradients of its loss on the first pairs, and that loss."""
+    task = LanguageModelTask(parse(LanguageModelConfig, [], stored=run / "config.json"))
+    task.run_mode = RunMode(stored=checkpoint(run, 2), resuming=True)
+    model = task.build_model().train()
+    task.load_weights(model, weights(run))
+    indices = np.arange(pairs)
+    loss = task.loss(model, task.dataset("train").batch(Draw(indices, 0 * indices, indices, Progress(0, 0, 1))), None)
+    (loss.total / loss.count).backward()
+    return model, loss
 
 
 def gradients(model):

@@ -80,7 +80,7 @@ class DecodingInStep(Decoding):
     def start(self, prompts: list[list[int]], samples: int) -> Tensor:
         self._read_at_first = min(map(len, prompts))
         self.rows = self.on_device([prompt[: self._read_at_first][-self.context :] for prompt in prompts])
-        logits = last_logits(self.feed(self.rows))
+        logits = _last_logits(self.feed(self.rows))
         if samples == 1:
             return logits
         copies = [place for place in range(len(prompts)) for _ in range(samples)]
@@ -97,7 +97,7 @@ class DecodingInStep(Decoding):
             kept = math.ceil(self.context / 2) if self.cache else self.context
             self.rows = self.rows[:, -kept:].contiguous()
             self.cache = {}
-        return last_logits(self.feed(new if self.cache else self.rows))
+        return _last_logits(self.feed(new if self.cache else self.rows))
 
     def keep(self, places: list[int]) -> None:
         """A cache of an unknown kind is dropped, and made again."""
@@ -147,7 +147,7 @@ def _keep_last_position(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0][:, -1:]
 
 
-def last_logits(output: Any) -> Tensor:
+def _last_logits(output: Any) -> Tensor:
     """(batch, vocabulary)"""
     if not isinstance(output, Mapping) or "logits" not in output:
         raise UsageError("To generate text, the model must also return `logits`, (batch, time, vocabulary).")

@@ -1,7 +1,7 @@
 """`accel-trainer generate MODEL --data.path FILE --to OUT.jsonl`: the replies to a file of prompts."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from torch import nn
@@ -92,7 +92,7 @@ class PromptFile(Generation):
 
 def _open(path: str, asked: PromptsConfig) -> Source:
     # As a stream, the files are not read once more for a digest.
-    config = replace(TextConfig(), subset=asked.subset, format=asked.format, encoding=asked.encoding, stream=True)
+    config = TextConfig(subset=asked.subset, format=asked.format, encoding=asked.encoding, stream=True)
     sources = open_sources(path, "--data.path", config, Selection({"train": asked.split} if asked.split else {}))
     if asked.split:
         return sources["train"]

@@ -96,10 +96,9 @@ class TransformersAdapter(ModelAdapter):
 
         # Only a new stage's further characters and adapters would keep values that were drawn.
         draws_some = not mode.resuming and (self.inputs.tokenizer.kind != "subword" or bool(config.model.lora_rank))
+        is_overwritten = origin.has_all_weights_stored and not draws_some
         merged = origin.peft if origin.merges_adapter else None
-        builder = Builder(
-            origin.base_config, mode, model_config.outer, origin.has_all_weights_stored and not draws_some, merged
-        )
+        builder = Builder(origin.base_config, mode, model_config.outer, is_overwritten, merged)
         model = builder.build(pretrained, held, self._will_be_trained)
         behaviour = builder.behaviour_of(model)
         self._check_behaviour(behaviour)
