@@ -204,8 +204,8 @@ def test_the_last_wait_is_bounded_and_the_same_command_sends_the_rest(run, bucke
 
 
 def test_the_last_wait_lasts_while_a_slow_upload_advances(run, bucket):
-    bucket.link.pause = 0.25
-    flags = "--model.width 400 --duration 1 --optim.name sgd --optim.momentum 0 --checkpoint.mirror-wait 2s"
+    bucket.link.pause = 0.35  # So one file takes over 4 s, while the store is heard from every second.
+    flags = "--model.width 400 --duration 1 --optim.name sgd --optim.momentum 0 --checkpoint.mirror-wait 3s"
     toy(run, flags, bucket.flag)
     assert bucket.content()["last/model.safetensors"] == (run / "last/model.safetensors").read_bytes()
 

@@ -84,12 +84,11 @@ class Store:
     def _ask(self, function: Callable[..., T], *arguments: Any, moving: int = 0, **options: Any) -> T:
         """Call the client. While it is `moving` so many bytes, a small listing tells a slow link from a dead one."""
         answer = in_the_background(partial(function, *arguments, **options))
-        heard_at = time.monotonic()
-        deadline = heard_at + self._patience + moving / SLOWEST_BYTES_PER_SECOND
+        asked_at = time.monotonic()
+        deadline = asked_at + self._patience + moving / SLOWEST_BYTES_PER_SECOND
         listing = None
         while not wait([answer], timeout=min(self._patience / 4, 1.0)).done:
-            if listing is not None and listing.done() and listing.exception() is None:
-                self.answered_at = heard_at = time.monotonic()
+            heard_at = max(asked_at, self.answered_at)
             if time.monotonic() > min(deadline, heard_at + self._patience):
                 raise TimeoutError(f"no answer in {self._patience:g} s")
             if moving and (listing is None or listing.done()):
@@ -101,7 +100,9 @@ class Store:
     def _top_entries(self) -> list[dict[str, Any]]:
         """The store's top entries. `exists` and `find` would take a store that is away for an empty one."""
         self._files.invalidate_cache()
-        return self._files.ls(self._root, detail=True)
+        entries = self._files.ls(self._root, detail=True)
+        self.answered_at = time.monotonic()
+        return entries
 
     def names(self) -> set[str]:
         """The names of all its files, as they are now."""
