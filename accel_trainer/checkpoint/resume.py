@@ -159,7 +159,8 @@ def changed_settings(checkpoint: Path, config: Config) -> dict[str, str]:
     before = read_json(checkpoint / "config.json")
     changed = differences(before, without(deciding_settings(config), config.paths))
     secrets_left_out = {key for key, change in changed.items() if change.startswith(f"{MASK} ->")}
-    return {key: change for key, change in changed.items() if key not in (*config.factories, *secrets_left_out)}
+    left_out = (*config.factories, *config.scoring_code, *secrets_left_out)
+    return {key: change for key, change in changed.items() if key not in left_out}
 
 
 def listed(changed: Mapping[str, str]) -> list[str]:

@@ -67,7 +67,7 @@ def parse(kind: type[ConfigT], argv: Sequence[str], prog: str | None = None, sto
     check(config)
     _require_consent_to_code(config, argv)
     _warn_of_replaced_values(config, argv)
-    return config
+    return _with_trusted_functions(config, argv, is_a_stored_run=stored is not None)
 
 
 def _show_help(config: Config, prog: str | None, for_training: bool) -> NoReturn:
@@ -106,6 +106,22 @@ def _require_consent_to_code(config: Config, argv: Sequence[str]) -> None:
                 f"The stored settings name the model {name!r}, and building it runs that code. "
                 f"If you trust it, add --trust-code or give the same {flag(key)} yourself."
             )
+
+
+def _with_trusted_functions(config: ConfigT, argv: Sequence[str], is_a_stored_run: bool) -> ConfigT:
+    """A stored run predicts and exports without its `scoring_code`, so there it is left out and not refused."""
+    typed = _as_tyro_spells_them(argv, config)
+    for key in config.scoring_code:
+        functions = [name for name in getattr(config, key) if ":" in name]
+        if not functions or config.trust_code or flag(key) in typed:
+            continue
+        if not is_a_stored_run:
+            raise UsageError(
+                f"A file of settings names the function {functions[0]!r}, which would be run. "
+                f"If you trust it, add --trust-code or give {flag(key)} yourself."
+            )
+        config = updated(config, {key: ()})
+    return config
 
 
 def _inherited(asked: Config, record: Path) -> dict[str, Any]:

@@ -200,6 +200,8 @@ class Config:
     required_paths: ClassVar[Mapping[str, str]] = {}
     #: Settings that may name code as `module:factory`, which then needs the word of the command line.
     factories: ClassVar[tuple[str, ...]] = ("model.name",)
+    #: Lists of functions that only training and scoring call. Without that word, a stored run opens without them.
+    scoring_code: ClassVar[tuple[str, ...]] = ()
     #: Settings and sections that say where and how a run executes, and not what it computes.
     operational: ClassVar[tuple[str, ...]] = (
         *("out", "micro_batch_size", "compile", "parallel", "device", "threads", "workers", "deterministic"),

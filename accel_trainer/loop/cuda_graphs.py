@@ -27,7 +27,7 @@ def would_pay(step: Step, plan: Plan) -> bool:
     runtime = step.runtime
     is_compiled_whole = runtime.compiled and step.wrapped is not step.model
     has_one_pass = runtime.world_size == 1 and not runtime.sharded and plan.accumulation == 1
-    has_one_pass = has_one_pass and not step.task_makes_batches
+    has_one_pass = has_one_pass and not step.task.makes_batches
     is_small = size_in_bytes(step.model.parameters()) < SMALL_BYTES
     is_left_to_us = not runtime.launcher.compiling().options
     return runtime.device.type == "cuda" and is_compiled_whole and has_one_pass and is_small and is_left_to_us

@@ -122,9 +122,8 @@ class Probe:
         with _leaving_no_trace(self.task, runtime.device), inference(self.model), with_spare_buffers(self.model):
             try:
                 if batch is not None:  # A copy, since a loss may change its batch.
-                    drawn = [send_to_device(copy.deepcopy(batch), runtime.device)]
-                    made, *_ = self.task.make_batches(self.model, drawn, AT_THE_START)
-                    loss = self.task.loss(self.model, made, AT_THE_START)
+                    placed = send_to_device(copy.deepcopy(batch), runtime.device)
+                    loss = self.task.loss(self.model, placed, AT_THE_START)
                     found = float(loss.total) / (float(loss.count) or 1.0)
             except Exception as error:  # The user's code may raise anything. If it is a fault, training will show it.
                 log.debug("The fixed batch has no loss in evaluation mode: %s", error)
@@ -134,6 +133,8 @@ class Probe:
     @cached_property
     def _batch(self) -> Batch | None:
         """The fixed batch, of the first split that gives the same examples each time."""
+        if self.task.makes_batches:  # Under other rounding a model may sample something else.
+            return None
         for split, dataset in self.datasets.items():
             if can_be_sampled(dataset) and (self.task.digests_its_data or split in self._fixed.data):
                 places = np.arange(min(BATCH_SIZE, self.task.config.batch_size))

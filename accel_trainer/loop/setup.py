@@ -138,7 +138,7 @@ def _set_up(task: Task[Any], runtime: Runtime, run_folder: RunFolder, stop: Stop
     schedule = own_schedule or Schedule(config.schedule, plan)
     if own_schedule is not None:
         probe.note_schedule(lambda step: schedule(step) * optimizer.lr, plan.total_steps)
-    step = Step(task, model, wrapped, optimizer, runtime)
+    step = Step(task, model, wrapped, optimizer, runtime, stop.because_of)
     if config.micro_batch_size == "auto":
         plan.micro_batch_size = fitting_micro_batch(step, train_data, plan)
     if cuda_graphs.would_pay(step, plan):

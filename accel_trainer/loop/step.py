@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from accel_trainer.counters import MIN_LOSS_SCALE, Measurement, Sums
 from accel_trainer.data.loader import MicroBatch
-from accel_trainer.errors import UsageError
+from accel_trainer.errors import RunError, UsageError
 from accel_trainer.optim.buffers import Buffers
 from accel_trainer.optim.optimizer import Optimizer
 from accel_trainer.runtime import compat
@@ -21,23 +21,32 @@ from accel_trainer.runtime.runtime import Runtime
 from accel_trainer.runtime.seeding import seed_globals
 from accel_trainer.runtime.sharding.dtensor import local
 from accel_trainer.runtime.sharding.fsdp import inference
-from accel_trainer.task import Loss, Task
+from accel_trainer.task import Batch, Loss, Progress, Task
 
 
 class Step:
     """Call `forward_backward`, then `apply`, `discard` or `abandon`."""
 
     def __init__(
-        self, task: Task[Any], model: nn.Module, wrapped: nn.Module, optimizer: Optimizer, runtime: Runtime
+        self,
+        task: Task[Any],
+        model: nn.Module,
+        wrapped: nn.Module,
+        optimizer: Optimizer,
+        runtime: Runtime,
+        on_error: Callable[[Exception], None] | None = None,
     ) -> None:
-        """`wrapped` is `model` as `Runtime.prepare` returned it."""
+        """`wrapped` is `model` as `Runtime.prepare` returned it.
+
+        Any `on_error` takes a RunError of `make_batches`. The update's loss is then NaN, and it must be abandoned.
+        """
+        self.on_error = on_error
         self.task = task
         self.model = model
         self.wrapped = wrapped
         self.optimizer = optimizer
         self.runtime = runtime
         self.scaler = runtime.scaler
-        self.task_makes_batches = type(task).make_batches is not Task.make_batches
         self._parameters = list(model.parameters())
         self._buffers = Buffers(model)
         self._buffers_before = [buffer.clone() for buffer in self._buffers.tensors()]
@@ -57,13 +66,15 @@ class Step:
         """
         runtime = self.runtime
         data_seconds = 0.0
-        if self.task_makes_batches:
+        self._remember_buffers()
+        if self.task.makes_batches:
             asked_at = time.perf_counter()
             drawn = list(itertools.islice(micro_batches, accumulation))
             data_seconds = time.perf_counter() - asked_at
             made = self._made_by_the_task(drawn)
+            if made is None:
+                return Measurement(Sums(total=math.nan), grad_norm=math.nan, loss_scale=None)
             micro_batches, accumulation = iter(made), len(made)
-        self._remember_buffers()
         sums: Any = None  # On the device: count, total, and then the parts.
         earlier_estimate = None
         flops = 0.0
@@ -108,12 +119,15 @@ class Step:
             flops=flops,
         )
 
-    def _made_by_the_task(self, drawn: list[MicroBatch]) -> list[MicroBatch]:
+    def _made_by_the_task(self, drawn: list[MicroBatch]) -> list[MicroBatch] | None:
+        """None if that failed on any process."""
         first = drawn[0]
         seed_globals(first.forward_seed, self.runtime.device)
         with inference(self.model), self.runtime.updating():
-            batches = self.task.make_batches(self.model, [each.batch for each in drawn], first.draw.progress)
-        counts = self.runtime.gather(len(batches))
+            batches = self._try_making([each.batch for each in drawn], first.draw.progress)
+        counts = self.runtime.gather(None if batches is None else len(batches))
+        if None in counts:
+            return None
         if not batches or len(set(counts)) > 1:
             raise UsageError(f"`make_batches` must give each process equally many batches, and gave them {counts}.")
         is_fake = any(each.is_fake for each in drawn)
@@ -121,6 +135,15 @@ class Step:
             MicroBatch(replace(first.draw, seeds=first.draw.seeds + 1 + number), batch, is_fake)
             for number, batch in enumerate(send_to_device(batches, self.runtime.device))
         ]
+
+    def _try_making(self, drawn: list[Batch], progress: Progress) -> list[Batch] | None:
+        try:
+            return self.task.make_batches(self.model, drawn, progress)
+        except RunError as error:
+            if self.on_error is None:
+                raise
+            self.on_error(error)
+            return None
 
     def apply(self, measurement: Measurement, lr_factor: float | None) -> None:
         clip = self.task.config.optim.clip

@@ -138,12 +138,14 @@ class Trainer:
         self.plan = self.setup.plan
         self.state = self.setup.state
         self.record = make_record(task.name, self.plan, runtime, self.state.optimizer.lr)
-        self.guard = Guard(self.config.guard, self.state, self.setup.probe)
+        self.guard = Guard(self.config.guard, self.state, self.setup.probe, "loss" in task.progress_metrics)
         self.selection = Selection(self.config.eval, self.setup.held_out, self.setup.evaluation, self.state, self.plan)
         self.checkpointer = Checkpointer(
             self.state, run_folder, runtime, self.record, self.setup.mirror, self.setup.probe.behaviour
         )
-        self.reporter = Reporter(self.plan, runtime, run_folder.path, self.record, task.unit, task.unit_label)
+        self.reporter = Reporter(
+            self.plan, runtime, run_folder.path, self.record, task.unit, task.unit_label, task.progress_metrics
+        )
 
     def run(self, transcript: Transcript, is_a_trial: bool) -> dict[str, Any]:
         self.stop.is_set_up = True
@@ -275,7 +277,7 @@ class Trainer:
         return self.state.counters.step >= self.plan.total_steps or self.selection.early_stop_reason() is not None
 
     def _update(self, micro_batches: Iterator[MicroBatch], meanwhile: Callable[[], None]) -> Fault | None:
-        """Take one update, or skip it. One whose data cannot be read is abandoned, and the run then stops."""
+        """Take one update, or skip it. One whose batches cannot be had is abandoned, and the run then stops."""
         began = self._update_ended or time.perf_counter()
         counters = self.state.counters
         lr_factor = self.setup.schedule(counters.step)

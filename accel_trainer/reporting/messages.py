@@ -38,10 +38,13 @@ def title_of(exhibit: Path) -> str:
     return exhibit.stem.replace("_", " ").capitalize()
 
 
-def status_line(values: Mapping[str, float], speed: str, memory: Mapping[str, float], seconds_left: float) -> str:
+def status_line(
+    shown: Mapping[str, float], lr: float, speed: str, memory: Mapping[str, float], seconds_left: float
+) -> str:
     mib = memory.get("gpu_memory_mib", memory["memory_mib"])
     left = format_seconds(seconds_left)
-    return f"loss {values['loss']:.4f}  lr {values['lr']:.2e}  {speed}  {mib:,.0f} MiB  {left} left"
+    figures = "  ".join(f"{name} {value:.4f}" for name, value in shown.items())
+    return f"{figures}  lr {lr:.2e}  {speed}  {mib:,.0f} MiB  {left} left"
 
 
 def log_skip(step: int, measurement: Measurement, reason: str) -> None:

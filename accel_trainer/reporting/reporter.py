@@ -7,7 +7,7 @@ import copy
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -46,14 +46,16 @@ class Reporter:
         record: dict[str, Any],
         unit: str | None,
         unit_label: str | None,
+        progress_metrics: Sequence[str],
     ) -> None:
-        """`record` is the content of config.json, and the other two are the task's."""
+        """`record` is the content of config.json, and the last three are the task's."""
         self.plan = plan
         self.runtime = runtime
         self.folder = folder
         self.record = record
         self.unit = unit
         self.unit_label = unit_label or unit
+        self.progress_metrics = progress_metrics
         self.opened = False
         self._writes = runtime.is_main and not runtime.config.debug
         self._peak_tflops = runtime.config.log.peak_tflops or peak_tflops(record["resolved"])
@@ -119,7 +121,8 @@ class Reporter:
         rate = values[f"{self.unit or 'examples'}_per_second"]
         decimals = 0 if rate >= 10 else 2
         speed = f"{rate:,.{decimals}f} {self.unit_label or 'examples'}/s"
-        self._progress.show(step, messages.status_line(values, speed, memory, seconds_left))
+        shown = {name: values[name] for name in self.progress_metrics}
+        self._progress.show(step, messages.status_line(shown, values["lr"], speed, memory, seconds_left))
 
     def _speeds(self, recent: Times) -> dict[str, float]:
         speeds = {"examples_per_second": recent.updates * self.plan.batch_size / recent.training}

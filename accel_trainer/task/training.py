@@ -23,12 +23,13 @@ ConfigT = TypeVar("ConfigT", bound=Config)
 class Loss:
     """A sum, and what it is a sum over: tokens, readings, matched boxes. The count may be zero.
 
-    `parts` are further sums over the same count, logged beside the loss. Every batch must give the same names.
+    `parts` are further sums over the same count, as tensors or numbers, logged beside the loss.
+    Every batch must give the same names.
     """
 
     total: Tensor
     count: Tensor | float
-    parts: Mapping[str, Tensor] = field(default_factory=dict)
+    parts: Mapping[str, Any] = field(default_factory=dict)
     flops: float = 0.0  # Of the forward and backward pass, if the share of the hardware's peak is to be logged.
 
 
@@ -98,8 +99,14 @@ class Training(ABC, Generic[ConfigT]):
         The model is in evaluation mode, without gradients, and may be called any number of times. In training, every
         process must return equally many batches. The default evaluator calls this too, with one batch at a time.
         To sample alike on any number of processes, put the examples' `Draw.seeds` into the batch, and use those.
+        After a `UsageError` or a `TransientError` in training, the run is saved before it ends.
         """
         return drawn
+
+    @property
+    def makes_batches(self) -> bool:
+        """Whether `make_batches` is called in training. By default it is if the task has its own."""
+        return type(self).make_batches is not Training.make_batches
 
     def frozen_models(self) -> Sequence[nn.Module]:
         """Models that `loss` or `make_batches` call besides the trained one, such as a teacher.

@@ -162,10 +162,12 @@ def _as_shown(value: Any) -> str:
 
 
 def _charts(runs: Runs) -> list[Chart]:
-    """The loss comes first, then whatever else was validated. Training and validation share a chart."""
+    """Any reward or else the loss comes first, then all that was validated. Training and validation share a chart."""
     curves = tables.keys_of(run.curves for run in runs.values())
     validated_first = sorted(curves, key=lambda name: not name.startswith("val/"))
-    subjects = dict.fromkeys(["loss", *(name.partition("/")[2] for name in validated_first)])
+    subjects = dict.fromkeys(
+        ["reward" if "train/reward" in curves else "loss", *(name.partition("/")[2] for name in validated_first)]
+    )
 
     marks = next(iter(runs.values())).marks if len(runs) == 1 else []
     ends = [points[-1].step for run in runs.values() for points in run.curves.values()]

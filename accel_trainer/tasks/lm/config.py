@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from accel_trainer import (
     FINE_TUNING_LR,
@@ -29,16 +29,29 @@ from accel_trainer import (
 ModelKind = Literal["decoder", "own", "transformers"]
 
 LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte")
+OF_GRPO = ("reward", "greedy_reward")
 OF_VALIDATION_ALONE = ("choice_accuracy", "choice_accuracy_norm", "exact_match")
-HIGHER_IS_BETTER = ("reward_accuracy", "reward_margin", *OF_VALIDATION_ALONE)
+HIGHER_IS_BETTER = ("reward_accuracy", "reward_margin", *OF_GRPO, *OF_VALIDATION_ALONE)
 DEFAULT_SEPARATOR = "\n"
 BPE_BASE_TOKENS = 257  # The bytes and the end marker.
 
 DECODER_ADAM_LR = 0.004
 LORA_LR_SCALE = 6
 DPO_LR_SCALE = 0.2
+GRPO_LR_SCALE = 0.2
+EXACT_MATCH = "exact_match"
+ROLLOUT_TOKENS_IN_A_PASS = 4096
+ROLLOUT_VAL_PROMPTS = 256
 DPO_LOSSES = ("sigmoid", "ipo", "sigmoid_norm", "sft")
 
+#: The settings and sections that only these objectives heed.
+OF_SOME_OBJECTIVES = {
+    "reward": ("grpo",),
+    "grpo": ("grpo",),
+    "teacher": ("distill",),
+    "distill": ("distill",),
+    "rollout": ("grpo", "distill"),
+}
 OF_THE_FILES = "val_path test_path subset split val_split test_split revision format encoding stream"
 OF_LORA = "lora_alpha lora_targets lora_dropout rslora dora trained_modules dtype"
 WHAT_DATA_MAY_BE = "Give a file, a folder, a quoted glob, or owner/name."
@@ -76,9 +89,9 @@ class TextConfig:
     text_field: str | None = None
     """The field that holds a document. Default: text."""
     prompt_field: str | None = None
-    """With --data.response-field: train on the responses to these prompts."""
+    """With --data.response-field: train on the responses to these prompts. For grpo and distill it may stand alone."""
     response_field: str | None = None
-    """See --data.prompt-field."""
+    """See --data.prompt-field. For grpo: the reference of the exact_match reward."""
     separator: str = DEFAULT_SEPARATOR
     """What stands between a prompt and its response without a chat template. Giving another keeps them out of it."""
     messages_field: str | None = None
@@ -261,6 +274,70 @@ class DpoConfig:
 
 
 @dataclass
+class RolloutConfig:
+    """What the model writes for each prompt, under GRPO and when it is distilled on prompts."""
+
+    samples: Count = 8
+    """Replies to each prompt in training. For distillation the default is 1."""
+    max_tokens: Count = 512
+    """A reply is cut off after so many tokens."""
+    temperature: Positive = 1.0
+    """Of sampling. There is no top-k or top-p, whatever the model's own settings say."""
+    val_samples: Count = 4
+    """Replies to each prompt in validation. For distillation the default is 1."""
+
+
+@dataclass
+class GrpoConfig:
+    """Group relative policy optimisation."""
+
+    beta: NonNegative = 0.0
+    """The weight of a KL term that keeps the model near the one that it began as."""
+    reward_timeout: str = "5m"
+    """How long a reward function may take over one prompt's replies."""
+
+
+@dataclass
+class DistillConfig:
+    """Distillation from --teacher."""
+
+    beta: NonNegative | None = None
+    """0: KL(teacher || student), the default on given text. 1: the reverse, that on prompts. Between: their JSD."""
+    temperature: Positive = 1.0
+    """Both models' logits are divided by it in the loss."""
+    dtype: Literal["auto", "fp32", "bf16", "nf4"] = "auto"
+    """How the teacher's weights are held. auto: in bf16 if they come so and the machine computes in it."""
+
+
+class RewardTerm(NamedTuple):
+    """One of --reward."""
+
+    place: str  # A file or a module. It is empty for the built-in reward.
+    name: str
+    weight: float
+
+    @classmethod
+    def of(cls, written: str) -> Self:
+        place, _, rest = written.rpartition(":")
+        name, equals, number = rest.partition("=")
+        try:
+            weight = float(number) if equals else 1.0
+        except ValueError:
+            weight = math.nan
+        if not name.isidentifier() or not math.isfinite(weight) or not (place or name == EXACT_MATCH):
+            raise UsageError(
+                f"--reward {written}: expected FILE.py:NAME, MODULE:NAME or {EXACT_MATCH}, perhaps with a weight, "
+                "as in rewards.py:is_short=0.2."
+            )
+        return cls(place, name, weight)
+
+
+def _anchored_reward(written: str) -> str:
+    place, colon, rest = written.rpartition(":")
+    return (_anchored(place) if place.endswith(".py") else place) + colon + rest
+
+
+@dataclass
 class ScoreConfig:
     """Scores besides the loss, at each validation."""
 
@@ -294,8 +371,9 @@ class LanguageModelConfig(Config):
         ("data.text_field", "data.prompt_field", "data.response_field", "data.messages_field"): (),
     }
     paths = (*Config.paths, "data.path", "data.val_path", "data.test_path", "score.choices")
+    scoring_code = ("reward",)
     required_paths = dict.fromkeys(("data.path", "data.val_path", "data.test_path"), WHAT_DATA_MAY_BE)
-    operational = (*Config.operational, "sample")
+    operational = (*Config.operational, "sample", "grpo.reward_timeout")
     common_flags = {  # noqa: RUF012 (a class variable in Config)
         "data.path": "text, chats or preferences: a file, a folder or a hub data set",
         "data.context": "the most tokens in an example; by default it suits the data",
@@ -309,7 +387,7 @@ class LanguageModelConfig(Config):
     """Updates (500) or epochs (3ep). For a pretrained model the default is 1ep, with AdamW and batches of 8."""
     batch_size: Count = 12
     """Examples per update, over all processes."""
-    objective: Literal["auto", "sft", "dpo"] = "auto"
+    objective: Literal["auto", "sft", "dpo", "grpo", "distill"] = "auto"
     """auto: DPO if the rows have chosen and rejected answers, and otherwise next-token prediction (sft)."""
     optim: OptimConfig = field(
         default_factory=lambda: OptimConfig("muon", adam_lr=None, betas=(0.8, 0.95), momentum=0.85)
@@ -320,6 +398,26 @@ class LanguageModelConfig(Config):
     dpo: DpoConfig = field(default_factory=DpoConfig)
     score: ScoreConfig = field(default_factory=ScoreConfig)
     sample: SampleConfig = field(default_factory=SampleConfig)
+    reward: tuple[str, ...] = ()
+    """For grpo: functions as FILE.py:NAME[=WEIGHT], or exact_match. Their weighted sum is the reward."""
+    teacher: str | None = None
+    """For distill: a run, or a transformers model or peft adapter by hub name or folder, with the same tokenizer."""
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    grpo: GrpoConfig = field(default_factory=GrpoConfig)
+    distill: DistillConfig = field(default_factory=DistillConfig)
+
+    def __post_init__(self) -> None:
+        self.reward = tuple(map(_anchored_reward, self.reward))
+        if self.teacher is not None:
+            self.teacher = _anchored(self.teacher)
+
+    @property
+    def reward_terms(self) -> list[RewardTerm]:
+        return [RewardTerm.of(written) for written in self.reward]
+
+    @property
+    def may_read_prompts(self) -> bool:
+        return self.objective in ("grpo", "distill")
 
     @property
     def deciding_metric(self) -> str:
@@ -345,7 +443,7 @@ class LanguageModelConfig(Config):
         return () if self.model.can_go_on_from(DecoderConfig.of(flags)) else ["model.dtype"]
 
     def implied_settings(self) -> dict[str, object]:
-        scale = DPO_LR_SCALE if self.objective == "dpo" else 1
+        scale = {"dpo": DPO_LR_SCALE, "grpo": GRPO_LR_SCALE}.get(self.objective, 1)
         return {"optim.lr": float(f"{scale * self.usual_lr:g}")}
 
     def suited_defaults(self) -> dict[str, object]:
@@ -358,6 +456,24 @@ class LanguageModelConfig(Config):
             suited |= {"optim.name": "adamw", "optim.betas": (0.9, 0.999), "schedule.warmup": "3%", "batch_size": 8}
             if not self.data.stream:  # It has no epochs.
                 suited["duration"] = "1ep"
+        if self.objective == "distill":
+            suited |= {"rollout.samples": 1, "rollout.val_samples": 1}
+        if self.objective == "grpo":
+            suited |= self._suited_to_grpo()
+        return suited
+
+    def _suited_to_grpo(self) -> dict[str, object]:
+        tokens_of_a_group = max(1, self.rollout.samples * self.rollout.max_tokens)
+        suited: dict[str, object] = {
+            "optim.name": "adamw",
+            "optim.betas": (0.9, 0.999),
+            "micro_batch_size": max(1, ROLLOUT_TOKENS_IN_A_PASS // tokens_of_a_group),
+            "eval.at_start": True,
+            "eval.max_examples": ROLLOUT_VAL_PROMPTS,
+            "eval.metric": "reward",
+        }
+        if self.deciding_metric in ("loss", "reward") or self.deciding_metric.startswith("reward_"):
+            suited["eval.mode"] = "max"
         return suited
 
     @classmethod
@@ -380,13 +496,41 @@ class LanguageModelConfig(Config):
     def check(self) -> None:
         super().check()
         self._check_model()
+        self._check_objective()
         self._check_scores()
         self._check_data()
         _ = self.dpo.weights
 
+    def _check_objective(self) -> None:
+        usual = LanguageModelConfig()
+        for setting, objectives in OF_SOME_OBJECTIVES.items():
+            if self.objective not in objectives and getattr(self, setting) != getattr(usual, setting):
+                flags = f"--{setting}" if setting in ("reward", "teacher") else f"A --{setting} flag"
+                raise UsageError(f"{flags} needs --objective {' or '.join(objectives)}.")
+        if self.may_read_prompts and self.model.kind == "own":
+            raise UsageError(
+                f"--model.name {self.model.name} gives only a mean loss, and --objective {self.objective} needs each "
+                "token's probability. Use a transformers model or the built-in decoder."
+            )
+        if self.objective == "distill" and self.teacher is None:
+            raise UsageError("--objective distill needs a --teacher.")
+        if (self.distill.beta or 0) > 1:
+            raise UsageError(f"--distill.beta {self.distill.beta}: expected 0 to 1.")
+        if self.objective == "grpo" and self.rollout.samples < 2:
+            raise UsageError("GRPO compares the replies to a prompt, so --rollout.samples must be 2 or more.")
+        names = [term.name for term in self.reward_terms]
+        if len(set(names)) < len(names):
+            raise UsageError("--reward has two functions of one name. Rename one, or give it once with a weight.")
+
     def _check_scores(self) -> None:
         metric = self.deciding_metric
-        known = (*LOWER_IS_BETTER, *HIGHER_IS_BETTER)
+        known: tuple[str, ...] = (*LOWER_IS_BETTER, *HIGHER_IS_BETTER)
+        if self.objective == "grpo":
+            known = (*OF_GRPO, *OF_VALIDATION_ALONE, *(f"reward_{term.name}" for term in self.reward_terms))
+        elif self.objective == "distill":
+            known = ("loss", "cross_entropy", *OF_VALIDATION_ALONE)
+        elif metric in OF_GRPO:
+            raise UsageError(f"--eval.metric {metric} needs --objective grpo.")
         is_one_corpus = bool(self.data.mix) and metric.startswith("loss/")
         if metric not in known and not is_one_corpus:
             raise UsageError(f"--eval.metric {self.eval.metric}: expected one of {', '.join(known)}.")
@@ -426,7 +570,7 @@ class LanguageModelConfig(Config):
             raise UsageError("--data.mix takes the place of --data.path. Put that path in the mix, with a weight.")
         if data.mix and data.stream:
             raise UsageError("--data.mix draws from tokenised corpora, so it cannot go with --data.stream.")
-        if (data.prompt_field is None) != (data.response_field is None):
+        if (data.prompt_field is None) != (data.response_field is None) and not self.may_read_prompts:
             raise UsageError("--data.prompt-field and --data.response-field go together; give both or neither.")
         named = [name for name in (data.text_field, data.prompt_field, data.messages_field) if name is not None]
         if len(named) > 1:

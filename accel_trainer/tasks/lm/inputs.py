@@ -6,15 +6,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import date
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
-from accel_trainer import RunMode, UsageError, read_json
+from accel_trainer import SPLITS, RunMode, UsageError, read_json
 from accel_trainer.common.splits import TrainedOn, must_keep_earlier_split
 from accel_trainer.tasks.lm.config import DEFAULT_SEPARATOR, LanguageModelConfig
 from accel_trainer.tasks.lm.data.corpus import Corpus, Opener
 from accel_trainer.tasks.lm.data.examples import Encoder
 from accel_trainer.tasks.lm.data.packing import Packer
 from accel_trainer.tasks.lm.data.prompt_format import PromptFormat, StoredFormat, Style
+from accel_trainer.tasks.lm.data.prompt_rows import PromptEncoder
 from accel_trainer.tasks.lm.data.report import DataReport, percentiles
 from accel_trainer.tasks.lm.data.splits import (
     NewEncoder,
@@ -28,7 +29,7 @@ from accel_trainer.tasks.lm.data.splits import (
 )
 from accel_trainer.tasks.lm.models.adapter import LONG_CONTEXT, ModelAdapter
 from accel_trainer.tasks.lm.readers.fields import WHOLE_ROWS, Kind
-from accel_trainer.tasks.lm.readers.row_format import AskedObjective
+from accel_trainer.tasks.lm.readers.row_format import AskedObjective, RowFormat
 from accel_trainer.tasks.lm.tokenizers.subwords import as_subwords, load_tokenizer
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 from accel_trainer.tasks.lm.tokenizers.vocabulary import new_tokenizer, with_characters_of, with_flags
@@ -49,6 +50,8 @@ class Inputs:
         self.config = config
         self.mode = mode
         self.adapter = adapter(self)
+        #: The adapters of all models that are given the batches. A teacher's joins when it is built.
+        self.readers = [self.adapter]
 
     # What is stored
 
@@ -94,14 +97,24 @@ class Inputs:
                 _require_preferences(corpus)
         if "preferences" in kinds and self.config.data.stream:
             raise UsageError("DPO scores every pair before it begins, so it cannot go with --data.stream.")
+        if "prompts" in kinds:
+            self._check_prompts(corpora)
         return corpora
+
+    def _check_prompts(self, corpora: list[Corpus]) -> None:
+        if self.config.data.stream:
+            raise UsageError("Prompts are not read as a stream. Leave out --data.stream.")
+        for split in SPLITS:
+            kinds = {corpus.row_formats[split].fields.kind for corpus in corpora if split in corpus.row_formats}
+            if "prompts" in kinds and len(kinds) > 1:
+                raise UsageError("--data.mix has prompts alone and rows with replies. Give them to separate stages.")
 
     @cached_property
     def _opener(self) -> Opener:
         config = self.config
         settled = self._settled
-        # Any objective but DPO reads rows as SFT does.
-        objective: AskedObjective = config.objective if config.objective in ("auto", "dpo") else "sft"
+        # An objective of the user's own reads rows as SFT does.
+        objective: AskedObjective = config.objective if config.objective in get_args(AskedObjective) else "sft"
         if must_keep_earlier_split(self.mode, config.data.path, config.data.mix):
             return Opener(replace(config.data, split_by="position"), self.mode, objective, needs_all_named=True)
         if settled is None or self.mode.other_data is not None:
@@ -235,7 +248,7 @@ class Inputs:
 
     @cached_property
     def splits(self) -> Splits:
-        splits = make_splits(self._parts, self._reading.new_encoder, self._packer, self.config)
+        splits = make_splits(self._parts, self._reading.new_encoder, self.packer, self.config)
         self.description.log()
         if self.mode.is_a_new_run:
             self.description.refuse_if_much_is_lost(context_was_given=self.config.data.context is not None)
@@ -243,7 +256,7 @@ class Inputs:
 
     @cached_property
     def description(self) -> DataReport:
-        return DataReport(self._parts, self.tokenizer, self._packer, self.adapter.max_positions())
+        return DataReport(self._parts, self.tokenizer, self.packer, self.adapter.max_positions())
 
     @property
     def trained_markers(self) -> set[int]:
@@ -251,9 +264,12 @@ class Inputs:
         return {marker for part in training for marker in part.content.facts.trained_markers}
 
     @cached_property
-    def _packer(self) -> Packer:
+    def packer(self) -> Packer:
         fixed_shapes = self.mode.machine.wants_fixed_shapes
-        return Packer(self.adapter.row_length(), self.adapter.may_pack, self.tokenizer.filler, fixed_shapes)
+        return Packer(self.adapter.row_length(), self._may_pack, self.tokenizer.filler, fixed_shapes)
+
+    def _may_pack(self) -> bool:
+        return all(adapter.may_pack() for adapter in self.readers)
 
     @cached_property
     def _parts(self) -> list[Part]:
@@ -275,8 +291,13 @@ class Inputs:
         return self._read(self._cut_at or self.adapter.row_length())
 
     def _read(self, length: int) -> _Reading:
-        new_encoder = partial(Encoder, form=self.form, length=length, token_limit=self.adapter.token_limit())
+        new_encoder = partial(self._new_encoder, length=length)
         return _Reading(tokenise(self.corpora, new_encoder, self.config.data), new_encoder)
+
+    def _new_encoder(self, row_format: RowFormat, length: int) -> Encoder:
+        if row_format.fields.kind == "prompts":
+            return PromptEncoder(row_format, self.form, length, self.adapter.token_limit(), self.config)
+        return Encoder(row_format, self.form, length, self.adapter.token_limit())
 
 
 def _require_preferences(corpus: Corpus) -> None:

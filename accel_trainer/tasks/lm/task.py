@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
@@ -26,6 +27,7 @@ from accel_trainer import (
     UsageError,
     read_json,
 )
+from accel_trainer.common.stored_models import ready_to_use
 from accel_trainer.tasks.lm.config import LanguageModelConfig, ModelKind
 from accel_trainer.tasks.lm.data.datasets import ByCorpus, ByCorpusEvaluator, Examples, Mixture
 from accel_trainer.tasks.lm.data.packing import TextBatch
@@ -38,11 +40,15 @@ from accel_trainer.tasks.lm.models.adapter import ModelAdapter
 from accel_trainer.tasks.lm.models.decoder_adapter import DecoderAdapter
 from accel_trainer.tasks.lm.models.own_model import OwnModelAdapter
 from accel_trainer.tasks.lm.models.pretrained.adapter import TransformersAdapter
+from accel_trainer.tasks.lm.objectives.distill import DistillObjective
 from accel_trainer.tasks.lm.objectives.dpo import DpoObjective, check_settings
+from accel_trainer.tasks.lm.objectives.frozen_models import starting_model
+from accel_trainer.tasks.lm.objectives.grpo import GrpoObjective
 from accel_trainer.tasks.lm.objectives.next_token import NextTokenObjective
 from accel_trainer.tasks.lm.objectives.objective import Objective
 from accel_trainer.tasks.lm.objectives.reference import Reference
-from accel_trainer.tasks.lm.scoring.exact_match import ExactMatch
+from accel_trainer.tasks.lm.objectives.rollouts import Rollouts
+from accel_trainer.tasks.lm.scoring.exact_match import PROMPTS_PER_BATCH, ExactMatch
 from accel_trainer.tasks.lm.scoring.multiple_choice import choice_validation
 from accel_trainer.tasks.lm.serving.export.arguments import HELP as EXPORT_HELP
 from accel_trainer.tasks.lm.serving.generate import PromptFile
@@ -73,6 +79,8 @@ class LanguageModelTask(Task[LanguageModelConfig]):
         texts={
             "mix": "The corpora, at the best weights",
             "sample": "Sample from the best weights",
+            "first_samples": "Samples before training, with their rewards",
+            "best_samples": "Samples from the best weights, with their rewards",
             "wrong_answers": "Wrong answers of the best weights",
         },
         breakdown="corpus",
@@ -92,6 +100,10 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     def objective(self) -> Objective[Any]:
         if self.run_mode.training:
             check_settings(self.config, uses_dpo=self.inputs.data_kind == "preferences")
+        if self.config.objective == "grpo":
+            return GrpoObjective(self._rollouts, partial(starting_model, self))
+        if self.config.objective == "distill":
+            return DistillObjective(self._rollouts)
         if any(dataset.in_pairs for dataset in self._splits.in_order.values()):
             return DpoObjective(self.adapter, Reference(self.adapter, self._splits, self.run_mode, self.load_weights))
         return NextTokenObjective(self.adapter, self.tokenizer)
@@ -107,6 +119,21 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     @cached_property
     def unit_label(self) -> str:  # type: ignore[override]
         return self.objective.unit_label
+
+    @cached_property
+    def progress_metrics(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.objective.progress_metrics
+
+    @cached_property
+    def makes_batches(self) -> bool:
+        return self._has_prompts("train") or type(self).make_batches is not LanguageModelTask.make_batches
+
+    def _has_prompts(self, split: Split) -> bool:
+        return split in self._splits.in_order and self._splits.in_order[split].has_prompts
+
+    @cached_property
+    def _rollouts(self) -> Rollouts:
+        return Rollouts(self.inputs, self.prompter)
 
     @property
     def adapter(self) -> ModelAdapter:
@@ -161,6 +188,12 @@ class LanguageModelTask(Task[LanguageModelConfig]):
 
     # Batches and metrics
 
+    def make_batches(self, model: nn.Module, drawn: list[Any], progress: Progress) -> list[Any]:
+        return self.objective.make_batches(model, drawn, progress) if self._has_prompts("train") else drawn
+
+    def frozen_models(self) -> Sequence[nn.Module]:
+        return self.objective.frozen_models()
+
     def training_metrics(self, means: dict[str, float]) -> dict[str, float]:
         return self.objective.training_metrics(means)
 
@@ -186,7 +219,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
         return extras
 
     def eval_batch_size(self, micro_batch_size: int) -> int:
-        return 2 * micro_batch_size
+        return PROMPTS_PER_BATCH if self.config.objective == "grpo" else 2 * micro_batch_size
 
     # Speed and memory
 
@@ -195,6 +228,8 @@ class LanguageModelTask(Task[LanguageModelConfig]):
 
     def largest_batch(self, split: Split, size: int) -> TextBatch | None:
         dataset = self.dataset(split)
+        if self._has_prompts(split):
+            return self._rollouts.largest_batch(split, size)
         return dataset.largest_batch(size) if isinstance(dataset, Examples) else None
 
     # Optimisation
@@ -210,7 +245,11 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     def identity(self) -> dict[str, Any]:
         data = {**self._splits.digests, "context": self.inputs.context, "tokenizer": self.config.data.tokenizer}
         data["split_by"] = self.config.data.split_by
-        return {"data": data, "model": asdict(self.config.model) | self.adapter.settled_flags()}
+        return {
+            "data": data,
+            "model": asdict(self.config.model) | self.adapter.settled_flags(),
+            **self.objective.identity(),
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._stream is None else self._stream.state_dict()
@@ -250,7 +289,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     def exhibits(self, model: nn.Module, moment: Moment) -> Exhibits:
         if moment == "start":
             self._sampler.prompts()  # So that one which cannot be used is refused now.
-            return self._data_exhibits()
+            return {**self._data_exhibits(), **self.objective.first_exhibits(model)}
         if moment != "evaluation":
             return {}
         self._latest_sample = self._sampler.sample(model)
@@ -268,7 +307,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
         if self._stream is not None:
             for note in self._stream.encoder.notes.lines():
                 log.warning("Of what this start read: %s.", note)
-        results = {}
+        results = self.objective.conclude(model)
         if self._mixture is not None:
             results["mix"] = self._mixture.table(metrics)
             log.info("The corpora, at the best weights:\n%s\n", results["mix"])
@@ -282,7 +321,12 @@ class LanguageModelTask(Task[LanguageModelConfig]):
 
     def inspect_data(self, examples: int) -> Inspection:
         self.dataset("train")  # Which logs the sizes, and what is left out.
-        return self.inputs.description.inspection(examples)
+        inspection = self.inputs.description.inspection(examples)
+        if self.config.objective != "grpo" or not examples:
+            return inspection
+        assert isinstance(self.objective, GrpoObjective)
+        with ready_to_use(self) as model:
+            return self.objective.with_samples(inspection, model, examples)
 
     # Commands on a stored run
 

@@ -15,7 +15,8 @@ from accel_trainer import RunMode, Split, UsageError, built_once
 from accel_trainer.common.splits import as_keys, families, held_out
 from accel_trainer.tasks.lm.config import TextConfig
 from accel_trainer.tasks.lm.data.token_cache import CACHE_VERSION
-from accel_trainer.tasks.lm.readers.fields import DOCUMENTS, Kind, RowNotes, can_be_read, named_by_flags
+from accel_trainer.tasks.lm.readers.fields import DOCUMENTS, Kind, RowNotes, can_be_read, find_key, named_by_flags
+from accel_trainer.tasks.lm.readers.prompts import as_prompts
 from accel_trainer.tasks.lm.readers.records import LARGEST_FAMILY, RowKeys, keys_of
 from accel_trainer.tasks.lm.readers.row_format import AskedObjective, RowFormat, first_row
 from accel_trainer.tasks.lm.readers.rows import Row, Selection, Source, no_progress, show_progress
@@ -207,6 +208,8 @@ class Opener:
     def _corpus(self, name: str, sources: Sources, weight: float = 1.0) -> Corpus:
         if not self.mode.training and "val" in sources:  # Otherwise the end of the training data is scored.
             sources.pop("train", None)
+        if self.objective == "grpo":
+            sources = {split: as_prompts(source) for split, source in sources.items()}
         row_formats = {split: self._row_format_of(source) for split, source in sources.items()}
         fraction = VAL_FRACTION if self.config.val_fraction is None else self.config.val_fraction
         return Corpus(name, sources, row_formats, fraction, self.config.split_by == "content", weight)
@@ -214,16 +217,28 @@ class Opener:
     def _row_format_of(self, source: Source) -> RowFormat:
         """Other data, a later stage's, and the corpora of a mix need not have the fields that the flags name."""
         config = self.config
+        may_have_other_fields = bool(config.mix) or self.mode.stored is not None or self.mode.other_data is not None
+        if may_have_other_fields and self.objective in ("grpo", "distill"):
+            config = _without_absent_fields(config, first_row(source)[1])
         named = named_by_flags(config)
         if self.has_documents and named is None:
             _, row = first_row(source)
             if isinstance(row, Mapping) and DOCUMENTS.are_in(row):
-                return RowFormat(DOCUMENTS, objective=self.objective)
-        if named is not None and (config.mix or self.mode.stored is not None or self.mode.other_data is not None):
+                return RowFormat(DOCUMENTS, objective="sft" if self.objective == "distill" else self.objective)
+        if named is not None and may_have_other_fields:
             _, row = first_row(source)
             if not isinstance(row, Mapping) or (not named.are_in(row) and can_be_read(config, row)):
                 config = TextConfig()
         return RowFormat.of(source, config, self.objective)
+
+
+def _without_absent_fields(config: TextConfig, row: Any) -> TextConfig:
+    names = {flag: getattr(config, flag) for flag in ("text_field", "prompt_field", "response_field", "messages_field")}
+    has_fields = isinstance(row, Mapping)
+    absent: dict[str, Any] = {
+        flag: None for flag, name in names.items() if not (name and has_fields and find_key(row, name))
+    }
+    return replace(config, **absent)
 
 
 def _short_name(path: str, earlier: list[Corpus]) -> str:

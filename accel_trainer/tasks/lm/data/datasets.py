@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from accel_trainer import BatchDataset, Draw, Evaluator, ExampleOrder, text_table
 from accel_trainer.tasks.lm.data.packing import UNKNOWN, Example, Flags, Packer, SequenceBatch, TextBatch, Tokens
+from accel_trainer.tasks.lm.data.prompt_rows import PromptBatch, PromptRow
 from accel_trainer.tasks.lm.data.token_cache import Tokenised
 
 GOLDEN_SECTION = 0.618  # Steps of this share of a window stay far from all earlier ones.
@@ -28,12 +29,18 @@ class PairBatch(SequenceBatch):
 class TextDataset(BatchDataset):
     packer: Packer
     in_pairs = False
+    has_prompts = False
 
     @abstractmethod
     def examples(self, index: int, epoch: int = 0) -> list[Example]:
         """What stands at the index: one example, the two sides of a preference, or the documents in a window."""
 
-    def batch(self, draw: Draw) -> TextBatch:
+    def prompt(self, index: int, seed: int) -> PromptRow:
+        raise NotImplementedError("Only a data set that `has_prompts` has one.")
+
+    def batch(self, draw: Draw) -> TextBatch | PromptBatch:
+        if self.has_prompts:
+            return PromptBatch(list(map(self.prompt, draw.indices.tolist(), draw.seeds.tolist())))
         drawn = zip(draw.indices.tolist(), draw.epochs.tolist(), strict=True)
         examples = [example for index, epoch in drawn for example in self.examples(index, epoch)]
         if not self.in_pairs:
@@ -110,12 +117,18 @@ class Examples(TextDataset):
         self.content = content
         self.packer = packer
         self.in_pairs = content.rows.shape[1] == 2
+        self.has_prompts = content.details is not None
 
     def __len__(self) -> int:
         return len(self.content.rows)
 
     def examples(self, index: int, epoch: int = 0) -> list[Example]:
         return self.content.examples_of(index)
+
+    def prompt(self, index: int, seed: int) -> PromptRow:
+        (example,) = self.examples(index)
+        tokens = np.where(example.tokens == UNKNOWN, self.packer.filler, example.tokens).tolist()
+        return PromptRow.of(tokens, seed, self.content.details_of(index), self.content.facts.column_types)
 
     def largest_batch(self, size: int) -> TextBatch:
         """A batch as if each example filled a row."""
@@ -136,6 +149,7 @@ class Concatenation(TextDataset):
         self.starts = np.cumsum([0, *(len(part) for part in self.parts)])  # And where the last ends.
         self.packer = self.parts[0].packer
         self.in_pairs = self.parts[0].in_pairs
+        self.has_prompts = self.parts[0].has_prompts
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -146,6 +160,10 @@ class Concatenation(TextDataset):
     def examples(self, index: int, epoch: int = 0) -> list[Example]:
         part = self.parts_of(np.array([index]))[0]
         return self.parts[part].examples(index - int(self.starts[part]), epoch)
+
+    def prompt(self, index: int, seed: int) -> PromptRow:
+        part = self.parts_of(np.array([index]))[0]
+        return self.parts[part].prompt(index - int(self.starts[part]), seed)
 
 
 class WholeExamples:
@@ -205,12 +223,13 @@ class Mixture(BatchDataset):
     def table(self, metrics: Mapping[str, float]) -> str:
         """A table of the corpora, with their scores in the `metrics` of a validation."""
         rows = []
+        score = "reward" if "val/reward" in metrics else "loss"
         for (name, share), part in zip(self.shares.items(), self.corpora.parts, strict=True):
-            scores = [metrics.get(f"val/{metric}/{name}") for metric in ("passes", "loss")]
+            scores = [metrics.get(f"val/{metric}/{name}") for metric in ("passes", score)]
             rows.append([name, f"{share:.1%}", f"{len(part):,}", *("-" if s is None else f"{s:.4g}" for s in scores)])
-        return text_table(["corpus", "share", "examples", "passes", "val/loss"], rows)
+        return text_table(["corpus", "share", "examples", "passes", f"val/{score}"], rows)
 
-    def batch(self, draw: Draw) -> TextBatch:
+    def batch(self, draw: Draw) -> TextBatch | PromptBatch:
         assert draw.positions is not None
         return self.corpora.batch(self.resolved(draw, draw.positions))
 
@@ -235,7 +254,7 @@ class ByCorpus(BatchDataset):
     def __len__(self) -> int:
         return len(self.corpora)
 
-    def batch(self, draw: Draw) -> dict[str, TextBatch]:
+    def batch(self, draw: Draw) -> dict[str, TextBatch | PromptBatch]:
         owners = self.corpora.parts_of(draw.indices)
         batches = {}
         for owner in np.unique(owners):
@@ -246,7 +265,7 @@ class ByCorpus(BatchDataset):
 
 
 class ByCorpusEvaluator(Evaluator):
-    """The metrics of all examples together, and for each corpus its `loss/NAME` and `passes/NAME`."""
+    """The metrics of all examples together, and for each corpus its `loss/NAME` or `reward/NAME`, and `passes/NAME`."""
 
     def __init__(self, new: Callable[[], Evaluator], names: Sequence[str], passes: Mapping[str, float]) -> None:
         self.evaluators = {name: new() for name in names}
@@ -264,7 +283,8 @@ class ByCorpusEvaluator(Evaluator):
     def compute(self, states: Sequence[dict[str, Any]]) -> dict[str, float]:
         any_evaluator = next(iter(self.evaluators.values()))
         metrics = any_evaluator.compute([own for state in states for own in state.values()])
+        score = "loss" if "loss" in metrics else "reward"
         for name, evaluator in self.evaluators.items():
             if own_states := [state[name] for state in states if name in state]:
-                metrics[f"loss/{name}"] = evaluator.compute(own_states)["loss"]
+                metrics[f"{score}/{name}"] = evaluator.compute(own_states)[score]
         return metrics | {f"passes/{name}": passes for name, passes in self.passes.items()}

@@ -27,6 +27,7 @@ class Encoded(NamedTuple):
     examples: list[Example]  # None if it is dropped; for DPO the chosen and the rejected; otherwise one.
     keys: RowKeys
     prompt: int = 0  # For a row with chosen and rejected answers, the key of its exact prompt.
+    details: dict[str, Any] | None = None  # For a prompt, what rewards are told of its row.
 
 
 class WrittenRow(NamedTuple):
@@ -48,6 +49,10 @@ class Encoder:
         self.notes = RowNotes()
         self.lengths: Counter[int] = Counter()  # How many examples had each number of tokens, before any was cut.
         self.too_long = 0  # How many rows were dropped for that.
+
+    def column_types(self) -> dict[str, bool]:
+        """Of prompts, each further column and whether its texts stand for numbers."""
+        return {}
 
     def key(self) -> object:
         """All that the examples depend on besides the rows, for a cache key."""

@@ -27,11 +27,27 @@ class Example(NamedTuple):
     trained: Flags  # Which tokens are targets. In running text, all but the first of each document.
 
 
+class Segments(TypedDict):
+    """Runs of tokens in one row, each with all that it attends to. Shorter ones repeat their last place."""
+
+    queries: Tensor  # (segments, longest): the places of its tokens.
+    keys: Tensor  # (segments, longest with its past): the places of the tokens before it, and then its own.
+    past: Tensor  # (segments,): how many come before it.
+
+
+class SharedPrompts(TypedDict):
+    """How the tokens of a row attend, in which each prompt stands once before all its replies."""
+
+    segments: list[Segments]  # The prompts, and the replies.
+    places: Tensor  # (time,): where each token is among all their queries, end to end.
+
+
 class TextBatch(TypedDict):
     input_ids: Tensor  # (rows, time)
     targets: Tensor  # (rows, time): the next token, or IGNORED.
     position_ids: NotRequired[Tensor]  # (rows, time), from 0 in each example, if a row holds several.
     scored: NotRequired[Tensor]  # The flat places of the targets that count, if not all do.
+    shared_prompts: NotRequired[SharedPrompts]
 
 
 class SequenceBatch(TextBatch):

@@ -105,6 +105,10 @@ class DataReport:
         }
         return Inspection(sections, facts)
 
+    def longest_row(self) -> int:
+        """The tokens in the longest example that is kept."""
+        return max(int((part.content.rows["stop"] - part.content.rows["start"]).max(initial=0)) for part in self.parts)
+
     def _sources(self) -> list[Part]:
         return [part for part in self.parts if not part.is_held_out]
 
@@ -178,7 +182,8 @@ def _size_in_words(part: Part) -> str:
     if fields.kind == "text":
         return tokens
     rows = f"{tokens} in {counted(len(content.rows), fields.kind.removesuffix('s'))}"
-    return f"{rows} ({content.target_count:,} tokens trained on)" if fields.keeps_rows_whole else rows
+    has_targets = fields.keeps_rows_whole and fields.kind != "prompts"
+    return f"{rows} ({content.target_count:,} tokens trained on)" if has_targets else rows
 
 
 def _longer_share(part: Part) -> float:

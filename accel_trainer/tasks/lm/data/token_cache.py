@@ -19,16 +19,19 @@ from accel_trainer.tasks.lm.readers.records import LARGEST_FAMILY
 from accel_trainer.tasks.lm.readers.rows import Source, show_progress
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
-CACHE_VERSION = 5  # Of all that makes tokens of rows: raise it whenever a row may give others.
+CACHE_VERSION = 6  # Of all that makes tokens of rows: raise it whenever a row may give others.
 TOKENS_FILE = "tokens.bin"
 TRAINED_FILE = "trained.bin"  # Empty for running text.
 EXAMPLES_FILE = "examples.bin"
+DETAILS_FILE = "details.json"  # Of prompts, one object after another.
 FACTS_FILE = "facts.json"
 
 #: What is kept of each example: where its tokens lie, how many are targets, and its row's keys.
 EXAMPLE = np.dtype(
     [("start", "i8"), ("stop", "i8"), ("targets", "i8"), ("own", "u8"), ("family", "u8"), ("prompt", "u8")]
 )
+#: A prompt's entry also says where its details lie.
+PROMPT = np.dtype([*EXAMPLE.descr, ("details_start", "i8"), ("details_stop", "i8")])
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Facts:
     lengths: list[tuple[int, int]]  # Each length before truncation, rising, and how many examples had it.
     trained_markers: list[int]
     too_long: int  # How many rows were dropped for that.
+    column_types: dict[str, bool]  # As `Encoder.column_types` gives them.
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Tokenised:
     trained: Flags | None  # None for running text.
     rows: NDArray[Any]  # Of EXAMPLE, (rows, examples to a row): two for DPO, and otherwise one.
     facts: Facts
+    details: NDArray[np.uint8] | None = None  # Only prompts have them, and their rows are of PROMPT.
 
     @property
     def token_count(self) -> int:
@@ -70,6 +75,11 @@ class Tokenised:
         places = [slice(example["start"], example["stop"]) for example in self.rows[row]]
         return [Example(self.tokens[place].astype(np.int64), self.trained[place]) for place in places]
 
+    def details_of(self, row: int) -> dict[str, Any]:
+        assert self.details is not None
+        (entry,) = self.rows[row]
+        return json.loads(self.details[entry["details_start"] : entry["details_stop"]].tobytes())
+
 
 def tokenised(source: Source, encoder: Encoder) -> Tokenised:
     folder = built_once("tokens", (CACHE_VERSION, source.key, encoder.key()), partial(_write, source, encoder))
@@ -77,8 +87,11 @@ def tokenised(source: Source, encoder: Encoder) -> Tokenised:
     return Tokenised(
         tokens=_mapped(folder / TOKENS_FILE, _stored_dtype(encoder.tokenizer)),
         trained=None if kind == "text" else _mapped(folder / TRAINED_FILE, np.bool_),
-        rows=_mapped(folder / EXAMPLES_FILE, EXAMPLE).reshape(-1, 2 if kind == "preferences" else 1),
+        rows=_mapped(folder / EXAMPLES_FILE, PROMPT if kind == "prompts" else EXAMPLE).reshape(
+            -1, 2 if kind == "preferences" else 1
+        ),
         facts=Facts(**json.loads((folder / FACTS_FILE).read_text())),
+        details=_mapped(folder / DETAILS_FILE, np.uint8) if kind == "prompts" else None,
     )
 
 
@@ -100,6 +113,7 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> None:
         (folder / TOKENS_FILE).open("wb") as tokens_file,
         (folder / TRAINED_FILE).open("wb") as trained_file,
         (folder / EXAMPLES_FILE).open("wb") as examples_file,
+        (folder / DETAILS_FILE).open("wb") as details_file,
         show_progress(source, "Tokenising") as advance,
     ):
         for row in encoder.encode(source.rows(advance)):
@@ -109,7 +123,13 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> None:
                 unknown += int(np.count_nonzero(tokens == UNKNOWN))
                 entry = (size, size + len(tokens), len(targets), *row.keys, row.prompt)
                 size += len(tokens)
-                examples_file.write(np.array(entry, EXAMPLE).tobytes())
+                if row.details is None:
+                    examples_file.write(np.array(entry, EXAMPLE).tobytes())
+                else:
+                    start = details_file.tell()
+                    details_file.write(json.dumps(row.details, default=str).encode())
+                    examples_file.write(np.array((*entry, start, details_file.tell()), PROMPT).tobytes())
+                    digest.update(json.dumps(row.details["columns"], default=str, sort_keys=True).encode())
                 tokens_file.write(tokens.astype(dtype).tobytes())
                 digest.update(tokens.astype(np.int32).tobytes())
                 if not is_running_text:
@@ -124,6 +144,7 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> None:
         sorted(encoder.lengths.items()),
         markers,
         encoder.too_long,
+        encoder.column_types(),
     )
     (folder / FACTS_FILE).write_text(json.dumps(vars(facts)))
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from itertools import product, takewhile
 from typing import NamedTuple
 
+import torch
+
 from accel_trainer.tasks.lm.generation.decoding import Decoding
 from accel_trainer.tasks.lm.generation.sampling import Sampling, choose
 
@@ -28,6 +30,7 @@ class Step(NamedTuple):
     prompt: int  # Its place among those that were given.
     sample: int
     token: int
+    surprisal: float
 
 
 @dataclass
@@ -76,13 +79,15 @@ class Engine:
         ]
         while True:
             seeds = decoding.on_device([row.seed + row.written for row in rows])
-            tokens = choose(logits[:, : self.vocab_size], seeds, sampling).tolist()  # The one wait for the device.
+            choice = choose(logits[:, : self.vocab_size], seeds, sampling)
+            drawn, surprisals = torch.stack([each.double() for each in choice]).tolist()  # The one wait for the device.
+            tokens = list(map(int, drawn))
             going_on = []
             for place, row in enumerate(rows):
                 if row.unread:
                     tokens[place] = row.unread.pop(0)
                 else:
-                    yield Step(row.prompt, row.sample, tokens[place])
+                    yield Step(row.prompt, row.sample, tokens[place], surprisals[place])
                     row.written += 1
                     if tokens[place] in self.stop or row.written == sampling.max_tokens:
                         continue

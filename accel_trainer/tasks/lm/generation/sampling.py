@@ -7,6 +7,7 @@ tokens is drawn first, and then a token within it. The noise is a hash of the se
 
 import math
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -44,10 +45,15 @@ class Sampling:
             raise UsageError(f"--top-p {self.top_p}: expected a share above 0, and at most 1.")
 
 
-def choose(logits: Tensor, seeds: Tensor, sampling: Sampling) -> Tensor:
+class Choice(NamedTuple):
+    tokens: Tensor  # (rows,)
+    surprisals: Tensor  # (rows,): -log of the chance with which each was drawn. Their mean estimates the entropy.
+
+
+def choose(logits: Tensor, seeds: Tensor, sampling: Sampling) -> Choice:
     """A token for each row of `logits`, (rows, vocabulary). `seeds`, (rows,), are new for each token."""
     if sampling.temperature == 0 or sampling.top_k == 1:
-        return logits.argmax(1)
+        return Choice(logits.argmax(1), torch.zeros(len(logits), device=logits.device))
     rows, vocabulary = logits.shape
     side = math.isqrt(vocabulary - 1) + 1
     logits = logits.float().nan_to_num_()  # A run that has diverged still gives a sample.
@@ -61,9 +67,12 @@ def choose(logits: Tensor, seeds: Tensor, sampling: Sampling) -> Tensor:
 
     blocks = logits.exp_().view(rows, side, side)
     for_blocks, for_tokens = _gumbel_noise(seeds, 2 * side).split(side, 1)
-    block = (blocks.sum(2).log() + for_blocks).argmax(1)
+    masses = blocks.sum(2)
+    block = (masses.log() + for_blocks).argmax(1)
     within = blocks[torch.arange(rows, device=logits.device), block]
-    return block * side + (within.log() + for_tokens).argmax(1)
+    place = (within.log() + for_tokens).argmax(1)
+    chance = within.gather(1, place[:, None])[:, 0] / masses.sum(1)
+    return Choice(block * side + place, -chance.log())
 
 
 def _least_in_nucleus(logits: Tensor, top_p: float) -> Tensor:

@@ -13,6 +13,7 @@ from accel_trainer import ParameterGroup, RunMode, UsageError
 from accel_trainer.tasks.lm.config import LanguageModelConfig
 from accel_trainer.tasks.lm.data.packing import SequenceBatch, TextBatch
 from accel_trainer.tasks.lm.generation.decoding import Decoding
+from accel_trainer.tasks.lm.models.fused_head.loss import Score, ScoredHead
 from accel_trainer.tasks.lm.readers.fields import Kind
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
@@ -105,11 +106,15 @@ class ModelAdapter(ABC):
     def decoding(self, model: nn.Module, context: int, length: int) -> Decoding:
         """What feeds the model texts that grow to `length`, of which it may see the last `context` tokens."""
 
-    def target_log_probs(self, model: nn.Module, batch: TextBatch) -> Tensor:
-        """The log-probability of each target that counts, (targets,), from one call of `model`."""
+    def scores(self, model: nn.Module, batch: TextBatch, score: Score) -> Tensor:
+        """What `score` makes of the output layer at the targets that count, within one call of `model`."""
         raise UsageError(
             f"--model.name {self.config.model.name} gives only a mean loss, so answers cannot be compared."
         )
+
+    def target_log_probs(self, model: nn.Module, batch: TextBatch) -> Tensor:
+        """The log-probability of each target that counts, (targets,), from one call of `model`."""
+        return self.scores(model, batch, ScoredHead.log_probs)
 
     def sequence_log_probs(self, model: nn.Module, batch: SequenceBatch) -> Tensor:
         """The sum of the targets' log-probabilities in each example, (examples,)."""
@@ -132,6 +137,14 @@ class ModelAdapter(ABC):
     def may_pack(self) -> bool:
         """Whether a row may hold several examples. The model must then keep them apart, by `position_ids`."""
         return False
+
+    def may_share_prompts(self, length: int) -> bool:
+        """Whether `scores` takes a batch with `shared_prompts`, in which a prompt and a reply have that many tokens."""
+        return False
+
+    def cache_bytes_per_token(self) -> int:
+        """About how much generating keeps for each token; 0 if that is not known."""
+        return 0
 
     def compiles_by_block(self) -> bool:
         return False

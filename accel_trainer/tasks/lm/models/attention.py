@@ -16,6 +16,7 @@ from torch import Tensor
 
 from accel_trainer import agrees_with_plain, always_compiled, never_compiled, on_gpu
 from accel_trainer.hf.attention import Attend, dense_mask
+from accel_trainer.tasks.lm.data.packing import Segments, SharedPrompts
 
 SHORTEST_FOR_BLOCKS = 1024  # In shorter rows there is little to skip.
 SHORTEST_BY_EXAMPLE = 128  # In shorter rows a call for each example costs more than it saves.
@@ -116,6 +117,43 @@ class _PlainAttention(torch.autograd.Function):
         of_q = torch.bmm(of_scores, k).mul_(context.scale).view(heads, time, -1)
         of_k = torch.bmm(of_scores.mT, q).mul_(context.scale)
         return of_q, of_k, torch.bmm(weights.mT, outer), None
+
+
+class SharedPromptAttention:
+    """Each prompt attends to itself, and each reply to its prompt and to itself. Only keys and values are copied."""
+
+    def __init__(self, layout: SharedPrompts) -> None:
+        self.layout = layout
+        self._masks: list[Tensor] = []  # Made once for all layers.
+
+    @never_compiled  # Each batch has other lengths.
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+        """All are (1, heads, time, head width). Keys and values may have fewer heads."""
+        if q.is_cuda:  # With a mask, its quick kernel takes no shared keys.
+            k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
+        q, k, v = (each[0].transpose(0, 1).to(v.dtype) for each in (q, k, v))
+        self._masks = self._masks or [_mask_of(segments, v.dtype) for segments in self.layout["segments"]]
+        mixed = []
+        for segments, mask in zip(self.layout["segments"], self._masks, strict=True):
+            inputs = _taken(q, segments["queries"]), _taken(k, segments["keys"]), _taken(v, segments["keys"])
+            output = F.scaled_dot_product_attention(*inputs, mask, scale=scale, enable_gqa=True)
+            mixed.append(output.transpose(1, 2).flatten(0, 1))
+        return torch.cat(mixed).index_select(0, self.layout["places"]).transpose(0, 1)[None]
+
+
+def _taken(by_token: Tensor, places: Tensor) -> Tensor:
+    """From (time, heads, head width) and (segments, length) to (segments, heads, length, head width)."""
+    return by_token.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
+
+
+def _mask_of(segments: Segments, dtype: torch.dtype) -> Tensor:
+    """(segments, 1, queries, keys), to be added to the scores."""
+    past = segments["past"]
+    queries, keys = (
+        torch.arange(each.shape[1], device=past.device) for each in (segments["queries"], segments["keys"])
+    )
+    is_ahead = keys > past[:, None, None, None] + queries[:, None]
+    return torch.where(is_ahead, -torch.inf, 0.0).to(dtype)
 
 
 def quickest_attention(position_ids: Tensor | None, device: torch.device, head_width: int) -> Attend | None:

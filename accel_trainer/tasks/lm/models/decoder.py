@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from accel_trainer.hf.attention import Attend
 from accel_trainer.tasks.lm.config import DecoderConfig
-from accel_trainer.tasks.lm.models.fused_head.loss import mean_cross_entropy, target_log_probs
+from accel_trainer.tasks.lm.models.fused_head.loss import Score, ScoredHead, mean_cross_entropy
 
 #: What each module remembers of the tokens before, while generating.
 Cache = dict[nn.Module, Any]
@@ -180,13 +180,13 @@ class Decoder(nn.Module):
         cache: Cache | None = None,
         position_ids: Tensor | None = None,
         scored: Tensor | None = None,
-        per_target: bool = False,
+        score: Score | None = None,
     ) -> dict[str, Tensor]:
         """`input_ids` and `labels` are (batch, time); a label is the next token, or -100 for none.
 
         With labels this returns the mean `loss`, and otherwise `logits` of shape (batch, time, vocabulary).
-        `position_ids` and `scored` are as in `packing.TextBatch`. With `per_target`, the `log_probs` of the labels that
-        count take the place of the loss.
+        `position_ids` and `scored` are as in `packing.TextBatch`. With a `score`, what that gives takes the place
+        of the loss, as `scores`.
         """
         past_ids = cache[self] if cache is not None and self in cache else input_ids[:, :0]
         all_ids = torch.cat([past_ids, input_ids], 1)
@@ -199,8 +199,8 @@ class Decoder(nn.Module):
             x = block(x, positions, cache)
         if labels is None:
             return {"logits": self.head(norm(x))}
-        if per_target:
-            return {"log_probs": target_log_probs(norm(x), self.head, labels, scored)}
+        if score is not None:
+            return {"scores": score(ScoredHead.of(norm(x), self.head, labels, scored))}
         return {"loss": mean_cross_entropy(norm(x), self.head, labels, scored)}
 
     def _embed(self, input_ids: Tensor, all_ids: Tensor, position_ids: Tensor | None) -> Tensor:

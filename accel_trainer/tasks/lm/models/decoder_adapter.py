@@ -14,6 +14,7 @@ from accel_trainer.tasks.lm.generation.decoding import DecoderDecoding, Decoding
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter, ModelLosses, once_built, packing_arguments
 from accel_trainer.tasks.lm.models.attention import quickest_attention
 from accel_trainer.tasks.lm.models.decoder import Attention, Decoder, ShortConvolution
+from accel_trainer.tasks.lm.models.fused_head.loss import Score
 from accel_trainer.tasks.lm.models.size import Flops, require_room
 from accel_trainer.tasks.lm.serving.export.arguments import parse_export_arguments
 from accel_trainer.tasks.lm.serving.export.decoder_format import DecoderFormat
@@ -43,8 +44,8 @@ class DecoderAdapter(ModelAdapter):
         output = model(batch["input_ids"], batch["targets"], **packing_arguments(batch))
         return ModelLosses(output["loss"])
 
-    def target_log_probs(self, model: nn.Module, batch: TextBatch) -> Tensor:
-        return model(batch["input_ids"], batch["targets"], per_target=True, **packing_arguments(batch))["log_probs"]
+    def scores(self, model: nn.Module, batch: TextBatch, score: Score) -> Tensor:
+        return model(batch["input_ids"], batch["targets"], score=score, **packing_arguments(batch))["scores"]
 
     def decoding(self, model: nn.Module, context: int, length: int) -> Decoding:
         return DecoderDecoding(model, context)

@@ -20,14 +20,12 @@ from accel_trainer import Evaluator, Loss, Split, UsageError
 from accel_trainer.tasks.lm.config import DPO_LR_SCALE, DpoConfig, LanguageModelConfig
 from accel_trainer.tasks.lm.data.datasets import PairBatch
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter
-from accel_trainer.tasks.lm.objectives.objective import Objective
+from accel_trainer.tasks.lm.objectives.objective import Objective, without_noise
 from accel_trainer.tasks.lm.objectives.reference import Reference, answer_log_probs
 
 log = logging.getLogger(__name__)
 
 VALIDATION_METRICS = ("loss", "reward_accuracy", "reward_margin", "longer_accuracy")
-#: How the names end under which transformers' modules keep a probability of dropping, or a noise level.
-NOISE_ATTRIBUTES = ("dropout", "dropout_p", "dropout_prob", "dropout_rate", "pdrop", "layerdrop", "jitter_noise")
 
 
 class DpoObjective(Objective[PairBatch]):
@@ -70,14 +68,7 @@ class DpoObjective(Objective[PairBatch]):
         """The reference has no dropout, so any in training is noise in the rewards."""
         losses = " ".join(self.config.dpo.loss)
         log.info("The objective is DPO (%s). Before training all pairs tie, so reward_accuracy means nothing.", losses)
-        settings = self.config.model
-        if settings.dropout is None:
-            _turn_off_dropout(model)
-        for flag, rate in (("--model.dropout", settings.dropout), ("--model.lora-dropout", settings.lora_dropout)):
-            if rate:
-                log.warning("%s %g adds noise to DPO's rewards in training. Give %s 0 to have none.", flag, rate, flag)
-        if self.adapter.router_weight():
-            log.warning("DPO trains a mixture of experts without its router's balancing loss.")
+        without_noise(model, self.adapter, "DPO")
 
 
 class DpoEvaluator(Evaluator):
@@ -107,7 +98,7 @@ def check_settings(config: LanguageModelConfig, uses_dpo: bool) -> None:
     if not uses_dpo:
         if config.dpo.loss != DpoConfig().loss:
             raise UsageError("--dpo.loss is for DPO, which needs rows with chosen and rejected answers.")
-        if metric.startswith("reward_"):
+        if metric.startswith("reward_") and config.objective != "grpo":
             raise UsageError(f"--eval.metric {metric} is DPO's, which needs rows with chosen and rejected answers.")
         return
     if metric in ("perplexity", "bits_per_byte"):
@@ -133,16 +124,3 @@ def _won_by_length(batch: PairBatch) -> Tensor:
     """How many pairs picking the answer with more tokens gets right. A tie is half of one."""
     chosen, rejected = batch["lengths"].view(-1, 2).unbind(1)
     return (chosen > rejected).sum() + (chosen == rejected).sum() / 2
-
-
-def _turn_off_dropout(model: nn.Module) -> None:
-    """Turn off dropout in the modules and not in the config, which an export keeps.
-
-    LoRA's dropout is only there if it was asked for.
-    """
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
-            module.p = 0.0
-        for attribute, value in list(vars(module).items()):
-            if attribute.endswith(NOISE_ATTRIBUTES) and isinstance(value, float):
-                setattr(module, attribute, 0.0)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer import UsageError
-from accel_trainer.tasks.lm.readers.rows import MAX_ROW_CHARACTERS, Row, check_row_size
+from accel_trainer.tasks.lm.readers.rows import MAX_ROW_CHARACTERS, CsvRow, Row, check_row_size
 
 log = logging.getLogger(__name__)
 
@@ -115,4 +115,4 @@ def _by_name(cells: list[str], names: list[str], delimiter: str, where: str) -> 
             f"{where}: {len(cells)} cell(s), but the header has {len(names)}. The first line must name "
             f"the columns, and text with {delimiter!r} or line ends needs quotes."
         )
-    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    return CsvRow({name: cell for name, cell in zip(names, cells, strict=False) if name})

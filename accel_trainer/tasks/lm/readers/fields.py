@@ -15,12 +15,16 @@ MOST_NAMED = 100  # Rows may have keys or roles of their own without end.
 LONGEST_NAME = 60
 MAX_DEPTH = 64  # Of nesting, in a value.
 
-#: Running text, rows of documents, prompts with their responses, lists of messages, or better and worse responses.
-Kind = Literal["text", "documents", "pairs", "chats", "preferences"]
+#: Running text, rows of documents, prompts with their responses, lists of messages, better and worse responses, or
+#: prompts that the model is to answer itself.
+Kind = Literal["text", "documents", "pairs", "chats", "preferences", "prompts"]
 
 #: The kinds whose rows stay examples of their own, and are not run together and cut into windows.
-WHOLE_ROWS: tuple[Kind, ...] = ("pairs", "chats", "preferences")
+WHOLE_ROWS: tuple[Kind, ...] = ("pairs", "chats", "preferences", "prompts")
 CHAT_FIELDS = ("messages", "conversations", "conversation")
+MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
+#: A prompt that stands alone is in the first of these that its row has.
+PROMPT_NAMES = (*CHAT_FIELDS, "prompt", "instruction", "question")
 
 
 class RowNotes:
@@ -169,6 +173,17 @@ def as_json(value: Any, where: str, drop_nulls: bool = False, depth: int = 0) ->
     return as_text(str(value), where, "a value")  # Parquet has dates and decimals too.
 
 
+def with_numbers(value: Any, where: str, depth: int = 0) -> Any:
+    """A copy in which JSON's numbers are numbers again. Texts stay exactly as they are."""
+    if depth > MAX_DEPTH:
+        raise UsageError(f"{where}: a value is nested more than {MAX_DEPTH} levels deep.")
+    if isinstance(value, Mapping):
+        return {key: with_numbers(item, where, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(item, where, depth + 1) for item in value]
+    return value.parsed() if isinstance(value, Number) else value
+
+
 # Which fields are read
 
 
@@ -224,3 +239,9 @@ def can_be_read(config: TextConfig, row: Mapping[str, Any]) -> bool:
     """Whether the row has the fields that the flags name, or any of the usual ones."""
     named = named_by_flags(config)
     return any(fields.are_in(row) for fields in (*USUAL_FIELDS, *([named] if named else [])))
+
+
+def looks_like_a_row(config: TextConfig, row: Mapping[str, Any]) -> bool:
+    """Whether it has fields to train on, or a prompt. A title or a wrapper around the rows has neither."""
+    names = PROMPT_NAMES if config.prompt_field is None else [config.prompt_field]
+    return can_be_read(config, row) or any(find_key(row, name) for name in names)

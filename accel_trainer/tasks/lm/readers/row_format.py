@@ -8,6 +8,7 @@ from accel_trainer import UsageError
 from accel_trainer.tasks.lm.chat.chat import Chat
 from accel_trainer.tasks.lm.config import TextConfig
 from accel_trainer.tasks.lm.readers.fields import (
+    MEDIA_FIELDS,
     PREFERENCES,
     USUAL_FIELDS,
     Cells,
@@ -18,12 +19,12 @@ from accel_trainer.tasks.lm.readers.fields import (
     require_object,
 )
 from accel_trainer.tasks.lm.readers.messages import are_messages, read_messages
+from accel_trainer.tasks.lm.readers.prompts import last_reply_in, prompt_in
 from accel_trainer.tasks.lm.readers.records import Preference, Record, RecordReader, texts_in
 from accel_trainer.tasks.lm.readers.rows import Row, Source
 
-AskedObjective = Literal["auto", "sft", "dpo"]
+AskedObjective = Literal["auto", "sft", "dpo", "grpo", "distill"]
 
-MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
 KTO_FIELDS = ("label", "kto_tag")
 
 
@@ -34,11 +35,20 @@ class RowFormat:
     fields: Fields  # Those of the first row. For DPO alone their kind is "preferences".
     by_flags: bool = False  # Then every row must have them, and whatever else it has is merely named.
     objective: AskedObjective = "auto"
+    reference_field: str | None = None  # Of prompts, if a flag names one.
 
     @classmethod
     def of(cls, source: Source, config: TextConfig, objective: AskedObjective) -> Self:
         where, row = first_row(source)
         named = named_by_flags(config)
+        if objective == "grpo" or (
+            objective == "distill" and not source.is_text and _lacks_a_reply(row, where, config)
+        ):
+            name = config.prompt_field or config.messages_field or config.text_field
+            fields = Fields("prompts", () if name is None else (name,))
+            return cls(fields, objective=objective, reference_field=config.response_field)
+        if objective == "distill":
+            objective = "sft"
         if source.is_text and named is not None:
             raise UsageError(
                 f"{source.name} is plain text, and has no fields. For rows, add --data.format json or csv."
@@ -60,6 +70,8 @@ class RowFormat:
         """A row with chosen and rejected answers gives a Preference, whatever the objective."""
         if self.fields.kind == "text":
             return row
+        if self.fields.kind == "prompts":
+            return prompt_in({"prompt": row} if type(row) is str else row, where, *self.fields.names)
         if not self.fields.names:
             return as_text(row, where, "the row")
 
@@ -106,6 +118,15 @@ def first_row(source: Source) -> Row:
     if first is None:
         raise UsageError(f"{source.name} is empty: it holds no text.")
     return first
+
+
+def _lacks_a_reply(row: Any, where: str, config: TextConfig) -> bool:
+    if not isinstance(row, Mapping):
+        return False
+    if config.prompt_field is not None:
+        return config.response_field is None
+    fields = named_by_flags(config) or _usual_fields(row, where, "sft")
+    return fields is None or (fields.kind == "chats" and last_reply_in(row, where, *fields.names) is None)
 
 
 def _usual_fields(row: Mapping[str, Any], where: str, objective: AskedObjective) -> Fields | None:

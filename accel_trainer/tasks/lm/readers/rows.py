@@ -120,6 +120,10 @@ class TableRow(dict[str, Any]):
     """A row from `datasets`, in which each object has the keys of all the column's objects, as nulls."""
 
 
+class CsvRow(dict[str, Any]):
+    """A row whose cells are all text, whatever they stand for."""
+
+
 def check_row_size(characters: int, where: str) -> None:
     if characters > MAX_ROW_CHARACTERS:
         raise UsageError(

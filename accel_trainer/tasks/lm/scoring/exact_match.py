@@ -52,6 +52,14 @@ def answer_in(reply: str, pattern: str | None) -> str | Decimal | None:
     return _as_number_if_possible(answers[-1]) if answers else None
 
 
+def matches(reply: str, reference: str, pattern: str | None) -> bool:
+    """Whether the two have one answer. A reference in which the pattern finds none is the bare answer."""
+    wanted = answer_in(reference, pattern)
+    if wanted is None:
+        wanted = _as_number_if_possible(_single_spaced(reference))
+    return answer_in(reply, pattern) == wanted
+
+
 def _picked_by(match: re.Match[str]) -> str:
     """The first group that took part, or all of the match if the pattern has no groups."""
     if not match.groups():
@@ -106,7 +114,7 @@ class ExactMatch:
     def verdicts(self, model: nn.Module, indices: Sequence[int]) -> list[Verdict]:
         tokenizer = self.prompter.tokenizer
         problems = [self.problems[index] for index in indices]
-        engine = self.prompter.engine(model, further_stops=_reply_ends(tokenizer))
+        engine = self.prompter.engine(model, further_stops=reply_ends(tokenizer))
         prompts = self.prompter.numbered([problem.prompt for problem in problems])
         written = engine.generate(prompts, Sampling(self.config.max_tokens, temperature=0))
         replies = [tokenizer.decode(before_stop(tokens, engine.stop)) for (tokens,) in written]
@@ -140,7 +148,7 @@ def _described(wrong: Verdict) -> str:
 
 
 def _checked_problems(config: ScoreConfig, prompter: Prompter, examples: WholeExamples) -> list[Problem]:
-    if len(examples) == 0:
+    if len(examples) == 0 or not examples[0].trained.any():
         raise UsageError(
             f"{FLAG} needs validation examples that have a prompt and a reply, such as pairs or chats. "
             "Name some with --data.val-path, or leave the flag out."
@@ -158,7 +166,7 @@ def _checked_problems(config: ScoreConfig, prompter: Prompter, examples: WholeEx
 def _problems(examples: list[Example], config: ScoreConfig, prompter: Prompter) -> list[Problem]:
     """The examples whose reference is whole and holds an answer. The others are counted in a warning."""
     tokenizer = prompter.tokenizer
-    ends = _reply_ends(tokenizer)
+    ends = reply_ends(tokenizer)
     problems = []
     left_out: dict[str, list[int]] = defaultdict(list)
     for number, example in enumerate(examples, 1):
@@ -203,7 +211,7 @@ def _last_exchange(example: Example) -> _Exchange:
     return _Exchange(tokens[: last_untrained + 1], tokens[last_untrained + 1 : stop])
 
 
-def _reply_ends(tokenizer: Tokenizer) -> set[int]:
+def reply_ends(tokenizer: Tokenizer) -> set[int]:
     """Characters and bytes have no end token, and end a reply with a line end."""
     return set(tokenizer.stop or tokenizer.end[-1:])
 

@@ -28,7 +28,7 @@ LogLikelihoods = dict[int, list[float]]
 
 
 def choice_validation(path: str, adapter: ModelAdapter, tokenizer: Tokenizer) -> ExtraValidation:
-    if type(adapter).target_log_probs is ModelAdapter.target_log_probs:
+    if adapter.config.model.kind == "own":
         raise UsageError(
             f"{FLAG} needs each token's probability, and --model.name {adapter.config.model.name} gives only a mean "
             "loss. Leave the flag out, or use --score.answers."

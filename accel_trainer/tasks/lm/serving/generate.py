@@ -1,6 +1,6 @@
 """`accel-trainer generate MODEL --data.path FILE --to OUT.jsonl`: the replies to a file of prompts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -10,9 +10,9 @@ from accel_trainer import Generation, UsageError, parse_arguments
 from accel_trainer.tasks.lm.config import TextConfig
 from accel_trainer.tasks.lm.generation.engine import Prompt
 from accel_trainer.tasks.lm.generation.sampling import Sampling
-from accel_trainer.tasks.lm.readers.fields import MAX_DEPTH, find_key, require_object
+from accel_trainer.tasks.lm.readers.fields import find_key, require_object, with_numbers
 from accel_trainer.tasks.lm.readers.prompts import prompt_in, rows_of
-from accel_trainer.tasks.lm.readers.rows import Number, Selection, Source
+from accel_trainer.tasks.lm.readers.rows import Selection, Source
 from accel_trainer.tasks.lm.readers.sources import open_sources
 from accel_trainer.tasks.lm.serving.prompts import Prompter
 
@@ -70,7 +70,7 @@ class PromptFile(Generation):
             yield where, row
 
     def as_written(self, where: str, row: dict[str, Any]) -> dict[str, Any]:
-        return _with_numbers(row, where)
+        return with_numbers(row, where)
 
     def prepare(self, number: int, where: str, row: dict[str, Any]) -> Prompt:
         data = self.arguments.data
@@ -99,14 +99,3 @@ def _open(path: str, asked: PromptsConfig) -> Source:
     if len(sources) > 1:
         raise UsageError(f"--data.path {path} has several splits. Name one file, or choose with --data.split.")
     return next(iter(sources.values()))
-
-
-def _with_numbers(value: Any, where: str, depth: int = 0) -> Any:
-    """A copy in which JSON's numbers are numbers again. Texts stay exactly as they are."""
-    if depth > MAX_DEPTH:
-        raise UsageError(f"{where}: a value is nested more than {MAX_DEPTH} levels deep.")
-    if isinstance(value, Mapping):
-        return {key: _with_numbers(item, where, depth + 1) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_numbers(item, where, depth + 1) for item in value]
-    return value.parsed() if isinstance(value, Number) else value

@@ -95,8 +95,11 @@ class Prompter:
         yield text[given:]
 
     def text_of(self, reply: list[int]) -> str:
-        text = self.tokenizer.decode([token for token in reply if token not in self._unspoken])
+        text = self.without_markers(reply)
         return text.lstrip() if self.gives_replies else text
+
+    def without_markers(self, reply: list[int]) -> str:
+        return self.tokenizer.decode([token for token in reply if token not in self._unspoken])
 
     @cached_property
     def _unspoken(self) -> set[int]:
@@ -147,7 +150,7 @@ class Sampler:
             return [self.prompter.encode(prompt) for prompt in self.config.prompts]
         if len(self.examples):
             example = self.examples[0]
-            response_start = example.trained.argmax()
+            response_start = example.trained.argmax() if example.trained.any() else len(example.tokens)
             return [[token for token in example.tokens[:response_start].tolist() if token != UNKNOWN]]
         return [self.prompter.encode("")]
 

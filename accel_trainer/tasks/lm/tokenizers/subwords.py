@@ -248,6 +248,9 @@ class SubwordTokenizer(Tokenizer):
                 next(iter(ends), ""),
             )
 
+    def vocabulary(self) -> object:
+        return self.inner.get_vocab()
+
     def files(self) -> dict[str, bytes]:
         if self._files is None:
             with tempfile.TemporaryDirectory() as folder:

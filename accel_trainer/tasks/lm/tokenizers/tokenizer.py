@@ -95,6 +95,10 @@ class Tokenizer(ABC):
         """Keep a template with the tokenizer, and stop at the markers with which it ends a turn."""
         self.template(day)
 
+    def vocabulary(self) -> object:
+        """What is equal for two tokenizers whose ids mean the same."""
+        return self.files()
+
     def digest(self) -> str:
         return hashlib.sha256(repr(sorted(self.files().items())).encode()).hexdigest()[:12]
 

@@ -11,7 +11,8 @@ done for a trained layer's log-probabilities: its gradient sums over the targets
 pass brings. There the logits are computed twice.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -34,22 +35,71 @@ def mean_cross_entropy(
     `hidden` is (batch, time, width) and `targets` is (batch, time). `scored` lists the flat places of the targets
     that count, if not all do.
     """
-    hidden, targets = _scored_positions(hidden, targets, scored)
-    if len(head.weight) <= PLAIN_VOCABULARY:
-        total = F.cross_entropy(_all_logits(hidden, head, softcap), targets, reduction="sum")
+    output = ScoredHead.of(hidden, head, targets, scored, softcap)
+    if output.vocabulary <= PLAIN_VOCABULARY:
+        total = F.cross_entropy(output.logits(), output.targets, reduction="sum")
     else:
-        total = _in_chunks(_SummedLoss, hidden, head, targets, softcap)
-    return total / (targets != IGNORED).sum().clamp(min=1)
+        total = _in_chunks(_SummedLoss, output)
+    return total / (output.targets != IGNORED).sum().clamp(min=1)
 
 
-def target_log_probs(
-    hidden: Tensor, head: nn.Linear, targets: Tensor, scored: Tensor | None, softcap: LogitSoftcap = NO_SOFTCAP
-) -> Tensor:
-    """The log-probability of each target that counts, (targets,), in fp32. It takes what `mean_cross_entropy` does."""
-    hidden, targets = _scored_positions(hidden, targets, scored)
-    if len(head.weight) <= PLAIN_VOCABULARY:
-        return -F.cross_entropy(_all_logits(hidden, head, softcap), targets, reduction="none")
-    return -_in_chunks(_EachLoss, hidden, head, targets, softcap)
+class ScoredHead(NamedTuple):
+    """The output layer and its input at the targets that count, from which any score of them follows."""
+
+    hidden: Tensor  # (targets, width), or the logits themselves if there is no `weight`.
+    weight: Tensor | None  # (vocabulary, width)
+    bias: Tensor | None
+    softcap: LogitSoftcap
+    targets: Tensor  # (targets,)
+
+    @classmethod
+    def of(
+        cls, hidden: Tensor, head: nn.Linear, targets: Tensor, scored: Tensor | None, softcap: LogitSoftcap = NO_SOFTCAP
+    ) -> Self:
+        """It takes what `mean_cross_entropy` does."""
+        hidden, targets = _scored_positions(hidden, targets, scored)
+        return cls(hidden, head.weight, head.bias, softcap, targets)
+
+    @classmethod
+    def of_logits(cls, logits: Tensor, targets: Tensor, scored: Tensor | None) -> Self:
+        """For a model that gives its `logits`, (batch, time, vocabulary)."""
+        logits, targets = _scored_positions(logits, targets, scored)
+        return cls(logits, None, None, NO_SOFTCAP, targets)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.hidden.shape[1] if self.weight is None else len(self.weight)
+
+    def limited_to(self, vocabulary: int) -> Self:
+        """The head without the rows with which a model pads its vocabulary."""
+        if vocabulary >= self.vocabulary:
+            return self
+        if self.weight is None:
+            return self._replace(hidden=self.hidden[:, :vocabulary])
+        return self._replace(
+            weight=self.weight[:vocabulary], bias=None if self.bias is None else self.bias[:vocabulary]
+        )
+
+    def at_temperature(self, temperature: float) -> Self:
+        scale, cap = self.softcap
+        return self._replace(softcap=LogitSoftcap(scale / temperature, None if cap is None else cap / temperature))
+
+    def logits(self, rows: slice = slice(None)) -> Tensor:
+        """(rows, vocabulary), in fp32."""
+        hidden = self.hidden[rows]
+        if self.weight is None:
+            return self.softcap(hidden.float())
+        return self.softcap(F.linear(hidden, self.weight.to(_product_type(hidden)), self.bias).float())
+
+    def log_probs(self) -> Tensor:
+        """The log-probability of each target, (targets,), in fp32."""
+        if self.weight is None or self.vocabulary <= PLAIN_VOCABULARY:
+            return -F.cross_entropy(self.logits(), self.targets, reduction="none")
+        return -_in_chunks(_EachLoss, self)
+
+
+#: What an objective makes of a model's output. It is called within the model's forward pass.
+Score = Callable[[ScoredHead], Tensor]
 
 
 def mean_cross_entropy_of_logits(logits: Tensor, targets: Tensor) -> Tensor:
@@ -58,34 +108,25 @@ def mean_cross_entropy_of_logits(logits: Tensor, targets: Tensor) -> Tensor:
     return total / (targets != IGNORED).sum().clamp(min=1)
 
 
-def log_probs_of_logits(logits: Tensor, targets: Tensor, scored: Tensor | None) -> Tensor:
-    """The targets' log-probabilities, for a model that gives its `logits`, (batch, time, vocabulary)."""
-    log_probs = -F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
-    return log_probs if scored is None else log_probs[scored]
-
-
 def _scored_positions(hidden: Tensor, targets: Tensor, scored: Tensor | None) -> tuple[Tensor, Tensor]:
     hidden = hidden.flatten(0, 1)
     targets = targets.flatten()
     return (hidden, targets) if scored is None else (hidden[scored], targets[scored])
 
 
-def _all_logits(hidden: Tensor, head: nn.Linear, softcap: LogitSoftcap) -> Tensor:
-    return softcap(F.linear(hidden, head.weight.to(hidden.dtype), head.bias).float())
+def _product_type(hidden: Tensor) -> torch.dtype:
+    device = hidden.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
 
 
 @never_compiled  # It would unroll the loops, and keep every chunk.
-def _in_chunks(
-    function: type[torch.autograd.Function], hidden: Tensor, head: nn.Linear, targets: Tensor, softcap: LogitSoftcap
-) -> Tensor:
-    """`hidden` is (positions, width), and `targets` is (positions,)."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-    inputs = (hidden, head.weight, head.bias)
+def _in_chunks(function: type[torch.autograd.Function], head: ScoredHead) -> Tensor:
+    dtype = _product_type(head.hidden)
+    inputs = (head.hidden, head.weight, head.bias)
     # Asked here, because inside an autograd function the gradient mode is always off.
     needed = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
-    with torch.autocast(device, enabled=False):
-        return function.apply(*inputs, targets, softcap, dtype, needed)
+    with torch.autocast(head.hidden.device.type, enabled=False):
+        return function.apply(*inputs, head.targets, head.softcap, dtype, needed)
 
 
 class _SummedLoss(torch.autograd.Function):

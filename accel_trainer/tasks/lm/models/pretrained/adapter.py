@@ -24,7 +24,8 @@ from accel_trainer.tasks.lm.models.adapter import (
     once_built,
     packing_arguments,
 )
-from accel_trainer.tasks.lm.models.attention import quickest_attention
+from accel_trainer.tasks.lm.models.attention import SharedPromptAttention, quickest_attention
+from accel_trainer.tasks.lm.models.fused_head.loss import Score
 from accel_trainer.tasks.lm.models.pretrained import vocabulary
 from accel_trainer.tasks.lm.models.pretrained.builder import Builder
 from accel_trainer.tasks.lm.models.pretrained.frozen import Held, hold_frozen, unpack_frozen
@@ -145,9 +146,35 @@ class TransformersAdapter(ModelAdapter):
         output = model(batch["input_ids"], targets=batch["targets"], **packing_arguments(batch))
         return ModelLosses(output["loss"], output.get("router_loss"))
 
-    def target_log_probs(self, model: nn.Module, batch: TextBatch) -> Tensor:
-        output = model(batch["input_ids"], targets=batch["targets"], per_target=True, **packing_arguments(batch))
-        return output["log_probs"]
+    def scores(self, model: nn.Module, batch: TextBatch, score: Score) -> Tensor:
+        attend = SharedPromptAttention(batch["shared_prompts"]) if "shared_prompts" in batch else None
+        options = {"score": score, "attend": attend, **packing_arguments(batch)}
+        return model(batch["input_ids"], targets=batch["targets"], **options)["scores"]
+
+    def may_share_prompts(self, length: int) -> bool:
+        """A router's loss would take the mask for padding."""
+        settings = self._model_config
+        takes_our_attention = once_built(self._built).behaviour.takes_packed_attention and not settings.has_router
+        return self.config.data.pack and takes_our_attention and length <= settings.plain_attention_length
+
+    def cache_bytes_per_token(self) -> int:
+        """Keys are in fp32, and values in 16 bits."""
+        return (4 + 2) * self._model_config.key_width
+
+    @property
+    def is_the_start_without_adapters(self) -> bool:
+        """Whether switching the adapters off gives the model that the run began as."""
+        lora = once_built(self._built).lora
+        if lora is None or self.config.init_from or (self.first_adapter and not self._origin.merges_adapter):
+            return False
+        return not self.config.model.trained_modules and not lora.token_rows.tokens
+
+    def lossless_form(self) -> Held:
+        """The smallest form in which this machine can hold the pretrained weights, all frozen, as they are."""
+        machine = self.inputs.mode.machine
+        is_as_published = self.stored is None and self._origin.peft is None
+        uses_bf16 = machine.has_fast_bf16 or machine.may_train_in_bf16
+        return "bf16" if is_as_published and uses_bf16 and self._model_config.dtype == "bfloat16" else "fp32"
 
     def decoding(self, model: nn.Module, context: int, length: int) -> Decoding:
         plain_context = min(context, self._model_config.plain_attention_length)

@@ -5,12 +5,12 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from accel_trainer.hf.attention import ReadyMasks
+from accel_trainer.hf.attention import Attend, ReadyMasks, attending_by
 from accel_trainer.tasks.lm.models.fused_head.loss import (
-    log_probs_of_logits,
+    Score,
+    ScoredHead,
     mean_cross_entropy,
     mean_cross_entropy_of_logits,
-    target_log_probs,
 )
 from accel_trainer.tasks.lm.models.fused_head.tiles import LogitSoftcap
 from accel_trainer.tasks.lm.models.pretrained.lora import Lora
@@ -36,7 +36,7 @@ def accept_targets(
 ) -> None:
     """Let the model also be called with a batch's `targets`, for its mean `loss` and any `router_loss`.
 
-    With `per_target`, the `log_probs` of the targets that count take the place of both.
+    With a `score`, what that gives takes the place of both, as `scores`. Any `attend` takes that of its attention.
 
     The loss is part of the forward pass, because that is what DDP watches and where FSDP has the weights unsharded.
     A `softcap` of None means that the fused loss cannot serve this model, whose own logits are then used.
@@ -50,14 +50,17 @@ def accept_targets(
         *inputs: Any,
         targets: Tensor | None = None,
         scored: Tensor | None = None,
-        per_target: bool = False,
+        score: Score | None = None,
+        attend: Attend | None = None,
         **options: Any,
     ) -> Any:
         if targets is None:
             return plain_forward(*inputs, **options)
         if has_router:
             options["output_router_logits"] = model.training
-        if masks is not None:
+        if attend is not None:
+            options |= attending_by(attend, targets.device)
+        elif masks is not None:
             options |= masks.arguments(options.get("position_ids"), targets.device)
         bypass.on = True
         try:
@@ -69,8 +72,8 @@ def accept_targets(
             bypass.hidden = None
 
         if softcap is None or hidden is None:
-            if per_target:
-                return {"log_probs": log_probs_of_logits(output.logits, targets, scored)}
+            if score is not None:
+                return {"scores": score(ScoredHead.of_logits(output.logits, targets, scored))}
             loss = mean_cross_entropy_of_logits(output.logits, targets)
         else:
             head = output_layer
@@ -78,8 +81,8 @@ def accept_targets(
                 linear = lora.linear_head(hidden)
                 hidden = linear.input
                 head = cast(nn.Linear, linear)  # The loss reads only its weight and bias.
-            if per_target:
-                return {"log_probs": target_log_probs(hidden, head, targets, scored, softcap)}
+            if score is not None:
+                return {"scores": score(ScoredHead.of(hidden, head, targets, scored, softcap))}
             loss = mean_cross_entropy(hidden, head, targets, scored, softcap)
 
         router_loss = output.get("aux_loss")

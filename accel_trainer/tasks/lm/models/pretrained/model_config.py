@@ -77,6 +77,14 @@ class TransformersConfig:
         return getattr(self.text, "num_hidden_layers", 0) * getattr(self.text, "hidden_size", 0)
 
     @property
+    def key_width(self) -> int:
+        """The numbers in a token's keys, summed over the layers."""
+        if not self.attention_width:
+            return 0
+        groups = getattr(self.text, "num_key_value_heads", None) or self.text.num_attention_heads
+        return self.text.num_hidden_layers * groups * self.head_width
+
+    @property
     def head_width(self) -> int:
         return getattr(self.text, "head_dim", None) or self.text.hidden_size // self.text.num_attention_heads
 
