@@ -27,6 +27,11 @@ COMMON = (
 )
 DECODER = "lm --model.width 32 --model.layers 2 --model.dropout 0.1 --micro-batch-size 6 --sample.tokens 8"
 TUNING = "lm --model.name llama --batch-size 4 --sample.tokens 4"
+PROMPTS = "--data.path prompts.jsonl --rollout.max-tokens 6"
+GRPO = f"{TUNING} --objective grpo --reward rewards.py:noisy {PROMPTS}"
+REWARDS = (
+    "import random\ndef noisy(completions, **_):\n    return [len(text) + random.random() for text in completions]"
+)
 UPDATES_BETWEEN = 8  # Interruptions, at most.
 
 
@@ -44,6 +49,9 @@ CASES = {
     "stream": Case(f"{DECODER} --data.path shards --data.stream --data.shuffle-tokens 3000", 40),
     "lora": Case(f"{TUNING} --data.path pairs.jsonl --model.lora-rank 2 --model.lora-dropout 0.1", 30),
     "dpo": Case(f"{TUNING} --data.path preferences.jsonl", 30),
+    "grpo": Case(f"{GRPO} --grpo.beta 0.1", 30),
+    "grpo-fsdp": Case(f"{GRPO} --model.lora-rank 2 --grpo.beta 0.1 --parallel fsdp", 15, processes=2),
+    "distill": Case(f"{TUNING} --objective distill --teacher teacher {PROMPTS}", 30),
     "traffic": Case("traffic --data.path speeds.npy", 40),
     "detection": Case("detection --data.path images --data.size 64 --model.name pico --batch-size 2", 30),
     "fit": Case("fit", 20),
@@ -71,6 +79,9 @@ def write_synthetic_data() -> None:
     tiny_models.write_rows("pairs.jsonl", rows)
     preferences = [{"prompt": row["prompt"], "chosen": row["response"], "rejected": "No."} for row in rows]
     tiny_models.write_rows("preferences.jsonl", preferences)
+    tiny_models.save("qwen3", "teacher")
+    tiny_models.write_rows("prompts.jsonl", [{"prompt": row["prompt"]} for row in rows])
+    Path("rewards.py").write_text(REWARDS)
     Path("shards").mkdir()
     for shard in range(4):
         documents = [{"text": f"{row['prompt']} {row['response']} " * 5} for row in rows[shard::4]]

@@ -120,11 +120,10 @@ class Rollback(NamedTuple):
 
 class Guard:
     def __init__(
-        self, config: GuardConfig, state: TrainState, probe: Probe | None = None, follows_loss: bool = True
+        self, config: GuardConfig, state: TrainState, probe: Probe | None = None, harmless_loss: float = -math.inf
     ) -> None:
-        """Without `follows_loss` any finite loss is healthy, as one that scatters about zero is."""
         self.config = config
-        self._follows_loss = follows_loss
+        self._harmless_loss = harmless_loss
         self._probe = probe
         self.state = state
 
@@ -144,10 +143,11 @@ class Guard:
                 health.bad_in_a_row += 1
             return fault
         health.bad_in_a_row = 0
-        if measurement.sums.count and self._follows_loss:
-            follow(health, measurement.loss, self.state.counters.step + 1)
+        loss = max(measurement.loss, self._harmless_loss)
+        if measurement.sums.count:
+            follow(health, loss, self.state.counters.step + 1)
         if self.config.spike is not None and measurement.sums.count:
-            health.recent_losses = [*health.recent_losses, measurement.loss][-SPIKE_WINDOW:]
+            health.recent_losses = [*health.recent_losses, loss][-SPIKE_WINDOW:]
             health.recent_norms = [*health.recent_norms, measurement.grad_norm][-SPIKE_WINDOW:]
         return None
 
@@ -173,7 +173,7 @@ class Guard:
             return Fault.OVERFLOW
         if not math.isfinite(measurement.grad_norm):
             return Fault.NON_FINITE_GRADIENT
-        if self._follows_loss and self._is_spike(measurement.loss, self.health.recent_losses):
+        if self._is_spike(measurement.loss, self.health.recent_losses):
             return Fault.LOSS_SPIKE
         if self._is_spike(measurement.grad_norm, self.health.recent_norms):
             return Fault.GRADIENT_SPIKE

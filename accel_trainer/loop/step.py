@@ -133,7 +133,7 @@ class Step:
         is_fake = any(each.is_fake for each in drawn)
         return [
             MicroBatch(replace(first.draw, seeds=first.draw.seeds + 1 + number), batch, is_fake)
-            for number, batch in enumerate(send_to_device(batches, self.runtime.device))
+            for number, batch in enumerate(send_to_device(batches, self.runtime.device, non_blocking=True))
         ]
 
     def _try_making(self, drawn: list[Batch], progress: Progress) -> list[Batch] | None:

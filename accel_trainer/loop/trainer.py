@@ -138,7 +138,7 @@ class Trainer:
         self.plan = self.setup.plan
         self.state = self.setup.state
         self.record = make_record(task.name, self.plan, runtime, self.state.optimizer.lr)
-        self.guard = Guard(self.config.guard, self.state, self.setup.probe, "loss" in task.progress_metrics)
+        self.guard = Guard(self.config.guard, self.state, self.setup.probe, task.harmless_loss)
         self.selection = Selection(self.config.eval, self.setup.held_out, self.setup.evaluation, self.state, self.plan)
         self.checkpointer = Checkpointer(
             self.state, run_folder, runtime, self.record, self.setup.mirror, self.setup.probe.behaviour

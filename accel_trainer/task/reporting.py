@@ -43,7 +43,7 @@ class Reporting(Training[ConfigT]):
     unit: str | None = None
     #: The same on the screen, where one word would mislead: "trained tokens".
     unit_label: str | None = None
-    #: The training metrics on the progress line. Without "loss" among them, the guard does not judge by its level.
+    #: The training metrics on the progress line.
     progress_metrics: tuple[str, ...] = ("loss",)
     highlights: ClassVar[Highlights | None] = None
     #: The files and folders that `conclude` writes. A new run refuses a folder in which they are someone else's.

@@ -1,5 +1,6 @@
 """The part of a task that every run calls: a model, data and a loss. Read this first."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -73,6 +74,8 @@ class Training(ABC, Generic[ConfigT]):
     name: ClassVar[str] = "task"
     #: Set by `load_assets` and `score_on`, and before them by the core.
     run_mode: RunMode = RunMode()
+    #: The guard takes any lower loss for this one. It is for a loss that begins near zero, or scatters about it.
+    harmless_loss: float = -math.inf
 
     def __init__(self, config: ConfigT) -> None:
         self.config = config

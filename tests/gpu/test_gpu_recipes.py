@@ -26,6 +26,7 @@ BF16 = 0.03
 @pytest.fixture(autouse=True)
 def _files(_isolated):
     tiny_models.save("llama", hidden_size=64, intermediate_size=64)  # NF4 takes rows of 64.
+    tiny_models.save("qwen3", "teacher")
     tiny_models.write_rows("rows.jsonl", tiny_models.pairs(40))
     preferences = [{"prompt": f"What is {n}?", "chosen": f"It is {n}.", "rejected": "Say."} for n in range(20)]
     tiny_models.write_rows("preferences.jsonl", preferences)
@@ -51,6 +52,7 @@ RECIPES = {
     "dora": (f"{LLAMA} --model.lora-rank 2 --model.dora --model.rslora", "What --max-tokens 4"),
     "qlora": (f"{LLAMA} --model.lora-rank 2 --model.dtype nf4 --activation-checkpointing", "What --max-tokens 4"),
     "dpo": ("lm --data.path preferences.jsonl --model.name llama --optim.lr 1e-4 --sample.tokens 2", "What"),
+    "distill": (f"{LLAMA} --objective distill --teacher teacher --distill.dtype bf16", "What --max-tokens 4"),
     "detection": (f"{DETECTION} --model.name pico --optim.name sgd --optim.lr 0.001", "set/val --to found"),
     "traffic": (f"{TRAFFIC} --ema.decay 0.9 --model.dropout 0", "a.csv"),
 }
@@ -156,6 +158,45 @@ def test_two_gpus_take_the_updates_of_one_cpu(run, reference, name, parallel):
     cli(flags, f"--parallel {parallel} --micro-batch-size 1 --out", run, processes=2, **watching(run))
     assert resolved(run)["sharded"] == (parallel == "fsdp")
     assert_as_on_the_cpu(run, reference, BF16)
+
+
+ON_ITS_OWN_REPLIES = {
+    "grpo": "--objective grpo --reward rewards.py:length --grpo.beta 0.1",
+    "grpo with lora": "--objective grpo --reward rewards.py:length --grpo.beta 0.1 --model.lora-rank 2",
+    "distill": "--objective distill --teacher teacher",
+}
+
+
+def training_on_replies(name):
+    Path("rewards.py").write_text("def length(completions):\n    return list(map(len, completions))")
+    prompts = "lm --data.path rows.jsonl --model.name llama --rollout.max-tokens 4 --sample.tokens 0"
+    return f"{prompts} {SHORT} {ON_ITS_OWN_REPLIES[name]} --rollout.samples 3 --optim.name sgd --optim.lr 0.01"
+
+
+@pytest.mark.parametrize("name", ON_ITS_OWN_REPLIES)
+def test_training_on_its_own_replies_samples_as_on_the_cpu_and_resumes_in_bf16(run, reference, name):
+    """It waits for each token that it samples, and then once for the update."""
+    flags = training_on_replies(name)
+    on_the_cpu(reference, flags)
+    exact = Path("exact")
+    cli(flags, "--precision fp32 --out", exact, **watching(exact))
+    for metric in ("train/entropy", "train/grad_norm", "val/entropy"):
+        assert series(exact, metric) == pytest.approx(series(reference, metric), rel=FP32), metric
+    assert updates(exact)[-1]["learning"] == updates(reference)[-1]["learning"]
+    assert len(updates(exact)[-1]["waits"]) == 4 + 1, " ".join(updates(exact)[-1]["waits"])
+
+    cli(flags, "--out", run, before=stop_soon)
+    cli(flags, "--out", run)
+    assert summary(run)["resumed_from"] == 1 and resolved(run)["precision"] in ("bf16", "fp16")
+    assert series(run, "train/entropy") == pytest.approx(series(reference, "train/entropy"), rel=0.1)
+
+
+@pytest.mark.gpu(2)
+@pytest.mark.parametrize("name", ["grpo", "distill"])
+def test_two_gpus_with_a_sharded_frozen_model_sample_as_one_cpu(run, reference, name):
+    on_the_cpu(reference, training_on_replies(name))
+    cli(training_on_replies(name), "--parallel fsdp --precision fp32 --out", run, processes=2)
+    assert series(run, "train/grad_norm") == pytest.approx(series(reference, "train/grad_norm"), rel=FP32)
 
 
 def test_offloaded_weights_stay_on_the_host_and_learn_the_same(run, reference):

@@ -467,12 +467,14 @@ class LanguageModelConfig(Config):
         suited: dict[str, object] = {
             "optim.name": "adamw",
             "optim.betas": (0.9, 0.999),
-            "micro_batch_size": max(1, ROLLOUT_TOKENS_IN_A_PASS // tokens_of_a_group),
             "eval.at_start": True,
             "eval.max_examples": ROLLOUT_VAL_PROMPTS,
             "eval.metric": "reward",
         }
-        if self.deciding_metric in ("loss", "reward") or self.deciding_metric.startswith("reward_"):
+        if self.batch_size * tokens_of_a_group > ROLLOUT_TOKENS_IN_A_PASS:
+            fitting = max(1, ROLLOUT_TOKENS_IN_A_PASS // tokens_of_a_group)
+            suited["micro_batch_size"] = math.gcd(self.batch_size, 2 ** int(math.log2(fitting)))
+        if self.deciding_metric.startswith(("loss", *OF_GRPO)):
             suited["eval.mode"] = "max"
         return suited
 
@@ -526,7 +528,8 @@ class LanguageModelConfig(Config):
         metric = self.deciding_metric
         known: tuple[str, ...] = (*LOWER_IS_BETTER, *HIGHER_IS_BETTER)
         if self.objective == "grpo":
-            known = (*OF_GRPO, *OF_VALIDATION_ALONE, *(f"reward_{term.name}" for term in self.reward_terms))
+            of_each = [f"{kind}_{term.name}" for kind in OF_GRPO for term in self.reward_terms]
+            known = (*OF_GRPO, *of_each, *OF_VALIDATION_ALONE)
         elif self.objective == "distill":
             known = ("loss", "cross_entropy", *OF_VALIDATION_ALONE)
         elif metric in OF_GRPO:

@@ -125,6 +125,10 @@ class LanguageModelTask(Task[LanguageModelConfig]):
         return self.objective.progress_metrics
 
     @cached_property
+    def harmless_loss(self) -> float:  # type: ignore[override]
+        return self.objective.harmless_loss
+
+    @cached_property
     def makes_batches(self) -> bool:
         return self._has_prompts("train") or type(self).make_batches is not LanguageModelTask.make_batches
 

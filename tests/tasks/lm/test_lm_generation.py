@@ -175,7 +175,7 @@ def test_tokens_are_drawn_as_transformers_warpers_say(monkeypatch, temperature, 
     logits = torch.randn(1, 30, generator=torch.Generator().manual_seed(0))
     warped = transformers.TopKLogitsWarper(top_k or 30)(None, logits / temperature)
     expected = transformers.TopPLogitsWarper(top_p)(None, warped)[0].double().softmax(0)
-    draws = choose(logits.repeat(20_000, 1), torch.arange(20_000), Sampling(1, temperature, top_k, top_p=top_p))
+    draws = choose(logits.repeat(20_000, 1), torch.arange(20_000), Sampling(1, temperature, top_k, top_p=top_p))[0]
     counts = draws.bincount(minlength=30)
     assert not counts[expected == 0].any()
     assert chisquare(counts[expected > 0], 20_000 * expected[expected > 0]).pvalue > 0.001
@@ -185,7 +185,7 @@ def test_rounding_in_the_logits_hardly_changes_a_draw_from_a_long_tail():
     torch.manual_seed(0)
     logits, seeds = torch.randn(400, 50_000), torch.arange(400)
     rounded_otherwise = logits + 1e-4 * torch.randn_like(logits)
-    assert torch.equal(choose(logits, seeds, Sampling(1, 1)), choose(rounded_otherwise, seeds, Sampling(1, 1)))
+    assert torch.equal(choose(logits, seeds, Sampling(1, 1))[0], choose(rounded_otherwise, seeds, Sampling(1, 1))[0])
 
 
 # The command

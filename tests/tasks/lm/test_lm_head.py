@@ -112,7 +112,7 @@ def test_chunked_log_probs_equal_torchs_whatever_weight_each_is_given(monkeypatc
     weights = torch.randn(len(scored)) / len(scored)
     expected = softcap(layer(hidden)).log_softmax(-1).flatten(0, 1)[scored, targets.flatten()[scored]]
     with torch.autocast("cpu", dtype, enabled=dtype is not None):
-        log_probs = head.target_log_probs(hidden, layer, targets, scored, softcap)
+        log_probs = head.ScoredHead.of(hidden, layer, targets, scored, softcap).log_probs()
     assert log_probs.dtype == torch.float32 and (log_probs - expected).norm() < tolerance * expected.norm()
     ours = torch.autograd.grad(log_probs, inputs, 65536 * weights)
     for scaled, theirs in zip(ours, torch.autograd.grad(expected, inputs, weights), strict=True):
@@ -148,7 +148,7 @@ def test_log_probs_take_no_more_products_than_needed_and_keep_no_logits(monkeypa
 
     with Watch() as watch, torch.set_grad_enabled(mode != "no gradient"):
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            log_probs = head.target_log_probs(hidden, layer, targets, None)
+            log_probs = head.ScoredHead.of(hidden, layer, targets, None).log_probs()
         if log_probs.requires_grad:
             log_probs.sum().backward()
     assert watch.multiplications == count * positions * width * vocabulary
@@ -161,7 +161,7 @@ def test_log_probs_are_the_same_in_a_compiled_model():
     layer, hidden, targets = torch.nn.Linear(8, 2500), torch.randn(1, 20, 8), torch.randint(2500, (1, 20))
 
     def gradient(wrap):
-        total = wrap(lambda: head.target_log_probs(2 * hidden, layer, targets, None).square().sum())()
+        total = wrap(lambda: head.ScoredHead.of(2 * hidden, layer, targets, None).log_probs().square().sum())()
         return torch.autograd.grad(total, layer.weight)[0]
 
     compiled = gradient(lambda function: torch.compile(function, backend="aot_eager"))

@@ -83,26 +83,31 @@ def _attend_causally(scale: float, multiple: int, q: Tensor, k: Tensor, v: Tenso
     """All are (batch, heads, time, head width). For plain products, the time is padded to that multiple."""
     if v.dtype != torch.bfloat16 or v.shape[2] > LONGEST_FOR_PLAIN_PRODUCTS:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-    rows, heads, time, _ = q.shape
+    time = q.shape[2]
     if padding := -time % multiple:
         return _attend_causally(scale, 1, *(F.pad(each, (0, 0, 0, padding)) for each in (q, k, v)))[:, :, :time]
+    return _by_plain_products(q, k, v, torch.full((1, 1, time, time), -torch.inf).triu_(1), scale)
+
+
+def _by_plain_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """All are (batch, heads, time, head width), but `mask`, which is added to the scores of each head."""
     with torch.autocast("cpu", enabled=False):
-        mixed = _PlainAttention.apply(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), scale)
-    return mixed.unflatten(0, (rows, heads))
+        mixed = _PlainAttention.apply(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), mask, scale)
+    return mixed.unflatten(0, q.shape[:2])
 
 
 class _PlainAttention(torch.autograd.Function):
-    """Causal attention as plain matrix products, which in bf16 on a CPU are quicker than torch's fused kernel.
+    """Attention as plain matrix products, which in bf16 on a CPU are quicker than torch's fused kernel.
 
     All are (heads, time, head width). The scores are in fp32, since some models' are too large for bf16.
     """
 
     @staticmethod
-    def forward(context: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def forward(context: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
         heads, time, width = q.shape
         q = q.reshape(len(k), -1, width)  # The heads that share keys become one long matrix.
         scores = torch.bmm(q.float() * scale, k.float().mT)
-        scores.view(heads, time, time).add_(torch.full((time, time), -torch.inf).triu_(1))
+        scores.view(len(mask), -1, *mask.shape[2:]).add_(mask)
         weights = scores.softmax(-1).to(v.dtype)
         context.save_for_backward(q.to(v.dtype), k.to(v.dtype), v, weights)
         context.scale = scale
@@ -116,7 +121,7 @@ class _PlainAttention(torch.autograd.Function):
         of_scores = torch.ops.aten._softmax_backward_data(torch.bmm(outer, v.mT), weights, -1, weights.dtype)  # noqa: SLF001
         of_q = torch.bmm(of_scores, k).mul_(context.scale).view(heads, time, -1)
         of_k = torch.bmm(of_scores.mT, q).mul_(context.scale)
-        return of_q, of_k, torch.bmm(weights.mT, outer), None
+        return of_q, of_k, torch.bmm(weights.mT, outer), None, None
 
 
 class SharedPromptAttention:
@@ -129,14 +134,17 @@ class SharedPromptAttention:
     @never_compiled  # Each batch has other lengths.
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
         """All are (1, heads, time, head width). Keys and values may have fewer heads."""
-        if q.is_cuda:  # With a mask, its quick kernel takes no shared keys.
+        if on_gpu(q):  # With a mask, its quick kernel takes no shared keys.
             k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
         q, k, v = (each[0].transpose(0, 1).to(v.dtype) for each in (q, k, v))
         self._masks = self._masks or [_mask_of(segments, v.dtype) for segments in self.layout["segments"]]
         mixed = []
         for segments, mask in zip(self.layout["segments"], self._masks, strict=True):
             inputs = _taken(q, segments["queries"]), _taken(k, segments["keys"]), _taken(v, segments["keys"])
-            output = F.scaled_dot_product_attention(*inputs, mask, scale=scale, enable_gqa=True)
+            if not on_gpu(q) and v.dtype == torch.bfloat16 and mask.shape[3] <= LONGEST_FOR_PLAIN_PRODUCTS:
+                output = _by_plain_products(*inputs, mask, q.shape[2] ** -0.5 if scale is None else scale)
+            else:
+                output = F.scaled_dot_product_attention(*inputs, mask, scale=scale, enable_gqa=True)
             mixed.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(mixed).index_select(0, self.layout["places"]).transpose(0, 1)[None]
 

@@ -32,6 +32,8 @@ from accel_trainer.tasks.lm.objectives.rollouts import (
 
 
 class DistillObjective(Objective[TextBatch]):
+    harmless_loss = 0.1  # A student may begin as a copy of its teacher.
+
     def __init__(self, rollouts: Rollouts) -> None:
         self.rollouts = rollouts
         self.inputs = rollouts.inputs

@@ -49,6 +49,7 @@ GROUPS_SHOWN = 3
 class GrpoObjective(Objective[RolloutBatch]):
     unit_label = "sampled tokens"
     lr_scale = GRPO_LR_SCALE
+    harmless_loss = 10.0  # Advantages are in standard deviations, so only a KL term that has blown up is more.
     progress_metrics = ("reward", "length")
 
     def __init__(self, rollouts: Rollouts, starting_model: Callable[[], Frozen]) -> None:
@@ -201,7 +202,7 @@ class GrpoEvaluator(Evaluator):
         # A reward that changes as the run goes on is asked as at its start, so that all scores compare.
         sampled = self.objective.rewards.judge(rollouts.sample(model, batch.rows, samples), AT_THE_START)
         greedy = self.objective.rewards.judge(rollouts.sample(model, batch.rows, 1, greedy=True), AT_THE_START)
-        self.sums.append(_sums_of(sampled) | _sum_and_count("greedy_reward", [each.rewards for each in greedy]))
+        self.sums.append(_sums_of(sampled) | {f"greedy_{name}": value for name, value in _sums_of(greedy).items()})
 
     def state(self) -> dict[str, float]:
         return added(self.sums)
@@ -209,8 +210,9 @@ class GrpoEvaluator(Evaluator):
     def compute(self, states: Sequence[dict[str, float]]) -> dict[str, float]:
         sums = added(states)
         metrics = self.objective.metrics(sums)
-        greedy = share(sums["greedy_reward"], sums["greedy_reward/count"])
-        return {"reward": metrics["reward"], "greedy_reward": greedy} | metrics
+        names = [f"greedy_{name}" for name in metrics if name.startswith("reward")]
+        greedy = {name: share(sums[name], sums[f"{name}/count"]) for name in names}
+        return {"reward": metrics["reward"], "greedy_reward": greedy["greedy_reward"]} | metrics | greedy
 
 
 def _sums_of(judged: Sequence[Judged]) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """What the task needs of an objective."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, TypeVar
@@ -27,7 +28,8 @@ class Objective(ABC, Generic[BatchT]):
     unit_label: ClassVar[str] = "trained tokens"
     #: Its default learning rate, as a share of the model's usual one.
     lr_scale: ClassVar[float] = 1.0
-    #: What the progress line shows, as in Task.
+    #: These two are as in Task.
+    harmless_loss: ClassVar[float] = -math.inf
     progress_metrics: ClassVar[tuple[str, ...]] = ("loss",)
 
     #: What it needs from the weights that the run begins with, if anything.
