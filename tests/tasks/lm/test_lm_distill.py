@@ -172,6 +172,8 @@ def test_a_teacher_with_another_tokenizer_is_refused(run):
 
 @pytest.mark.parametrize("data", [GIVEN, OWN])
 def test_plan_counts_the_teacher_and_its_shards(data):
+    tiny_models.save("phi", "teacher", vocab_size=320, hidden_size=64, intermediate_size=512, num_hidden_layers=8)
+
     def weight_bytes(flags):
         task = LanguageModelTask(parse(LanguageModelConfig, f"{DISTILL} {data} {flags}".split()[1:]))
         return rehearse(task, Gpus(2, "h100", 80)).training.weights
