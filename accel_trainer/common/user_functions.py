@@ -63,9 +63,9 @@ class Caller:
         except ValueError as error:
             raise UsageError(f"{flag} {time_limit}: {error}.") from None
 
-    def begin(self, call: Callable[[], Any], seed: int) -> Future[Any]:
+    def begin(self, call: Callable[[], Any], seed: tuple[int, str]) -> Future[Any]:
         """Whatever a plain function draws from the global generators follows from `seed`."""
-        with own_randomness(seed), _interrupted_after(self.seconds):
+        with own_randomness(derive_seed(*seed)), _interrupted_after(self.seconds):
             result = call()
         if inspect.isawaitable(result):
             return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop())

@@ -148,7 +148,8 @@ class Guard:
             follow(health, loss, self.state.counters.step + 1)
         if self.config.spike is not None and measurement.sums.count:
             health.recent_losses = [*health.recent_losses, loss][-SPIKE_WINDOW:]
-            health.recent_norms = [*health.recent_norms, measurement.grad_norm][-SPIKE_WINDOW:]
+            if measurement.grad_norm:  # After a run of zeros, any gradient at all would be a spike.
+                health.recent_norms = [*health.recent_norms, measurement.grad_norm][-SPIKE_WINDOW:]
         return None
 
     def is_sane(self, loss: float) -> bool:

@@ -46,7 +46,6 @@ DPO_LOSSES = ("sigmoid", "ipo", "sigmoid_norm", "sft")
 
 #: The settings and sections that only these objectives heed.
 OF_SOME_OBJECTIVES = {
-    "reward": ("grpo",),
     "grpo": ("grpo",),
     "teacher": ("distill",),
     "distill": ("distill",),
@@ -429,7 +428,7 @@ class LanguageModelConfig(Config):
         optimizer = self.optim.name
         if self.model.lora_rank:
             return LORA_LR_SCALE * FINE_TUNING_LR[optimizer]
-        if self.model.has_weights:
+        if self.model.has_weights or (self.init_from and self.may_read_prompts):
             return FINE_TUNING_LR[optimizer]
         if self.model.kind == "decoder" and optimizer in ("adam", "adamw", "adamw8bit"):
             return DECODER_ADAM_LR
@@ -458,6 +457,8 @@ class LanguageModelConfig(Config):
                 suited["duration"] = "1ep"
         if self.objective == "distill":
             suited |= {"rollout.samples": 1, "rollout.val_samples": 1}
+        if self.objective == "grpo" or (self.objective == "distill" and self.init_from):
+            suited |= {"optim.name": "adamw", "optim.betas": (0.9, 0.999)}
         if self.objective == "grpo":
             suited |= self._suited_to_grpo()
         return suited
@@ -465,8 +466,6 @@ class LanguageModelConfig(Config):
     def _suited_to_grpo(self) -> dict[str, object]:
         tokens_of_a_group = max(1, self.rollout.samples * self.rollout.max_tokens)
         suited: dict[str, object] = {
-            "optim.name": "adamw",
-            "optim.betas": (0.9, 0.999),
             "eval.at_start": True,
             "eval.max_examples": ROLLOUT_VAL_PROMPTS,
             "eval.metric": "reward",
@@ -503,12 +502,35 @@ class LanguageModelConfig(Config):
         self._check_data()
         _ = self.dpo.weights
 
-    def _check_objective(self) -> None:
+    def check_for_training(self) -> None:
+        """A stored run may be scored under another objective than its own, so only training checks these."""
         usual = LanguageModelConfig()
         for setting, objectives in OF_SOME_OBJECTIVES.items():
             if self.objective not in objectives and getattr(self, setting) != getattr(usual, setting):
-                flags = f"--{setting}" if setting in ("reward", "teacher") else f"A --{setting} flag"
+                flags = f"--{setting}" if setting == "teacher" else f"A --{setting} flag"
                 raise UsageError(f"{flags} needs --objective {' or '.join(objectives)}.")
+        if self.objective == "grpo" and self.rollout.samples < 2:
+            raise UsageError("GRPO compares the replies to a prompt, so --rollout.samples must be 2 or more.")
+        if self.deciding_metric not in self._metrics() and not self._goes_by_one_corpus():
+            raise UsageError(f"--eval.metric {self.eval.metric}: expected one of {', '.join(self._metrics())}.")
+
+    def _metrics(self) -> tuple[str, ...]:
+        """The metrics that can pick the best weights under this objective."""
+        if self.objective == "grpo":
+            of_each = [f"{kind}_{term.name}" for kind in OF_GRPO for term in self.reward_terms]
+            return (*OF_GRPO, *of_each, "choice_accuracy", "choice_accuracy_norm")
+        if self.objective == "distill":
+            return ("loss", "cross_entropy", *OF_VALIDATION_ALONE)
+        return tuple(name for name in (*LOWER_IS_BETTER, *HIGHER_IS_BETTER) if name not in OF_GRPO)
+
+    def _goes_by_one_corpus(self) -> bool:
+        return bool(self.data.mix) and self.deciding_metric.startswith(
+            "reward/" if self.objective == "grpo" else "loss/"
+        )
+
+    def _check_objective(self) -> None:
+        if self.reward and self.objective != "grpo":
+            raise UsageError("--reward needs --objective grpo.")
         if self.may_read_prompts and self.model.kind == "own":
             raise UsageError(
                 f"--model.name {self.model.name} gives only a mean loss, and --objective {self.objective} needs each "
@@ -518,25 +540,17 @@ class LanguageModelConfig(Config):
             raise UsageError("--objective distill needs a --teacher.")
         if (self.distill.beta or 0) > 1:
             raise UsageError(f"--distill.beta {self.distill.beta}: expected 0 to 1.")
-        if self.objective == "grpo" and self.rollout.samples < 2:
-            raise UsageError("GRPO compares the replies to a prompt, so --rollout.samples must be 2 or more.")
+        if self.objective == "grpo" and self.score.answers:
+            raise UsageError("Under GRPO, --reward exact_match=0 takes the place of --score.answers.")
         names = [term.name for term in self.reward_terms]
         if len(set(names)) < len(names):
             raise UsageError("--reward has two functions of one name. Rename one, or give it once with a weight.")
 
     def _check_scores(self) -> None:
         metric = self.deciding_metric
-        known: tuple[str, ...] = (*LOWER_IS_BETTER, *HIGHER_IS_BETTER)
-        if self.objective == "grpo":
-            of_each = [f"{kind}_{term.name}" for kind in OF_GRPO for term in self.reward_terms]
-            known = (*OF_GRPO, *of_each, *OF_VALIDATION_ALONE)
-        elif self.objective == "distill":
-            known = ("loss", "cross_entropy", *OF_VALIDATION_ALONE)
-        elif metric in OF_GRPO:
-            raise UsageError(f"--eval.metric {metric} needs --objective grpo.")
-        is_one_corpus = bool(self.data.mix) and metric.startswith("loss/")
-        if metric not in known and not is_one_corpus:
-            raise UsageError(f"--eval.metric {self.eval.metric}: expected one of {', '.join(known)}.")
+        is_of_another_objective = self.may_read_prompts or metric.startswith(("cross_entropy", *OF_GRPO))
+        if metric not in self._metrics() and not self._goes_by_one_corpus() and not is_of_another_objective:
+            raise UsageError(f"--eval.metric {self.eval.metric}: expected one of {', '.join(self._metrics())}.")
         if metric.startswith("choice_accuracy") and self.score.choices is None:
             raise UsageError(f"--eval.metric {metric} needs --score.choices FILE.")
         if metric == "exact_match" and not self.score.answers:

@@ -1,6 +1,8 @@
 """What the model reads, each part worked out when it is first needed: corpora, tokenizer, form, context, data sets."""
 
 import copy
+import json
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -34,6 +36,9 @@ from accel_trainer.tasks.lm.tokenizers.subwords import as_subwords, load_tokeniz
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 from accel_trainer.tasks.lm.tokenizers.vocabulary import new_tokenizer, with_characters_of, with_flags
 
+log = logging.getLogger(__name__)
+
+TEXT_COLUMNS_FILE = "text_columns.json"
 USUAL_LONGEST_CONTEXT = 4096
 LONGEST_WITHOUT_A_LIMIT = 32768
 CONTEXT_MULTIPLE = 256
@@ -49,9 +54,11 @@ class Inputs:
         """The adapter is made here, since each needs the other: it knows the model's limits, and is built to suit."""
         self.config = config
         self.mode = mode
+        if mode.training:
+            config.check_for_training()
         self.adapter = adapter(self)
         #: The adapters of all models that are given the batches. A teacher's joins when it is built.
-        self.readers = [self.adapter]
+        self.adapters = [self.adapter]
 
     # What is stored
 
@@ -84,7 +91,24 @@ class Inputs:
         for part in self._parts:
             if part.split == "train" and not part.is_sample:
                 record = add_to_record(record, part.content)
-        return record.files_after(before)
+        text_columns = {TEXT_COLUMNS_FILE: json.dumps({"names": self._text_columns}).encode()}
+        return record.files_after(before) | (text_columns if self._text_columns else {})
+
+    @cached_property
+    def _text_columns(self) -> list[str]:
+        """The CSV columns of prompts that are not all numbers in some file. Rewards then get texts from every file."""
+        stored = None if self.mode.stored is None or self.mode.is_a_new_run else self.mode.stored / TEXT_COLUMNS_FILE
+        names = set(read_json(stored)["names"] if stored is not None and stored.exists() else ())
+        for part in self._reading.parts:
+            names |= {name for name, is_numeric in part.content.facts.is_numeric.items() if is_numeric is False}
+        return sorted(names)
+
+    def _with_agreed_columns(self, part: Part) -> Part:
+        facts = part.content.facts
+        is_numeric = {name: found and name not in self._text_columns for name, found in facts.is_numeric.items()}
+        if (numeric := [name for name in is_numeric if is_numeric[name]]) and not part.is_held_out:
+            log.info("%s: rewards get these columns as numbers: %s.", part.source.name, ", ".join(numeric))
+        return replace(part, content=replace(part.content, facts=replace(facts, is_numeric=is_numeric)))
 
     # The rows
 
@@ -269,12 +293,14 @@ class Inputs:
         return Packer(self.adapter.row_length(), self._may_pack, self.tokenizer.filler, fixed_shapes)
 
     def _may_pack(self) -> bool:
-        return all(adapter.may_pack() for adapter in self.readers)
+        return all(adapter.may_pack() for adapter in self.adapters)
 
     @cached_property
     def _parts(self) -> list[Part]:
         """The parts that are used. None that is scored has anything that is trained on, now or in an earlier stage."""
         parts = [part for part in self._reading.parts if part.split != "train" or self.mode.training]
+        if self.config.objective == "grpo":
+            parts = list(map(self._with_agreed_columns, parts))
         if self.mode.other_data is not None:
             parts = without_what_was_trained_on(parts, TrainedOn.of_weights(self.mode.stored))
             if not parts:

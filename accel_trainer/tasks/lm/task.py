@@ -79,7 +79,7 @@ class LanguageModelTask(Task[LanguageModelConfig]):
         texts={
             "mix": "The corpora, at the best weights",
             "sample": "Sample from the best weights",
-            "first_samples": "Samples before training, with their rewards",
+            "samples_before_training": "Samples before training, with their rewards",
             "best_samples": "Samples from the best weights, with their rewards",
             "wrong_answers": "Wrong answers of the best weights",
         },
@@ -326,11 +326,9 @@ class LanguageModelTask(Task[LanguageModelConfig]):
     def inspect_data(self, examples: int) -> Inspection:
         self.dataset("train")  # Which logs the sizes, and what is left out.
         inspection = self.inputs.description.inspection(examples)
-        if self.config.objective != "grpo" or not examples:
+        if not examples or not self._has_prompts("train"):
             return inspection
-        assert isinstance(self.objective, GrpoObjective)
-        with ready_to_use(self) as model:
-            return self.objective.with_samples(inspection, model, examples)
+        return self.objective.inspection(inspection, examples, partial(ready_to_use, self))
 
     # Commands on a stored run
 

@@ -127,7 +127,7 @@ def test_a_run_resumes_exactly_but_not_with_another_teacher_and_needs_none_to_be
     cli(DISTILL, flags, "--out", reference)
     cli(DISTILL, flags, "--out", run, before=stop_soon)
     tiny_models.save("phi", "other", seed=2, hidden_size=64, intermediate_size=64)
-    cli(DISTILL, flags, "--teacher other --out", run, ok=False).refused("teacher.weights")
+    cli(DISTILL, flags, "--teacher other --out", run, ok=False).refused("teacher weights")
     cli(DISTILL, flags, "--out", run)
     assert_same_run(run, reference)
     assert json.loads(cli("evaluate", run).stdout)["val/loss"] == pytest.approx(
@@ -136,6 +136,9 @@ def test_a_run_resumes_exactly_but_not_with_another_teacher_and_needs_none_to_be
     assert all(64 not in tensor.shape for tensor in weights(run).values())
     Path("teacher").rename("gone")
     cli("predict", run, "What --max-tokens 3")
+    rewarded = "--objective grpo --reward exact_match --rollout.max-tokens 3 --data.path other.jsonl"
+    tiny_models.write_rows("other.jsonl", [{"prompt": "Say.", "answer": "Yes."}])
+    assert json.loads(cli("evaluate", run, rewarded).stdout)["val/greedy_reward"] == 0
 
 
 def test_a_teacher_in_fewer_bits_is_held_so_and_teaches_much_the_same():
@@ -160,6 +163,17 @@ def test_training_on_prompts_can_be_validated_on_replies(run):
     tiny_models.write_rows("val.jsonl", [{"prompt": f"Say {n}.", "response": "Yes."} for n in range(3)])
     cli(DISTILL, OWN, "--data.val-path val.jsonl --score.answers 2 --score.max-tokens 3 --out", run)
     assert {"val/cross_entropy", "val/exact_match"} <= summary(run)["metrics"].keys() and series(run, "train/length")
+
+
+def test_documents_are_scored_as_they_stand_though_the_first_is_blank(run):
+    tiny_models.write_rows(
+        "text.jsonl", [{"text": ""}, *({"text": row["question"] * 9} for row in tiny_models.pairs(30))]
+    )
+    cli(DISTILL, "--data.path text.jsonl --data.context 16 --rollout.max-tokens 4", ok=False).refused(
+        "nothing is sampled"
+    )
+    cli(DISTILL, "--data.path text.jsonl --data.context 16 --out", run)
+    assert series(run, "train/cross_entropy")[1] > 1
 
 
 def test_a_teacher_with_another_tokenizer_is_refused(run):

@@ -46,6 +46,12 @@ def noisy(completions, **others):
 def unrepeatable(completions, **others):
     return [random.SystemRandom().random() for _ in completions]
 
+def seldom(completions, number, **others):
+    return [len(each[0]["content"]) * (n % 6 == 5) for each, n in zip(completions, number)]
+
+def late(completions, trainer_state, **others):
+    return [value * (trainer_state.global_step > 11) for value in letters(completions)]
+
 def constant(completions):
     return [1] * len(completions)
 
@@ -189,6 +195,26 @@ def test_groups_without_spread_are_skipped_and_still_count():
     assert batch["sums"]["tokens"] == sum(group.tokens for group in groups) and batch["sums"]["no_spread"] == 2
 
 
+def test_an_adapter_on_the_head_is_no_part_of_the_reference():
+    task = task_for(f"{GRPO} {LORA} --model.lora-targets lm_head --grpo.beta 0.1")
+    model = task.build_model()
+    groups = sampled(task, model)
+    _, before = backward(task, model, groups)
+    torch.nn.init.normal_(model.lm_head.lora_B["default"].weight)
+    _, after = backward(task, model, groups)
+    assert torch.equal(before["reference"], after["reference"]) and task.loss(model, after, START).parts["kl"] > 1
+
+
+def test_a_csv_column_has_one_type_in_all_splits_and_in_other_data(run):
+    for name, codes in {"train": ["0910", "12"] * 4, "val": ["34"], "other": ["56"]}.items():
+        Path(f"{name}.csv").write_text(
+            "prompt,code\n" + "".join(f"{name} {n},{code}\n" for n, code in enumerate(codes))
+        )
+    cli(GRPO, "--reward rewards.py:recording --data.path train.csv --data.val-path val.csv --duration 1 --out", run)
+    cli("evaluate", run, "--data.path other.csv --trust-code")
+    assert {call["columns"]["code"][0] for call in calls()} == {"0910", "12", "34", "56"}
+
+
 def test_none_is_not_zero():
     """TRL's 5902."""
     rewards = task_for(f"{GRPO} --reward rewards.py:letters=2 rewards.py:noisy").objective.rewards
@@ -268,7 +294,7 @@ def test_a_stopped_run_resumes_exactly_even_with_a_random_reward(run, reference,
     assert_same_run(run, reference)
     kl = series(run, "train/kl")
     assert summary(run)["resumed_from"] == 1 and kl[1] < kl[4] / 10
-    assert summary(run)["first_samples"] == summary(reference)["first_samples"]
+    assert summary(run)["samples_before_training"] == summary(reference)["samples_before_training"]
 
 
 def test_it_learns_and_shows_it_and_the_run_is_used_like_any_other(run):
@@ -307,6 +333,7 @@ def test_a_stage_on_the_built_in_decoder_keeps_near_the_weights_that_it_began_fr
     stage = f"{SHORT} --data.path pairs.jsonl --init-from first --reward exact_match --grpo.beta 0.1"
     cli(stage, "--rollout.max-tokens 12 --score.pattern (It) --out", run, before=stop_soon)
     cli(stage, "--rollout.max-tokens 12 --score.pattern (It) --out", run)
+    cli(stage, "--data.response-field mistyped --out other", ok=False).refused("has no mistyped")
     assert series(run, "train/kl")[1] == pytest.approx(0, abs=1e-6) and series(run, "train/reward")[1] > 0.2
 
 
@@ -354,6 +381,22 @@ def test_a_reward_that_now_judges_otherwise_is_another_run_and_a_mere_edit_is_no
     cli(common, "--reward rewards.py:letters=2", ok=False).refused("letters=2")
     cli(common)
     assert summary(run)["status"] == "finished"
+
+
+def test_a_reward_that_is_seldom_earned_is_compared_too_and_may_be_changed_for_one_with_a_new_column(run):
+    common = f"{GRPO} --reward rewards.py:seldom --data.val-fraction 0 --duration 6 --out {run}"
+    cli(common)
+    Path("rewards.py").write_text(REWARDS.replace("(n % 6 == 5)", "(n % 6 == 5) * 2"))
+    cli(common, ok=False).refused("the reward seldom gives")
+    Path("rewards.py").write_text(REWARDS.replace("number", "level"))
+    tiny_models.write_rows("prompts.jsonl", [{"prompt": row["prompt"], "level": row["number"]} for row in prompts()])
+    cli(common, "--duration 8 --accept-changes")
+    assert "already finished" in cli(common, "--duration 8").output
+
+
+def test_gradients_after_many_of_zero_are_no_spikes(run):
+    cli(GRPO, "--reward rewards.py:late --duration 16 --guard.spike 6 --eval.every 0 --out", run)
+    assert series(run, "train/grad_norm")[13] > 0 == series(run, "train/grad_norm")[12] and not events(run, "skip")
 
 
 def test_rewards_that_never_vary_and_replies_that_collapse_are_pointed_out(run, reference):

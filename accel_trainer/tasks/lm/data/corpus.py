@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from accel_trainer import RunMode, Split, UsageError, built_once
+from accel_trainer import RunMode, Split, UsageError, built_once, read_json
 from accel_trainer.common.splits import as_keys, families, held_out
 from accel_trainer.tasks.lm.config import TextConfig
 from accel_trainer.tasks.lm.data.token_cache import CACHE_VERSION
@@ -26,6 +26,7 @@ from accel_trainer.tasks.lm.tokenizers.tokenizer import characters_in
 log = logging.getLogger(__name__)
 
 VAL_FRACTION = 0.1
+FIELD_FLAGS = ("text_field", "prompt_field", "response_field", "messages_field")
 FILES_TRIED = 64  # Of a stream, for a chat in their first row.
 STREAM_HEAD_CHARACTERS = 2**23  # A stream's validation rows are a share of so much of its beginning.
 
@@ -219,7 +220,7 @@ class Opener:
         config = self.config
         may_have_other_fields = bool(config.mix) or self.mode.stored is not None or self.mode.other_data is not None
         if may_have_other_fields and self.objective in ("grpo", "distill"):
-            config = _without_absent_fields(config, first_row(source)[1])
+            config = self._without_absent_fields(first_row(source)[1])
         named = named_by_flags(config)
         if self.has_documents and named is None:
             _, row = first_row(source)
@@ -231,14 +232,16 @@ class Opener:
                 config = TextConfig()
         return RowFormat.of(source, config, self.objective)
 
-
-def _without_absent_fields(config: TextConfig, row: Any) -> TextConfig:
-    names = {flag: getattr(config, flag) for flag in ("text_field", "prompt_field", "response_field", "messages_field")}
-    has_fields = isinstance(row, Mapping)
-    absent: dict[str, Any] = {
-        flag: None for flag, name in names.items() if not (name and has_fields and find_key(row, name))
-    }
-    return replace(config, **absent)
+    def _without_absent_fields(self, row: Any) -> TextConfig:
+        """The settings without the fields that the row lacks, but for those that a new stage has named itself."""
+        names = {flag: getattr(self.config, flag) for flag in FIELD_FLAGS}
+        if self.mode.stored is not None and self.mode.is_a_new_run and not self.config.mix:
+            earlier = read_json(self.mode.stored / "config.json")["data"]
+            names = {flag: name for flag, name in names.items() if name == earlier.get(flag)}
+        absent = [
+            flag for flag, name in names.items() if name and not (isinstance(row, Mapping) and find_key(row, name))
+        ]
+        return replace(self.config, **dict.fromkeys(absent))  # type: ignore[arg-type]
 
 
 def _short_name(path: str, earlier: list[Corpus]) -> str:

@@ -128,7 +128,7 @@ class Examples(TextDataset):
     def prompt(self, index: int, seed: int) -> PromptRow:
         (example,) = self.examples(index)
         tokens = np.where(example.tokens == UNKNOWN, self.packer.filler, example.tokens).tolist()
-        return PromptRow.of(tokens, seed, self.content.details_of(index), self.content.facts.column_types)
+        return PromptRow.of(tokens, seed, self.content.details_of(index), self.content.facts.is_numeric)
 
     def largest_batch(self, size: int) -> TextBatch:
         """A batch as if each example filled a row."""

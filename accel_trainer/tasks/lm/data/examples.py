@@ -50,8 +50,8 @@ class Encoder:
         self.lengths: Counter[int] = Counter()  # How many examples had each number of tokens, before any was cut.
         self.too_long = 0  # How many rows were dropped for that.
 
-    def column_types(self) -> dict[str, bool]:
-        """Of prompts, each further column and whether its texts stand for numbers."""
+    def numeric_columns(self) -> dict[str, bool | None]:
+        """Of prompts, each further column and whether its CSV cells are all numbers; None outside CSV files."""
         return {}
 
     def key(self) -> object:

@@ -33,11 +33,13 @@ class PromptRow:
     reference: str | None  # The right answer, if a reward needs one.
 
     @classmethod
-    def of(cls, tokens: list[int], seed: int, details: Mapping[str, Any], column_types: Mapping[str, bool]) -> Self:
-        """`details` and `column_types` are what `PromptEncoder` gave."""
-        columns = {name: details["columns"].get(name) for name in column_types}
+    def of(
+        cls, tokens: list[int], seed: int, details: Mapping[str, Any], is_numeric: Mapping[str, bool | None]
+    ) -> Self:
+        """`details` and `is_numeric` are what `PromptEncoder` gave."""
+        columns = {name: details["columns"].get(name) for name in is_numeric}
         for name, value in columns.items():
-            if column_types[name]:
+            if is_numeric[name]:
                 columns[name] = Number(value).parsed() if value else None
         return cls(tokens, seed, details["where"], details["prompt"], columns, details["reference"])
 
@@ -62,13 +64,13 @@ class PromptEncoder(Encoder):
         self.reply_tokens = config.rollout.max_tokens
         self.has_rewards = config.objective == "grpo"
         self.needs_reference = any(not term.place and term.name == EXACT_MATCH for term in config.reward_terms)
-        self._column_types: dict[str, bool] = {}
+        self._is_numeric: dict[str, bool | None] = {}
 
     def key(self) -> object:
         return super().key(), self.reply_tokens, self.needs_reference
 
-    def column_types(self) -> dict[str, bool]:
-        return self._column_types
+    def numeric_columns(self) -> dict[str, bool | None]:
+        return self._is_numeric
 
     def encode(self, rows: Iterable[Row]) -> Iterator[Encoded]:
         for where, row in rows:
@@ -104,9 +106,9 @@ class PromptEncoder(Encoder):
         """A CSV column that holds nothing but numbers is given as numbers, as `datasets` would give it."""
         columns = {name: with_numbers(value, where) for name, value in row.items() if name != "prompt"}
         for name, value in columns.items():
-            may_be_a_number = isinstance(row, CsvRow) and bool(_NUMBER_OR_NOTHING.fullmatch(value))
-            self._column_types[name] = self._column_types.get(name, True) and may_be_a_number
-        if len(self._column_types) > MOST_COLUMNS:
+            may_be_a_number = bool(_NUMBER_OR_NOTHING.fullmatch(value)) if isinstance(row, CsvRow) else None
+            self._is_numeric[name] = self._is_numeric.get(name, True) and may_be_a_number
+        if len(self._is_numeric) > MOST_COLUMNS:
             raise UsageError(f"{where}: the rows so far have over {MOST_COLUMNS:,} fields, which is the limit.")
         return columns
 

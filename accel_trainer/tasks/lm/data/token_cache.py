@@ -19,7 +19,7 @@ from accel_trainer.tasks.lm.readers.records import LARGEST_FAMILY
 from accel_trainer.tasks.lm.readers.rows import Source, show_progress
 from accel_trainer.tasks.lm.tokenizers.tokenizer import Tokenizer
 
-CACHE_VERSION = 6  # Of all that makes tokens of rows: raise it whenever a row may give others.
+CACHE_VERSION = 7  # Of all that makes tokens of rows: raise it whenever a row may give others.
 TOKENS_FILE = "tokens.bin"
 TRAINED_FILE = "trained.bin"  # Empty for running text.
 EXAMPLES_FILE = "examples.bin"
@@ -44,7 +44,7 @@ class Facts:
     lengths: list[tuple[int, int]]  # Each length before truncation, rising, and how many examples had it.
     trained_markers: list[int]
     too_long: int  # How many rows were dropped for that.
-    column_types: dict[str, bool]  # As `Encoder.column_types` gives them.
+    is_numeric: dict[str, bool | None]  # As `Encoder.numeric_columns` gives it.
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,8 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> None:
                     start = details_file.tell()
                     details_file.write(json.dumps(row.details, default=str).encode())
                     examples_file.write(np.array((*entry, start, details_file.tell()), PROMPT).tobytes())
-                    digest.update(json.dumps(row.details["columns"], default=str, sort_keys=True).encode())
+                    judged_by = row.details["columns"], row.details["reference"]
+                    digest.update(json.dumps(judged_by, default=str, sort_keys=True).encode())
                 tokens_file.write(tokens.astype(dtype).tobytes())
                 digest.update(tokens.astype(np.int32).tobytes())
                 if not is_running_text:
@@ -144,7 +145,7 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> None:
         sorted(encoder.lengths.items()),
         markers,
         encoder.too_long,
-        encoder.column_types(),
+        encoder.numeric_columns(),
     )
     (folder / FACTS_FILE).write_text(json.dumps(vars(facts)))
 

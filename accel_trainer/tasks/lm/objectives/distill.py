@@ -6,13 +6,15 @@ reverse KL (Agarwal et al., 2024). fused_head/divergence.py has the maths.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property, partial
+from dataclasses import asdict
+from functools import cached_property
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from accel_trainer import Evaluator, Loss, Progress, Split
+from accel_trainer import Evaluator, Loss, Progress, Split, UsageError
+from accel_trainer.tasks.lm.config import RolloutConfig
 from accel_trainer.tasks.lm.data.packing import IGNORED, TextBatch
 from accel_trainer.tasks.lm.data.prompt_rows import PromptBatch
 from accel_trainer.tasks.lm.models.fused_head.divergence import divergences
@@ -20,15 +22,18 @@ from accel_trainer.tasks.lm.models.fused_head.loss import ScoredHead
 from accel_trainer.tasks.lm.objectives.frozen_models import Frozen, open_teacher
 from accel_trainer.tasks.lm.objectives.objective import Objective, without_noise
 from accel_trainer.tasks.lm.objectives.rollouts import (
-    Lesson,
     RolloutBatch,
     Rollouts,
-    added,
+    TrainedGroup,
     metrics_of,
     on_device_of,
-    share,
+    ratio,
+    summed_by_name,
     sums_of,
 )
+
+FORWARD_KL = 0.0  # As --distill.beta.
+REVERSE_KL = 1.0
 
 
 class DistillObjective(Objective[TextBatch]):
@@ -41,23 +46,28 @@ class DistillObjective(Objective[TextBatch]):
 
     @cached_property
     def teacher(self) -> Frozen:
-        teacher = open_teacher(self.inputs)
-        self.inputs.readers.append(teacher.adapter)
-        return teacher
+        return open_teacher(self.inputs)
 
     def frozen_models(self) -> Sequence[nn.Module]:
+        """The loop asks for these before any batch is made, and so all batches suit the teacher too."""
+        self.inputs.adapters = [self.inputs.adapter, self.teacher.adapter]
         return [self.teacher.model]
 
     def identity(self) -> dict[str, Any]:
+        config = self.config
         return {
-            "teacher": {
-                "weights": self.teacher.digest,
-                "beta": self.config.distill.beta,
-                "temperature": self.config.distill.temperature,
-            }
+            "teacher weights": self.teacher.digest,
+            "distill": asdict(config.distill),
+            "rollout": asdict(config.rollout),
         }
 
     def prepare_to_train(self, model: nn.Module) -> None:
+        has_prompts = any(dataset.has_prompts for dataset in self.inputs.splits.in_order.values())
+        if not has_prompts and self.config.rollout not in (RolloutConfig(), RolloutConfig(samples=1, val_samples=1)):
+            raise UsageError(
+                "The rows have replies, so nothing is sampled. Leave out the --rollout flags or, to have the student "
+                "write its own replies, give rows with prompts alone."
+            )
         without_noise(model, self.inputs.adapter, "Distillation")
 
     def make_batches(self, model: nn.Module, drawn: list[Any], progress: Progress) -> list[TextBatch]:
@@ -68,23 +78,39 @@ class DistillObjective(Objective[TextBatch]):
             self.rollouts.rehearse_sampling(self.config.batch_size, samples)
             return drawn
         by_batch = self.rollouts.sample_together(model, drawn, samples)
-        return [self.rollouts.batch([Lesson.of(group) for group in groups], sums_of(groups)) for groups in by_batch]
+        return [
+            self.rollouts.batch([TrainedGroup.of(group) for group in groups], sums_of(groups)) for groups in by_batch
+        ]
 
     def loss(self, model: nn.Module, batch: TextBatch) -> Loss:
-        is_its_own = "counts" in batch
-        beta = float(is_its_own) if self.config.distill.beta is None else self.config.distill.beta
-        score = partial(self._divergences, teacher=self._teachers_head(batch), beta=beta)
-        by_target = self.inputs.adapter.scores(model, batch, score)
-        if not is_its_own:
-            total, cross_entropy = by_target.sum(1)
-            return Loss(total, (batch["targets"] != IGNORED).sum(), {"cross_entropy": cross_entropy.detach()})
-        own = cast(RolloutBatch, batch)
-        return Loss((by_target[0] * own["counts"][own["owners"]]).sum(), own["sums"]["tokens"], own["sums"])
+        if "sums" in batch:
+            return self._on_own_replies(model, cast(RolloutBatch, batch))
+        divergence, cross_entropy = self._scores(model, batch, FORWARD_KL)
+        count = (batch["targets"] != IGNORED).sum()
+        return Loss(divergence.sum(), count, {"cross_entropy": cross_entropy.detach().sum()})
+
+    def _on_own_replies(self, model: nn.Module, batch: RolloutBatch) -> Loss:
+        divergence, _ = self._scores(model, batch, REVERSE_KL)
+        return Loss((divergence * batch["counts"][batch["owners"]]).sum(), batch["sums"]["tokens"], batch["sums"])
+
+    def _scores(self, model: nn.Module, batch: TextBatch, usual_beta: float) -> tuple[Tensor, ...]:
+        """The divergence at each target, and the student's cross-entropy there."""
+        settings = self.config.distill
+        beta = usual_beta if settings.beta is None else settings.beta
+        teacher = self._teachers_head(batch)
+
+        def score(student: ScoredHead) -> Tensor:
+            size = min(student.vocabulary, teacher.vocabulary)
+            if student.vocabulary != teacher.vocabulary:  # They pad one tokenizer's to different sizes.
+                size = min(size, self.inputs.tokenizer.size)
+            return divergences(student.limited_to(size), teacher.limited_to(size), beta, settings.temperature)
+
+        return self.inputs.adapter.scores(model, batch, score).unbind()
 
     @torch.no_grad()
     def _teachers_head(self, batch: TextBatch) -> ScoredHead:
-        """It is used after the teacher's call. Under FSDP a model's own head stays gathered then."""
-        heads = []
+        """The teacher's output layer and its input. Under FSDP that layer stays gathered after the call."""
+        heads = []  # As the model's output, autocast would copy the layer's weight into fp32.
 
         def keep(head: ScoredHead) -> Tensor:
             heads.append(head)
@@ -92,12 +118,6 @@ class DistillObjective(Objective[TextBatch]):
 
         self.teacher.adapter.scores(self.teacher.model, batch, keep)
         return heads[0]
-
-    def _divergences(self, student: ScoredHead, teacher: ScoredHead, beta: float) -> Tensor:
-        if student.vocabulary != teacher.vocabulary:  # They pad one tokenizer's to different sizes.
-            size = min(student.vocabulary, teacher.vocabulary, self.inputs.tokenizer.size)
-            student, teacher = student.limited_to(size), teacher.limited_to(size)
-        return divergences(student, teacher, beta, self.config.distill.temperature)
 
     def training_metrics(self, means: dict[str, float]) -> dict[str, float]:
         return {"loss": means["loss"], **metrics_of(means)} if "replies" in means else means
@@ -124,6 +144,6 @@ class DistillEvaluator(Evaluator):
         return {name: float(value) for name, value in self.sums.items()}
 
     def compute(self, states: Sequence[dict[str, float]]) -> dict[str, float]:
-        sums = added(states)
+        sums = summed_by_name(states)
         count = sums.pop("count")
-        return self.objective.training_metrics({name: share(value, count) for name, value in sums.items()})
+        return self.objective.training_metrics({name: ratio(value, count) for name, value in sums.items()})

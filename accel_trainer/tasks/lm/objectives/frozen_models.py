@@ -48,7 +48,8 @@ def _teacher(name: str, student: Inputs) -> Frozen:
         raise UsageError(
             f"it has another tokenizer ({task.tokenizer.size:,} tokens, and the student's has "
             f"{student.tokenizer.size:,}), so their probabilities are of different things. Name a teacher of the "
-            "student's family, or fine-tune on its replies, which `accel-trainer generate` writes."
+            "student's family. A student that starts from scratch takes the teacher's with --data.tokenizer FOLDER, "
+            "which for a run is its export."
         )
 
     adapter = task.adapter

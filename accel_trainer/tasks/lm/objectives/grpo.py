@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,19 +26,19 @@ from accel_trainer.tasks.lm.data.prompt_rows import PromptBatch
 from accel_trainer.tasks.lm.models.fused_head.loss import ScoredHead
 from accel_trainer.tasks.lm.models.pretrained.adapter import TransformersAdapter
 from accel_trainer.tasks.lm.objectives.frozen_models import Frozen
-from accel_trainer.tasks.lm.objectives.objective import Objective, without_noise
-from accel_trainer.tasks.lm.objectives.reward_watch import AT_THE_START, FirstSamples, Watch, described
+from accel_trainer.tasks.lm.objectives.objective import Objective, OpenModel, without_noise
+from accel_trainer.tasks.lm.objectives.reward_watch import FIRST_UPDATE, FirstSamples, RewardWarnings, described
 from accel_trainer.tasks.lm.objectives.rewards import Judged, Rewards, Values
 from accel_trainer.tasks.lm.objectives.rollouts import (
     Group,
-    Lesson,
     RolloutBatch,
     Rollouts,
-    added,
-    in_turn,
+    TrainedGroup,
     metrics_of,
     on_device_of,
-    share,
+    ratio,
+    split_like,
+    summed_by_name,
     sums_of,
 )
 
@@ -63,7 +64,7 @@ class GrpoObjective(Objective[RolloutBatch]):
         self.rewards = Rewards(self.config)
         self._starting_model = starting_model
         self._first_samples = FirstSamples(self.rewards, self.mode.stored if self.mode.resuming else None)
-        self._watch = Watch()
+        self._watch = RewardWarnings()
 
     def prepare_to_train(self, model: nn.Module) -> None:
         without_noise(model, self.adapter, "GRPO")
@@ -79,13 +80,14 @@ class GrpoObjective(Objective[RolloutBatch]):
             by_batch = self.rollouts.sample_together(model, drawn, samples)
             judged = self.rewards.judge([group for groups in by_batch for group in groups], progress)
             self._watch.see(judged)
-            batches = [self.batch_of(own) for own in in_turn(judged, by_batch)]
+            self._first_samples.add_telling(judged)
+            batches = [self.batch_of(own) for own in split_like(judged, by_batch)]
         return [self.with_reference(model, batch) for batch in batches] if self.config.grpo.beta else batches
 
     def batch_of(self, judged: list[Judged]) -> RolloutBatch:
         """A group whose rewards are all alike has no gradient but the KL term's. Its tokens count all the same."""
         kept = [each for each in judged if each.has_spread or self.config.grpo.beta]
-        return self.rollouts.batch([Lesson.of(each.group, each.advantages()) for each in kept], _sums_of(judged))
+        return self.rollouts.batch([TrainedGroup.of(each.group, each.advantages()) for each in kept], _sums_of(judged))
 
     def loss(self, model: nn.Module, batch: RolloutBatch) -> Loss:
         log_probs = self.adapter.scores(model, batch, self._log_probs)
@@ -100,7 +102,7 @@ class GrpoObjective(Objective[RolloutBatch]):
         return Loss(total, batch["sums"]["tokens"], parts)
 
     def _log_probs(self, head: ScoredHead) -> Tensor:
-        """Under the very distribution that was sampled from."""
+        """The targets' log-probabilities under the very distribution that they were sampled from."""
         sampled = head.limited_to(self.rollouts.inputs.tokenizer.size)
         return sampled.at_temperature(self.config.rollout.temperature).log_probs()
 
@@ -133,8 +135,8 @@ class GrpoObjective(Objective[RolloutBatch]):
     def metrics(self, sums: dict[str, float]) -> dict[str, float]:
         """`sums` are those of `_sums_of`, or any multiple of them."""
         names = ["reward", *(f"reward_{name}" for name in self.rewards.weights)]
-        rewards = {name: share(sums[name], sums[f"{name}/count"]) for name in names}
-        return {**rewards, "no_spread": share(sums["no_spread"], sums["groups"]), **metrics_of(sums)}
+        rewards = {name: ratio(sums[name], sums[f"{name}/count"]) for name in names}
+        return {**rewards, "no_spread": ratio(sums["no_spread"], sums["groups"]), **metrics_of(sums)}
 
     def evaluator(self, split: Split) -> Evaluator:
         return GrpoEvaluator(self)
@@ -142,10 +144,10 @@ class GrpoObjective(Objective[RolloutBatch]):
     # What is stored and shown
 
     def identity(self) -> dict[str, Any]:
-        weights = ", ".join(f"{name}={weight:g}" for name, weight in sorted(self.rewards.weights.items()))
+        terms = [f"{Path(term.place).name}:{term.name}={term.weight:g}" for term in self.config.reward_terms]
         versions = self._first_samples.versions()
         identity = {
-            "reward": weights,
+            "reward": " ".join(sorted(terms)),
             "rollout": asdict(self.config.rollout),
             "score": {"pattern": self.config.score.pattern},
             **{f"what the reward {name} gives for the same replies": f"version {n}" for name, n in versions.items()},
@@ -158,16 +160,17 @@ class GrpoObjective(Objective[RolloutBatch]):
     def first_exhibits(self, model: nn.Module) -> Exhibits:
         if not self._first_samples.groups:
             self._first_samples.keep(self._groups_to_show(model, GROUPS_SHOWN))
-        return {"first_samples.txt": self._first_samples.text}
+        return {"samples_before_training.txt": self._first_samples.text}
 
     def conclude(self, model: nn.Module) -> dict[str, Any]:
         self._watch.warn()
-        best = described(self.rewards.judge(self._groups_to_show(model, GROUPS_SHOWN), AT_THE_START))
+        best = described(self.rewards.judge(self._groups_to_show(model, GROUPS_SHOWN), FIRST_UPDATE))
         log.info("Samples from the best weights:\n%s\n", best)
-        return {"first_samples": self._first_samples.text, "best_samples": best}
+        return {"samples_before_training": self._first_samples.text, "best_samples": best}
 
-    def with_samples(self, inspection: Inspection, model: nn.Module, prompts: int) -> Inspection:
-        judged = self.rewards.judge(self._groups_to_show(model, prompts), AT_THE_START)
+    def inspection(self, of_the_data: Inspection, examples: int, open_model: OpenModel) -> Inspection:
+        with open_model() as model:
+            judged = self.rewards.judge(self._groups_to_show(model, examples), FIRST_UPDATE)
         self._watch.see(judged)
         self._watch.warn()
         facts = [
@@ -179,8 +182,8 @@ class GrpoObjective(Objective[RolloutBatch]):
             }
             for each in judged
         ]
-        sections = {**inspection.sections, "Samples, with their rewards": described(judged)}
-        return Inspection(sections, {**inspection.facts, "samples": facts})
+        sections = {**of_the_data.sections, "Samples, with their rewards": described(judged)}
+        return Inspection(sections, {**of_the_data.facts, "samples": facts})
 
     def _groups_to_show(self, model: nn.Module, count: int) -> list[Group]:
         return self.rollouts.sample(model, self.rollouts.first_rows(count), self.config.rollout.samples)
@@ -200,18 +203,18 @@ class GrpoEvaluator(Evaluator):
             rollouts.rehearse_sampling(len(batch["lengths"]) // samples, samples)  # type: ignore[index]
             return
         # A reward that changes as the run goes on is asked as at its start, so that all scores compare.
-        sampled = self.objective.rewards.judge(rollouts.sample(model, batch.rows, samples), AT_THE_START)
-        greedy = self.objective.rewards.judge(rollouts.sample(model, batch.rows, 1, greedy=True), AT_THE_START)
+        sampled = self.objective.rewards.judge(rollouts.sample(model, batch.rows, samples), FIRST_UPDATE)
+        greedy = self.objective.rewards.judge(rollouts.sample(model, batch.rows, 1, greedy=True), FIRST_UPDATE)
         self.sums.append(_sums_of(sampled) | {f"greedy_{name}": value for name, value in _sums_of(greedy).items()})
 
     def state(self) -> dict[str, float]:
-        return added(self.sums)
+        return summed_by_name(self.sums)
 
     def compute(self, states: Sequence[dict[str, float]]) -> dict[str, float]:
-        sums = added(states)
+        sums = summed_by_name(states)
         metrics = self.objective.metrics(sums)
         names = [f"greedy_{name}" for name in metrics if name.startswith("reward")]
-        greedy = {name: share(sums[name], sums[f"{name}/count"]) for name in names}
+        greedy = {name: ratio(sums[name], sums[f"{name}/count"]) for name in names}
         return {"reward": metrics["reward"], "greedy_reward": greedy["greedy_reward"]} | metrics | greedy
 
 

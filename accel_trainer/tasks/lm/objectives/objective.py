@@ -3,16 +3,18 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import nn
 
-from accel_trainer import Evaluator, Exhibits, Loss, Progress, Split, StartingPass
+from accel_trainer import Evaluator, Exhibits, Inspection, Loss, Progress, Split, StartingPass
 from accel_trainer.tasks.lm.data.packing import TextBatch
 from accel_trainer.tasks.lm.models.adapter import ModelAdapter
 
 BatchT = TypeVar("BatchT", bound=TextBatch)
+OpenModel = Callable[[], AbstractContextManager[nn.Module]]
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +69,12 @@ class Objective(ABC, Generic[BatchT]):
         raise NotImplementedError
 
     def first_exhibits(self, model: nn.Module) -> Exhibits:
-        """What is shown before training, and by `inspect`. On process 0."""
+        """What is shown before training. On process 0."""
         return {}
+
+    def inspection(self, of_the_data: Inspection, examples: int, open_model: OpenModel) -> Inspection:
+        """What `inspect` shows."""
+        return of_the_data
 
     def conclude(self, model: nn.Module) -> dict[str, Any]:
         """What joins the summary, given the best weights. On process 0."""

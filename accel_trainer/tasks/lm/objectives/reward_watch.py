@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from accel_trainer import Progress, printable, read_json
+from accel_trainer import Progress, UsageError, printable, read_json
 from accel_trainer.tasks.lm.data.prompt_rows import PromptRow
 from accel_trainer.tasks.lm.objectives.rewards import Judged, Rewards, Values
 from accel_trainer.tasks.lm.objectives.rollouts import Group
@@ -17,8 +17,9 @@ from accel_trainer.tasks.lm.objectives.rollouts import Group
 log = logging.getLogger(__name__)
 
 FIRST_SAMPLES_FILE = "first_samples.json"
-AT_THE_START = Progress(step=0, epoch=0, total_steps=1)
+FIRST_UPDATE = Progress(step=0, epoch=0, total_steps=1)
 CHARACTERS_SHOWN = 200
+MOST_GROUPS_KEPT = 16
 GROUPS_WATCHED = 32
 NEARLY_ALL = 0.9
 ROUNDING = 0.02
@@ -69,20 +70,35 @@ class FirstSamples:
 
     def keep(self, groups: list[Group]) -> None:
         self.groups = groups
-        self.text = described(self.rewards.judge(groups, AT_THE_START))
+        self.text = self.text or described(self.rewards.judge(groups, FIRST_UPDATE))
         self._values = self._repeatable_values()
+
+    def add_telling(self, judged: Sequence[Judged]) -> None:
+        """A reward that is seldom earned gives all first samples the same, so a group with spread is added."""
+        for name, values in self._values.items():
+            says_nothing = values is not None and len({value for own in values for value in own}) == 1
+            telling = [each.group for each in judged if len(set(each.by_function[name])) > 1]
+            if says_nothing and telling and len(self.groups) < MOST_GROUPS_KEPT:
+                self.keep([*self.groups, telling[0]])
+                return
 
     def versions(self) -> dict[str, int]:
         """A number for each function, which rises whenever it is found to judge the first samples otherwise."""
-        for name, values in self._repeatable_values().items():
-            before = self._values.get(name)
-            if values is not None and before is not None and not _agree(values, before):
-                self._versions[name] = self._versions.get(name, 1) + 1
-                self._values[name] = values
+        try:
+            now = self._repeatable_values()
+            known = [(name, values, self._values.get(name)) for name, values in now.items()]
+            changed = [name for name, values, before in known if values and before and not _agree(values, before)]
+        except UsageError as error:
+            log.warning("The rewards now fail on this run's first samples. %s", error)
+            changed = list(self.rewards.weights)
+        for name in changed:
+            self._versions[name] = self._versions.get(name, 1) + 1
+        if changed or self._values.keys() != self.rewards.weights.keys():  # If the run goes on, it draws new ones.
+            self.groups, self._values = [], {}
         return {name: self._versions.get(name, 1) for name in self.rewards.weights}
 
     def _repeatable_values(self) -> dict[str, list[Values] | None]:
-        rounds = [self.rewards.judge(self.groups, AT_THE_START) for _ in range(2)]
+        rounds = [self.rewards.judge(self.groups, FIRST_UPDATE) for _ in range(2)]
         found: dict[str, list[Values] | None] = {}
         for name in self.rewards.weights:
             first, second = ([judged.by_function[name] for judged in own] for own in rounds)
@@ -104,7 +120,7 @@ def _agree(first: list[Values], second: list[Values]) -> bool:
     )
 
 
-class Watch:
+class RewardWarnings:
     """Looks at this process's latest groups, and gives each warning once."""
 
     def __init__(self) -> None:

@@ -66,7 +66,9 @@ class Rewards:
         for group in groups:
             for term, call in self._functions:
                 with self._blamed_on(term, group):
-                    begun.append(self._caller.begin(functools.partial(call, group, progress), group.row.seed))
+                    begun.append(
+                        self._caller.begin(functools.partial(call, group, progress), (group.row.seed, term.name))
+                    )
 
         futures = iter(begun)
         judged = []
@@ -100,6 +102,8 @@ class Rewards:
             place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
             raised = f"{type(error).__name__}: {str(error)[:CHARACTERS_QUOTED]}"
             message = f"The reward {term.name} failed for {group.row.where}, with {raised}{place}."
+            if isinstance(group.row.prompt, str) and "string indices" in raised:
+                message += " It seems to expect messages, which it gets only if the row's prompt is messages."
             raise read_error(error, f"{message} Mend it, and the same command goes on.") from None
 
 

@@ -38,7 +38,7 @@ class Group:
         return sum(map(len, self.replies))
 
 
-class Lesson(NamedTuple):
+class TrainedGroup(NamedTuple):
     """What is trained on of one group. A reply that was sampled several times is read once."""
 
     prompt: list[int]
@@ -46,7 +46,7 @@ class Lesson(NamedTuple):
     advantages: dict[Reply, float]  # Summed over its copies.
 
     @classmethod
-    def of(cls, group: Group, advantages: Sequence[float] | None = None) -> "Lesson":
+    def of(cls, group: Group, advantages: Sequence[float] | None = None) -> "TrainedGroup":
         summed = dict.fromkeys(group.replies, 0.0)
         for reply, advantage in zip(group.replies, advantages or (), strict=False):
             summed[reply] += advantage
@@ -100,7 +100,7 @@ class Rollouts:
     def sample_together(self, model: nn.Module, batches: list[PromptBatch], samples: int) -> list[list[Group]]:
         """The groups of each batch. Generating keeps little for a token, so it takes all of an update's at once."""
         groups = self.sample(model, [row for batch in batches for row in batch.rows], samples)
-        return in_turn(groups, [batch.rows for batch in batches])
+        return split_like(groups, [batch.rows for batch in batches])
 
     def first_rows(self, count: int) -> list[PromptRow]:
         """The first validation prompts, or else training's."""
@@ -110,18 +110,18 @@ class Rollouts:
 
     # Batches
 
-    def batch(self, lessons: list[Lesson], sums: dict[str, float]) -> RolloutBatch:
-        """With no lessons it has one token that counts for nothing, since every process must take each pass."""
+    def batch(self, groups: list[TrainedGroup], sums: dict[str, float]) -> RolloutBatch:
+        """With no groups it has one token that counts for nothing, since every process must take each pass."""
         filler = self.inputs.tokenizer.filler
-        lessons = lessons or [Lesson([filler], Counter({(filler,): 0}), {(filler,): 0.0})]
-        longest = max(len(lesson.prompt) + len(reply) for lesson in lessons for reply in lesson.counts)
-        if all(adapter.may_share_prompts(longest) for adapter in self.inputs.readers):
-            laid_out = _with_shared_prompts(lessons)
+        groups = groups or [TrainedGroup([filler], Counter({(filler,): 0}), {(filler,): 0.0})]
+        longest = max(len(group.prompt) + len(reply) for group in groups for reply in group.counts)
+        if all(adapter.may_share_prompts(longest) for adapter in self.inputs.adapters):
+            laid_out = _with_shared_prompts(groups)
         else:
-            examples = [_as_example(lesson.prompt, reply) for lesson in lessons for reply in lesson.counts]
+            examples = [_as_example(group.prompt, reply) for group in groups for reply in group.counts]
             laid_out = self.inputs.packer.sequences(examples)
-        counts = [float(count) for lesson in lessons for count in lesson.counts.values()]
-        advantages = [lesson.advantages[reply] for lesson in lessons for reply in lesson.counts]
+        counts = [float(count) for group in groups for count in group.counts.values()]
+        advantages = [group.advantages[reply] for group in groups for reply in group.counts]
         return {**laid_out, "counts": torch.tensor(counts), "advantages": torch.tensor(advantages), "sums": sums}
 
     # For `plan`
@@ -135,8 +135,8 @@ class Rollouts:
         settings = self.config.rollout
         samples = settings.samples if split == "train" else settings.val_samples
         replies = [(sample % self.inputs.tokenizer.size,) * settings.max_tokens for sample in range(samples)]
-        lesson = Lesson([0] * self._longest_prompt, Counter(replies), dict.fromkeys(replies, 1.0))
-        return self.batch([lesson] * size, {"tokens": size * samples * settings.max_tokens})
+        group = TrainedGroup([0] * self._longest_prompt, Counter(replies), dict.fromkeys(replies, 1.0))
+        return self.batch([group] * size, {"tokens": size * samples * settings.max_tokens})
 
     def rehearse_sampling(self, prompts: int, samples: int) -> None:
         """A plan has no values to sample by. So this only takes the memory of the cache, for a moment."""
@@ -157,13 +157,13 @@ def sums_of(groups: Sequence[Group]) -> dict[str, float]:
 def metrics_of(sums: dict[str, float]) -> dict[str, float]:
     """`sums` are those of `sums_of`, or any multiple of them."""
     return {
-        "entropy": share(sums["surprisal"], sums["tokens"]),
-        "length": share(sums["tokens"], sums["replies"]),
-        "cut_off": share(sums["cut_off"], sums["replies"]),
+        "entropy": ratio(sums["surprisal"], sums["tokens"]),
+        "length": ratio(sums["tokens"], sums["replies"]),
+        "cut_off": ratio(sums["cut_off"], sums["replies"]),
     }
 
 
-def added(all_sums: Sequence[dict[str, float]]) -> dict[str, float]:
+def summed_by_name(all_sums: Sequence[dict[str, float]]) -> dict[str, float]:
     total: dict[str, float] = defaultdict(float)
     for sums in all_sums:
         for name, value in sums.items():
@@ -171,7 +171,7 @@ def added(all_sums: Sequence[dict[str, float]]) -> dict[str, float]:
     return dict(total)
 
 
-def in_turn(items: Sequence[T], batches: Sequence[Sized]) -> list[list[T]]:
+def split_like(items: Sequence[T], batches: Sequence[Sized]) -> list[list[T]]:
     """The items, shared out so that each batch gets as many as it is long."""
     remaining = iter(items)
     return [list(itertools.islice(remaining, len(batch))) for batch in batches]
@@ -186,7 +186,7 @@ def on_device_of(model: nn.Module, value: Any) -> Any:
     return value.to(next(model.parameters()).device, non_blocking=True) if isinstance(value, Tensor) else value
 
 
-def share(part: float, whole: float) -> float:
+def ratio(part: float, whole: float) -> float:
     return part / whole if whole else float("nan")
 
 
@@ -195,21 +195,21 @@ def _as_example(prompt: list[int], reply: Reply) -> Example:
     return Example(tokens, np.arange(len(tokens)) >= len(prompt))
 
 
-def _with_shared_prompts(lessons: list[Lesson]) -> SequenceBatch:
+def _with_shared_prompts(groups: list[TrainedGroup]) -> SequenceBatch:
     """One row, with each prompt and then its replies. A prompt's last token opens each reply, as it predicts that."""
     inputs: list[int] = []
     targets: list[int] = []
     positions: list[int] = []
     prompts: list[_Segment] = []
     replies: list[_Segment] = []
-    for lesson in lessons:
-        *shared, last = lesson.prompt
+    for group in groups:
+        *shared, last = group.prompt
         of_prompt = range(len(inputs), len(inputs) + len(shared))
         prompts.append(_Segment(range(0), of_prompt))
         inputs += shared
         targets += [IGNORED] * len(shared)
         positions += range(len(shared))
-        for reply in lesson.counts:
+        for reply in group.counts:
             replies.append(_Segment(of_prompt, range(len(inputs), len(inputs) + len(reply))))
             inputs += [last, *reply[:-1]]
             targets += reply

@@ -239,9 +239,3 @@ def can_be_read(config: TextConfig, row: Mapping[str, Any]) -> bool:
     """Whether the row has the fields that the flags name, or any of the usual ones."""
     named = named_by_flags(config)
     return any(fields.are_in(row) for fields in (*USUAL_FIELDS, *([named] if named else [])))
-
-
-def looks_like_a_row(config: TextConfig, row: Mapping[str, Any]) -> bool:
-    """Whether it has fields to train on, or a prompt. A title or a wrapper around the rows has neither."""
-    names = PROMPT_NAMES if config.prompt_field is None else [config.prompt_field]
-    return can_be_read(config, row) or any(find_key(row, name) for name in names)

@@ -126,7 +126,9 @@ def _lacks_a_reply(row: Any, where: str, config: TextConfig) -> bool:
     if config.prompt_field is not None:
         return config.response_field is None
     fields = named_by_flags(config) or _usual_fields(row, where, "sft")
-    return fields is None or (fields.kind == "chats" and last_reply_in(row, where, *fields.names) is None)
+    if fields is None:  # The first row may be blank.
+        return not any(usual.are_in(row) for usual in USUAL_FIELDS)
+    return fields.kind == "chats" and last_reply_in(row, where, *fields.names) is None
 
 
 def _usual_fields(row: Mapping[str, Any], where: str, objective: AskedObjective) -> Fields | None:

@@ -23,7 +23,7 @@ from accel_trainer import (
 )
 from accel_trainer.tasks.lm.config import WHAT_DATA_MAY_BE, TextConfig
 from accel_trainer.tasks.lm.readers.csv_rows import csv_rows
-from accel_trainer.tasks.lm.readers.fields import looks_like_a_row
+from accel_trainer.tasks.lm.readers.fields import can_be_read
 from accel_trainer.tasks.lm.readers.hub_sets import open_set
 from accel_trainer.tasks.lm.readers.json_rows import json_rows
 from accel_trainer.tasks.lm.readers.rows import (
@@ -242,7 +242,7 @@ def _file_rows(file: Path, config: TextConfig, advance: Advance, *, is_last: boo
     if file_format == "parquet":
         return _parquet_rows(file, advance)
     blocks = read_blocks(file, config.encoding, advance)
-    is_row = partial(looks_like_a_row, config)
+    is_row = partial(can_be_read, config)
     if file_format == "json":
         return json_rows(blocks, file, is_row)
     if file_format == "csv":

@@ -152,7 +152,7 @@ class TransformersAdapter(ModelAdapter):
         return model(batch["input_ids"], targets=batch["targets"], **options)["scores"]
 
     def may_share_prompts(self, length: int) -> bool:
-        """A router's loss would take the mask for padding."""
+        """Whether the model takes our attention. A mixture of experts would take its mask for padding."""
         settings = self._model_config
         takes_our_attention = once_built(self._built).behaviour.takes_packed_attention and not settings.has_router
         return self.config.data.pack and takes_our_attention and length <= settings.plain_attention_length

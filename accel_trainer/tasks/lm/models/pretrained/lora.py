@@ -173,7 +173,7 @@ class Lora:
         if self._head in self.token_rows.changes:
             weight = self.token_rows.changes[self._head].added_to(weight)
         adapted = self._model.get_output_embeddings()
-        if adapted is not self._head:
+        if adapted is not self._head and not adapted.disable_adapters:
             low_rank = adapted.lora_A[ADAPTER](adapted.lora_dropout[ADAPTER](hidden))
             hidden = torch.cat([hidden, adapted.scaling[ADAPTER] * low_rank], -1)
             weight = torch.cat([weight, adapted.lora_B[ADAPTER].weight], 1)
