@@ -314,6 +314,7 @@ def test_it_learns_and_shows_it_and_the_run_is_used_like_any_other(run):
     cli("predict", run, "What --max-tokens 3")
     cli("export", run, "--to exported")
     assert not Path("ran").exists() and Path("exported/model.safetensors").exists()
+    assert "| `--reward` | `letters` |" in Path("exported/README.md").read_text()
     scores = json.loads(cli("evaluate", run, "--trust-code --precision fp32").stdout)
     assert scores["val/reward"] == pytest.approx(after["val/reward"])
 

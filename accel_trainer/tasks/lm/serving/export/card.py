@@ -25,6 +25,12 @@ LORA_SETTINGS = tuple(
     for name in ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "rslora", "dora", "trained_modules")
 )
 DECODER_SETTINGS = ("model.layers", "model.width", "model.heads")
+OBJECTIVE_SETTINGS = {
+    "dpo": ("dpo.beta", "dpo.loss"),
+    "grpo": ("reward", "grpo.beta", "rollout.samples", "rollout.max_tokens", "rollout.temperature"),
+    "distill": ("teacher", "distill.beta", "distill.temperature"),
+}
+DISTILLED = " It was distilled from a teacher, and its loss is the divergence from that."
 #: Their values are the user's own text, in which a slash is no sign of a path.
 NOT_PATHS = ("data.new_tokens",)
 
@@ -79,13 +85,15 @@ def model_card(
         settings += DECODER_SETTINGS
     if config.get("objective", "auto") == "auto":
         config["objective"] = "dpo" if (stored / REFERENCE_FILE).exists() else "sft"
-    if config["objective"] == "dpo":
-        settings += ["dpo.beta", "dpo.loss"]
+    settings += OBJECTIVE_SETTINGS.get(config["objective"], ())
+    config["reward"] = [term.rpartition(":")[2] for term in config.get("reward", ())]  # Without their files.
 
     summary = _summary_of(stored)
     introduction = _introduction(form, record["step"], has_lora)
     if summary.get("status", "finished") not in ("finished", "early_stopped"):
         introduction += UNFINISHED.format(total=summary["total_steps"])
+    if config["objective"] == "distill":
+        introduction += DISTILLED
     if config["init_from"]:
         introduction += LAST_STAGE
     scores = _scores(summary.get("initial_metrics", {}), record["metrics"]) if has_the_scores else NOT_SCORED
