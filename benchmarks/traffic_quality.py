@@ -1,6 +1,8 @@
 """The traffic recipe end to end: PEMS08, the Metro counter, gaps, every model on Los-loop, and growth with size."""
 
 import argparse
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -149,6 +151,39 @@ def largest() -> None:
         run("LargeST's size", "--data.path", path, *flags.split(), "--data.split", 95, 4, 1)
 
 
+def csv_memory() -> None:
+    """The peak memory of reading 300 MB of synthetic counts, above that of a process that has only imported."""
+    import pandas as pd
+    import pyarrow.csv
+
+    program = (
+        "import psutil, sys, time\n"
+        "from accel_trainer.tasks.traffic.config import SeriesConfig\n"
+        "from accel_trainer.tasks.traffic.data.loading import load_series\n"
+        "before, start = psutil.Process().memory_info().rss, time.time()\n"
+        "load_series(sys.argv[1], SeriesConfig())\n"
+        "peak = next(line for line in open('/proc/self/status') if line.startswith('VmHWM')).split()[1]\n"
+        "print(int(peak) * 1024 - before, time.time() - start)"
+    )
+    for shape, steps, sensors in (("wide", 105_000, 730), ("long", 105_000, 92)):
+        times = pd.date_range("2023-01-01", periods=steps, freq="5min").strftime("%Y-%m-%d %H:%M:%S")
+        values = np.random.default_rng(0).integers(1, 900, (steps, sensors), np.int16)
+        ids = [f"S{number:05d}" for number in range(sensors)]
+        columns = {"time": times, **dict(zip(ids, values.T, strict=True))}
+        if shape == "long":
+            columns = {"time": times.repeat(sensors), "sensor": ids * steps, "flow": values.ravel()}
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "counts.csv")
+            with path.open("wb") as file:
+                file.write(",".join(columns).encode() + b"\n")
+                pyarrow.csv.write_csv(
+                    pyarrow.table(columns), file, pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
+                )
+            used, seconds = map(float, subprocess.check_output([sys.executable, "-c", program, path]).split())
+            size = path.stat().st_size
+        print(f"{shape}, {size / 1e6:.0f} MB: {used / size:.1f} times its size, in {seconds:.0f} s", flush=True)
+
+
 def main() -> None:
     parts = {
         "pems08": lambda: pems08("traffic_pems08", options.seeds),
@@ -159,6 +194,7 @@ def main() -> None:
             "Los-loop", options.seeds, "--data.path", real_data("traffic/los_loop/los_speed.h5")
         ),
         "largest": largest,
+        "csv-memory": csv_memory,
         "los-loop": los_loop,
         "growth": growth,
     }

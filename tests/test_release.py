@@ -56,7 +56,7 @@ def assert_ends_as_it_did(run, fixture):
 
 
 def as_released(metrics):
-    added_since = {"wape", "threshold", "precision", "recall", "f1"}
+    added_since = {"wape", "threshold", "precision", "recall", "f1", "bias", "bias_of_mean"}
     return {name: value for name, value in metrics.items() if name.split("/")[1] not in added_since}
 
 
@@ -151,7 +151,8 @@ def test_a_sweep_goes_on_to_the_same_scores(name):
     assert len(trials) == 2 and list(Path("runs").iterdir()) == [sweep]
     for trial in trials:
         assert summary(sweep / trial)["resumed_from"] == summary(finished / trial)["resumed_from"]
-        assert summary(sweep / trial)["metrics"] == close_to(summary(finished / trial)["metrics"])
+        now, then = (as_released(summary(folder / trial)["metrics"]) for folder in (sweep, finished))
+        assert now == close_to(then)
 
 
 @pytest.mark.parametrize(("name", "out"), [("fit", None), ("fit-with-out", "runs/line")])

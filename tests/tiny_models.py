@@ -87,3 +87,19 @@ def plain_loss(folder, rows):
         output = model(torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer]))
         total, count = total + output.loss * len(answer), count + len(answer)
     return model, total / count
+
+
+def save_chronos(folder="chronos"):
+    """A Chronos-2 forecaster with random weights."""
+    from chronos.chronos2.config import Chronos2CoreConfig
+    from chronos.chronos2.model import Chronos2Model
+
+    patches = {"input_patch_size": 4, "input_patch_stride": 4, "output_patch_size": 4, "max_output_patches": 8}
+    own = patches | {"context_length": 64, "quantiles": [tenths / 10 for tenths in range(1, 10)]}
+    own |= {"use_arcsinh": True, "use_reg_token": True}
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = Chronos2CoreConfig(
+        **sizes, dropout_rate=0.0, chronos_config=own, chronos_pipeline_class="Chronos2Pipeline"
+    )
+    torch.manual_seed(0)
+    Chronos2Model(config).save_pretrained(folder)

@@ -61,7 +61,8 @@ def score_splits(task: Task[Any], weights: StoredWeights | None, runtime: Runtim
                 metrics |= scores.metrics
         if not metrics:
             raise UsageError("There is no validation or test data. Name some with --data.path.")
-        runtime.wait_for_all()
+        with inference(evaluation.model):
+            runtime.on_main(lambda: task.show_scores(evaluation.model, metrics))
     return metrics
 
 

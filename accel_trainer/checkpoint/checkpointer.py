@@ -15,6 +15,7 @@ from accel_trainer.checkpoint.storage.run_folder import RunFolder
 from accel_trainer.checkpoint.storage.writer import BackgroundWriter
 from accel_trainer.checkpoint.train_state import TrainState
 from accel_trainer.checkpoint.weights import StoredWeights
+from accel_trainer.config.durations import parse_span
 from accel_trainer.errors import RunError, UsageError
 from accel_trainer.io.files import to_json
 from accel_trainer.io.splits import Split
@@ -46,7 +47,7 @@ class Checkpointer:
         self._writer = BackgroundWriter()
         self._interval = self._config.seconds
         self._saved_at = time.monotonic()
-        self._has_last = runtime.on_main(run_folder.last.exists)
+        self._has_last = runtime.on_main(run_folder.last.exists) or parse_span(runtime.config.duration)[0] == 0
 
     # Saving
 

@@ -16,6 +16,7 @@ from accel_trainer.config.paths import require_paths
 from accel_trainer.errors import UsageError
 from accel_trainer.io.display import figure_text, text_table
 from accel_trainer.io.files import finite, user_path
+from accel_trainer.io.jsonl import headline
 from accel_trainer.io.text import printable
 from accel_trainer.reporting.console import start_logging
 from accel_trainer.runtime.launch import launcher
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+MOST_ROWS = 60  # With more metrics, a terminal gets none of those by class or by horizon.
 TRAINING_FLAGS = (
     *("--optim.", "--schedule.", "--ema.", "--guard.", "--checkpoint.", "--log.", "--wandb."),
     *("--out", "--duration", "--time-limit", "--eval.every", "--eval.patience"),
@@ -63,7 +65,8 @@ class Evaluate(_OnWeights):
         metrics = run.evaluate(self.other_data)
         is_main = launcher.rank() == 0
         if is_main and sys.stdout.isatty():
-            rows = [(name, figure_text(value)) for name, value in metrics.items()]
+            shown = metrics if len(metrics) <= MOST_ROWS else headline(metrics)
+            rows = [(name, figure_text(value)) for name, value in shown.items()]
             print(printable(text_table(["metric", "value"], rows)))
         elif is_main:
             print(json.dumps(finite(metrics), indent=2))

@@ -295,6 +295,10 @@ class Config:
         """The flags by which `evaluate` and `predict` take a model that is no run, or None if it is not this task's."""
         return None
 
+    def may_skip_training(self) -> bool:
+        """Whether --duration 0 is taken, for a run that validates and tests the weights that it begins with."""
+        return False
+
     def memory_savers(self) -> MemorySavers:
         """The task's own flags that `accel-trainer plan` may name when a job does not fit."""
         return MemorySavers([], [])
@@ -324,7 +328,7 @@ class Config:
         if parse_seconds(self.timeout) < 2:
             raise UsageError(f"--timeout {self.timeout}: expected 2s or more.")
         amount, unit = parse_span(self.duration)
-        if amount == 0 or unit == "%":
+        if (amount == 0 and not self.may_skip_training()) or unit == "%":
             raise UsageError(f"--duration {self.duration}: expected at least one update, such as 500 or 3ep.")
         if (self.schedule.name == "multistep") != bool(self.schedule.milestones):
             raise UsageError("--schedule.name multistep and --schedule.milestones go together; give both or neither.")

@@ -108,7 +108,8 @@ class Selection:
     def due(self) -> bool:
         step = self.state.counters.step
         wanted = self.plan.evaluation.due(step) or step >= self.plan.total_steps
-        return wanted and bool(self.data.val) and self.state.counters.evaluated_step != step
+        is_done = self.state.counters.evaluated_step == step and (step > 0 or self.state.counters.best.step == 0)
+        return wanted and bool(self.data.val) and not is_done
 
     def score(self) -> dict[Split, Scores] | None:
         """The model as it is, on the validation split and a tracked test split. None if a stop interrupts that."""
@@ -126,7 +127,7 @@ class Selection:
 
     def due_at_start(self) -> bool:
         at_start = self.state.counters.step == 0 and not self.state.initial_metrics
-        return self.config.at_start and at_start and bool(self.data.val)
+        return self.config.at_start and at_start and self.plan.total_steps > 0 and bool(self.data.val)
 
     def score_at_start(self, interrupted: Callable[[], bool]) -> Scores | None:
         """Validate for comparison alone: the weights that a run begins with are never its best."""

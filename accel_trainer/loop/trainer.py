@@ -213,7 +213,7 @@ class Trainer:
     def _resume(self, checkpoint: Path) -> None:
         step = self.state.counters.step
         changes = resume.listed(resume.changed_settings(checkpoint, self.config))
-        next_lr = self.state.optimizer.lr_at(self.setup.schedule(min(step, self.plan.total_steps - 1)))
+        next_lr = self.state.optimizer.lr_at(self.setup.schedule(max(0, min(step, self.plan.total_steps - 1))))
         resume.announce(checkpoint, step, self.plan.total_steps, next_lr, changes)
         if changes:
             self.guard.forget_rollbacks()
@@ -254,7 +254,7 @@ class Trainer:
         if self.selection.due_at_start() and self._validate_at_start(interrupted) is Next.STOP:
             return Next.STOP
         # A stop may have interrupted the evaluation of the checkpoint's own update.
-        unfinished = self.setup.checkpoint is not None and (self.selection.due() or self._done())
+        unfinished = self._done() or (self.setup.checkpoint is not None and self.selection.due())
         if unfinished and self._validate_and_save() is Next.STOP:
             return Next.STOP
 

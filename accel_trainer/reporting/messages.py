@@ -75,6 +75,8 @@ def log_ending(summary: Mapping[str, Any], folder: Path | None) -> None:
     if folder is not None:
         advice = "; the same command resumes it" if summary["status"] == "preempted" else ""
         log.info("  folder   %s%s", folder, advice)
+    if isinstance(summary.get("verdict"), str):
+        log.info("%s", textwrap.fill(summary["verdict"], WIDTH))
 
 
 def _results_table(best: Mapping[str, float], initial: Mapping[str, float]) -> str:

@@ -68,6 +68,6 @@ class Reporting(Training[ConfigT]):
     def conclude(self, model: nn.Module, metrics: dict[str, float], folder: Path | None) -> dict[str, Any]:
         """Called on process 0 with the best weights and their metrics. The result joins summary.json.
 
-        `folder` is the run folder, or None if nothing may be written.
+        `folder` is the run folder, or None if nothing may be written. A sentence under "verdict" ends the log.
         """
         return {}

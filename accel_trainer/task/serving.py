@@ -74,6 +74,9 @@ class Serving(Training[ConfigT]):
             )
         self.run_mode = replace(self.run_mode, other_data=path)
 
+    def show_scores(self, model: nn.Module, metrics: dict[str, float]) -> None:
+        """`accel-trainer evaluate` has found these: log any tables of the task's own. On process 0."""
+
     def infer(self, model: nn.Module, input: Any, **options: Any) -> Any:
         """`load(RUN).predict(input)`. This one calls the model, or gives words to the task's own `predict`."""
         words = [input] if isinstance(input, str) else input

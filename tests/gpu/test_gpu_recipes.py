@@ -88,6 +88,16 @@ def test_in_fp16_it_scales_the_loss_and_learns_as_on_the_cpu(run, reference, nam
     assert len(updates(run)[-1]["waits"]) == 1 and updates(run)[-1]["learning"] == updates(reference)[-1]["learning"]
 
 
+@pytest.mark.parametrize("flag", ["--model.name", "--model.dropout 0 --model.average-with"])
+def test_a_pretrained_forecaster_alone_and_in_an_average(run, reference, flag):
+    tiny_models.save_chronos()
+    flags = f"{TRAFFIC} {SHORT} {flag} ./chronos --model.history 16 --model.quantiles 0.1 0.9"
+    on_the_cpu(reference, flags)
+    cli(flags, "--out", run, **watching(run))
+    assert_as_on_the_cpu(run, reference, BF16)
+    assert cli("predict", run, "a.csv").stdout.strip()
+
+
 @pytest.mark.parametrize("name", ["stid", "agcrn", "stgncde", "dcrnn", "staeformer", "gwnet"])
 def test_each_other_forecaster(run, reference, name):
     flags = f"{TRAFFIC} {SHORT} --model.name {name} --model.layers 1 --model.dropout 0 --optim.name sgd --duration 2"

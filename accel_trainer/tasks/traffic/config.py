@@ -1,11 +1,13 @@
 """The traffic forecaster's settings."""
 
+import re
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Le, Lt
 
 from accel_trainer import (
+    FINE_TUNING_LR,
     BelowOne,
     Config,
     Count,
@@ -19,9 +21,12 @@ from accel_trainer import (
     Span,
     UsageError,
     parse_seconds,
+    read_json,
+    user_path,
 )
-from accel_trainer.tasks.traffic.models import FORECASTERS, is_users_own
+from accel_trainer.tasks.traffic.models import FORECASTERS, is_pretrained, is_users_own
 
+_CHRONOS = re.compile(r"(amazon|autogluon)/chronos[\w.-]*")
 #: Settings that a later stage takes over only with the file.
 OF_ONE_FILE = ("start", "encoding", "header", "axes")
 
@@ -104,6 +109,8 @@ class SeriesConfig(FileConfig):
     """published is as in papers: gaps are fed as zeros and not simulated, and nothing is added to the model."""
     fold: tuple[Count, Count] | None = None
     """K N: test on the Kth of N parts of the test split, and train up to there. `accel-trainer backtest` sets it."""
+    stride: Count | None = None
+    """Score every Nth window. Default: all or, with a pretrained forecaster, about 500 forecasts in each split."""
 
     @property
     def zeros_are_gaps(self) -> bool | None:
@@ -127,7 +134,7 @@ class ForecasterConfig:
     """The model. A size that is left out takes the model's published value."""
 
     name: str = "stid"
-    """stid, mixer, agcrn, stgncde, dcrnn, staeformer, gwnet, or your own model as module:factory."""
+    """stid, mixer, agcrn, stgncde, dcrnn, staeformer, gwnet, amazon/chronos-2, or your own model as module:factory."""
     width: Count | None = None
     """Size of the hidden state; for stid, of each of its four embeddings; for staeformer, of three of them."""
     layers: Count | None = None
@@ -144,6 +151,21 @@ class ForecasterConfig:
     """For dcrnn, k in k / (k + exp(step / k)), the chance that the decoder is fed the truth; 0 for never."""
     quantiles: tuple[Annotated[float, Gt(0), Lt(1)], ...] = ()
     """Forecast these too, as in 0.1 0.9 for an 80% interval. They are calibrated on the validation split."""
+    average_with: str | None = None
+    """A pretrained forecaster, such as amazon/chronos-2, to average with. Validation chooses the weights."""
+    history: Count | None = None
+    """Steps that a pretrained forecaster is given. Default: eight weeks, from 512 to 2,688 steps."""
+
+    def __post_init__(self) -> None:
+        for flag in ("name", "average_with"):
+            name = getattr(self, flag)
+            if name and is_pretrained(name) and user_path(name).exists():
+                setattr(self, flag, str(user_path(name).absolute()))
+
+    @property
+    def pretrained(self) -> str | None:
+        """The pretrained forecaster that is used, alone or in an average."""
+        return self.name if is_pretrained(self.name) else self.average_with
 
 
 @dataclass
@@ -218,9 +240,31 @@ class TrafficConfig(Config):
 
     def usual_lr(self, is_refined: bool) -> float:
         """The default learning rate. `is_refined` holds for stid and mixer, outside the published protocol."""
+        if is_pretrained(self.model.name):
+            return FINE_TUNING_LR[self.optim.name] / 5
         if self.optim.name == "muon":
             return 0.005 if is_refined else 0.015
         return 0.001 if self.optim.name == "sgd" else 0.003
+
+    def may_skip_training(self) -> bool:
+        return is_pretrained(self.model.name) or self.init_from is not None
+
+    def suited_defaults(self) -> dict[str, object]:
+        if not is_pretrained(self.model.name):
+            return {}
+        return {
+            "duration": 0,
+            "optim.name": "adamw",
+            "schedule.warmup": "5%",
+            "eval.at_start": True,
+            "eval.every": "50%",
+        }
+
+    @classmethod
+    def for_pretrained(cls, name: str) -> list[str] | None:
+        config = user_path(name) / "config.json"
+        is_chronos = "chronos_config" in read_json(config) if config.is_file() else bool(_CHRONOS.fullmatch(name))
+        return ["--model.name", name] if is_chronos else None
 
     def implied_settings(self) -> dict[str, object]:
         if self.model.name not in FORECASTERS or self.init_from:
@@ -236,8 +280,10 @@ class TrafficConfig(Config):
         """Refuse flags that conflict. The task checks a model's traits, since a model's file imports torch."""
         super().check()
         name = self.model.name
-        if name not in FORECASTERS and not is_users_own(name):
-            raise UsageError(f"--model.name {name}: expected {', '.join(FORECASTERS)}, or your own as module:factory.")
+        if name not in FORECASTERS and not is_users_own(name) and not is_pretrained(name):
+            known = ", ".join(FORECASTERS)
+            raise UsageError(f"--model.name {name}: expected {known}, amazon/chronos-2, or your own as module:factory.")
+        self._check_pretrained()
         if self.loss.weight_penalty and (self.parallel != "ddp" or self.cpu_offload):
             raise UsageError(
                 "--loss.weight-penalty needs whole weights, so it cannot go with --parallel fsdp or --cpu-offload."
@@ -252,6 +298,21 @@ class TrafficConfig(Config):
         if list(self.model.quantiles) != sorted(set(self.model.quantiles)):
             raise UsageError("--model.quantiles must be different, and in rising order.")
         _check_data(self.data)
+
+    def _check_pretrained(self) -> None:
+        model = self.model
+        if model.history is not None and model.pretrained is None:
+            raise UsageError("--model.history is for a pretrained forecaster. Other models take --data.input-length.")
+        if model.average_with is not None and (is_pretrained(model.name) or self.data.protocol == "published"):
+            raise UsageError(
+                "--model.average-with is for a model that is trained here, outside the published protocol."
+            )
+        has_others = self.data.covariates or self.data.days_before or self.data.graph
+        if is_pretrained(model.name) and (has_others or self.data.input_channels != self.data.output_channels):
+            raise UsageError(
+                f"{model.name} is given each sensor's own readings, and any holidays. For covariates, further "
+                f"channels, days before or a graph, train another model, with --model.average-with {model.name}."
+            )
 
 
 def _check_data(data: SeriesConfig) -> None:

@@ -34,16 +34,20 @@ from accel_trainer.tasks.traffic.data.splits import (
     split_windows,
     truth_steps,
     unseen_windows,
+    with_stride,
     with_trained_steps,
 )
 from accel_trainer.tasks.traffic.data.training_defaults import TrainingDefaults
 from accel_trainer.tasks.traffic.data.windows import Windows
+from accel_trainer.tasks.traffic.models import is_pretrained
 from accel_trainer.tasks.traffic.models.forecaster import Shape, find_forecaster
 from accel_trainer.tasks.traffic.models.forward import ForwardPass, note_extras
 from accel_trainer.tasks.traffic.models.head import WithHead
+from accel_trainer.tasks.traffic.models.pretrained import Pretrained
 from accel_trainer.tasks.traffic.readers.reading import NoSuchColumnError
 from accel_trainer.tasks.traffic.scoring import pictures, results
-from accel_trainer.tasks.traffic.scoring.baselines import Baselines, BaselineScores
+from accel_trainer.tasks.traffic.scoring.baselines import Baselines
+from accel_trainer.tasks.traffic.scoring.days import score_days
 from accel_trainer.tasks.traffic.scoring.evaluator import CalibrationData, ForecastEvaluator
 from accel_trainer.tasks.traffic.scoring.metrics import (
     SUMS,
@@ -54,14 +58,15 @@ from accel_trainer.tasks.traffic.scoring.metrics import (
     summed_weight_norms,
 )
 from accel_trainer.tasks.traffic.scoring.predictions import write_predictions
-from accel_trainer.tasks.traffic.series import Booleans, Floats, Series, show_time, slots_per_day, steps_with_readings
+from accel_trainer.tasks.traffic.series import Booleans, Floats, Series, show_time, steps_with_readings
 from accel_trainer.tasks.traffic.serving.export import export
-from accel_trainer.tasks.traffic.serving.predict import Predictor
+from accel_trainer.tasks.traffic.serving.predict import Answer, Predictor, answer_without_a_run, as_a_file
 
 log = logging.getLogger(__name__)
 
 #: Evaluation batches hold about this many (window, sensor) pairs, where the model is light enough.
 EVAL_PAIRS = 4096
+PRETRAINED_PAIRS = 32
 #: The --data settings that a resumed run must keep. A digest of the readings stands for those that say how to read.
 DEFINING_SETTINGS = (
     "input_length",
@@ -75,6 +80,7 @@ DEFINING_SETTINGS = (
     "future_columns",
     "holidays",
     "fold",
+    "stride",
 )
 
 
@@ -85,7 +91,12 @@ class TrafficTask(Task[TrafficConfig]):
     written_names = ("predictions",)
     highlights = Highlights(
         baselines={"val": "val_baselines", "test": "baselines"},
-        texts={"quantiles_table": "Calibrated quantiles", "worst_sensors_table": "Worst sensors"},
+        texts={
+            "verdict": "Against the baselines",
+            "days_table": "Whole days",
+            "quantiles_table": "Calibrated quantiles",
+            "worst_sensors_table": "Worst sensors",
+        },
         breakdown="step ahead",
     )
 
@@ -104,6 +115,11 @@ class TrafficTask(Task[TrafficConfig]):
             return self.config.data
         return dataclasses.replace(self.config.data, path=self.run_mode.other_data)
 
+    @property
+    def _is_outside_any_run(self) -> bool:
+        """Whether this is a pretrained forecaster as it is published, under `evaluate` or `predict`."""
+        return not self.run_mode.training and self.run_mode.stored is None
+
     @cached_property
     def series(self) -> Series:
         """The readings, with its covariates' categories numbered as its file has them."""
@@ -121,7 +137,7 @@ class TrafficTask(Task[TrafficConfig]):
         if is_other_data and not series.stamped:  # The run's own --data.start may not be this file's.
             first = show_time(series.clock[0])
             log.warning("%s has no timestamps. If its first row is not at %s, give --data.start.", path, first)
-        if not self.run_mode.training:
+        if not self.run_mode.training and not self._is_outside_any_run:
             return self.network.in_our_order(self.network.with_our_ids(series, str(path)))
         return series
 
@@ -133,7 +149,7 @@ class TrafficTask(Task[TrafficConfig]):
     def splits(self) -> dict[Split, range]:
         """The first step of each window in each split."""
         steps = len(self.series.values)
-        if self.run_mode.other_data is None:
+        if self.run_mode.other_data is None or self._is_outside_any_run:
             splits = split_windows(steps, self.data)
             splits = self._without_what_was_seen(splits, self._earlier_spans, TrainedOn.before(self.run_mode))
             log.info("Windows: %s.", ", ".join(f"{len(starts):,} {split}" for split, starts in splits.items()))
@@ -145,7 +161,7 @@ class TrafficTask(Task[TrafficConfig]):
             if not splits:
                 raise UsageError(f"The weights were trained on all of {self.data.path}. Give later readings to score.")
         check_splits(self.series, splits, self.data, refuses=self.run_mode.is_a_new_run)
-        return splits
+        return with_stride(splits, self.series, self.data.stride, is_slow=self.config.model.pretrained is not None)
 
     def _without_what_was_seen(
         self, splits: dict[Split, range], spans: list[list[int]], record: TrainedOn
@@ -203,6 +219,8 @@ class TrafficTask(Task[TrafficConfig]):
     @property
     def _training_steps(self) -> int:
         """The steps that training windows take as input. Statistics come from these alone."""
+        if "train" not in self.splits:
+            return self.splits["test"].start + self.data.input_length
         return self.splits["train"].stop + self.data.input_length - 1
 
     @cached_property
@@ -215,9 +233,23 @@ class TrafficTask(Task[TrafficConfig]):
     # What every task has
 
     def build_model(self) -> nn.Module:
+        if self._is_outside_any_run:
+            return Pretrained(self.config.model.name, commit=None)
+        if self.config.model.average_with is not None and not self.network.features.history:
+            raise UsageError(
+                "--model.average-with needs a validation to choose its weights. Give it to a new stage, as in "
+                "`accel-trainer traffic --init-from RUN --duration 0 --model.average-with ...`."
+            )
         return self._build(self._shape(), self.network.graph)
 
     def _build(self, shape: Shape, graph: Floats | None) -> nn.Module:
+        features = self.network.features
+        is_ours = not is_pretrained(self.config.model.name)
+        model = self._build_ours(shape, graph) if is_ours else Pretrained(self.config.model.name, features.commit)
+        self.forward_pass.add_what_validation_sets(model, shape.sensors)
+        return model
+
+    def _build_ours(self, shape: Shape, graph: Floats | None) -> nn.Module:
         features = self.network.features
         if features.departures:
             shape = dataclasses.replace(shape, input_channels=2 * shape.input_channels)
@@ -226,20 +258,10 @@ class TrafficTask(Task[TrafficConfig]):
         if not features.has_head:
             return model
         sizes = self.forward_pass.model_inputs.context_sizes()
-        return WithHead(
-            model, shape, sizes, len(self.config.model.quantiles), features.departures, bool(features.newcomers)
-        )
+        return WithHead(model, shape, sizes, len(self.config.model.quantiles), features.departures)
 
     def _shape(self) -> Shape:
-        return Shape(
-            sensors=len(self.network.sensors),
-            input_length=self.data.input_length,
-            horizon=self.data.horizon,
-            input_channels=len(self.data.input_channels),
-            output_channels=len(self.data.output_channels),
-            slots_per_day=slots_per_day(self.network.interval),
-            outputs_in_inputs=self.data.outputs_in_inputs,
-        )
+        return Shape.of(self.data, len(self.network.sensors), self.network.interval)
 
     def dataset(self, split: Split) -> Windows | None:
         if split not in self.splits:
@@ -254,7 +276,7 @@ class TrafficTask(Task[TrafficConfig]):
     def loss(self, model: nn.Module, batch: dict[str, Tensor], progress: Progress) -> Loss:
         truth = batch["truth"]
         scored = batch["scored"]
-        point, quantiles = self.forward_pass(model, batch, progress.step)
+        point, quantiles, *_, further_loss = self.forward_pass(model, batch, progress.step)
         std = self.forward_pass.output_std
         total = summed_loss(point, truth, scored, std, self.config.loss)
         count = scored.sum()
@@ -262,6 +284,8 @@ class TrafficTask(Task[TrafficConfig]):
         if quantiles is not None:
             parts["pinball"] = summed_pinball(quantiles, truth, scored, std, self.forward_pass.levels, self.config.loss)
             total = total + parts["pinball"]
+        if further_loss is not None:  # For its gradient alone, so that the loss that is logged stays the forecast's.
+            total = total + (further_loss - further_loss.detach())
         if self.config.loss.weight_penalty:
             # Times the count, which the loop divides by.
             parts["penalty"] = count * self.config.loss.weight_penalty * summed_weight_norms(model)
@@ -278,7 +302,9 @@ class TrafficTask(Task[TrafficConfig]):
         is_validation = split == "val"
         calibrates_on = None
         if is_validation and self.run_mode.training:
-            calibrates_on = CalibrationData(self._span_of(split), self._is_trained)
+            calibrates_on = CalibrationData(
+                self._span_of(split), self._is_trained, self.data.horizon * self.series.interval
+            )
         return ForecastEvaluator(self.forward_pass, self.config, is_validation, calibrates_on)
 
     def _span_of(self, split: Split) -> tuple[int, int]:
@@ -287,6 +313,8 @@ class TrafficTask(Task[TrafficConfig]):
         return int(self.series.clock[truths[0]]), int(self.series.clock[truths[-1]])
 
     def eval_batch_size(self, micro_batch_size: int) -> int:
+        if self.config.model.pretrained is not None:
+            return max(1, PRETRAINED_PAIRS // len(self.network.sensors))
         if self.forecaster.is_light:
             return max(1, EVAL_PAIRS // len(self.network.sensors))
         return micro_batch_size
@@ -338,9 +366,10 @@ class TrafficTask(Task[TrafficConfig]):
             shape = dataclasses.replace(self._shape(), sensors=len(self.network.sensors) + 1)
             with_one_more = self._build(shape, None if graph is None else np.pad(graph, (0, 1)))
             weights = for_other_sensors(weights, stored.sensors, self.network.sensors, model, with_one_more)
-        if self.run_mode.training:  # A stage has newcomers of its own, or none.
-            weights = {name: value for name, value in weights.items() if name != "calibration_by_sensor"}
-            weights |= {name: value for name, value in model.state_dict().items() if name == "calibration_by_sensor"}
+        if self.run_mode.training:  # A stage has newcomers of its own or none, and may add or drop an average.
+            fresh = {"calibration_by_sensor"} | ({"partner_weight"} - (weights.keys() & model.state_dict().keys()))
+            weights = {name: value for name, value in weights.items() if name not in fresh}
+            weights |= {name: value for name, value in model.state_dict().items() if name in fresh}
         super().load_weights(model, weights)
 
     # Showing results
@@ -356,19 +385,35 @@ class TrafficTask(Task[TrafficConfig]):
         return {"data_report.txt": report.encode(errors="replace")}
 
     def conclude(self, model: nn.Module, metrics: dict[str, float], folder: Path | None) -> dict[str, Any]:
-        baselines = self._score_baselines(metrics)
+        simple = self._baselines()
+        scored = {split: starts for split, starts in self.splits.items() if f"{split}/mae" in metrics}
+        baselines: dict[str, Any] = {
+            split: simple.score(starts, self.config.metrics) for split, starts in scored.items()
+        }
         if baselines:
             log.info("Errors in raw units:\n%s", results.error_table(metrics, baselines, self.data.horizon))
         results.warn_if_small_truths_rule_mape(metrics)
         conclusion: dict[str, Any] = {"baselines": baselines.get("test", {}), "val_baselines": baselines.get("val", {})}
-        if "test/pinball" in metrics:
+        if baselines:
+            conclusion["verdict"] = results.verdict(metrics, baselines)
+        if "test/pinball" in metrics and not self._is_outside_any_run:
             conclusion["quantiles_table"] = results.interval_table(metrics, self.data.horizon)
             log.info("Calibrated quantiles:\n%s", conclusion["quantiles_table"])
         test = self.dataset("test")
+        batch_size = self.config.eval.batch_size or self.eval_batch_size(1)
+        if (
+            test is not None
+            and "test" in scored
+            and (days := score_days(test, self.forward_pass, model, simple, batch_size))
+        ):
+            conclusion |= {"days": days, "days_table": results.day_table(days)}
+            log.info(
+                "Errors of whole test days, forecast from midnight, as shares of the truth:\n%s",
+                conclusion["days_table"],
+            )
         if folder is None or test is None:
             return conclusion
 
-        batch_size = self.config.eval.batch_size or self.eval_batch_size(1)
         scores = write_predictions(
             folder / "predictions", test, self.forward_pass, model, batch_size, self.config.metrics
         )
@@ -385,24 +430,28 @@ class TrafficTask(Task[TrafficConfig]):
             log.info("The sensors with the largest test MAE:\n%s", conclusion["worst_sensors_table"])
         return conclusion
 
-    def _score_baselines(self, metrics: dict[str, float]) -> dict[str, BaselineScores]:
-        """Score the baselines on each split that the model was scored on."""
-        baselines = Baselines(self.series, self.data, self._training_steps)
-        return {
-            split: baselines.score(starts, self.config.metrics)
-            for split, starts in self.splits.items()
-            if f"{split}/mae" in metrics
-        }
+    def _baselines(self) -> Baselines:
+        profiles = None if "train" in self.splits else self.network.profiles
+        return Baselines(self.series, self.data, self._training_steps, None if profiles is None else profiles[0])
 
     # Commands on a stored run
 
-    def infer(self, model: nn.Module, input: Any, **options: Any) -> Any:
+    def show_scores(self, model: nn.Module, metrics: dict[str, float]) -> None:
+        log.info("%s", self.conclude(model, metrics, folder=None)["verdict"])
+
+    def infer(self, model: nn.Module, input: Any, mean: bool = False, **options: Any) -> Any:
         """Forecast from a DataFrame of the latest readings, or a file's path. The options are the --data flags."""
-        flags = [f"--data.{name}={value}" for name, value in options.items()]
-        return Predictor(model, self.forward_pass, self.network, self.data).frame(input, flags)
+        flags = [f"--data.{name}={value}" for name, value in options.items()] + ["--mean"] * mean
+        with as_a_file(input) as path:
+            return self._answer(model, [*flags, "--", path]).table
 
     def predict(self, model: nn.Module, argv: list[str]) -> None:
-        Predictor(model, self.forward_pass, self.network, self.data).command(argv)
+        self._answer(model, argv).write()
+
+    def _answer(self, model: nn.Module, argv: list[str]) -> Answer:
+        if self._is_outside_any_run:
+            return answer_without_a_run(model, self.config, argv)
+        return Predictor(model, self.forward_pass, self.network, self.data).answer(argv)
 
     def export(self, model: nn.Module, folder: Path, argv: list[str]) -> None:
         """Writes model.onnx, which takes raw readings and gives raw forecasts, and model.json, which describes it."""

@@ -87,6 +87,8 @@ def test_results_and_baselines_equal_whole_array_numpy(trained):
     average = known.groupby(known.index.hour).mean().to_numpy()[(np.arange(233, 289)[:, None] + np.arange(12)) % 24]
     expected = {"last_value": windows[:, 11:12], "last_window": windows[:, :12], "historical_average": average}
     for name, baseline in expected.items():
+        bias = np.broadcast_to(baseline, truth.shape)[truth != 0].sum() / truth.sum() - 1
+        assert result["baselines"][name].pop("bias") == pytest.approx(bias, abs=1e-6)
         assert result["baselines"][name] == pytest.approx(plain_metrics(baseline, truth), rel=1e-6)
     assert all(len(series(trained, f"epoch/{name}")) == 3 for name in ("mae", "rmse", "mape"))
     assert {path.name for path in trained.glob("pictures/*.png")} == {"forecast.png", "error_by_horizon.png"}

@@ -75,6 +75,42 @@ def test_the_seasonal_baseline_wape_and_errors_by_sensor_equal_numpy(trained):
     assert list(result["worst_sensors"]) == ["south", "east", "north"]
 
 
+def test_the_table_of_forecasts_gives_the_bias_the_recent_weeks_and_the_days_errors_in_pandas(trained):
+    rows = pd.read_parquet(trained / "predictions/test.parquet")
+    readings = counts()[IDS]
+    where = pd.MultiIndex.from_arrays([rows["time"], rows["sensor"].astype(str)])
+    np.testing.assert_allclose(rows["truth"], readings.stack()[where], rtol=1e-6)
+    np.testing.assert_array_equal(rows["forecast"], predictions(trained)[0].ravel())
+
+    result = summary(trained)
+    weeks = (sum(readings.shift(168 * week) for week in range(1, 5)) / 4).stack()[where].to_numpy()
+    assert result["baselines"]["recent_weeks"]["mae"] == pytest.approx(abs(weeks - rows["truth"]).mean(), rel=1e-4)
+    assert result["metrics"]["test/bias"] == pytest.approx(rows["forecast"].sum() / rows["truth"].sum() - 1, abs=1e-5)
+    best = min(result["baselines"], key=lambda name: result["baselines"][name]["mae"])
+    assert f"below that of the best baseline, {best}" in result["verdict"]
+
+    chained = rows[rows["origin"].dt.hour % HORIZON == 0]
+    days = chained.groupby([chained["time"].dt.date, "sensor"], observed=True).filter(lambda day: len(day) == 24)
+    by_day = days.groupby([days["time"].dt.date, "sensor"], observed=True)
+    for name, part in [
+        ("daily_total", by_day[["forecast", "truth"]].sum()),
+        ("peak_hour", days.loc[by_day["truth"].idxmax()]),
+    ]:
+        expected = abs(part["forecast"] - part["truth"]).sum() / part["truth"].sum()
+        assert result["days"]["median"][name] == pytest.approx(expected, rel=1e-3)
+
+
+def test_on_small_counts_the_means_add_up_where_the_medians_do_not(run):
+    times = pd.date_range("2024-01-01", periods=24 * 90, freq="h", name="time")
+    rare = np.random.RandomState(0).geometric(0.4, (len(times), 3)) - 1  # The mean is 1.5, and the median 1.
+    pd.DataFrame(rare, times, IDS).to_csv("rare.csv")
+    cli("traffic", SMALL, "--data.path rare.csv --data.no-zero-is-missing --duration 300 --out", run)
+    metrics = summary(run)["metrics"]
+    assert metrics["test/bias"] < -0.2 and abs(metrics["test/bias_of_mean"]) < 0.08
+    table = pd.read_csv(io.StringIO(cli("predict", run, "rare.csv --mean").stdout))
+    assert table["east_mean"].mean() == pytest.approx(1.5, abs=0.3)
+
+
 def test_intervals_cover_what_they_claim_and_their_scores_equal_numpy(trained):
     forecast, truth, quantiles = predictions(trained)
     metrics = summary(trained)["metrics"]
@@ -100,11 +136,23 @@ def test_the_stored_calibration_is_that_of_the_validation_split(trained):
     run = load(trained, flags=["--precision", "fp32"])
     val = run.task.dataset("val")
     batch = val.at(np.arange(len(val)))
-    with torch.no_grad():
+    recency = 0.5 ** np.linspace(4, 0, len(val))
+    further_out = 0.4 / (recency.sum() ** 2 / (recency**2).sum() / HORIZON)
+    levels = [0.1 - further_out, 0.9 + further_out]
+
+    @torch.no_grad()
+    def is_below():
         quantiles = run.task.forward_pass(run.model, batch).quantiles
-    by_window = (batch["truth"][..., None] <= quantiles).float().mean((2, 3))
-    below = np.average(by_window, axis=0, weights=0.5 ** np.linspace(4, 0, len(val)))
-    np.testing.assert_allclose(below[:, [0, 2]], [[0.1, 0.9]] * HORIZON, atol=0.005)
+        return (batch["truth"][..., None] <= quantiles)[:, :, :, 0, [0, 2]].numpy()
+
+    is_night = np.isin(batch["time"][:, -HORIZON:, 0] // 3_600_000 % 24, [22, 23, 0, 1, 2, 3, 4, 5])
+    for part in (is_night, ~is_night):
+        by_sensor = np.average(is_below(), axis=(0, 1), weights=part * recency[:, None])
+        np.testing.assert_allclose(by_sensor, [levels] * len(IDS), atol=0.025)
+
+    run.model.calibration_by_time.fill_(1)
+    by_step = np.average(is_below().mean(2), axis=0, weights=recency)
+    np.testing.assert_allclose(by_step, [levels] * HORIZON, atol=0.005)
 
 
 @given(levels=st.sets(st.sampled_from([0.01, 0.1, 0.3, 0.5, 0.6, 0.9, 0.99]), min_size=1), seed=st.integers(0, 99))
@@ -124,10 +172,10 @@ def test_predict_gives_the_runs_own_forecast_and_says_what_it_needs(trained):
     assert list(table.index) == list(counts().index[-HORIZON:])
     np.testing.assert_allclose(table[IDS], forecast[-1], rtol=1e-4)
     np.testing.assert_allclose(table[[f"{sensor}_q0.9" for sensor in IDS]], quantiles[-1, ..., 2], rtol=1e-4)
-    assert "348 steps in all" in result.stderr and "works, which must go on for 6 steps" in result.stderr
+    assert "684 steps in all" in result.stderr and "works, which must go on for 6 steps" in result.stderr
 
     up_to_the_last_origin()[-30:].to_csv("short.csv")
-    assert "better with 348" in cli("predict", trained, "short.csv").stderr
+    assert "better with 684" in cli("predict", trained, "short.csv").stderr
     counts().to_csv("no_future.csv")
     cli("predict", trained, "no_future.csv", ok=False).refused("must have works for the 6 steps")
     up_to_the_last_origin().drop(columns="rain").to_csv("no_rain.csv")
@@ -228,7 +276,7 @@ def test_the_days_before_change_no_window_and_need_a_long_enough_series():
 def test_stid_departs_from_the_usual_week_once_that_is_known(flags, days, departures):
     frame = counts(days)[IDS]
     frame.to_csv("a.csv")
-    task = TrafficTask(parse(TrafficConfig, ["--data.path", "a.csv", *flags.split()]))
+    task = TrafficTask(parse(TrafficConfig, ["--data.path", "a.csv", "--data.horizon", "3", *flags.split()]))
     assert task.network.features.departures == departures
     drift = 0.07 * frame.to_numpy().std() / frame.to_numpy().mean()
     assert task.dataset("train").variation.jitter == pytest.approx(drift * departures, rel=0.1)
@@ -266,7 +314,7 @@ def test_a_new_stage_keeps_the_weights_of_the_sensors_that_remain(name):
     assert "2 sensor(s) keep their weights. New: west, new. Gone: north." in result.stdout
 
     before, after = weights(Path("first"), "best"), weights(Path("second"))
-    by_sensor = [key for key in before if before[key].shape != after[key].shape]
+    by_sensor = [key for key in before if before[key].shape != after[key].shape and "calibration" not in key]
     assert "head.sensor.weight" in by_sensor and len(by_sensor) >= (1 if name == "dcrnn" else 2)
     east, _, south = before["head.sensor.weight"]
     assert not torch.allclose(east, south, atol=1e-4)

@@ -414,7 +414,7 @@ def test_columns_of_quality_are_left_out_and_other_quantities_stop_the_run(caplo
     frame = counts(["Flow (Veh/5 Minutes)"])
     frame.assign(**{"# Lane Points": 4, "% Observed": [100] * 90 + [75] * 6}).to_csv("a.csv")
     assert_reads_as(read(), frame)
-    assert "not used: # Lane Points, % Observed" in caplog.text
+    assert "status columns are left out: # Lane Points, % Observed" in caplog.text
     for further in ({"Speed (mph)": counts(["a"])["a"] / 10}, {"temp": counts(["a"])["a"] / 30}, {"lanes": 4}):
         frame.assign(**further).to_csv("a.csv")
         with pytest.raises(UsageError, match=r"--data\.value-column"):

@@ -1,18 +1,15 @@
 """What is known of a step besides its readings: covariates and public holidays."""
 
-import functools
 import logging
-import warnings
 from dataclasses import dataclass
-from datetime import date
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from accel_trainer import UsageError, require_extra
-from accel_trainer.tasks.traffic.series import DAY_MS, EPOCH, Covariate, Floats, Integers, listed
+from accel_trainer import UsageError
+from accel_trainer.tasks.traffic.series import Covariate, Floats, listed
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +17,6 @@ MAX_CATEGORIES = 64
 #: So much of each tail is left out of the mean and the deviation. One impossible value would squash all others.
 CLIPPED_TAIL = 0.001
 MAX_DEVIATIONS = 5.0
-
-CALENDAR_YEARS = range(EPOCH.year, 2100)
-CALENDAR_DAYS = (date(CALENDAR_YEARS.stop, 1, 1) - EPOCH.date()).days
-NO_HOLIDAY = 0
-UNSEEN_HOLIDAY = 1
 
 
 # Covariates
@@ -75,38 +67,3 @@ class Column:
         missing = values.isnan()
         scaled = ((values - self.mean) / self.std).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
         return torch.stack([torch.where(missing, 0.0, scaled), missing.float()], -1)
-
-
-# Public holidays. A day is a number, counted from 1970.
-
-
-def holiday_names(region: str, clock: Integers) -> list[str]:
-    """The names of the holidays within the span of `clock`."""
-    first, last = clock[[0, -1]] // DAY_MS
-    return sorted({name for day, name in _holidays_by_day(region).items() if first <= day <= last})
-
-
-def holiday_of_each_day(region: str, names: list[str]) -> Integers:
-    """Each day's holiday from 1970: NO_HOLIDAY, UNSEEN_HOLIDAY or, counting on from there, a place in `names`."""
-    numbers = {name: number for number, name in enumerate(names, UNSEEN_HOLIDAY + 1)}
-    days = np.full(CALENDAR_DAYS, NO_HOLIDAY)
-    for day, name in _holidays_by_day(region).items():
-        days[day] = numbers.get(name, UNSEEN_HOLIDAY)
-    return days
-
-
-@functools.cache
-def _holidays_by_day(region: str) -> dict[int, str]:
-    """The names of a region's holidays, from the `holidays` package. A day off in lieu has its holiday's name."""
-    require_extra("--data.holidays", "traffic", "holidays")
-    import holidays
-
-    country, _, subdivision = region.upper().partition("-")
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Some calendars are known for a part of the years alone.
-            # A fixed language, since the names are stored, and would follow the user's locale.
-            found = holidays.country_holidays(country, subdivision or None, CALENDAR_YEARS, language="en_US")
-    except NotImplementedError as error:
-        raise UsageError(f"--data.holidays {region}: {error}. Give an ISO code, such as DE or US-MN.") from None
-    in_range = {day: name for day, name in found.items() if day.year in CALENDAR_YEARS}
-    return {(day - EPOCH.date()).days: name.partition(" (")[0] for day, name in in_range.items()}

@@ -32,7 +32,7 @@ def reading_for(
     if config.zero_is_missing is None and (stored.passes_on_zeros or not is_a_new_stage):
         reading = dataclasses.replace(reading, zeros_are_gaps=stored.zeros_are_gaps)
     if is_a_new_stage:
-        return reading
+        return dataclasses.replace(reading, earlier_sensors=stored.sensors)
     if not is_other_data:
         return dataclasses.replace(reading, sensors=stored.sensors if stored.named else [])
     return dataclasses.replace(

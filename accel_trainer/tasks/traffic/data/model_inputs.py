@@ -7,27 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from accel_trainer.tasks.traffic.config import SeriesConfig
-from accel_trainer.tasks.traffic.data.covariates import (
-    CALENDAR_DAYS,
-    NO_HOLIDAY,
-    UNSEEN_HOLIDAY,
-    Column,
-    holiday_of_each_day,
-)
+from accel_trainer.tasks.traffic.data.covariates import Column
 from accel_trainer.tasks.traffic.data.features import Features
+from accel_trainer.tasks.traffic.data.holidays import CALENDAR_DAYS, holiday_features, sunday_share_of_each_day
 from accel_trainer.tasks.traffic.data.network import Network
+from accel_trainer.tasks.traffic.data.recent import Recent, RecentDays
 from accel_trainer.tasks.traffic.data.scaling import POOLED_MS, fold_of, newcomer_gains
 from accel_trainer.tasks.traffic.data.windows import fill_gaps, fill_weights
 from accel_trainer.tasks.traffic.models.forecaster import Shape
 from accel_trainer.tasks.traffic.models.head import MAGNIFICATION, Context, ContextSizes
-from accel_trainer.tasks.traffic.series import DAY_MS, DAYS_PER_WEEK, SUNDAY, slot_of_week
+from accel_trainer.tasks.traffic.series import DAY_MS, DAYS_PER_WEEK, SATURDAY, SUNDAY, slot_of_week
 
 DAY_HARMONICS = 3
 YEAR_HARMONICS = 2
 DAYS_PER_YEAR = 365.2425
-#: The model is told whether each of these days from a step's is a holiday, and of the nearest ones which it is.
-NEAR_DAYS = (-3, -2, -1, 0, 1, 2, 3)
-NAMED_DAYS = (-1, 0, 1)
 
 #: Of each reference over the window: how far the readings lie above it, lately and in all, and how far from it.
 FEATURES_PER_MATCH = 4
@@ -53,8 +46,8 @@ class Calendar(nn.Module):
         by_day = [torch.empty(CALENDAR_DAYS, 0)]
         if features.time_of_year:
             by_day.append(_waves(torch.arange(CALENDAR_DAYS) / DAYS_PER_YEAR, YEAR_HARMONICS))
-        if features.region:
-            by_day += _holiday_features(features.region, features.holidays, features.days_before)
+        if features.region and features.tells_holidays_apart:
+            by_day += holiday_features(features.region, features.holidays, features.days_before)
         self.register_buffer("by_day", torch.cat(by_day, 1))
 
     @property
@@ -74,15 +67,6 @@ def _waves(turns: Tensor, harmonics: int) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], 1)
 
 
-def _holiday_features(region: str, names: list[str], days_before: list[int]) -> list[Tensor]:
-    """A reading of an earlier day tells less if that day was a holiday, so the model is told that too."""
-    holiday = torch.from_numpy(holiday_of_each_day(region, names))[:, None]
-    offsets = sorted({*NEAR_DAYS, *(-days for days in days_before)})
-    is_any = [(holiday != NO_HOLIDAY).roll(-offset, 0).float() for offset in offsets]
-    by_name = (holiday == UNSEEN_HOLIDAY + 1 + torch.arange(len(names))).float()
-    return is_any + [by_name.roll(-offset, 0) for offset in NAMED_DAYS]
-
-
 # From a batch to the inputs
 
 
@@ -92,11 +76,13 @@ class Prepared(NamedTuple):
     time_of_day: Tensor  # (batch, steps, sensors)
     weekday: Tensor
     context: Context | None
+    gains: Tensor | None  # (batch, 1, sensors, output channels): what the readings were divided by.
 
 
 class _Clock(NamedTuple):
     """Where a batch's steps lie in the profiles. Each field is (batch, all steps, 1 or sensors)."""
 
+    time: Tensor
     slot: Tensor  # Of the week.
     profile: Tensor | int  # In training, the one that was made without the step's own day.
 
@@ -111,6 +97,7 @@ class ModelInputs(nn.Module):
     nearness: Tensor
     smoothing: Tensor
     is_new: Tensor
+    sunday_shares: Tensor  # For each day from 1970, how like a Sunday a holiday makes it.
 
     def __init__(self, network: Network, data: SeriesConfig, shape: Shape) -> None:
         super().__init__()
@@ -129,6 +116,13 @@ class ModelInputs(nn.Module):
         is_new = torch.zeros(shape.sensors, dtype=torch.bool)
         is_new[self.features.newcomers] = True
         self.register_buffer("is_new", is_new)
+        if self.features.region and self.features.holiday_shares:
+            shares = sunday_share_of_each_day(
+                self.features.region, self.features.holidays, self.features.holiday_shares
+            )
+            self.register_buffer("sunday_shares", shares)
+        if self.features.recent_days:
+            self.recent = RecentDays(self.features.all_days_before)
         if self.features.has_head:
             self.calendar = Calendar(self.features, shape.slots_per_day, network.weekdays)
             self.register_buffer("smoothing", _smoothing(shape, reach=2 * POOLED_MS // network.interval))
@@ -141,20 +135,21 @@ class ModelInputs(nn.Module):
         references = matches = 0
         if self.shape.outputs_in_inputs is not None:
             matches = 1 + len(features.days_before)
-            references = 2 * matches + 2 + bool(features.region)
+            references = 2 * matches + 2 + bool(features.region) * (1 + bool(features.holiday_shares))
+            references += RecentDays.REFERENCES * bool(features.recent_days)
         columns_in_window = sum(column.width for column in features.past + features.future)
         return ContextSizes(
             features.head_width,
             references,
             of_window=2 + FEATURES_PER_MATCH * matches + 2 * len(features.days_before) + 2 * columns_in_window,
             of_step=self.calendar.width + sum(column.width for column in features.future),
+            has_mean=features.has_mean,
         )
 
     def at_the_usual_level(self, batch: dict[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
         """The batch with each newcomer's readings divided by its gain; and those gains, for the output channels."""
         length = self.shape.input_length
-        clock = _Clock(slot_of_week(batch["time"], self.shape.slots_per_day), 0)
-        usual = self._usual(clock) * self.std[self.input_channels] + self.mean[self.input_channels]
+        usual = self._raw(self._usual(self._clock(batch["time"], 0)), self.input_channels)
         gains = newcomer_gains(batch["readings"], usual[:, :length], self.is_new)
         batch = batch | {"readings": batch["readings"] / gains}
         gains = self._of_outputs(gains)
@@ -164,10 +159,14 @@ class ModelInputs(nn.Module):
 
     def forward(self, batch: dict[str, Tensor], training: bool) -> Prepared:
         length = self.shape.input_length
+        time = batch["time"]
+        clock = self._clock(time, fold_of(time) if training else 0)
+        recent = None
+        if self.features.recent_days:
+            recent = self._recent(batch, clock)
+            batch = self._divided(batch, recent.gains)
         readings = self.scaled(batch["readings"], self.input_channels)
         observed = ~readings.isnan()
-        time = batch["time"]
-        clock = _Clock(slot_of_week(time, self.shape.slots_per_day), fold_of(time) if training else 0)
         usual = self._usual(clock) if self.features.needs_profile else readings
         if not self.features.published:
             inputs = fill_gaps(readings, observed, usual[:, :length], self.nearness)
@@ -179,12 +178,62 @@ class ModelInputs(nn.Module):
         time_of_day = ((time[:, :length] % DAY_MS).double() / DAY_MS).float().expand(readings.shape[:3])
         weekdays = self.weekdays[clock.slot[:, :length] // self.shape.slots_per_day].expand(readings.shape[:3])
         context = self._context(batch, inputs, observed, usual, clock) if self.features.has_head else None
+        if context is not None and recent is not None:
+            courses = self.scaled(recent.courses[:, :, length:], self.output_channels)
+            context = context._replace(references=torch.cat([courses[:, :1], context.references, courses[:, 1:]], 1))
         if self.features.departures:
             inputs = torch.cat([inputs, MAGNIFICATION * (inputs - usual[:, :length])], 3)
-        return Prepared(inputs, observed, time_of_day, weekdays, context)
+        return Prepared(inputs, observed, time_of_day, weekdays, context, None if recent is None else recent.gains)
+
+    def _raw(self, scaled: Tensor, channels: Tensor) -> Tensor:
+        return scaled * self.std[channels] + self.mean[channels]
+
+    def _clock(self, time: Tensor, profile: Tensor | int) -> _Clock:
+        return _Clock(time, slot_of_week(time, self.shape.slots_per_day), profile)
+
+    def _recent(self, batch: dict[str, Tensor], clock: _Clock) -> Recent:
+        """The days before are compared with the very profile that the steps ahead have."""
+        profile = clock.profile[:, None] if isinstance(clock.profile, Tensor) else 0
+        then = self._clock(clock.time[:, None] - DAY_MS * self.recent.days[:, None, None], profile)
+        usual, usual_then = (
+            self._raw(self._of_outputs(self._usual(each)), self.output_channels) for each in (clock, then)
+        )
+        is_free, was_free = (self._is_a_day_off(each)[..., None] for each in (clock, then))
+        return self.recent(batch["earlier"], usual_then, usual, was_free == is_free[:, None])
+
+    def _is_a_day_off(self, clock: _Clock) -> Tensor:
+        is_weekend = clock.slot >= SATURDAY * self.shape.slots_per_day
+        return is_weekend | (self._sunday_share(clock) > 0.5) if self.features.holiday_shares else is_weekend
+
+    def _divided(self, batch: dict[str, Tensor], gains: Tensor) -> dict[str, Tensor]:
+        """The batch with the output channels divided by `gains`, and with only the days before that are references."""
+        places = self.shape.outputs_in_inputs or ()
+        one = torch.ones_like(gains[..., :1])
+        of_inputs = [
+            gains[..., places.index(c)][..., None] if c in places else one for c in range(self.shape.input_channels)
+        ]
+        days = [self.features.all_days_before.index(days) for days in self.features.days_before]
+        return batch | {
+            "readings": batch["readings"] / torch.cat(of_inputs, 3),
+            "earlier": batch["earlier"][:, days] / gains[:, None],
+        }
+
+    def _sunday_share(self, clock: _Clock) -> Tensor:
+        return self.sunday_shares[(clock.time // DAY_MS).clamp(0, CALENDAR_DAYS - 1)]
 
     def _usual(self, clock: _Clock) -> Tensor:
         """The usual readings at those times, scaled: (batch, all steps, sensors, input channels)."""
+        usual = self._profile(clock)
+        if not self.features.holiday_shares:
+            return usual
+        return usual + self._sunday_share(clock)[..., None] * (self._profile(self._on_sunday(clock)) - usual)
+
+    def _on_sunday(self, clock: _Clock) -> _Clock:
+        slots = self.shape.slots_per_day
+        return clock._replace(slot=SUNDAY * slots + clock.slot % slots)
+
+    def _profile(self, clock: _Clock) -> Tensor:
+        """As `_usual`, by the weekday alone."""
         row = clock.profile * (DAYS_PER_WEEK * self.shape.slots_per_day) + clock.slot
         sensors = torch.arange(self.shape.sensors, device=row.device)
         channels = torch.arange(self.shape.input_channels, device=row.device)
@@ -218,14 +267,13 @@ class ModelInputs(nn.Module):
     ) -> tuple[Tensor, list[Tensor]]:
         """Guesses at the steps ahead, and features of how well they did within the window."""
         length = self.shape.input_length
-        slots = self.shape.slots_per_day
         inputs, observed, usual = (self._of_outputs(each) for each in (inputs, observed, usual))
         courses = [usual]  # Each over the window and the horizon.
         of_days_before = []  # How much of each is known, and how unusual it was.
         for index, days in enumerate(self.features.days_before):
             earlier = self.scaled(batch["earlier"][:, index], self.output_channels)
-            if days % DAYS_PER_WEEK:  # Of another weekday, only how unusual it was carries over.
-                then = clock._replace(slot=(clock.slot + -days % DAYS_PER_WEEK * slots) % (DAYS_PER_WEEK * slots))
+            if days % DAYS_PER_WEEK or self.features.holiday_shares:  # Of another day, only how unusual it was counts.
+                then = self._clock(clock.time - days * DAY_MS, clock.profile)
                 earlier = earlier + usual - self._of_outputs(self._usual(then))
             missing = earlier.isnan()
             courses.append(torch.where(missing, usual, earlier))
@@ -246,8 +294,9 @@ class ModelInputs(nn.Module):
         references.append(smoothed[:, :1] + latest[:, :1, None])
         references.append(inputs[:, None, -1:].expand(-1, -1, self.shape.horizon, -1, -1))
         if self.features.region:
-            on_sunday = self._usual(clock._replace(slot=SUNDAY * slots + clock.slot % slots))
-            references.append(self._of_outputs(on_sunday)[:, None, length:])
+            references.append(self._of_outputs(self._profile(self._on_sunday(clock)))[:, None, length:])
+        if self.features.holiday_shares:
+            references.append(self._of_outputs(self._profile(clock))[:, None, length:])
         return torch.cat(references, 1), matches
 
     def _of_outputs(self, by_input_channel: Tensor) -> Tensor:

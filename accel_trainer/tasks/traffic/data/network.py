@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from accel_trainer import UsageError, read_json, user_path
 from accel_trainer.tasks.traffic.config import SeriesConfig, TrafficConfig
 from accel_trainer.tasks.traffic.data.features import Features
+from accel_trainer.tasks.traffic.data.holidays import fit_holidays, is_a_holiday
 from accel_trainer.tasks.traffic.data.scaling import Scaler, fit_profiles, newcomers_in
 from accel_trainer.tasks.traffic.data.synthetic import ring_road_graph
 from accel_trainer.tasks.traffic.migrate import migrated_network
@@ -88,7 +89,12 @@ class Network:
             features.newcomers = earlier.features.newcomers
         elif features.has_head and not features.published and config.data.outputs_in_inputs is not None:
             features.newcomers = newcomers_in(series, training_steps, config.data.output_channels)
-        profiles = fit_profiles(series, training_steps, scaler.mean) if features.needs_profile else None
+        blends_holidays = bool(features.holiday_shares) if earlier else features.departures and bool(features.region)
+        on_holidays = is_a_holiday(features.region, series.clock) if features.region and blends_holidays else None
+        profiles = fit_profiles(series, training_steps, scaler.mean, on_holidays) if features.needs_profile else None
+        if earlier is None and blends_holidays and features.region and profiles is not None:
+            fitted = fit_holidays(features.region, features.holidays, series, training_steps, profiles[0])
+            features.holiday_shares, features.tells_holidays_apart = fitted
         if profiles is not None and features.newcomers:
             profiles[:, :, features.newcomers] = np.delete(profiles, features.newcomers, axis=2).mean(2, keepdims=True)
         return cls(

@@ -13,6 +13,7 @@ from accel_trainer.tasks.traffic.series import (
     DAYS_PER_WEEK,
     MINUTE_MS,
     SATURDAY,
+    Booleans,
     Floats,
     Series,
     in_pieces,
@@ -81,19 +82,19 @@ def fold_of(clock: Any) -> Any:
     return 1 + clock // DAY_MS % PROFILE_FOLDS
 
 
-def fit_profiles(series: Series, training_steps: int, overall: list[float]) -> Floats:
+def fit_profiles(series: Series, training_steps: int, overall: list[float], left_out: Booleans | None = None) -> Floats:
     """Each sensor's usual week: from all of training, and then without each fold.
 
     The result is (1 + PROFILE_FOLDS, slots of the week, sensors, channels).
-    `overall` has each channel's mean, for a sensor without readings.
+    `overall` has each channel's mean, for a sensor without readings. `left_out` marks steps that are not usual.
     """
     slots = slots_per_day(series.interval)
     clock = series.clock[:training_steps]
     shape = (PROFILE_FOLDS, DAYS_PER_WEEK, slots, *series.values.shape[1:])
     by_fold = _Sums(np.zeros(shape, np.float32), np.zeros(shape, np.float32))
     places = zip(fold_of(clock) - 1, weekday(clock), slot_of_day(clock, slots), strict=True)
-    for place, readings in zip(places, series.values, strict=False):
-        observed = ~np.isnan(readings)
+    for step, (place, readings) in enumerate(zip(places, series.values, strict=False)):
+        observed = ~np.isnan(readings) & (left_out is None or not left_out[step])
         by_fold.totals[place] += np.where(observed, readings, 0)
         by_fold.counts[place] += observed
 

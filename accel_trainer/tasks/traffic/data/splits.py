@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 
 import numpy as np
 
@@ -18,6 +19,9 @@ _ROUNDING_MARGIN = 1e-9
 #: A split is refused if a smaller share of its steps has any reading.
 LEAST_SHARE_OF_STEPS = 0.02
 MOSTLY_MISSING = 0.5
+
+MOST_SLOW_FORECASTS = 500  # Of one sensor each, in a split.
+FEWEST_WINDOWS = 12
 
 PASSAGE_STEPS = 48
 MOST_PASSAGES = 2**18
@@ -61,6 +65,20 @@ def split_windows(steps: int, config: SeriesConfig) -> dict[Split, range]:
             )
         splits[name] = starts
     return splits
+
+
+def with_stride(splits: dict[Split, range], series: Series, stride: int | None, is_slow: bool) -> dict[Split, range]:
+    """The splits with only every `stride`th window scored. By default that is all, unless the model `is_slow`."""
+    longest = max((len(starts) for split, starts in splits.items() if split != "train"), default=0)
+    if stride is None and is_slow:
+        least = max(1, longest // max(FEWEST_WINDOWS, MOST_SLOW_FORECASTS // len(series.sensors)))
+        a_day = max(1, DAY_MS // series.interval)
+        stride = next(each for each in itertools.count(least) if math.gcd(each, a_day) == 1)  # So times of day vary.
+        if stride > 1:
+            log.info(
+                "One window in %d is scored, as a pretrained forecaster is slow. --data.stride 1 takes all.", stride
+            )
+    return {split: starts if split == "train" else starts[:: stride or 1] for split, starts in splits.items()}
 
 
 def truth_steps(starts: range, config: SeriesConfig) -> range:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from accel_trainer.tasks.traffic.config import TrafficConfig
 from accel_trainer.tasks.traffic.data.network import Network
 from accel_trainer.tasks.traffic.data.windows import Variation
+from accel_trainer.tasks.traffic.models import is_pretrained
 from accel_trainer.tasks.traffic.models.forecaster import Forecaster
 
 #: A training example has up to this many (window, sensor) pairs, as long as that leaves so many examples.
@@ -12,6 +13,7 @@ PAIRS_PER_EXAMPLE = 6
 LEAST_EXAMPLES = 2000
 LEAST_WEIGHT_DECAY = 0.06
 SHORTEST_MEMORY = 60  # Updates.
+USUAL_HORIZON = 12
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class TrainingDefaults:
 
     def variation(self) -> Variation:
         data = self.config.data
+        if is_pretrained(self.config.model.name):
+            return Variation(takes_one_sensor=True)
         samples_pairs = data.sampling == "pairs" or (data.sampling == "auto" and self.forecaster.treats_sensors_apart)
         return Variation(
             pair_seed=self.config.seed if samples_pairs else None,
@@ -33,7 +37,7 @@ class TrainingDefaults:
 
     def _drift(self) -> float:
         """Levels move away from the usual week as time passes. Counts do so more than speeds, which vary less."""
-        if not self.network.features.departures:
+        if not self.network.features.departures or self.network.features.recent_days:  # Which follow the level.
             return 0.0
         channel = self.config.data.output_channels[0]
         std = self.network.scaler.std[channel]
@@ -56,6 +60,8 @@ class TrainingDefaults:
             return LEAST_WEIGHT_DECAY
         examples = self.training_windows / self._windows_per_example()
         updates = max(examples / self.config.batch_size, SHORTEST_MEMORY)
+        if self.network.features.recent_days:  # Long windows overlap so much that an epoch holds each reading often.
+            updates = max(updates * min(1, USUAL_HORIZON / self.config.data.horizon), SHORTEST_MEMORY / 2)
         lr = max(self.config.optim.lr or 0, self.lr())  # A low one is meant to change the weights little.
         return max(LEAST_WEIGHT_DECAY, 1 / (updates * lr))
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from accel_trainer import BatchDataset, Draw
 from accel_trainer.tasks.traffic.config import SeriesConfig
 from accel_trainer.tasks.traffic.data.features import Features
+from accel_trainer.tasks.traffic.data.holidays import is_a_holiday
 from accel_trainer.tasks.traffic.series import DAY_MS, Booleans, Floats, Integers, Series
 
 #: Of the windows with simulated gaps, the shares whose feed is late, and that are silent. The rest have scattered gaps.
@@ -87,6 +88,7 @@ class Variation:
     jitter: float = 0.0
     gap_rate: float = 0.0
     windows_per_example: int = 1
+    takes_one_sensor: bool = False  # For a pretrained forecaster, which is far larger than the others.
 
 
 class Windows(BatchDataset):
@@ -100,6 +102,8 @@ class Windows(BatchDataset):
     | earlier  | (batch, days before, all steps, sensors, outputs) | the same times on each day |
     | past     | (batch, input steps, sensors, columns)            | covariates                 |
     | future   | (batch, all steps, sensors, columns)              | covariates                 |
+    | history  | (batch, history, sensors, outputs)                | for a pretrained model     |
+    | holiday  | (batch, history + horizon)                        | 1 on holidays, likewise    |
     """
 
     def __init__(
@@ -113,9 +117,12 @@ class Windows(BatchDataset):
         self.series = series
         self.starts = starts
         self.config = config
+        self.features = features
         self.variation = variation or Variation()
         self._sensors = series.values.shape[1]
-        self._steps_before = [_same_time_before(series, days) for days in features.days_before]
+        self._steps_before = [same_time_before(series, days) for days in features.all_days_before]
+        self._history = features.history if variation is None or variation.takes_one_sensor else 0
+        self._holidays = is_a_holiday(features.region, series.clock) if features.region and self._history else None
         self._past = [series.covariates[column.name].values for column in features.past]
         self._future = [series.covariates[column.name].values for column in features.future]
 
@@ -123,6 +130,8 @@ class Windows(BatchDataset):
         return math.ceil(len(self.starts) / self.variation.windows_per_example)
 
     def batch(self, draw: Draw) -> dict[str, Tensor]:
+        if self.variation.takes_one_sensor:
+            return _as_batch(self._of_one_sensor_each(draw))
         draw = self._of_windows(draw)
         arrays = self._gather(self._with_pairs(draw))
         if self.variation.jitter:
@@ -134,6 +143,13 @@ class Windows(BatchDataset):
     def at(self, windows: Integers) -> dict[str, Tensor]:
         """The batch of the given windows, without any variation."""
         return _as_batch(self._gather(windows[:, None]))
+
+    def _of_one_sensor_each(self, draw: Draw) -> Arrays:
+        arrays = self._gather(draw.indices[:, None])
+        sensors = (draw.seeds % np.uint64(self._sensors)).astype(np.int64)[:, None, None, None]
+        return arrays | {
+            name: np.take_along_axis(arrays[name], sensors, 2) for name in ("readings", "truth", "history")
+        }
 
     def _of_windows(self, draw: Draw) -> Draw:
         """Turn a draw of examples into one of their windows, which lie far apart. The last few wrap round."""
@@ -156,7 +172,9 @@ class Windows(BatchDataset):
     def _gather(self, windows: Integers) -> Arrays:
         """The arrays of a batch, from its windows: (batch, 1 or sensors)."""
         length = self.config.input_length
-        steps = self.starts.start + windows[:, None] + np.arange(length + self.config.horizon)[:, None]
+        steps = (
+            self.starts.start + self.starts.step * windows[:, None] + np.arange(length + self.config.horizon)[:, None]
+        )
         outputs = self.config.output_channels
         arrays: Arrays = {
             "readings": self._readings(steps[:, :length], self.config.input_channels),
@@ -168,6 +186,16 @@ class Windows(BatchDataset):
             # When the clocks go forward, the same time a day before may be after the origin.
             is_known = (before >= 0) & (before < steps[:, None, length : length + 1])
             arrays["earlier"] = np.where(is_known[..., None], self._readings(before, outputs), np.float32(np.nan))
+        if self._history:
+            around = steps[:, length : length + 1] + np.arange(-self._history, self.config.horizon)[:, None]
+            before = around[:, : self._history]
+            arrays["history"] = np.where(
+                (before >= 0)[..., None], self._readings(before.clip(0), outputs), np.float32(np.nan)
+            )
+            if self._holidays is not None:
+                arrays["holiday"] = np.where(around >= 0, self._holidays[around.clip(0)], np.nan)[..., 0].astype(
+                    np.float32
+                )
         if self._past:
             arrays["past"] = self._covariates(self._past, steps[:, :length])
         if self._future:
@@ -217,7 +245,7 @@ def _as_batch(arrays: Arrays) -> dict[str, Tensor]:
     return batch
 
 
-def _same_time_before(series: Series, days: int) -> Integers:
+def same_time_before(series: Series, days: int) -> Integers:
     """For each step, the one whose wall clock is so many days earlier, or -1."""
     wanted = series.clock - days * DAY_MS
     order = np.argsort(series.clock, kind="stable")

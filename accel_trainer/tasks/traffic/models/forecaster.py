@@ -6,14 +6,14 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from accel_trainer import UsageError, build_user_model
-from accel_trainer.tasks.traffic.models import is_users_own
-from accel_trainer.tasks.traffic.series import Floats
+from accel_trainer.tasks.traffic.models import is_pretrained, is_users_own
+from accel_trainer.tasks.traffic.series import Floats, slots_per_day
 
 if TYPE_CHECKING:  # The settings look up a model's traits here.
     from accel_trainer.tasks.traffic.config import ForecasterConfig, SeriesConfig
@@ -36,6 +36,18 @@ class Shape:
     slots_per_day: int = 288
     #: For each output channel, its place among the input channels. None unless all of them are inputs too.
     outputs_in_inputs: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, data: "SeriesConfig", sensors: int, interval: int) -> Self:
+        return cls(
+            sensors=sensors,
+            input_length=data.input_length,
+            horizon=data.horizon,
+            input_channels=len(data.input_channels),
+            output_channels=len(data.output_channels),
+            slots_per_day=slots_per_day(interval),
+            outputs_in_inputs=data.outputs_in_inputs,
+        )
 
     @property
     def outputs(self) -> int:
@@ -96,7 +108,13 @@ class Forecaster:
             raise UsageError(f"--data.input-length must be at least {steps} for {name}, which {reason}.")
 
     def warn_of_unused_flags(self, config: "ForecasterConfig") -> None:
-        used = {"name", "quantiles", *(field.name for field in dataclasses.fields(self.settings))}
+        used = {
+            "name",
+            "quantiles",
+            "average_with",
+            "history",
+            *(field.name for field in dataclasses.fields(self.settings)),
+        }
         given = [field.name for field in dataclasses.fields(config) if getattr(config, field.name) != field.default]
         if unused := [f"--model.{name.replace('_', '-')}" for name in given if name not in used]:
             log.warning("%s does not use %s.", config.name, ", ".join(unused))
@@ -117,7 +135,7 @@ def find_forecaster(name: str) -> Forecaster:
     """The forecaster that --model.name asks for."""
     if is_users_own(name):
         return Forecaster(partial(_users_model, name), _NoSettings, treats_sensors_apart=None)
-    return importlib.import_module(f"{__package__}.{name}").FORECASTER
+    return importlib.import_module(f"{__package__}.{'pretrained' if is_pretrained(name) else name}").FORECASTER
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class ContextSizes:
     references: int
     of_window: int
     of_step: int
+    has_mean: bool = False
 
 
 class Context(NamedTuple):
@@ -39,6 +40,7 @@ class Context(NamedTuple):
 class Refined(NamedTuple):
     forecast: Tensor  # (batch, horizon, sensors, channels)
     spreads: Tensor  # (batch, horizon, sensors, channels, quantiles): each one's distance from the next further in.
+    skew: Tensor | None  # (batch, horizon, sensors, channels): the mean's distance from the forecast, in `skew_unit`s.
 
 
 class Head(nn.Module):
@@ -56,6 +58,7 @@ class Head(nn.Module):
         self.horizon_bias = nn.Parameter(torch.zeros(shape.horizon, 1, width))
         self.hidden = nn.Linear(width, width)
         self.out = nn.Linear(width, sum(self.outputs))
+        self.skew = nn.Parameter(torch.zeros(width + 1)) if sizes.has_mean else None
         for parameter in (self.sensor.weight, self.out.weight, self.out.bias):
             nn.init.zeros_(parameter)
         fading = torch.exp(-torch.arange(shape.horizon)[:, None] / torch.tensor(FADING_STEPS))
@@ -76,25 +79,19 @@ class Head(nn.Module):
         hidden = hidden + self.hidden(hidden).relu()
         shift, weights, spreads = self.out(hidden).float().split(self.outputs, -1)
         refined = forecast + shift / MAGNIFICATION + (weights * differences).sum(-1, keepdim=True)
-        return Refined(refined[..., 0], FIRST_SPREAD * F.softplus(spreads))
+        # Detached, so that learning the mean does not pull the forecast about.
+        skew = None if self.skew is None else (hidden.detach() * self.skew[1:]).sum(-1) + self.skew[0]
+        return Refined(refined[..., 0], FIRST_SPREAD * F.softplus(spreads), skew)
 
 
 class WithHead(nn.Module):
-    #: (horizon, quantiles): what each quantile's distance from the forecast is multiplied by. See intervals.py.
-    calibration: Tensor
-
-    def __init__(
-        self, model: nn.Module, shape: Shape, sizes: ContextSizes, quantiles: int, departures: bool, has_newcomers: bool
-    ) -> None:
+    def __init__(self, model: nn.Module, shape: Shape, sizes: ContextSizes, quantiles: int, departures: bool) -> None:
         """With `departures`, `model` forecasts how far the readings will be from what is usual."""
         super().__init__()
         self.shape = shape
         self.departures = departures
         self.model = model
         self.head = Head(shape, sizes, quantiles)
-        self.register_buffer("calibration", torch.ones(shape.horizon, quantiles), persistent=quantiles > 0)
-        by_sensor = torch.ones(shape.sensors, quantiles)  # In its place, for those that training hardly saw.
-        self.register_buffer("calibration_by_sensor", by_sensor, persistent=quantiles > 0 and has_newcomers)
 
     def forward(self, inputs: Tensor, context: Context, **extras: Any) -> Refined:
         forecast = self.shape.checked(self.model(inputs, **extras), len(inputs))

@@ -16,6 +16,12 @@ from accel_trainer import UsageError
 
 MAX_NUMBER_LENGTH = 100
 MAX_QUOTED_LENGTH = 40
+#: A column is plainly readings if a block has more different values in it, or if it is far into a wide table.
+MOST_IDS = 20_000
+WIDEST_LONG_TABLE = 16
+LEADING_COLUMNS = 4
+ROWS_FOR_THE_MARK = 2000
+LARGEST_FRACTION = 20_000
 
 MISSING = frozenset(
     ["", "-", "--", "?", "na", "n/a", "#n/a", "nan", "-nan", "<na>", "null", "none", "\\n", "\u2013", "\u2014"]
@@ -52,6 +58,7 @@ class Cells:
     empty_line: int | None = None  # The first row of empty cells that lay between others, and was dropped.
     files: NDArray[np.object_] | None = None  # Each row's, if the rows of several were joined.
     row_word: str = "line"
+    is_text: bool = True  # Not if the file's columns have types.
 
     def place(self, row: int) -> str:
         """The file and line, for a message."""
@@ -156,3 +163,71 @@ def _decimal_of(number: str) -> str:
     if number.count(last) == 1:
         return "comma" if last == "," else "point"
     return "point" if last == "," else "comma"
+
+
+# The columns of a large file
+
+
+class Compactor:
+    """Turns the blocks of a large file into columns. Those that are plainly readings become numbers at once.
+
+    As text they would take several times the file's size. A column with any other cell stays text, for `to_numbers`.
+    """
+
+    def __init__(self, first: Cells, decimal: str) -> None:
+        """`first` is the first block's body."""
+        width = first.grid.shape[1]
+        is_varied = [len(pd.unique(column)) > MOST_IDS for column in first.grid.T]
+        is_a_sensor = (np.arange(width) >= LEADING_COLUMNS) & (width > WIDEST_LONG_TABLE)
+        self._is_numeric = is_a_sensor | is_varied  # Ids must stay as they are written.
+        self._mark = self._decimal_mark(first, decimal)
+        fraction = "" if self._mark is None else rf"(?:{re.escape(self._mark)}\d+)?"
+        self._plain = re.compile(rf"-?(?:0|[1-9]\d{{0,6}}){fraction}")
+        self._numbers: list[NDArray[np.float32]] = []  # (rows, columns) for each block.
+        self._texts: dict[int, list[NDArray[np.object_]]] = {
+            int(column): [] for column in np.flatnonzero(~self._is_numeric)
+        }
+        self._numeric_columns: list[int] = np.flatnonzero(self._is_numeric).tolist()
+
+    def _decimal_mark(self, first: Cells, decimal: str) -> str | None:
+        """None if the first block does not settle it."""
+        texts = pd.Series(pd.unique(first.grid[:ROWS_FOR_THE_MARK, self._is_numeric].ravel()), dtype=object)
+        marked = texts[texts.map(looks_like_number).astype(bool) & texts.str.contains("[.,]")]
+        if decimal == "auto" and not marked.str.fullmatch(_EITHER_MARK).all():
+            decimal = _guess_decimal(marked, first)
+        elif decimal == "auto" and first.separator == ",":
+            decimal = "point"
+        return None if decimal == "auto" else _MARKS[decimal][0]
+
+    def add(self, grid: NDArray[np.object_]) -> None:
+        cells = grid[:, self._numeric_columns]
+        codes, texts = pd.factorize(cells.ravel())
+        values = np.array([self._number(text) for text in texts], np.float32)[codes].reshape(cells.shape)
+        for place in np.flatnonzero(np.isinf(values).any(0)):
+            column = self._numeric_columns[place]
+            if column not in self._texts:
+                self._texts[column] = [self._as_texts(block[:, place]) for block in self._numbers]
+        self._numbers.append(values)
+        for column, pieces in self._texts.items():
+            pieces.append(grid[:, column].copy())
+
+    def _number(self, text: str) -> float:
+        """Infinity stands for a cell that is no plain number, or may be one of Excel's days, which needs all digits."""
+        if not self._plain.fullmatch(text):
+            return np.nan if is_missing(text) else np.inf
+        value = float(text.replace(",", "."))
+        return np.inf if abs(value) > LARGEST_FRACTION and not value.is_integer() else value
+
+    def _as_texts(self, values: NDArray[np.float32]) -> NDArray[np.object_]:
+        codes, distinct = pd.factorize(values, use_na_sentinel=False)
+        texts = ["" if np.isnan(value) else np.format_float_positional(value, trim="-") for value in distinct]
+        return np.array([text.replace(".", self._mark or ".") for text in texts], object)[codes]
+
+    def frame(self) -> pd.DataFrame:
+        numbers = np.concatenate(self._numbers)
+        self._numbers.clear()
+        columns = {column: numbers[:, place] for place, column in enumerate(self._numeric_columns)}
+        while self._texts:
+            column, pieces = self._texts.popitem()
+            columns[column] = pd.Series(np.concatenate(pieces), dtype=object, copy=False)
+        return pd.DataFrame(dict(sorted(columns.items())), copy=False)

@@ -149,7 +149,7 @@ def asked_value_columns(table: Table, reading: Reading) -> list[int]:
 def the_value_column(table: Table, columns: list[int]) -> int:
     """The column of readings, out of a long table's other `columns`, when none was asked for."""
     candidates = [column for column in columns if holds_numbers(table, column)] or columns
-    candidates = [column for column in candidates if not _is_a_status(table, column)] or candidates
+    candidates = [column for column in candidates if not is_a_status(table, column)] or candidates
     if len(candidates) != 1:
         choices = ", ".join(table.name(column) for column in candidates) or "none"
         raise UsageError(
@@ -184,11 +184,11 @@ def sensor_columns(table: Table, columns: list[int], reading: Reading) -> list[i
     if table.names is None or len(columns) < 2:
         return columns
     of_the_run = [column for column in columns if table.name(column) in reading.sensors]
-    kept = [column for column in columns if column in of_the_run or not _is_a_status(table, column)] or columns
+    kept = [column for column in columns if column in of_the_run or not is_a_status(table, column)] or columns
     if of_the_run:  # The others are left out later, by their ids.
         return kept
 
-    quantities = {column: _quantity_of(table.name(column)) for column in kept}
+    quantities = {column: quantity_of(table.name(column)) for column in kept}
     doubtful = [column for column in kept if quantities[column] == "weather"]
     if len({*quantities.values()} - {None}) > 1:
         doubtful = [column for column in kept if quantities[column]]
@@ -204,11 +204,11 @@ def sensor_columns(table: Table, columns: list[int], reading: Reading) -> list[i
     return kept
 
 
-def _quantity_of(name: str) -> str | None:
+def quantity_of(name: str) -> str | None:
     return next((quantity for quantity, pattern in QUANTITY_NAMES.items() if pattern.search(name)), None)
 
 
-def _is_a_status(table: Table, column: int) -> bool:
+def is_a_status(table: Table, column: int) -> bool:
     """Whether a column tells of quality: by its name, and by having few values or mostly one."""
     if not STATUS_NAME.search(table.name(column)):
         return False

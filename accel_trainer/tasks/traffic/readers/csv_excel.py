@@ -1,8 +1,11 @@
 """Tables as people save them, as text or in Excel, brought to one form."""
 
 import io
+import itertools
 import logging
 import re
+import sys
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from accel_trainer import UsageError, read_text
+from accel_trainer import UsageError, decode
+from accel_trainer import reading as reading_file
 from accel_trainer.tasks.traffic.readers.arrays import choose_key, opening
 from accel_trainer.tasks.traffic.readers.cells import Cells, as_text, is_missing, looks_like_number, looks_like_time
 from accel_trainer.tasks.traffic.readers.reading import Reading
@@ -19,6 +23,7 @@ from accel_trainer.tasks.traffic.series import listed
 log = logging.getLogger(__name__)
 
 MAX_TEXT_BYTES = 2**29
+BLOCK_CHARACTERS = 2**22
 MAX_LINE_CHARACTERS = 2**21
 #: pandas makes every row as wide as the widest. That may add so many cells, or ten for each that the file has.
 MAX_PADDING = 2**24
@@ -48,30 +53,58 @@ class Delimited(NamedTuple):
     separator: str
 
 
-def read_delimited(path: Path, reading: Reading) -> Delimited:
-    """Split a text file into rows. Blank lines and comments are left out, but not rows of empty cells."""
-    text = read_text(path, reading.config.encoding, encoding_flag="--data.encoding", limit=MAX_TEXT_BYTES)
-    lines = pd.Series(text.replace(_DOS_END_OF_FILE, "").split("\n"), dtype=object)
-    lines.index += 1
+def read_delimited(path: Path, reading: Reading) -> Iterator[Delimited]:
+    """Split a text file into rows, a block at a time. Blank lines and comments go, but not rows of empty cells."""
+    separator = None
+    for lines in _blocks_of_lines(path, reading.config.encoding):
+        is_hashed = lines.str.match(_COMMENT)
+        hashed = lines[is_hashed]
+        lines = lines[~is_hashed]
+        if separator is None:
+            declared = _DECLARED_SEPARATOR.fullmatch(lines.get(1, "").rstrip(" "))
+            lines = lines.iloc[1 if declared else 0 :]
+            separator = declared[1] if declared else _guess_separator(lines)
+        used = separator if separator.isascii() else "\t"  # pandas splits at single bytes.
+        if used != separator:
+            lines, hashed = (each.str.replace(separator, used) for each in (lines, hashed))
+        rows = _split_lines(lines, used, path)
+        if len(hashed) and len(rows):
+            rows = pd.concat([rows, _rows_among(hashed, rows, used, path)]).sort_index()
+        yield Delimited(rows, used)
+
+
+def _blocks_of_lines(path: Path, encoding: str | None) -> Iterator[pd.Series]:
+    """Lines by their numbers. No block ends inside quotes."""
+    number = 1
+    pieces: list[str] = []
+    size = quotes = 0
+    with reading_file(path), path.open("rb") as file:
+        for piece in decode(file, path, encoding, "--data.encoding"):
+            whole, line_end, begun = piece.replace(_DOS_END_OF_FILE, "").rpartition("\n")
+            size += len(piece)
+            quotes += whole.count('"')
+            if max(size, path.stat().st_size) > MAX_TEXT_BYTES:
+                raise UsageError(f"{path} is larger than {MAX_TEXT_BYTES // 2**20:,} MiB, the limit for a text file.")
+            if line_end and quotes % 2 == 0 and sum(map(len, pieces)) >= BLOCK_CHARACTERS:
+                lines = _numbered_lines("".join([*pieces, whole]), number, path)
+                yield lines
+                number += len(lines)
+                pieces = [begun]
+            else:
+                pieces.append(whole + line_end + begun)
+            quotes += begun.count('"')
+    yield _numbered_lines("".join(pieces), number, path)
+
+
+def _numbered_lines(text: str, first: int, path: Path) -> pd.Series:
+    lines = pd.Series(text.split("\n"), dtype=object)
+    lines.index += first
     lengths = lines.str.len()
     if lengths.max() > MAX_LINE_CHARACTERS:
         raise UsageError(
             f"{path}, line {lengths.idxmax()} has over {MAX_LINE_CHARACTERS:,} characters, which is the limit."
         )
-
-    is_hashed = lines.str.match(_COMMENT)
-    hashed = lines[is_hashed]
-    declared = _DECLARED_SEPARATOR.fullmatch(lines[1].rstrip(" "))
-    lines = lines[~is_hashed].iloc[1 if declared else 0 :]
-    separator = declared[1] if declared else _guess_separator(lines)
-    if not separator.isascii():
-        lines = lines.str.replace(separator, "\t")  # pandas splits at single bytes.
-        hashed = hashed.str.replace(separator, "\t")
-        separator = "\t"
-    rows = _split_lines(lines, separator, path)
-    if len(hashed) and len(rows):
-        rows = pd.concat([rows, _rows_among(hashed, rows, separator, path)]).sort_index()
-    return Delimited(rows, separator)
+    return lines
 
 
 def widths(rows: pd.DataFrame) -> pd.Series:
@@ -116,7 +149,7 @@ def _split_lines(lines: pd.Series, separator: str, path: Path) -> pd.DataFrame:
     is_past_the_end = np.logical_or.accumulate((texts == _END_OF_ROW)[codes], axis=1)
     line_breaks = np.array([text.count("\n") for text in texts])[codes].sum(1)
     last_lines = lines.index[np.cumsum(1 + line_breaks) - 1]
-    cells = np.array([as_text(text.replace(ending, "\n")) for text in texts], object)[codes]
+    cells = np.array([sys.intern(as_text(text.replace(ending, "\n"))) for text in texts], object)[codes]
     cells[is_past_the_end] = None
     is_blank = is_past_the_end[:, 0] | (is_past_the_end[:, 1] & (cells[:, 0] == ""))
     return pd.DataFrame(cells[~is_blank], last_lines[~is_blank], dtype=object)
@@ -258,32 +291,55 @@ def _require_calculated(path: Path, name: str, formulas: set[tuple[int, int]]) -
 # From either to cells
 
 
-def read_cells(path: Path, reading: Reading, keep_empty_rows: bool = False) -> Cells:
+def read_cells(path: Path, reading: Reading) -> Cells:
     """A table's cells, without title rows, comments, empty rows or empty outer columns."""
+    first, *others = read_blocks(path, reading)
+    if not others:
+        return first
+    grid = np.concatenate([block.grid for block in (first, *others)])
+    used = np.flatnonzero((grid != "").any(0))
+    lines = np.concatenate([block.lines for block in (first, *others)])
+    return Cells(path, grid[:, used[0] : used[-1] + 1], lines, first.separator)
+
+
+def read_blocks(path: Path, reading: Reading, keep_empty_rows: bool = False) -> Iterator[Cells]:
+    """The cells of `read_cells`, a large file's in several blocks. Those still have any empty outer columns."""
+    width = None
+    blocks = (block for block in _blocks_of_rows(path, reading) if _is_filled(block.rows).any(axis=None))
+    for block, following in itertools.pairwise(itertools.chain(blocks, [None])):
+        assert block is not None
+        rows = block.rows
+        filled_lines = rows.index[_is_filled(rows).any(axis=1)]
+        is_the_whole = width is None and following is None
+        if width is None:
+            rows = rows.loc[filled_lines[_count_titles(rows.loc[filled_lines[:ROWS_FOR_TITLES]])] :]
+        if following is None:
+            rows = rows.loc[: filled_lines[-1]]
+        empty_lines = rows.index.difference(filled_lines)
+        if not keep_empty_rows:
+            rows = rows.drop(empty_lines)
+
+        width = width or usual_width(rows)
+        rows = rows.reindex(columns=range(max(width, rows.shape[1])))
+        is_filled = _is_filled(rows)
+        _require_equal_widths(rows, is_filled, width, path)
+        used = rows.columns[is_filled.any()] if is_the_whole else range(width)
+        grid = rows.astype(object).where(is_filled, "").loc[:, used[0] : used[-1]].to_numpy(object)
+        yield Cells(path, grid, rows.index.to_numpy(), block.separator, min(empty_lines, default=None))
+    if width is None:
+        raise UsageError(f"{path} is empty: it holds no cells.")
+
+
+def _blocks_of_rows(path: Path, reading: Reading) -> Iterator[Delimited]:
     suffix = path.suffix.lower()
     if suffix == ".xls":
         raise UsageError(f"{path} is in Excel's old format. Save it as .xlsx or CSV.")
     if suffix in (".xlsx", ".xlsm"):
         rows = read_sheet(path, reading).map(as_text).astype(object)
         rows.index += 1
-        separator = ""
+        yield Delimited(rows, separator="")
     else:
-        rows, separator = read_delimited(path, reading)
-
-    filled_lines = rows.index[_is_filled(rows).any(axis=1)]
-    if filled_lines.empty:
-        raise UsageError(f"{path} is empty: it holds no cells.")
-    titles = _count_titles(rows.loc[filled_lines[:ROWS_FOR_TITLES]])
-    rows = rows.loc[filled_lines[titles] : filled_lines[-1]]
-    empty_lines = rows.index.difference(filled_lines)
-    if not keep_empty_rows:
-        rows = rows.drop(empty_lines)
-
-    is_filled = _is_filled(rows)
-    _require_equal_widths(rows, is_filled, path)
-    used_columns = rows.columns[is_filled.any()]
-    grid = rows.where(is_filled, "").loc[:, used_columns[0] : used_columns[-1]].to_numpy(object)
-    return Cells(path, grid, rows.index.to_numpy(), separator, min(empty_lines, default=None))
+        yield from read_delimited(path, reading)
 
 
 def _is_filled(rows: pd.DataFrame) -> pd.DataFrame:
@@ -308,9 +364,8 @@ def _count_titles(rows: pd.DataFrame) -> int:
     return 0
 
 
-def _require_equal_widths(rows: pd.DataFrame, is_filled: pd.DataFrame, path: Path) -> None:
+def _require_equal_widths(rows: pd.DataFrame, is_filled: pd.DataFrame, width: int, path: Path) -> None:
     """A separator at the end of some lines is harmless. Any other difference would shift readings."""
-    width = usual_width(rows)
     own_widths = widths(rows)
     last_column_is_filled = is_filled[width - 1][own_widths == width].head(ROWS_FOR_THE_LAST_COLUMN).any()
     least_width = width if last_column_is_filled else width - 1

@@ -82,9 +82,9 @@ def read_series(path: Path, reading: Reading) -> Series:
         if is_array(files[0]):
             found = read_arrays(files, reading)
         else:
-            from accel_trainer.tasks.traffic.readers.wide_long import read_table
+            from accel_trainer.tasks.traffic.readers.sites import read_sites
 
-            found = read_table(path, files, reading)
+            found = read_sites(path, files, reading)
 
     series = found if isinstance(found, Series) else _with_clock(found, path, reading)
     with np.errstate(over="ignore"):

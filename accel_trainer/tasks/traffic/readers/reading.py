@@ -25,6 +25,7 @@ class Reading:
     covariates: dict[str, bool | None] = field(default_factory=dict)
     #: A trained run's sensors, interval and codes, which settle what a short file leaves open.
     sensors: list[str] = field(default_factory=list)
+    earlier_sensors: list[str] = field(default_factory=list)  # Those of a stage's weights, which are never left out.
     interval: int | None = None
     known_codes: list[float] = field(default_factory=list)
     zeros_are_gaps: bool | None = None  # None if the readings are to tell.

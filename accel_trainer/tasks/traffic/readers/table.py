@@ -1,8 +1,9 @@
 """A table from any format, with its header, if it has one, set apart from its rows."""
 
+import itertools
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,16 @@ from accel_trainer.tasks.traffic.config import FileConfig
 from accel_trainer.tasks.traffic.readers.arrays import check_size, choose_key, is_numeric, opening
 from accel_trainer.tasks.traffic.readers.cells import (
     Cells,
+    Compactor,
     as_text,
     is_missing,
     looks_like_number,
     looks_like_time,
     to_numbers,
 )
-from accel_trainer.tasks.traffic.readers.csv_excel import read_cells
+from accel_trainer.tasks.traffic.readers.csv_excel import read_blocks
 from accel_trainer.tasks.traffic.readers.reading import NoSuchColumnError, Reading
+from accel_trainer.tasks.traffic.series import Integers
 
 log = logging.getLogger(__name__)
 
@@ -130,8 +133,9 @@ def _in_stored_zone(times: pd.DatetimeIndex, zone: str, path: Path, config: File
 class Table:
     frame: pd.DataFrame  # Its columns are numbered.
     names: list[str] | None
-    source: Cells  # Its grid is empty if the file's columns have types.
+    source: Cells  # Where its rows came from.
     value_column: int | None = None  # If the table's form says which it is.
+    layouts: Integers | None = None  # For each row of joined files, a number for its file's set of columns.
 
     def name(self, column: int) -> str:
         return self.names[column] if self.names else str(column + 1)
@@ -159,21 +163,28 @@ class Table:
 
     def numbers(self, columns: list[int], decimal: str, codes: Collection[str] = ()) -> NDArray[np.floating]:
         """The columns' values as (rows, columns), with NaN for a cell that is missing or is one of `codes`."""
+        texts = [column for column in columns if not is_numeric(self.frame[column].dtype)]
+        dtypes = [self.frame[column].dtype for column in set(columns) - set(texts)]
+        is_compact = bool(dtypes) and all(dtype == np.float32 for dtype in dtypes)
+        values = np.empty((len(self.frame), len(columns)), np.float32 if is_compact else np.float64)
+        of_texts = dict(zip(texts, self._parsed(texts, decimal, codes).T, strict=True)) if texts else {}
+        with np.errstate(over="ignore"):  # What becomes infinite is refused later.
+            for place, column in enumerate(columns):
+                own = of_texts.get(column)
+                values[:, place] = self.frame[column].to_numpy(values.dtype, na_value=np.nan) if own is None else own
+        return values
+
+    def _parsed(self, columns: list[int], decimal: str, codes: Collection[str]) -> NDArray[np.float64]:
         part = self.frame[columns]
-        if all(is_numeric(dtype) for dtype in part.dtypes):
-            is_compact = all(dtype == np.float32 for dtype in part.dtypes)
-            return part.to_numpy(np.float32 if is_compact else np.float64, na_value=np.nan)
-        is_text_already = self.source.grid.size > 0
-        if not is_text_already:
+        if any(pd.api.types.infer_dtype(cells, skipna=False) != "string" for _, cells in part.items()):
             part = part.map(as_text)
         if codes:
             part = part.mask(part.isin(codes), "")
         return to_numbers(part.to_numpy(object), self.source, [self.name(column) for column in columns], decimal)
 
 
-def load_table(path: Path, files: list[Path], reading: Reading, keep_empty_rows: bool = False) -> Table:
-    """The rows of all `files`, which `path` stands for. Columns are matched by name."""
-    tables = [_load_file(file, reading, keep_empty_rows) for file in files]
+def joined(path: Path, tables: list[Table], reading: Reading) -> Table:
+    """The rows of all the files' `tables`, which `path` stands for. Columns are matched by name."""
     if len(tables) == 1:
         return tables[0]
     check_size(path, sum(table.frame.size for table in tables))
@@ -181,20 +192,35 @@ def load_table(path: Path, files: list[Path], reading: Reading, keep_empty_rows:
     for table in tables:
         _require_alike(table, first)
 
+    compact = {table.name(column) for table in tables for column, dtype in table.frame.dtypes.items() if dtype == "f4"}
+    for table in tables:  # Each file's own decimal mark decides what its texts stand for.
+        if texts := [
+            column for column in table.frame if table.name(column) in compact and table.frame[column].dtype == "O"
+        ]:
+            table.frame[texts] = table.numbers(texts, reading.config.decimal, reading.codes()).astype(np.float32)
+
     named = [table.frame.set_axis(table.names or table.frame.columns, axis=1) for table in tables]
     frame = pd.concat(named, ignore_index=True)
-    if all(table.source.grid.size for table in tables):
-        frame = frame.astype(object).fillna("")
+    if all(table.source.is_text for table in tables):
+        texts = [name for name, dtype in frame.dtypes.items() if dtype != "f4"]
+        frame[texts] = frame[texts].astype(object).fillna("")
     source = replace(
         first.source,
         path=path,
-        grid=min((table.source.grid for table in tables), key=np.size),
+        is_text=all(table.source.is_text for table in tables),
         lines=np.concatenate([table.source.lines for table in tables]),
-        files=np.repeat(np.array(files, object), [len(table.frame) for table in tables]),
+        files=np.repeat(
+            np.array([table.source.path for table in tables], object), [len(table.frame) for table in tables]
+        ),
         empty_line=next((table.source.empty_line for table in tables if table.source.empty_line), None),
     )
-    log.info("%s: %d files, from %s to %s.", path, len(files), files[0].name, files[-1].name)
-    return Table(frame.set_axis(range(frame.shape[1]), axis=1), first.names and list(frame.columns), source)
+    layouts = pd.factorize(pd.Series([frozenset(table.names or ()) for table in tables]))[0]
+    return Table(
+        frame.set_axis(range(frame.shape[1]), axis=1),
+        first.names and list(frame.columns),
+        source,
+        layouts=layouts.repeat([len(table.frame) for table in tables]),
+    )
 
 
 def _require_alike(table: Table, first: Table) -> None:
@@ -211,25 +237,54 @@ def _require_alike(table: Table, first: Table) -> None:
         )
 
 
-def _load_file(path: Path, reading: Reading, keep_empty_rows: bool) -> Table:
+def load_table(path: Path, reading: Reading, keep_empty_rows: bool = False) -> Table:
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".pq"):
         return _from_frame(read_parquet(path), path)
     if suffix in (".h5", ".hdf5", ".hdf"):
         return _from_frame(read_hdf(path, reading.config), path)
 
-    cells = read_cells(path, reading, keep_empty_rows)
-    if not _has_header(cells, reading):
-        return Table(pd.DataFrame(cells.grid, dtype=object), None, cells)
-    header = cells.grid[0]
-    in_body = ~(cells.grid == header).all(1)  # Files that were joined repeat their header.
-    frame = pd.DataFrame(cells.grid[in_body], dtype=object)
-    return Table(frame, header.tolist(), cells.of_rows(in_body))
+    blocks = read_blocks(path, reading, keep_empty_rows)
+    first = next(blocks)
+    header = first.grid[0] if _has_header(first, reading) else None
+    body = _without_header(first, header)
+    names = None if header is None else header.tolist()
+    second = next(blocks, None)
+    if second is None:
+        return Table(pd.DataFrame(body.grid, dtype=object), names, body)
+    others = (_without_header(block, header) for block in itertools.chain([second], blocks))
+    return _from_blocks(body, others, names, reading)
+
+
+def _without_header(cells: Cells, header: NDArray[np.object_] | None) -> Cells:
+    """Files that were joined repeat their header."""
+    if header is None:
+        return cells
+    in_body = ~(cells.grid == header).all(1)
+    return replace(cells.of_rows(in_body), grid=cells.grid[in_body])
+
+
+def _from_blocks(first: Cells, others: Iterator[Cells], names: list[str] | None, reading: Reading) -> Table:
+    compactor = Compactor(first, reading.config.decimal)
+    is_used = np.array(names or [""] * first.grid.shape[1], object) != ""
+    lines = []
+    empty_line = None
+    for block in itertools.chain([first], others):
+        compactor.add(block.grid)
+        is_used |= (block.grid != "").any(0)
+        lines.append(block.lines)
+        empty_line = empty_line or block.empty_line
+    used = slice(is_used.argmax(), len(is_used) - is_used[::-1].argmax())
+    frame = compactor.frame().iloc[:, used]
+    source = replace(first, lines=np.concatenate(lines), empty_line=empty_line)
+    return Table(frame.set_axis(range(frame.shape[1]), axis=1), names and names[used], source)
 
 
 def _from_frame(frame: pd.DataFrame, path: Path) -> Table:
     names = [as_text(name) for name in frame.columns]
-    source = Cells(path, grid=np.empty((0, 0), object), lines=np.arange(1, len(frame) + 1), row_word="row")
+    source = Cells(
+        path, grid=np.empty((0, 0), object), lines=np.arange(1, len(frame) + 1), row_word="row", is_text=False
+    )
     return Table(frame.set_axis(range(len(names)), axis=1), names, source)
 
 

@@ -64,7 +64,7 @@ class TimesAndRest(NamedTuple):
 def take_times(table: Table, columns: list[int], reading: Reading) -> TimesAndRest:
     if columns[:1] == [0] and _begins_with_row_numbers(table):
         columns = columns[1:]
-    timed = [column for column in columns if _mostly_times(table.sample(column))]
+    timed = [column for column in columns if mostly_times(table.sample(column))]
     clocks = [column for column in timed if TIME_OF_DAY.match(table.sample(column)[0])]
     dates = [column for column in timed if column not in clocks]
     if clocks and not dates:
@@ -177,7 +177,7 @@ def _joined(table: Table, parts: list[int]) -> pd.Series:
         clock_parts = parts[1:]
     if not clock_parts:
         return days
-    if _mostly_times(table.sample(clock_parts[0])):
+    if mostly_times(table.sample(clock_parts[0])):
         return days + " " + table.frame[clock_parts[0]].map(as_text)
 
     hours = _whole_numbers(table, clock_parts[0])
@@ -199,7 +199,7 @@ def with_a_row_for_each_time(table: Table) -> Table:
     if len(hours) == HOURS:  # Fewer may well be sensors.
         clocks = hours
     others = [column for column in table.frame if column not in clocks]
-    dates = [column for column in others if _mostly_times(table.sample(column))] or _excels_days(table, others)
+    dates = [column for column in others if mostly_times(table.sample(column))] or _excels_days(table, others)
     if len(clocks) < MIN_CLOCK_COLUMNS or not dates or not holds_days(table.frame[dates[0]]):
         return table
 
@@ -252,7 +252,7 @@ def _begins_with_row_numbers(table: Table) -> bool:
     return bool((numbers == from_zero).all() or (numbers == from_zero + 1).all())
 
 
-def _mostly_times(sample: list[str]) -> bool:
+def mostly_times(sample: list[str]) -> bool:
     return sum(looks_like_time(cell) for cell in sample) > len(sample) / 2
 
 

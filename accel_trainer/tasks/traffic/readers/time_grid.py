@@ -55,7 +55,7 @@ SHORTEST_MONTH_MS = 28 * DAY_MS
 class RowKeys(NamedTuple):
     """What tells apart rows of the same time."""
 
-    sensors: Integers  # All zero in a wide table.
+    sensors: Integers  # In a wide table, a number for each file's set of columns.
     readings: NDArray[np.floating]  # (rows, columns)
 
 
@@ -82,9 +82,11 @@ def _resolve_zone(stamps: Stamps, rows: RowKeys, zone: str | None, place: Place)
 
 def _is_repeat(clock: Integers, sensor_of_row: Integers) -> Booleans:
     """Whether a sensor has had this time before, going by the file's order, which may be newest first."""
-    newest_first = np.sign(np.diff(clock)).sum() < 0
-    rows = pd.DataFrame({"time": clock, "sensor": sensor_of_row})
-    return rows.duplicated(keep="last" if newest_first else "first").to_numpy()
+    newest_first = (clock[1:] < clock[:-1]).sum() > (clock[1:] > clock[:-1]).sum()
+    order = np.lexsort((sensor_of_row, clock))[:: -1 if newest_first else 1]  # A hash table would take far more memory.
+    is_repeat = np.zeros(len(clock), bool)
+    is_repeat[order[1:]] = (np.diff(clock[order]) == 0) & (np.diff(sensor_of_row[order]) == 0)
+    return is_repeat
 
 
 def _is_in_second_hour(clock: Integers, rows: RowKeys, comes_twice: Booleans) -> Booleans:
@@ -267,13 +269,14 @@ def _origin(instants: Integers, steps: Integers, interval: int) -> int:
 
 
 def _snap(instants: Integers, interval: int) -> _Snapped:
-    elapsed = instants - instants.min()
+    places, times = pd.factorize(instants)  # A long table has each time in many rows.
+    elapsed = times - times.min()
     # The grid lies at the circular mean of where in a step the times fall.
     phase = elapsed % interval / interval
-    centre = np.angle(np.exp(2j * np.pi * phase).sum()) / (2 * np.pi)
+    centre = np.angle((np.bincount(places) * np.exp(2j * np.pi * phase)).sum()) / (2 * np.pi)
     exact = elapsed / interval - centre
     nearest = np.rint(exact).astype(np.int64)
-    return _Snapped(steps=nearest - nearest.min(), stray=np.abs(exact - nearest) > MAX_STRAY)
+    return _Snapped(steps=(nearest - nearest.min())[places], stray=(np.abs(exact - nearest) > MAX_STRAY)[places])
 
 
 def _guess_interval(instants: Integers, trained_interval: int | None) -> int:

@@ -18,6 +18,7 @@ from accel_trainer.tasks.traffic.readers.columns import (
     covariates_on_the_grid,
     find_covariates,
     id_columns,
+    is_a_status,
     sensor_columns,
     the_value_column,
     without_notes,
@@ -25,7 +26,7 @@ from accel_trainer.tasks.traffic.readers.columns import (
 )
 from accel_trainer.tasks.traffic.readers.files import natural_order
 from accel_trainer.tasks.traffic.readers.reading import Reading
-from accel_trainer.tasks.traffic.readers.table import Table, load_table
+from accel_trainer.tasks.traffic.readers.table import Table, joined, load_table
 from accel_trainer.tasks.traffic.readers.time_columns import take_times, with_a_row_for_each_time
 from accel_trainer.tasks.traffic.readers.time_grid import Grid, RowKeys, to_grid
 from accel_trainer.tasks.traffic.series import MAX_READINGS, Integers, Series, Untimed, listed, numbered_ids, show_time
@@ -55,8 +56,16 @@ class _LongIds(NamedTuple):
     sensor_of_row: Integers
 
 
-def read_table(path: Path, files: list[Path], reading: Reading) -> Series | Untimed:
-    table = load_table(path, files, reading)
+class ConflictError(UsageError):
+    """A reading is given twice, with two values."""
+
+    #: Whether most of those that are given twice differ, as they do if they are of different places.
+    is_usual = False
+
+
+def read_table(path: Path, tables: list[Table], reading: Reading) -> Series | Untimed:
+    """`tables` has one for each file."""
+    table = joined(path, tables, reading)
     if reading.config.value_column is None:
         table = with_a_row_for_each_time(table)
     covariates = find_covariates(table, reading)
@@ -66,7 +75,9 @@ def read_table(path: Path, files: list[Path], reading: Reading) -> Series | Unti
         raise UsageError(f"{path} holds no readings.")
     if times is None:
         if table.source.empty_line is not None and _keeps_empty_rows(table, reading):
-            table = load_table(path, files, reading, keep_empty_rows=True)
+            table = joined(
+                path, [load_table(each.source.path, reading, keep_empty_rows=True) for each in tables], reading
+            )
         return _read_untimed(table, columns, covariates, reading)
     if reading.config.start is not None:
         log.warning("%s has timestamps, so --data.start is not used.", path)
@@ -76,7 +87,8 @@ def read_table(path: Path, files: list[Path], reading: Reading) -> Series | Unti
     rows = _long_rows(table, candidates, ids, reading) if ids else _wide_rows(table, candidates, reading)
     _warn_of_unused(table, [*other_times, *columns], rows.columns)
 
-    grid = to_grid(times, RowKeys(rows.sensor_of_row, rows.readings), reading, table.source.place)
+    places = rows.sensor_of_row if rows.is_long or table.layouts is None else table.layouts
+    grid = to_grid(times, RowKeys(places, rows.readings), reading, table.source.place)
     slot_of_row = grid.steps * rows.per_step + rows.sensor_of_row
     values = _place_on_grid(rows, slot_of_row, grid, table)
     series = Series(values, rows.sensors, grid.clock, grid.interval, named=rows.named, end_instant=grid.end_instant)
@@ -85,7 +97,12 @@ def read_table(path: Path, files: list[Path], reading: Reading) -> Series | Unti
 
 
 def _warn_of_unused(table: Table, columns: list[int], used: list[int]) -> None:
-    if unused := [table.name(column) for column in sorted(set(columns) - set(used))]:
+    left_out = sorted(set(columns) - set(used))
+    if statuses := [column for column in left_out if is_a_status(table, column)]:
+        log.info(
+            "%s: these status columns are left out: %s.", table.source.path, listed(list(map(table.name, statuses)))
+        )
+    if unused := [table.name(column) for column in left_out if column not in statuses]:
         log.warning(
             "%s: these columns are not used: %s. "
             "In training, --data.past-columns and --data.future-columns can take them.",
@@ -148,33 +165,43 @@ def _place_on_grid(rows: _Rows, slot_of_row: Integers, grid: Grid, table: Table)
             f"{table.source.path} would fill {steps:,} steps x {len(rows.sensors):,} sensors, which is too many."
         )
 
-    if len(np.unique(slot_of_row)) == len(slot_of_row):  # Nothing can conflict, so no index of each reading is needed.
+    if len(slot_of_row) == steps * rows.per_step and (np.diff(slot_of_row) == 1).all():
+        return rows.readings.reshape(steps, len(rows.sensors), -1)
+    if np.bincount(slot_of_row).max() == 1:  # Nothing can conflict, so no index of each reading is needed.
         compact = np.full((steps * rows.per_step, width), np.nan, np.float32)
         with np.errstate(over="ignore"):  # What becomes infinite is refused later, by its sensor and step.
             compact[slot_of_row] = rows.readings
         return compact.reshape(steps, len(rows.sensors), -1)
 
-    values = np.full((steps * rows.per_step, width), np.nan)
-    filled_rows, filled_columns = np.nonzero(~np.isnan(rows.readings))
-    places = (slot_of_row[filled_rows], filled_columns)
-    given = rows.readings[filled_rows, filled_columns]
-    values[places] = given
+    values = np.full((steps * rows.per_step, width), np.nan, rows.readings.dtype)
+    given = conflicts = 0
+    first_conflict = None
+    for column, readings in enumerate(
+        rows.readings.T
+    ):  # One at a time, since an index of all is several times their size.
+        filled = np.flatnonzero(~np.isnan(readings))
+        values[slot_of_row[filled], column] = readings[filled]
+        overwritten = filled[values[slot_of_row[filled], column] != readings[filled]]
+        given += len(filled)
+        conflicts += len(overwritten)
+        if overwritten.size and (first_conflict is None or overwritten[0] < first_conflict[0]):
+            first_conflict = int(overwritten[0]), column
 
-    overwritten = np.flatnonzero(values[places] != given)
-    if overwritten.size:
-        row = filled_rows[overwritten[0]]
-        column = filled_columns[overwritten[0]]
+    if first_conflict is not None:
+        row, column = first_conflict
         slot = slot_of_row[row]
         readings = rows.readings[:, column]
         other = np.flatnonzero((slot_of_row == slot) & (readings == values[slot, column]))[-1]
         sensor = rows.sensors[rows.sensor_of_row[row] if rows.is_long else column]
         other_place = table.source.place(other).removeprefix(f"{table.source.path}, ")
-        raise UsageError(
+        error = ConflictError(
             f"{table.source.place(row)} and {other_place}: conflicting duplicate readings for sensor "
             f"{sensor} at {show_time(grid.clock[grid.steps[row]])}, {readings[row]:g} and {readings[other]:g}. "
             "If that is no sensor, or the rows are of different ones, give --data.value-column or "
             "--data.sensor-column. If the clocks changed then, give --data.timezone. Otherwise remove one."
         )
+        error.is_usual = 2 * conflicts > given - int(np.count_nonzero(~np.isnan(values)))
+        raise error
     return values.reshape(steps, len(rows.sensors), -1)
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from accel_trainer.tasks.traffic.config import MetricsConfig, SeriesConfig
-from accel_trainer.tasks.traffic.scoring.metrics import error_sums, from_sums
+from accel_trainer.tasks.traffic.data.windows import same_time_before
+from accel_trainer.tasks.traffic.scoring.metrics import error_sums, from_sums, summed
 from accel_trainer.tasks.traffic.series import (
     DAY_MS,
     DAYS_PER_WEEK,
@@ -22,17 +23,22 @@ from accel_trainer.tasks.traffic.series import (
 BaselineScores = dict[str, dict[str, float]]
 
 READINGS_AT_ONCE = 2**18
+RECENT_WEEKS = 4
 
 
 class Baselines:
     """The last value and the last window repeat a missing reading as zero, as published figures do."""
 
-    def __init__(self, series: Series, config: SeriesConfig, training_steps: int) -> None:
+    def __init__(self, series: Series, config: SeriesConfig, training_steps: int, usual: Floats | None) -> None:
+        """Any `usual` week is the historical average, for a series that the weights were not trained on."""
         self.series = series
         self.config = config
         self._channels = list(config.output_channels)
         self._slots = slot_of_week(series.clock, slots_per_day(series.interval))
-        self._average = self._historical_average(training_steps)
+        self._average = self._historical_average(training_steps) if usual is None else usual[..., self._channels]
+        first_week = math.ceil(config.horizon * series.interval / (DAYS_PER_WEEK * DAY_MS))
+        weeks = range(1, first_week + RECENT_WEEKS)
+        self._weeks_before = np.stack([same_time_before(series, DAYS_PER_WEEK * week) for week in weeks])
         has_a_week = training_steps * series.interval >= DAYS_PER_WEEK * DAY_MS
         self._season = max(1, round((DAYS_PER_WEEK if has_a_week else 1) * DAY_MS / series.interval))
 
@@ -41,20 +47,26 @@ class Baselines:
         ahead = np.arange(self.config.horizon)
         at_once = math.ceil(READINGS_AT_ONCE / (len(ahead) * len(self.series.sensors)))
         totals: dict[str, Tensor] = {}
-        for first in range(starts.start, starts.stop, at_once):
-            origins = np.arange(first, min(first + at_once, starts.stop))[:, None] + self.config.input_length
+        levels: dict[str, Tensor] = {}
+        for first in range(0, len(starts), at_once):
+            origins = np.array(starts[first : first + at_once])[:, None] + self.config.input_length
             truth = torch.from_numpy(self._readings(origins + ahead))
             scored = ~truth.isnan()
             truth = truth.nan_to_num()
-            for name, forecast in self._forecasts(origins).items():
-                sums = error_sums(torch.from_numpy(forecast).nan_to_num(), truth, scored, config)
-                totals[name] = sums + totals.get(name, 0)
-        return {name: from_sums(by_horizon.sum(1).numpy()) for name, by_horizon in totals.items()}
+            levels["truth"] = summed(truth, scored) + levels.get("truth", 0)
+            for name, values in self.forecasts(origins).items():
+                forecast = torch.from_numpy(values).nan_to_num()
+                totals[name] = error_sums(forecast, truth, scored, config) + totals.get(name, 0)
+                levels[name] = summed(forecast, scored) + levels.get(name, 0)
+        return {
+            name: from_sums(by_horizon.sum(1).numpy()) | {"bias": float(levels[name] / levels["truth"] - 1)}
+            for name, by_horizon in totals.items()
+        }
 
     def _readings(self, steps: Integers) -> Floats:
         return self.series.values[steps][..., self._channels]
 
-    def _forecasts(self, origins: Integers) -> dict[str, Floats]:
+    def forecasts(self, origins: Integers) -> dict[str, Floats]:
         """Each baseline's forecast from `origins`, (batch, 1). It broadcasts to (batch, horizon, sensors, channels)."""
         ahead = np.arange(self.config.horizon)
         repeated = min(self.config.input_length, self.config.horizon)
@@ -67,7 +79,17 @@ class Baselines:
             "last_window": self._readings(origins - repeated + ahead % repeated),
             "historical_average": average,
             "seasonal_naive": np.where(is_unknown, average, seasonal),
+            "recent_weeks": self._recent_weeks(origins, average),
         }
+
+    def _recent_weeks(self, origins: Integers, otherwise: Floats) -> Floats:
+        """The mean of the same time in the last four weeks before the origin."""
+        before = self._weeks_before[:, origins + np.arange(self.config.horizon)]
+        is_past = before < origins
+        is_used = is_past & (is_past.cumsum(0) <= RECENT_WEEKS) & (before >= 0)
+        readings = np.where(is_used[..., None, None], self._readings(before), np.float32(np.nan))
+        count = (~np.isnan(readings)).sum(0, dtype=np.float32)
+        return np.where(count > 0, np.nansum(readings, 0) / count.clip(1), otherwise)
 
     def _historical_average(self, training_steps: int) -> Floats:
         """(slots of the week, sensors, channels): each sensor's training mean in its finest group with readings.

@@ -10,18 +10,21 @@ from accel_trainer import Evaluator
 from accel_trainer.tasks.traffic.config import TrafficConfig
 from accel_trainer.tasks.traffic.models.forward import ForwardPass
 from accel_trainer.tasks.traffic.scoring import intervals
-from accel_trainer.tasks.traffic.scoring.metrics import by_horizon, error_sums, from_sums, summed_loss
-from accel_trainer.tasks.traffic.series import Booleans
+from accel_trainer.tasks.traffic.scoring.metrics import by_horizon, error_sums, from_sums, summed, summed_loss
+from accel_trainer.tasks.traffic.series import DAY_MS, Booleans
 
 Sums = dict[str, Tensor]
 
 #: How much wider a newcomer's intervals are than the others', if validation has no readings of any newcomer.
 UNSEEN_WIDENING = 1.4
+#: The pretrained forecaster's weights in an average, among which validation chooses.
+PARTNER_WEIGHTS = tuple(tenths / 10 for tenths in range(11))
 
 
 class CalibrationData(NamedTuple):
     span: tuple[int, int]  # The validation split's first and last time.
     sensors: Booleans  # Those that were trained on. Any other would widen all intervals.
+    horizon_ms: int
 
 
 class ForecastEvaluator(Evaluator):
@@ -32,58 +35,117 @@ class ForecastEvaluator(Evaluator):
         is_validation: bool,
         calibrates_on: CalibrationData | None,
     ) -> None:
-        """Validation scores the quantiles before calibration. With `calibrates_on`, it calibrates them too."""
+        """Validation scores the quantiles before calibration. With `calibrates_on`, it calibrates them too.
+
+        It then also chooses the weights of an average, and gives the errors of the best.
+        """
         self.forward_pass = forward_pass
         self.config = config
         self.is_validation = is_validation
         self.calibrates_on = calibrates_on
         self.sums: Sums = {}
-        self._model: nn.Module | None = None  # If it is to be calibrated.
+        self._counts: Sums = {}  # For calibration. They are large, and so are added to in place.
+        self._model: nn.Module | None = None  # If validation is to set its buffers.
 
     def update(self, model: nn.Module, batch: dict[str, Tensor]) -> None:
         truth = batch["truth"]
         scored = batch["scored"]
-        point, quantiles = self.forward_pass(model, batch, calibrated=not self.is_validation)
-        loss = summed_loss(point, truth, scored, self.forward_pass.output_std, self.config.loss)
-        sums = {
-            "errors": error_sums(point, truth, scored, self.config.metrics),
-            "loss": torch.stack([loss.double(), scored.sum()]),
-        }
-        if quantiles is not None:
-            pinball = intervals.pinball(quantiles, truth, self.forward_pass.levels)
-            sums["intervals"] = by_horizon([pinball * scored, *intervals.coverage_terms(quantiles, truth, scored)])
-        if quantiles is not None and self.calibrates_on is not None:
-            recency = intervals.recency(batch["time"][:, -truth.shape[1] :, :, None], self.calibrates_on.span)
-            counts = torch.as_tensor(self.calibrates_on.sensors, device=truth.device)
-            weights = scored * recency * counts[:, None]
-            sums["factors"] = intervals.needed_factors(point, quantiles, truth, weights)
-            if new := self.forward_pass.model_inputs.features.newcomers:  # Each by itself, over all steps ahead.
-                of_each = (each[:, :, new].transpose(1, 2) for each in (point, quantiles, truth, scored * recency))
-                sums["factors_of_newcomers"] = intervals.needed_factors(*of_each)
+        forecast = self.forward_pass(model, batch, calibrated=not self.is_validation)
+        points = [forecast.point]
+        if self.calibrates_on is not None:
             self._model = model
+            if forecast.averaged is not None:
+                own, partners = forecast.averaged
+                points = [torch.lerp(own, partners, weight) for weight in PARTNER_WEIGHTS]
+        # These three have a first axis for each of the points.
+        std = self.forward_pass.output_std
+        sums = {
+            "errors": torch.stack([error_sums(point, truth, scored, self.config.metrics) for point in points]),
+            "loss": torch.stack(
+                [summed_loss(point, truth, scored, std, self.config.loss) for point in points]
+            ).double(),
+            "forecast": torch.stack([summed(point, scored) for point in points]),
+            "truth": summed(truth, scored),
+            "count": scored.sum(),
+        }
+        if forecast.mean is not None:
+            sums["mean"] = summed(forecast.mean, scored)
+        if forecast.quantiles is not None:
+            pinball = intervals.pinball(forecast.quantiles, truth, self.forward_pass.levels)
+            coverage = intervals.coverage_terms(forecast.quantiles, truth, scored)
+            sums["intervals"] = by_horizon([pinball * scored, *coverage])
+            if self.calibrates_on is not None:
+                self._count_needed(
+                    intervals.needed_powers(forecast.point, forecast.quantiles, truth), batch, self.calibrates_on
+                )
         self.sums = {name: self.sums.get(name, 0) + value for name, value in sums.items()}
 
+    def _count_needed(self, powers: Tensor, batch: dict[str, Tensor], data: CalibrationData) -> None:
+        _, horizon, sensors, _, levels = powers.shape
+        device = powers.device
+        features = self.forward_pass.model_inputs.features
+        time = batch["time"][:, -horizon:, :, None]
+        weights = batch["scored"] * intervals.recency(time, data.span)
+        of_the_trained = weights * torch.as_tensor(data.sensors, device=device)[:, None]
+        sensor = torch.arange(sensors, device=device)[:, None]
+
+        def count(name: str, groups: int, bins: int, weights: Tensor, group: Tensor) -> None:
+            if name not in self._counts:
+                self._counts[name] = torch.zeros(groups, levels, bins, dtype=torch.int64, device=device)
+            intervals.count_needed(self._counts[name], powers, weights, group)
+
+        count("by_step", horizon, intervals.BINS, of_the_trained, torch.arange(horizon, device=device)[:, None, None])
+        if features.calibrates_each_sensor:
+            parts = intervals.PARTS_OF_A_DAY
+            group = sensor * parts + intervals.part_of_the_day(time)
+            count("by_time", sensors * parts, intervals.BINS_BY_SENSOR, of_the_trained, group)
+        if features.newcomers:  # Each by itself, over all steps ahead.
+            is_new = self.forward_pass.model_inputs.is_new[:, None]
+            count(
+                "of_newcomers",
+                len(features.newcomers),
+                intervals.BINS,
+                weights * is_new,
+                (is_new.cumsum(0) - 1).clamp(min=0),
+            )
+
     def state(self) -> Sums:
-        return {name: value.cpu() for name, value in self.sums.items()}
+        return {name: value.cpu() for name, value in (self.sums | self._counts).items()}
 
     def compute(self, states: Sequence[Sums]) -> dict[str, float]:
         sums = {name: torch.stack([state[name] for state in states if state]).sum(0) for name in states[0]}
-        if self._model is not None:  # This is process 0, whose buffers are saved, and sent to the others.
-            self._calibrate(self._model, sums)
+        best = int(sums["loss"].argmin())
+        chooses_a_weight = len(sums["loss"]) > 1
+        sums |= {name: sums[name][best] for name in ("errors", "loss", "forecast")}
 
-        loss, count = sums["loss"]
-        metrics = {"loss": (loss / count).item(), **self._of_steps(sums, slice(None))}
+        metrics = {"loss": (sums["loss"] / sums["count"]).item(), **self._of_steps(sums, slice(None))}
+        metrics["bias"] = (sums["forecast"] / sums["truth"] - 1).item()
+        if "mean" in sums:
+            metrics["bias_of_mean"] = (sums["mean"] / sums["truth"] - 1).item()
+        if self._model is not None:  # This is process 0, whose buffers are saved, and sent to the others.
+            if chooses_a_weight:
+                self._model.get_buffer("partner_weight").fill_(PARTNER_WEIGHTS[best])
+                metrics["pretrained_weight"] = PARTNER_WEIGHTS[best]
+            if "by_step" in sums:
+                self._calibrate(self._model, sums)
         for ahead in range(self.config.data.horizon):
             for name, value in self._of_steps(sums, slice(ahead, ahead + 1)).items():
                 metrics[f"{name}/{ahead + 1}"] = value
         return metrics
 
     def _calibrate(self, model: nn.Module, sums: Sums) -> None:
-        levels = self.forward_pass.levels
-        factors = intervals.factors_from(sums["factors"], levels)
+        assert self.calibrates_on is not None
+        levels = intervals.levels_to_reach(
+            self.forward_pass.levels, self.calibrates_on.span, self.calibrates_on.horizon_ms
+        )
+        factors = intervals.factors_from(sums["by_step"], levels)
         model.get_buffer("calibration").copy_(factors)
+        if "by_time" in sums:
+            first, last = self.calibrates_on.span
+            days = max(1, last - first) / DAY_MS
+            model.get_buffer("calibration_by_time").copy_(intervals.factors_by_time(sums["by_time"], levels, days))
         if new := self.forward_pass.model_inputs.features.newcomers:
-            counts = sums["factors_of_newcomers"]
+            counts = sums["of_newcomers"]
             of_them_all = intervals.factors_from(counts.sum(0, keepdim=True), levels, UNSEEN_WIDENING * factors.mean(0))
             by_sensor = model.get_buffer("calibration_by_sensor")
             by_sensor[new] = intervals.factors_from(counts, levels, of_them_all).to(by_sensor.device)

@@ -41,6 +41,11 @@ def error_sums(forecast: Tensor, truth: Tensor, scored: Tensor, config: MetricsC
     return by_horizon(error_terms(forecast, truth, scored, config))
 
 
+def summed(values: Tensor, scored: Tensor) -> Tensor:
+    """The sum of forecasts or truths where there is a truth, for the bias."""
+    return by_horizon([torch.where(scored, values, 0.0)]).sum()
+
+
 def from_sums(sums: Sequence[float] | NDArray[np.float64]) -> dict[str, float]:
     """SUMS to METRICS, which are NaN where nothing was counted."""
     absolute, squared, counted, relative, counted_relative, size = np.asarray(sums, np.float64)

@@ -26,7 +26,7 @@ def plot_forecasts(test: Windows, forward_pass: ForwardPass, model: nn.Module, s
     from matplotlib import dates
 
     windows = _windows_to_plot(test)
-    point, quantiles = forecast_on_the_cpu(forward_pass, model, test.at(windows))
+    point, quantiles, *_ = forecast_on_the_cpu(forward_pass, model, test.at(windows))
     sensors = _sensors_to_plot(scores) or {test.series.sensors[0]: "no readings"}
     figure = new_figure(11, 0.5 + 2.4 * len(sensors))
     panels = figure.subplots(len(sensors), len(windows), sharey="row", squeeze=False)
@@ -44,7 +44,7 @@ def plot_forecasts(test: Windows, forward_pass: ForwardPass, model: nn.Module, s
 
 def _plot_one(axes: Any, test: Windows, window: int, sensor: int, forecast: Forecast, levels: Sequence[float]) -> None:
     config = test.config
-    origin = test.starts.start + window + config.input_length
+    origin = test.starts[window] + config.input_length
     history = slice(max(0, origin - max(config.input_length, HORIZONS_OF_HISTORY * config.horizon)), origin)
     ahead = slice(origin, origin + config.horizon)
     times = test.series.clock.astype("datetime64[ms]")

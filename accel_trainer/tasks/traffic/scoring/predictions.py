@@ -3,12 +3,13 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -29,8 +30,8 @@ _NEGATIVE_NUMBER = re.compile(r"-[\d.]+")
 
 def forecast_on_the_cpu(forward_pass: ForwardPass, model: nn.Module, batch: dict[str, Tensor]) -> Forecast:
     device = next(model.parameters()).device
-    point, quantiles = forward_pass(model, {name: value.to(device) for name, value in batch.items()})
-    return Forecast(point.cpu(), None if quantiles is None else quantiles.cpu())
+    point, quantiles, mean, *_ = forward_pass(model, {name: value.to(device) for name, value in batch.items()})
+    return Forecast(point.cpu(), *(None if each is None else each.cpu() for each in (quantiles, mean)))  # type: ignore[arg-type]
 
 
 def write_predictions(
@@ -42,6 +43,7 @@ def write_predictions(
     has_interval = len(forward_pass.levels) > 1
     with ExitStack() as stack:
         files: dict[str, IO[bytes]] = {}
+        write_rows = stack.enter_context(_table_file(folder / "test.parquet"))
         for first in range(0, len(test), batch_size):
             batch = test.at(np.arange(first, min(first + batch_size, len(test))))
             forecast = forecast_on_the_cpu(forward_pass, model, batch)
@@ -50,6 +52,7 @@ def write_predictions(
                     shape = (len(test), *array.shape[1:])
                     files[name] = stack.enter_context(_array_file(folder / f"test_{name}.npy", shape))
                 files[name].write(array.numpy().astype("<f4").tobytes())
+            write_rows(_columns(forecast, batch, test, forward_pass.levels))
             terms = error_terms(forecast.point, batch["truth"], batch["scored"], config)
             sums = sums + _by_sensor(terms)
             if has_interval and forecast.quantiles is not None:
@@ -77,6 +80,46 @@ def _arrays(forecast: Forecast, batch: dict[str, Tensor], test: Windows) -> dict
     if forecast.quantiles is not None:
         arrays["quantiles"] = forecast.quantiles
     return {name: array.squeeze(3) for name, array in arrays.items()}
+
+
+def _columns(forecast: Forecast, batch: dict[str, Tensor], test: Windows, levels: Sequence[float]) -> dict[str, Any]:
+    """A row for each window, step ahead, sensor and channel. Times are on the local clock."""
+    _, horizon, sensors, channels = shape = forecast.point.shape
+    time = batch["time"][:, -horizon:, :, None].numpy().astype("datetime64[ms]")
+    columns: dict[str, Any] = {
+        "origin": time[:, :1],
+        "time": time,
+        "ahead": np.arange(1, horizon + 1, dtype=np.int32)[:, None, None],
+        "sensor": np.arange(sensors)[:, None],
+        **({"channel": np.array(test.config.output_channels)} if channels > 1 else {}),
+        "truth": torch.where(batch["scored"], batch["truth"], torch.nan),
+        "forecast": forecast.point,
+        **({} if forecast.mean is None else {"mean": forecast.mean}),
+    }
+    if forecast.quantiles is not None:
+        columns |= {f"q{level:g}": values for level, values in zip(levels, forecast.quantiles.unbind(-1), strict=True)}
+    flat: dict[str, Any] = {
+        name: np.broadcast_to(np.asarray(values), shape).ravel() for name, values in columns.items()
+    }
+    return flat | {"sensor": pd.Categorical.from_codes(flat["sensor"], test.series.sensors)}
+
+
+@contextmanager
+def _table_file(path: Path) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Gives what adds columns' rows to a Parquet file."""
+    import pyarrow.parquet
+
+    with replacing(path) as aside, ExitStack() as stack:
+        writer = None
+
+        def write(columns: dict[str, Any]) -> None:
+            nonlocal writer
+            table = pyarrow.table({name: pyarrow.array(values, from_pandas=True) for name, values in columns.items()})
+            options = {"compression": "zstd", "use_dictionary": ["origin", "time", "ahead", "sensor", "truth"]}
+            writer = writer or stack.enter_context(pyarrow.parquet.ParquetWriter(aside, table.schema, **options))
+            writer.write_table(table)
+
+        yield write
 
 
 @contextmanager

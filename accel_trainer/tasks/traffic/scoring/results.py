@@ -8,6 +8,7 @@ from typing import Any
 
 from accel_trainer import figure_text, text_table
 from accel_trainer.tasks.traffic.scoring.baselines import BaselineScores
+from accel_trainer.tasks.traffic.scoring.days import DayScores
 from accel_trainer.tasks.traffic.scoring.metrics import METRICS, PERCENTAGES
 from accel_trainer.tasks.traffic.scoring.predictions import SensorScores
 
@@ -27,9 +28,38 @@ def error_table(metrics: dict[str, Any], baselines: dict[str, BaselineScores], h
     """
     split = "test" if "test" in baselines else "val"
     rows = _by_horizon(metrics, [f"{split}/{name}" for name in METRICS], horizon)
+    biases = [""] * (len(rows) - 1) + [_percent(metrics[f"{split}/bias"])]
     for baseline, scores in baselines[split].items():
         rows.append(_row(baseline, [scores[name] for name in METRICS]))
-    return text_table(["", *(f"{split} {title_of(name)}" for name in METRICS)], rows)
+        biases.append(_percent(scores["bias"]))
+    header = ["", *(f"{split} {title_of(name)}" for name in METRICS), "bias"]
+    return text_table(header, [[*row, bias] for row, bias in zip(rows, biases, strict=True)])
+
+
+def verdict(metrics: dict[str, Any], baselines: dict[str, BaselineScores]) -> str:
+    """One sentence on whether the model is worth having."""
+    split = "test" if "test" in baselines else "val"
+    own = metrics[f"{split}/mae"]
+    name, best = min(((name, scores["mae"]) for name, scores in baselines[split].items()), key=lambda pair: pair[1])
+    start = f"The model's {split} MAE of {own:.4g} is"
+    end = f"that of the best baseline, {name} ({best:.4g})"
+    if not own < best:
+        return f"{start} no better than {end}, so use that."
+    return f"{start} {1 - own / best:.1%} below {end}."
+
+
+def day_table(days: DayScores) -> str:
+    rows = [
+        [name, *(_percent(own[key]) for key in ("daily_total", "peak_hour") if key in own)]
+        for name, own in days.items()
+    ]
+    return text_table(
+        ["", "daily total", "peak hour"][: len(rows[0])], [[cell.lstrip("+") for cell in row] for row in rows]
+    )
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None or not math.isfinite(share) else f"{share:+.1%}"
 
 
 def interval_table(metrics: dict[str, Any], horizon: int) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from accel_trainer import RunError, onnx_session, refuse_others_onnx, to_onnx, write_onnx
+from accel_trainer import RunError, UsageError, onnx_session, refuse_others_onnx, to_onnx, write_onnx
 from accel_trainer.tasks.traffic.config import SeriesConfig
 from accel_trainer.tasks.traffic.data.covariates import Column
 from accel_trainer.tasks.traffic.data.network import Network
@@ -44,10 +44,12 @@ class Standalone(nn.Module):
         batch["time"] = batch["time"][..., None]
         for name in sorted({"readings", "earlier"} & set(batch)):
             batch[name] = torch.where((batch[name] == 0) & self.zero_means_a_gap, torch.nan, batch[name])
-        return tuple(output[0] for output in self.forward_pass(self.model, batch) if output is not None)
+        return tuple(output[0] for output in self.forward_pass(self.model, batch)[:2] if output is not None)
 
 
 def export(model: nn.Module, forward_pass: ForwardPass, network: Network, data: SeriesConfig, folder: Path) -> None:
+    if network.features.history:
+        raise UsageError("A pretrained forecaster is not exported. Use the run through `predict` or `load`.")
     refuse_others_onnx(folder, KIND)
     first, *others = (_made_up_window(network, data, seed) for seed in range(1 + CHECKED_WINDOWS))
     standalone = Standalone(model, forward_pass, list(first), network.zero_means_a_gap()).eval()
@@ -95,8 +97,8 @@ def _made_up_window(network: Network, data: SeriesConfig, seed: int) -> dict[str
         "readings": readings((data.input_length,), data.input_channels),
         "time": start + network.interval * torch.arange(steps),
     }
-    if features.days_before:
-        window["earlier"] = readings((len(features.days_before), steps), data.output_channels)
+    if features.all_days_before:
+        window["earlier"] = readings((len(features.all_days_before), steps), data.output_channels)
     for name, columns, length in (("past", features.past, data.input_length), ("future", features.future, steps)):
         if columns:
             window[name] = torch.stack([covariate(column, length) for column in columns], 2)
@@ -138,7 +140,7 @@ def _description(network: Network, data: SeriesConfig, forward_pass: ForwardPass
         "horizon": data.horizon,
         "input_channels": data.input_channels,
         "output_channels": data.output_channels,
-        "days_before": features.days_before,
+        "days_before": features.all_days_before,
         "past_columns": {column.name: column.categories for column in features.past},
         "future_columns": {column.name: column.categories for column in features.future},
         "quantiles": forward_pass.levels,

@@ -6,6 +6,8 @@ import io
 import logging
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta, timezone
 from pathlib import Path
@@ -16,12 +18,13 @@ import pandas as pd
 import tyro
 from torch import Tensor, nn
 
-from accel_trainer import UsageError, parse_arguments, printable, refuse_overwriting, replace_file
-from accel_trainer.tasks.traffic.config import FileConfig, SeriesConfig
+from accel_trainer import Count, UsageError, parse_arguments, printable, refuse_overwriting, replace_file
+from accel_trainer.tasks.traffic.config import FileConfig, SeriesConfig, TrafficConfig
 from accel_trainer.tasks.traffic.data.features import describe_needs, steps_of_history
 from accel_trainer.tasks.traffic.data.loading import load_series, reading_for
 from accel_trainer.tasks.traffic.data.network import Network
 from accel_trainer.tasks.traffic.data.windows import Windows
+from accel_trainer.tasks.traffic.models.forecaster import Shape, find_forecaster
 from accel_trainer.tasks.traffic.models.forward import ForwardPass
 from accel_trainer.tasks.traffic.readers.timestamps import to_milliseconds
 from accel_trainer.tasks.traffic.scoring.predictions import escape_formula, forecast_on_the_cpu
@@ -44,7 +47,7 @@ def last_window(series: Series, wanted: list[int], path: str, data: SeriesConfig
     origin = _origin(series, data) if features.future else len(series.values)
     if origin < data.input_length:
         raise UsageError(f"{path} has {origin} steps, and the model needs the last {data.input_length}.")
-    if origin < (best := steps_of_history(data, features, network.interval)):
+    if origin < (best := steps_of_history(data, features, network.interval)) and features.has_head:
         log.warning("%s has %d steps. The forecast is better with %d, which the model can use.", path, origin, best)
 
     times = _times(series, np.arange(origin, origin + data.horizon), data.timezone)
@@ -116,6 +119,25 @@ class Request(NamedTuple):
     recent: str
     to: str | None
     data: SeriesConfig  # The run's, with the settings for reading `recent`.
+    with_means: bool = False
+
+
+class Answer(NamedTuple):
+    request: Request
+    table: pd.DataFrame
+
+    def write(self) -> None:
+        _write(_as_csv(self.table), self.request)
+
+
+@contextmanager
+def as_a_file(recent: Any) -> Iterator[str]:
+    """A DataFrame goes through a file, so that it is read exactly as one would be. A path stays as it is."""
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(recent, pd.DataFrame):
+            recent.rename(columns=str).to_parquet(Path(folder, "DataFrame.parquet"))
+            recent = Path(folder, "DataFrame.parquet")
+        yield str(recent)
 
 
 @dataclass
@@ -125,18 +147,9 @@ class Predictor:
     network: Network
     trained: SeriesConfig
 
-    def command(self, argv: list[str]) -> None:
+    def answer(self, argv: list[str]) -> Answer:
         request, series = self._read(argv)
-        _write(_as_csv(self._forecast(series, request)), request)
-
-    def frame(self, recent: Any, flags: list[str]) -> pd.DataFrame:
-        """Forecast from the `recent` readings, which are a DataFrame or a path."""
-        with tempfile.TemporaryDirectory() as folder:
-            if isinstance(recent, pd.DataFrame):  # Through a file, so that it is read exactly as one would be.
-                recent.rename(columns=str).to_parquet(Path(folder, "DataFrame.parquet"))
-                recent = Path(folder, "DataFrame.parquet")
-            request, series = self._read([*flags, "--", str(recent)])
-        return self._forecast(series, request)
+        return Answer(request, self.forecast(series, request))
 
     def _read(self, argv: list[str]) -> tuple[Request, Series]:
         """Read a file as the training file was, but for its clock. If that fails, it may have another layout."""
@@ -156,7 +169,7 @@ class Predictor:
     def _load(self, request: Request) -> Series:
         return load_series(request.recent, request.data, reading_for(request.data, self.network, is_other_data=True))
 
-    def _forecast(self, series: Series, request: Request) -> pd.DataFrame:
+    def forecast(self, series: Series, request: Request) -> pd.DataFrame:
         """A row for each time or, with several channels, time and channel; a column for each sensor, then quantile."""
         series = self.network.with_our_ids(series, request.recent)
         present = set(series.sensors)
@@ -164,7 +177,7 @@ class Predictor:
         places = [place for place, sensor in enumerate(series.sensors) if sensor in present]
         sensors = [series.sensors[place] for place in places]
         batch, times = last_window(series, places, request.recent, request.data, self.network)
-        point, quantiles = forecast_on_the_cpu(self.forward_pass, self.model, batch)
+        point, quantiles, mean, *_ = forecast_on_the_cpu(self.forward_pass, self.model, batch)
 
         channels = self.trained.output_channels
         index: pd.Index = times
@@ -174,6 +187,12 @@ class Predictor:
         if quantiles is not None:
             for place, level in enumerate(self.forward_pass.levels):
                 by_suffix[f"_q{level:g}"] = quantiles[0, ..., place]
+        if request.with_means:
+            if mean is None:
+                raise UsageError(
+                    "--mean: this model forecasts only the median. One that is trained now, by default, has both."
+                )
+            by_suffix["_mean"] = mean[0]
         tables = [
             pd.DataFrame(values[:, places].mT.flatten(0, 1).numpy(), index, sensors).add_suffix(suffix)
             for suffix, values in by_suffix.items()
@@ -181,21 +200,68 @@ class Predictor:
         return pd.concat(tables, axis=1)
 
 
-def _parse_request(argv: list[str], defaults: SeriesConfig, needs: str) -> Request:
-    """A --data flag that is not given has its value in `defaults`."""
-    reading = FileConfig(**{each.name: getattr(defaults, each.name) for each in dataclasses.fields(FileConfig)})
+@dataclass
+class _Arguments:
+    recent: tyro.conf.Positional[Annotated[str, tyro.conf.arg(metavar="FILE")]]
+    """The latest readings, in any format that training takes."""
+    to: Annotated[str | None, tyro.conf.arg(aliases=["--out"])] = None
+    """Write the CSV here, and not to standard output."""
+    mean: bool = False
+    """Also write each sensor's mean, which is the forecast to add up. The first columns are medians."""
+
+
+def answer_without_a_run(model: nn.Module, config: TrafficConfig, argv: list[str]) -> Answer:
+    """A pretrained forecaster's answer. All that a run would have stored follows from the flags and the file."""
 
     @dataclass
-    class Arguments:
-        recent: tyro.conf.Positional[Annotated[str, tyro.conf.arg(metavar="FILE")]]
-        """The latest readings, in any format that training takes."""
-        to: Annotated[str | None, tyro.conf.arg(aliases=["--out"])] = None
-        """Write the CSV here, and not to standard output."""
+    class Data(FileConfig):
+        horizon: Count = config.data.horizon
+        """Steps out."""
+        holidays: str | None = config.data.holidays
+        """The country or region whose public holidays the model is told."""
+
+    @dataclass
+    class Model:
+        quantiles: tuple[float, ...] = config.model.quantiles
+        """Forecast these too, as in 0.1 0.9. They are the model's own, and are not calibrated."""
+
+    @dataclass
+    class Arguments(_Arguments):
+        """Forecast the steps after a file's last."""
+
+        data: Data = field(default_factory=lambda: Data(**_file_settings(config.data)))
+        model: Model = field(default_factory=Model)
+
+    given = parse_arguments(Arguments, argv, "accel-trainer predict MODEL")
+    if given.data.horizon < 1:
+        raise UsageError(f"--data.horizon {given.data.horizon}: expected at least one step.")
+    data = dataclasses.replace(config.data, path=given.recent, input_length=1, **dataclasses.asdict(given.data))
+    config = dataclasses.replace(
+        config, data=data, model=dataclasses.replace(config.model, quantiles=given.model.quantiles)
+    )
+    config.check()
+    series = load_series(given.recent, data)
+    network = Network.of(series, config, len(series.values), find_forecaster(config.model.name), None, resuming=False)
+    forward_pass = ForwardPass(network, config, Shape.of(data, len(series.sensors), series.interval))
+    request = Request(given.recent, given.to, data, given.mean)
+    return Answer(request, Predictor(model, forward_pass, network, data).forecast(series, request))
+
+
+def _file_settings(data: SeriesConfig) -> dict[str, Any]:
+    return {each.name: getattr(data, each.name) for each in dataclasses.fields(FileConfig)}
+
+
+def _parse_request(argv: list[str], defaults: SeriesConfig, needs: str) -> Request:
+    """A --data flag that is not given has its value in `defaults`."""
+    reading = FileConfig(**_file_settings(defaults))
+
+    @dataclass
+    class Arguments(_Arguments):
         data: FileConfig = field(default_factory=lambda: reading)
 
     Arguments.__doc__ = f"Forecast the steps after a file's last. This model needs {needs}"
     given = parse_arguments(Arguments, argv, "accel-trainer predict RUN")
-    return Request(given.recent, given.to, dataclasses.replace(defaults, **dataclasses.asdict(given.data)))
+    return Request(given.recent, given.to, dataclasses.replace(defaults, **dataclasses.asdict(given.data)), given.mean)
 
 
 def _as_csv(forecast: pd.DataFrame) -> str:
