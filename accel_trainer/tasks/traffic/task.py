@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import logging
+import math
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,7 @@ from accel_trainer.tasks.traffic.scoring.metrics import (
     summed_weight_norms,
 )
 from accel_trainer.tasks.traffic.scoring.predictions import write_predictions
-from accel_trainer.tasks.traffic.series import Booleans, Floats, Series, show_time, steps_with_readings
+from accel_trainer.tasks.traffic.series import DAY_MS, Booleans, Floats, Series, show_time, steps_with_readings
 from accel_trainer.tasks.traffic.serving.export import export
 from accel_trainer.tasks.traffic.serving.predict import Answer, Predictor, answer_without_a_run, as_a_file
 
@@ -407,10 +408,9 @@ class TrafficTask(Task[TrafficConfig]):
             and (days := score_days(test, self.forward_pass, model, simple, batch_size))
         ):
             conclusion |= {"days": days, "days_table": results.day_table(days)}
-            log.info(
-                "Errors of whole test days, forecast from midnight, as shares of the truth:\n%s",
-                conclusion["days_table"],
-            )
+            each_day = math.ceil(DAY_MS / (self.data.horizon * self.series.interval))
+            how = "forecast from midnight" if each_day == 1 else f"each put together from {each_day} forecasts in turn"
+            log.info("Errors of whole test days, %s, as shares of the truth:\n%s", how, conclusion["days_table"])
         if folder is None or test is None:
             return conclusion
 
@@ -431,8 +431,10 @@ class TrafficTask(Task[TrafficConfig]):
         return conclusion
 
     def _baselines(self) -> Baselines:
-        profiles = None if "train" in self.splits else self.network.profiles
-        return Baselines(self.series, self.data, self._training_steps, None if profiles is None else profiles[0])
+        if "train" in self.splits:
+            return Baselines(self.series, self.data, self._training_steps)
+        profiles = self.network.profiles
+        return Baselines(self.series, self.data, None, None if profiles is None else profiles[0])
 
     # Commands on a stored run
 

@@ -397,6 +397,22 @@ def test_every_model_exports(run, name):
     assert low.shape == (2, 3, 1) and not np.array_equal(low, high)
 
 
+def test_the_export_ignores_earlier_days_that_are_still_to_come(run):
+    counts(40)[IDS].to_csv("counts.csv")
+    cli("traffic", SMALL, "--data.path counts.csv --data.horizon 30 --duration 10 --out", run)
+    cli("export", run, "--to exported")
+    session = onnxruntime.InferenceSession("exported/model.onnx")
+    inputs = {"readings": np.full((12, 3, 1), 300, np.float32), "time": 3_600_000 * np.arange(42)}
+
+    def with_a_spike_a_day_before(step):
+        earlier = np.full((28, 42, 3, 1), 300, np.float32)
+        earlier[0, step] = 3000
+        return session.run(None, inputs | {"earlier": earlier})[0]
+
+    assert np.array_equal(with_a_spike_a_day_before(36), with_a_spike_a_day_before(41))
+    assert not np.array_equal(with_a_spike_a_day_before(35), with_a_spike_a_day_before(41))
+
+
 def test_inspect_shows_what_was_read_and_writes_nothing():
     frame = counts(20)
     frame.iloc[:48, 1] = np.nan

@@ -56,10 +56,34 @@ def test_sites_with_the_same_columns_are_named_after_their_places():
 
 
 def test_an_id_whose_label_changes_is_one_sensor():
-    frame = counts(["17 (Main Street)"])
-    save(frame[:48].set_axis(["17 (Main St)"], axis=1), "city/1.csv")
+    frame = counts(["10017 (Main Street)"])
+    save(frame[:48].set_axis(["10017 (Main St)"], axis=1), "city/1.csv")
     save(frame[48:], "city/2.csv")
     assert_reads_as(read("city"), frame)
+
+
+def test_a_short_id_with_two_labels_is_two_sensors():
+    frame = counts(["1 (North)", "1 (South)"])
+    for name, sensor in zip("ab", frame, strict=True):
+        save(frame[[sensor]], f"city/{name}.csv")
+    assert_reads_as(read("city"), frame)
+
+
+def test_sites_in_different_zones_need_one_clock():
+    frame = counts(["bridge", "park"])
+    save(frame[["bridge"]].tz_localize("UTC"), "city/a.csv")
+    save(frame[["park"]].tz_localize("UTC").tz_convert("Europe/Berlin"), "city/b.csv")
+    with pytest.raises(UsageError, match="different zones"):
+        read("city")
+    assert_reads_as(read("city", timezone="UTC"), frame)
+
+
+def test_folders_that_continue_each_other_are_named(caplog):
+    frame = counts(["count"])
+    save(frame[:48], "city/old/a.csv")
+    save(frame[48:], "city/new/a.csv")
+    assert_reads_as(read("city"), frame)
+    assert "new, old have the same columns" in caplog.text
 
 
 def test_sites_at_different_intervals_are_refused():

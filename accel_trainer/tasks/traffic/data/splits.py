@@ -74,10 +74,12 @@ def with_stride(splits: dict[Split, range], series: Series, stride: int | None, 
         least = max(1, longest // max(FEWEST_WINDOWS, MOST_SLOW_FORECASTS // len(series.sensors)))
         a_day = max(1, DAY_MS // series.interval)
         stride = next(each for each in itertools.count(least) if math.gcd(each, a_day) == 1)  # So times of day vary.
-        if stride > 1:
-            log.info(
-                "One window in %d is scored, as a pretrained forecaster is slow. --data.stride 1 takes all.", stride
-            )
+    if stride is not None and stride > 1:
+        log.info(
+            "One window in %d is scored and calibrated on, up to %d a split. Compare only runs of one --data.stride.",
+            stride,
+            math.ceil(longest / stride),
+        )
     return {split: starts if split == "train" else starts[:: stride or 1] for split, starts in splits.items()}
 
 

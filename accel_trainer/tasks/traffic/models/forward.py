@@ -31,10 +31,13 @@ class Forecast(NamedTuple):
     point: Tensor  # (batch, horizon, sensors, channels)
     quantiles: Tensor | None = None  # The same, with a last axis of quantiles.
     mean: Tensor | None = None  # Like `point`, which is the median.
-    averaged: tuple[Tensor, Tensor] | None = (
-        None  # The model's own `point` and the pretrained one's, if it is their average.
-    )
+    averaged: tuple[Tensor, Tensor] | None = None  # The model's `point` and the pretrained one's, in an average.
     further_loss: Tensor | None = None  # In training, a sum that teaches what the loss of the others does not.
+
+    def moved_to(self, point: Tensor) -> "Forecast":
+        shift = point - self.point
+        quantiles = None if self.quantiles is None else self.quantiles + shift[..., None]
+        return Forecast(point, quantiles, None if self.mean is None else self.mean + shift)
 
 
 def note_extras(model: nn.Module) -> None:

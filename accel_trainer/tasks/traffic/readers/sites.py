@@ -33,8 +33,8 @@ from accel_trainer.tasks.traffic.series import (
 
 log = logging.getLogger(__name__)
 
-#: As in `100034978 (Gartenstraße)`, whose label a city may change from one month to the next.
-_ID_AND_LABEL = re.compile(r"(\S*\d\S*) \(.*\)")
+#: As in `100034978 (Gartenstraße)`, whose label a city may change. A short id may be that of a lane at any site.
+_ID_AND_LABEL = re.compile(r"(\S*\d{5}\S*) \(.*\)")
 _MONTH = (
     "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(tember)?|oct(ober)?|nov(ember)?|dec(ember)?"
 )
@@ -87,7 +87,7 @@ def _name_alike(tables: list[Table], known: list[str]) -> None:
                 table.names[place] = renamed[name] = labels[match[1]]
     if renamed:
         changes = listed([f"{old} as {new}" for old, new in renamed.items()])
-        log.info("These columns have one id under two labels, and are read as one sensor: %s.", changes)
+        log.warning("These columns have one id under two labels, and are read as one sensor: %s.", changes)
 
 
 def _sites(tables: list[Table], reading: Reading) -> list[list[Table]]:
@@ -124,10 +124,18 @@ def _read_site(path: Path, tables: list[Table], reading: Reading, is_alone: bool
     known = {*reading.sensors, *reading.earlier_sensors}
     if not any(f"{name}/{column}" in known for name, own in by_place.items() for column in own[0].names or ()):
         try:
-            return [read_table(place, tables, reading)]
+            whole = read_table(place, tables, reading)
         except ConflictError as error:
             if not error.is_usual or len(by_place) == 1:
                 raise
+        else:
+            if len(by_place) > 1 and len({table.source.path.parent for table in tables}) > 1:
+                log.warning(
+                    "The folders %s have the same columns, and are read as one site. If they are different places, "
+                    "give each one's columns their own names.",
+                    listed(list(by_place)),
+                )
+            return [whole]
         log.info("%s has files with the same columns and times, so each sensor is named after its place.", place)
 
     found: list[Series | Untimed] = []
@@ -169,12 +177,18 @@ def _by_place(tables: list[Table]) -> dict[str, list[Table]]:
 def _side_by_side(path: Path, sites: list[Series]) -> Series:
     """A site has no readings before it begins and after it ends."""
     first = sites[0]
+    last = max(sites, key=lambda site: site.clock[-1])
     for site in sites:
         if site.interval != first.interval or (site.clock[0] - first.clock[0]) % first.interval:
             one, other = (
                 f"{s.sensors[0]} every {show_interval(s.interval)} from {show_time(s.clock[0])}" for s in (first, site)
             )
             raise UsageError(f"{path} has readings of {one}, and of {other}. Resample one, or train on each by itself.")
+        if _is_in_another_zone(site, last):
+            raise UsageError(
+                f"{path}: the times of {site.sensors[0]} and {last.sensors[0]} are in different zones. "
+                "Give --data.timezone, to read all on one clock."
+            )
         if site.covariates or site.values.shape[2] != first.values.shape[2]:
             raise UsageError(f"{path}: sites with the same columns cannot have covariates. Add a column of sensor ids.")
 
@@ -200,8 +214,16 @@ def _side_by_side(path: Path, sites: list[Series]) -> Series:
         row += len(site.clock)
         column += len(site.sensors)
     log.info("%s: %d sites are put side by side.", path, len(sites))
-    last = max(sites, key=lambda site: site.clock[-1])
     return Series(values, sensors, all_keys[:, -1].copy(), first.interval, end_instant=last.end_instant)
+
+
+def _is_in_another_zone(site: Series, other: Series) -> bool:
+    """Whether their clocks differ at the last instant that both have."""
+    if site.end_instant is None or other.end_instant is None:
+        return False
+    end = min(site.end_instant, other.end_instant)
+    own, others = (site.end_instant - end) // site.interval, (other.end_instant - end) // other.interval
+    return own < len(site.clock) and others < len(other.clock) and site.clock[-1 - own] != other.clock[-1 - others]
 
 
 def _keys_in_order(clock: Integers) -> Integers:
@@ -237,7 +259,11 @@ def _without_empty_and_totals(path: Path, series: Series, reading: Reading) -> S
 
     totals = {total: parts for total, parts in _totals(series, has_readings).items() if total not in known}
     for total, parts in totals.items():
-        log.info("%s is the total of %s, and is left out. --data.value-column can name it.", total, listed(parts))
+        log.info(
+            "%s is the total of %s, and is left out. In training, --data.value-column can name it.",
+            total,
+            listed(parts),
+        )
     left_out = {*empty, *totals}
     return series.of_sensors([sensor for sensor in series.sensors if sensor not in left_out])
 

@@ -29,17 +29,21 @@ RECENT_WEEKS = 4
 class Baselines:
     """The last value and the last window repeat a missing reading as zero, as published figures do."""
 
-    def __init__(self, series: Series, config: SeriesConfig, training_steps: int, usual: Floats | None) -> None:
-        """Any `usual` week is the historical average, for a series that the weights were not trained on."""
+    def __init__(
+        self, series: Series, config: SeriesConfig, training_steps: int | None, usual: Floats | None = None
+    ) -> None:
+        """A series that the weights were not trained on has no `training_steps`. Its average is any `usual` week."""
         self.series = series
         self.config = config
         self._channels = list(config.output_channels)
         self._slots = slot_of_week(series.clock, slots_per_day(series.interval))
-        self._average = self._historical_average(training_steps) if usual is None else usual[..., self._channels]
+        self._has_an_average = usual is not None or training_steps is not None
+        known_steps = training_steps or config.input_length
+        self._average = self._historical_average(known_steps) if usual is None else usual[..., self._channels]
         first_week = math.ceil(config.horizon * series.interval / (DAYS_PER_WEEK * DAY_MS))
         weeks = range(1, first_week + RECENT_WEEKS)
         self._weeks_before = np.stack([same_time_before(series, DAYS_PER_WEEK * week) for week in weeks])
-        has_a_week = training_steps * series.interval >= DAYS_PER_WEEK * DAY_MS
+        has_a_week = (training_steps or len(series.values)) * series.interval >= DAYS_PER_WEEK * DAY_MS
         self._season = max(1, round((DAYS_PER_WEEK if has_a_week else 1) * DAY_MS / series.interval))
 
     def score(self, starts: range, config: MetricsConfig) -> BaselineScores:
@@ -61,6 +65,7 @@ class Baselines:
         return {
             name: from_sums(by_horizon.sum(1).numpy()) | {"bias": float(levels[name] / levels["truth"] - 1)}
             for name, by_horizon in totals.items()
+            if name != "historical_average" or self._has_an_average
         }
 
     def _readings(self, steps: Integers) -> Floats:

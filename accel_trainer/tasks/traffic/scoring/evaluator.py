@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from accel_trainer import Evaluator
 from accel_trainer.tasks.traffic.config import TrafficConfig
-from accel_trainer.tasks.traffic.models.forward import ForwardPass
+from accel_trainer.tasks.traffic.models.forward import Forecast, ForwardPass
 from accel_trainer.tasks.traffic.scoring import intervals
 from accel_trainer.tasks.traffic.scoring.metrics import by_horizon, error_sums, from_sums, summed, summed_loss
 from accel_trainer.tasks.traffic.series import DAY_MS, Booleans
@@ -43,44 +43,44 @@ class ForecastEvaluator(Evaluator):
         self.config = config
         self.is_validation = is_validation
         self.calibrates_on = calibrates_on
-        self.sums: Sums = {}
-        self._counts: Sums = {}  # For calibration. They are large, and so are added to in place.
+        self._sums: list[Sums] = []  # For each weight that is tried, or else just one.
         self._model: nn.Module | None = None  # If validation is to set its buffers.
 
     def update(self, model: nn.Module, batch: dict[str, Tensor]) -> None:
-        truth = batch["truth"]
-        scored = batch["scored"]
         forecast = self.forward_pass(model, batch, calibrated=not self.is_validation)
-        points = [forecast.point]
+        candidates = [forecast]
         if self.calibrates_on is not None:
             self._model = model
             if forecast.averaged is not None:
                 own, partners = forecast.averaged
-                points = [torch.lerp(own, partners, weight) for weight in PARTNER_WEIGHTS]
-        # These three have a first axis for each of the points.
-        std = self.forward_pass.output_std
-        sums = {
-            "errors": torch.stack([error_sums(point, truth, scored, self.config.metrics) for point in points]),
-            "loss": torch.stack(
-                [summed_loss(point, truth, scored, std, self.config.loss) for point in points]
-            ).double(),
-            "forecast": torch.stack([summed(point, scored) for point in points]),
+                candidates = [forecast.moved_to(torch.lerp(own, partners, weight)) for weight in PARTNER_WEIGHTS]
+        self._sums = self._sums or [{} for _ in candidates]
+        for sums, candidate in zip(self._sums, candidates, strict=True):
+            self._add(sums, candidate, batch)
+
+    def _add(self, sums: Sums, forecast: Forecast, batch: dict[str, Tensor]) -> None:
+        truth = batch["truth"]
+        scored = batch["scored"]
+        point = forecast.point
+        found = {
+            "errors": error_sums(point, truth, scored, self.config.metrics),
+            "loss": summed_loss(point, truth, scored, self.forward_pass.output_std, self.config.loss).double(),
+            "forecast": summed(point, scored),
             "truth": summed(truth, scored),
             "count": scored.sum(),
         }
         if forecast.mean is not None:
-            sums["mean"] = summed(forecast.mean, scored)
+            found["mean"] = summed(forecast.mean, scored)
         if forecast.quantiles is not None:
             pinball = intervals.pinball(forecast.quantiles, truth, self.forward_pass.levels)
             coverage = intervals.coverage_terms(forecast.quantiles, truth, scored)
-            sums["intervals"] = by_horizon([pinball * scored, *coverage])
+            found["intervals"] = by_horizon([pinball * scored, *coverage])
             if self.calibrates_on is not None:
-                self._count_needed(
-                    intervals.needed_powers(forecast.point, forecast.quantiles, truth), batch, self.calibrates_on
-                )
-        self.sums = {name: self.sums.get(name, 0) + value for name, value in sums.items()}
+                powers = intervals.needed_powers(point, forecast.quantiles, truth)
+                self._count_needed(sums, powers, batch, self.calibrates_on)
+        sums |= {name: sums.get(name, 0) + value for name, value in found.items()}
 
-    def _count_needed(self, powers: Tensor, batch: dict[str, Tensor], data: CalibrationData) -> None:
+    def _count_needed(self, sums: Sums, powers: Tensor, batch: dict[str, Tensor], data: CalibrationData) -> None:
         _, horizon, sensors, _, levels = powers.shape
         device = powers.device
         features = self.forward_pass.model_inputs.features
@@ -90,9 +90,9 @@ class ForecastEvaluator(Evaluator):
         sensor = torch.arange(sensors, device=device)[:, None]
 
         def count(name: str, groups: int, bins: int, weights: Tensor, group: Tensor) -> None:
-            if name not in self._counts:
-                self._counts[name] = torch.zeros(groups, levels, bins, dtype=torch.int64, device=device)
-            intervals.count_needed(self._counts[name], powers, weights, group)
+            if name not in sums:  # These are large, and so are added to in place.
+                sums[name] = torch.zeros(groups, levels, bins, dtype=torch.int64, device=device)
+            intervals.count_needed(sums[name], powers, weights, group)
 
         count("by_step", horizon, intervals.BINS, of_the_trained, torch.arange(horizon, device=device)[:, None, None])
         if features.calibrates_each_sensor:
@@ -109,14 +109,16 @@ class ForecastEvaluator(Evaluator):
                 (is_new.cumsum(0) - 1).clamp(min=0),
             )
 
-    def state(self) -> Sums:
-        return {name: value.cpu() for name, value in (self.sums | self._counts).items()}
+    def state(self) -> list[Sums]:
+        return [{name: value.cpu() for name, value in sums.items()} for sums in self._sums]
 
-    def compute(self, states: Sequence[Sums]) -> dict[str, float]:
-        sums = {name: torch.stack([state[name] for state in states if state]).sum(0) for name in states[0]}
-        best = int(sums["loss"].argmin())
-        chooses_a_weight = len(sums["loss"]) > 1
-        sums |= {name: sums[name][best] for name in ("errors", "loss", "forecast")}
+    def compute(self, states: Sequence[list[Sums]]) -> dict[str, float]:
+        by_candidate = list(zip(*filter(None, states), strict=True))
+        losses = [sum(own["loss"].item() for own in parts) for parts in by_candidate]
+        best = losses.index(min(losses))
+        chooses_a_weight = len(by_candidate) > 1
+        parts = by_candidate[best]
+        sums = {name: torch.stack([own[name] for own in parts]).sum(0) for name in parts[0]}
 
         metrics = {"loss": (sums["loss"] / sums["count"]).item(), **self._of_steps(sums, slice(None))}
         metrics["bias"] = (sums["forecast"] / sums["truth"] - 1).item()

@@ -28,7 +28,7 @@ def error_table(metrics: dict[str, Any], baselines: dict[str, BaselineScores], h
     """
     split = "test" if "test" in baselines else "val"
     rows = _by_horizon(metrics, [f"{split}/{name}" for name in METRICS], horizon)
-    biases = [""] * (len(rows) - 1) + [_percent(metrics[f"{split}/bias"])]
+    biases = [""] * (len(rows) - 1) + [_percent(metrics.get(f"{split}/bias"))]
     for baseline, scores in baselines[split].items():
         rows.append(_row(baseline, [scores[name] for name in METRICS]))
         biases.append(_percent(scores["bias"]))
@@ -42,6 +42,8 @@ def verdict(metrics: dict[str, Any], baselines: dict[str, BaselineScores]) -> st
     own = metrics[f"{split}/mae"]
     name, best = min(((name, scores["mae"]) for name, scores in baselines[split].items()), key=lambda pair: pair[1])
     start = f"The model's {split} MAE of {own:.4g} is"
+    if (weight := metrics.get("val/pretrained_weight")) is not None:
+        start = f"With a weight of {weight:.0%} for the pretrained forecaster, the {split} MAE of {own:.4g} is"
     end = f"that of the best baseline, {name} ({best:.4g})"
     if not own < best:
         return f"{start} no better than {end}, so use that."

@@ -44,6 +44,11 @@ class Standalone(nn.Module):
         batch["time"] = batch["time"][..., None]
         for name in sorted({"readings", "earlier"} & set(batch)):
             batch[name] = torch.where((batch[name] == 0) & self.zero_means_a_gap, torch.nan, batch[name])
+        if "earlier" in batch:  # With a horizon of over a day, some of those times are still to come.
+            days = torch.tensor(self.forward_pass.model_inputs.features.all_days_before)
+            time = batch["time"][0]
+            is_to_come = time - DAY_MS * days[:, None, None] >= time[-self.forward_pass.shape.horizon]
+            batch["earlier"] = torch.where(is_to_come[..., None], torch.nan, batch["earlier"])
         return tuple(output[0] for output in self.forward_pass(self.model, batch)[:2] if output is not None)
 
 

@@ -177,6 +177,7 @@ class Predictor:
         places = [place for place, sensor in enumerate(series.sensors) if sensor in present]
         sensors = [series.sensors[place] for place in places]
         batch, times = last_window(series, places, request.recent, request.data, self.network)
+        log.info("Forecasting from %s to %s.", times[0], times[-1])
         point, quantiles, mean, *_ = forecast_on_the_cpu(self.forward_pass, self.model, batch)
 
         channels = self.trained.output_channels
@@ -224,6 +225,8 @@ def answer_without_a_run(model: nn.Module, config: TrafficConfig, argv: list[str
     class Model:
         quantiles: tuple[float, ...] = config.model.quantiles
         """Forecast these too, as in 0.1 0.9. They are the model's own, and are not calibrated."""
+        history: Count | None = config.model.history
+        """Steps that it is given. Default: eight weeks, from 512 to 2,688 steps."""
 
     @dataclass
     class Arguments(_Arguments):
@@ -237,7 +240,7 @@ def answer_without_a_run(model: nn.Module, config: TrafficConfig, argv: list[str
         raise UsageError(f"--data.horizon {given.data.horizon}: expected at least one step.")
     data = dataclasses.replace(config.data, path=given.recent, input_length=1, **dataclasses.asdict(given.data))
     config = dataclasses.replace(
-        config, data=data, model=dataclasses.replace(config.model, quantiles=given.model.quantiles)
+        config, data=data, model=dataclasses.replace(config.model, **dataclasses.asdict(given.model))
     )
     config.check()
     series = load_series(given.recent, data)
