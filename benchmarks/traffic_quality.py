@@ -79,7 +79,7 @@ def metro_flags() -> list[str]:
 
 
 def metro_by_lightgbm() -> None:
-    """A row for each window and step ahead, with all that our model is given."""
+    """A row for each window and step ahead, with all that our model is given but the last 28 days, which make it worse."""
     import lightgbm
     import torch
 
@@ -87,7 +87,7 @@ def metro_by_lightgbm() -> None:
     from accel_trainer.tasks.traffic.config import TrafficConfig
     from accel_trainer.tasks.traffic.task import TrafficTask
 
-    task: Any = TrafficTask(parse(TrafficConfig, metro_flags()))
+    task: Any = TrafficTask(parse(TrafficConfig, [*metro_flags(), "--data.days-before", "1", "7", "14"]))
 
     def table(split: str) -> tuple[Any, Any]:
         windows = task.dataset(split)
