@@ -79,7 +79,7 @@ def metro_flags() -> list[str]:
 
 
 def metro_by_lightgbm() -> None:
-    """A row for each window and step ahead, with all that our model is given but the last 28 days, which make it worse."""
+    """A row for each window and step ahead, with what our model is given, less the last 28 days, which harm it."""
     import lightgbm
     import torch
 
