@@ -52,8 +52,10 @@ def test_a_tasks_methods_are_called_in_the_documented_order(run):
 
     steps = re.findall(r"^\| \d+ \|(.*?)\|", PAGE, re.MULTILINE)
     documented = list(dict.fromkeys(re.findall(r"`(\w+)", "".join(steps))))
-    unused = ("load_weights", "make_batches")  # They are for --init-from, and for a task that has its own.
-    assert list(called) == [name for name in documented if name not in unused]
+    documented.remove("load_weights")  # That is for --init-from.
+    documented.remove("make_batches")  # This task has none of its own, so only the default evaluator calls it.
+    documented.insert(documented.index("evaluator") + 1, "make_batches")
+    assert list(called) == documented
     assert all(f"`{name}" in PAGE for name in METHODS)
     stored = run / "checkpoints/step-00000002"
     validation = {name: value for name, value in summary(run)["metrics"].items() if name.startswith("val/")}
