@@ -28,7 +28,7 @@ from accel_trainer.tasks.traffic.models import FORECASTERS, is_pretrained, is_us
 
 _CHRONOS = re.compile(r"(amazon|autogluon)/chronos[\w.-]*")
 #: Settings that a later stage takes over only with the file.
-OF_ONE_FILE = ("start", "encoding", "header", "axes")
+OF_ONE_FILE = ("start", "encoding", "header", "axes", "same_site")
 
 
 @dataclass
@@ -63,6 +63,8 @@ class FileConfig:
     """What an array's axes are, as in: sensor day time. Default: time, sensor, channel."""
     missing_values: tuple[str, ...] = ()
     """Codes for a gap, such as -1, or a covariate's, as in temp=0. Default: plain ones are found, unless it is none."""
+    same_site: Literal["auto", "yes", "no"] = field(default="auto", kw_only=True)
+    """Whether folders with the same columns, or two labels of one id, are one place. auto: ask if that is unclear."""
 
 
 @dataclass

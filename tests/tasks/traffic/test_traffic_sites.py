@@ -11,7 +11,10 @@ from hypothesis import strategies as st
 from test_traffic_layouts import _logged, assert_reads_as, counts, long, read  # noqa: F401
 
 from accel_trainer import UsageError
+from accel_trainer.tasks.traffic.config import FileConfig
 from accel_trainer.tasks.traffic.readers import csv_excel
+from accel_trainer.tasks.traffic.readers.files import read_series
+from accel_trainer.tasks.traffic.readers.reading import Reading
 
 
 def save(frame, path):
@@ -78,12 +81,47 @@ def test_sites_in_different_zones_need_one_clock():
     assert_reads_as(read("city", timezone="UTC"), frame)
 
 
-def test_folders_that_continue_each_other_are_named(caplog):
+@pytest.mark.parametrize(
+    ("files", "columns", "apart"),
+    [
+        (["north/a", "south/a"], ["count", "count"], ["north/count", "south/count"]),
+        (["1", "2"], ["10017 (Main St)", "10017 (Harbour Rd)"], ["10017 (Main St)", "10017 (Harbour Rd)"]),
+    ],
+)
+def test_what_may_be_one_place_or_two_is_asked_about(files, columns, apart):
+    frame = counts([columns[1]])
+    halves = [frame[:48], frame[48:]]
+    for half, file, column in zip(halves, files, columns, strict=True):
+        save(half.set_axis([column], axis=1), f"city/{file}.csv")
+    with pytest.raises(UsageError, match="--data.same-site yes"):
+        read("city")
+    assert_reads_as(read("city", same_site="yes"), frame)
+    expected = pd.concat([half.set_axis([name], axis=1) for half, name in zip(halves, apart, strict=True)], axis=1, sort=True)
+    assert_reads_as(read("city", same_site="no"), expected)
+
+
+def test_a_stored_run_keeps_the_folders_that_it_read_as_one():
     frame = counts(["count"])
     save(frame[:48], "city/old/a.csv")
     save(frame[48:], "city/new/a.csv")
+    assert_reads_as(read_series(Path("city"), Reading(FileConfig(), sensors=["count"])), frame)
+
+
+@pytest.mark.parametrize("files", [("2023/a", "2024/b"), ("2024/01/a", "2024/02/a"), ("2024/May/a", "2024/June/a")])
+def test_folders_that_are_named_by_dates_are_one_site(files):
+    frame = counts(["count"])
+    save(frame[:48], f"city/{files[0]}.csv")
+    save(frame[48:], f"city/{files[1]}.csv")
     assert_reads_as(read("city"), frame)
-    assert "new, old have the same columns" in caplog.text
+
+
+def test_two_labels_of_one_id_at_the_same_times_are_never_one_sensor():
+    frame = counts(["10017 (Main St north)", "10017 (Main St south)"])
+    for name, sensor in zip("ab", frame, strict=True):
+        save(frame[[sensor]], f"city/{name}.csv")
+    with pytest.raises(UsageError, match="--data.same-site no"):
+        read("city")
+    assert_reads_as(read("city", same_site="no"), frame)
 
 
 def test_sites_at_different_intervals_are_refused():

@@ -31,6 +31,10 @@ class Reading:
     zeros_are_gaps: bool | None = None  # None if the readings are to tell.
     with_real_zeros: list[str] | None = None  # A trained run's such sensors, for other data than its own.
 
+    @property
+    def known_sensors(self) -> set[str]:
+        return {*self.sensors, *self.earlier_sensors}
+
     def codes(self, covariate: str | None = None) -> list[str]:
         """What --data.missing-values lists for the readings, or for that covariate."""
         codes = []

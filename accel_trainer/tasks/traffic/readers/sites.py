@@ -34,11 +34,13 @@ from accel_trainer.tasks.traffic.series import (
 log = logging.getLogger(__name__)
 
 #: As in `100034978 (Gartenstraße)`, whose label a city may change. A short id may be that of a lane at any site.
-_ID_AND_LABEL = re.compile(r"(\S*\d{5}\S*) \(.*\)")
+_ID_AND_LABEL = re.compile(r"(\S*\d{5}\S*) \(\W*(\w*).*\)")
+_LONG_ID = re.compile(r"\S*\d{5}\S*( \(.*\))?")
+_SAY_WHICH = "Give --data.same-site yes if they are of one place, and --data.same-site no if not."
 _MONTH = (
     "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(tember)?|oct(ober)?|nov(ember)?|dec(ember)?"
 )
-_DATE = re.compile(rf"(?<!\d)(19|20)\d\d([-_.]?\d\d){{0,2}}(?!\d)|(?<![a-z])({_MONTH})(?![a-z])", re.IGNORECASE)
+_DATE = re.compile(rf"(?<!\d)(19|20)\d\d([-_./]?\d\d){{0,2}}(?!\d)|(?<![a-z])({_MONTH})(?![a-z])", re.IGNORECASE)
 
 #: A total equals the sum of its parts in this share of some rows, of which at least so many have two parts above zero.
 TOTAL_SHARE = 0.98
@@ -52,9 +54,9 @@ def read_sites(path: Path, files: list[Path], reading: Reading) -> Series | Unti
     tables = [load_table(file, reading) for file in files]
     if len(files) > 1:
         log.info("%s: %d files, from %s to %s.", path, len(files), files[0].name, files[-1].name)
-    _name_alike(tables, [*reading.sensors, *reading.earlier_sensors])
+    renamed = _name_alike(path, tables, reading)
     sites = _sites(tables, reading)
-    found = [series for site in sites for series in _read_site(path, site, reading, is_alone=len(sites) == 1)]
+    found = [series for site in sites for series in _read_site(path, site, reading, len(sites) == 1, renamed)]
     first = found[0]
     if isinstance(first, Untimed):
         return first
@@ -68,26 +70,39 @@ def read_sites(path: Path, files: list[Path], reading: Reading) -> Series | Unti
 # Which files are of one site
 
 
-def _name_alike(tables: list[Table], known: list[str]) -> None:
-    """Give each id one label: a trained run's, or else its latest file's. `known` are the run's sensors."""
-    labels: dict[str, str] = {}
+def _name_alike(path: Path, tables: list[Table], reading: Reading) -> dict[str, str]:
+    """Give each id one label: a trained run's, or else its latest file's. Returns each new name's former one."""
+    if reading.config.same_site == "no":
+        return {}
+    latest: dict[str, tuple[re.Match[str], set[str]]] = {}  # By id: its name, and the names beside that.
     ambiguous = set()
-    for names in [*(table.names or [] for table in tables), known]:
-        matches = [match for name in set(names) if (match := _ID_AND_LABEL.fullmatch(name))]
+    for names in [*(set(table.names or []) for table in tables), reading.known_sensors]:
+        matches = [match for name in names if (match := _ID_AND_LABEL.fullmatch(name))]
         ids = [match[1] for match in matches]
         if len(set(ids)) < len(ids):  # Then the label is what tells them apart.
             ambiguous |= {each for each in ids if ids.count(each) > 1}
-        labels |= {match[1]: match[0] for match in matches}
+        latest |= {match[1]: (match, {each[0] for each in matches}) for match in matches}
 
-    renamed: dict[str, str] = {}
+    former: dict[str, str] = {}
     for table in tables:
+        names_before = set(table.names or [])
         for place, name in enumerate(table.names or []):
             match = _ID_AND_LABEL.fullmatch(name)
-            if table.names and match and match[1] not in ambiguous and labels[match[1]] != name:
-                table.names[place] = renamed[name] = labels[match[1]]
-    if renamed:
-        changes = listed([f"{old} as {new}" for old, new in renamed.items()])
-        log.warning("These columns have one id under two labels, and are read as one sensor: %s.", changes)
+            if not table.names or not match or match[1] in ambiguous:
+                continue
+            new, beside_it = latest[match[1]]
+            if new[0] == name:
+                continue
+            # A counter that has been moved keeps its id too, but neither its street nor its neighbours.
+            has_stayed = match[2].casefold() == new[2].casefold() or bool(names_before & beside_it)
+            if not has_stayed and reading.config.same_site == "auto":
+                raise UsageError(f"{path}: {name} and {new[0]} have one id, but unlike labels. {_SAY_WHICH}")
+            table.names[place] = new[0]
+            former[new[0]] = name
+    if former:
+        changes = listed([f"{old} as {new}" for new, old in former.items()])
+        log.info("These columns have had their labels changed, and are read under one: %s.", changes)
+    return former
 
 
 def _sites(tables: list[Table], reading: Reading) -> list[list[Table]]:
@@ -117,31 +132,35 @@ def _names_of_readings(table: Table) -> set[str]:
     return {name for name in others if not STATUS_NAME.search(name)}
 
 
-def _read_site(path: Path, tables: list[Table], reading: Reading, is_alone: bool) -> list[Series | Untimed]:
+def _read_site(
+    path: Path, tables: list[Table], reading: Reading, is_alone: bool, renamed: dict[str, str]
+) -> list[Series | Untimed]:
     """Files with the same columns are of several places after all if they give other readings for the same times."""
     place = path if is_alone else _shared_folder(path, tables)
     by_place = _by_place(tables)
-    known = {*reading.sensors, *reading.earlier_sensors}
-    if not any(f"{name}/{column}" in known for name, own in by_place.items() for column in own[0].names or ()):
+    same_site = reading.config.same_site
+    names = {f"{name}/{column}" for name, own in by_place.items() for column in own[0].names or ()}
+    are_known_apart = bool(names & reading.known_sensors) or (same_site == "no" and len(by_place) > 1)
+    if not are_known_apart:
         try:
             whole = read_table(place, tables, reading)
         except ConflictError as error:
-            if not error.is_usual or len(by_place) == 1:
+            if changed := [name for table in tables for name in table.names or () if name in renamed]:
+                hint = f"If {renamed[changed[0]]} and {changed[0]} are two sensors, give --data.same-site no."
+                raise UsageError(f"{error} {hint}") from None
+            if not error.is_usual or len(by_place) == 1 or same_site == "yes":
                 raise
         else:
-            if len(by_place) > 1 and len({table.source.path.parent for table in tables}) > 1:
-                log.warning(
-                    "The folders %s have the same columns, and are read as one site. If they are different places, "
-                    "give each one's columns their own names.",
-                    listed(list(by_place)),
-                )
+            if same_site == "auto":
+                _refuse_unclear_folders(path, tables, set(whole.sensors or ()) - reading.known_sensors)
             return [whole]
         log.info("%s has files with the same columns and times, so each sensor is named after its place.", place)
 
     found: list[Series | Untimed] = []
     for name, own in by_place.items():
         series = read_table(_shared_folder(path, own), own, reading)
-        assert isinstance(series, Series)
+        if not isinstance(series, Series):
+            raise UsageError(f"{path}: files without times cannot be put side by side. Leave out --data.same-site.")
         found.append(dataclasses.replace(series, sensors=[f"{name}/{sensor}" for sensor in series.sensors]))
     return found
 
@@ -152,19 +171,32 @@ def _shared_folder(path: Path, tables: list[Table]) -> Path:
     return tables[0].source.path if len(tables) == 1 else folders.pop() if len(folders) == 1 else path
 
 
+def _refuse_unclear_folders(path: Path, tables: list[Table], sensors: set[str]) -> None:
+    """A column such as `count`, in two folders and at other times, may be one sensor or two. An id says which."""
+    folders: dict[str, str] = {}
+    for table in tables:
+        folder = _folder_name(table.source.path)
+        for name in table.names or ():
+            if name in sensors and not _LONG_ID.fullmatch(name) and folders.setdefault(name, folder) != folder:
+                raise UsageError(f"{path}: the folders {folders[name]} and {folder} both have {name}. {_SAY_WHICH}")
+
+
+def _without_dates(name: str) -> str:
+    return _DATE.sub("", name).strip(" -_.")
+
+
+def _folder_name(file: Path) -> str:
+    """The nearest folder that is named by more than a date, such as 2024/01."""
+    names = _DATE.sub("", file.absolute().parent.as_posix()).split("/")
+    return next(filter(None, map(_without_dates, reversed(names))), "")
+
+
 def _by_place(tables: list[Table]) -> dict[str, list[Table]]:
     """The files by their folder's name or, if they share that, by their own. Dates are no part of either."""
-
-    def without_dates(name: str) -> str:
-        return _DATE.sub("", name).strip(" -_.")
-
-    def folder_of(file: Path) -> str:
-        return next(filter(None, map(without_dates, reversed(file.absolute().parent.parts))), "")
-
     files = [table.source.path for table in tables]
-    names = list(map(folder_of, files))
+    names = list(map(_folder_name, files))
     if len(set(names)) == 1:
-        names = [without_dates(file.stem) or folder for file, folder in zip(files, names, strict=True)]
+        names = [_without_dates(file.stem) or folder for file, folder in zip(files, names, strict=True)]
     by_place = defaultdict(list)
     for name, table in zip(names, tables, strict=True):
         by_place[name].append(table)
@@ -247,7 +279,7 @@ def _times_between(sites: list[Series]) -> Integers:
 
 def _without_empty_and_totals(path: Path, series: Series, reading: Reading) -> Series:
     """A trained run's sensors stay, whatever this file shows of them."""
-    known = {*reading.sensors, *reading.earlier_sensors}
+    known = reading.known_sensors
     has_readings = np.any([~np.isnan(piece).all((0, 2)) for piece in in_pieces(series.values)], axis=0)
     empty = [
         sensor for sensor, has in zip(series.sensors, has_readings, strict=True) if not has and sensor not in known
