@@ -18,8 +18,8 @@ def to_tree(config: Config) -> Tree:
     """The settings as JSON values, with absolute paths and no secrets."""
     settings = flatten(_as_json(dataclasses.asdict(config)))
     for key in config.paths:
-        if settings.get(key):
-            settings[key] = _absolute(settings[key])
+        if written := settings.get(key):
+            settings[key] = list(map(_absolute, written)) if isinstance(written, list) else _absolute(written)
     return nest(settings)
 
 

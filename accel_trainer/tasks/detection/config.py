@@ -4,7 +4,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+import tyro
 
 from accel_trainer import (
     BelowOne,
@@ -55,8 +57,8 @@ OF_THE_FILES = ("val_path", "test_path", "format", "voc_origin", "box_format", "
 class ImagesConfig:
     """The images and their boxes."""
 
-    path: str | None = None
-    """A folder, a data.yaml, an annotation file, a split list or a `datasets` set. Default: synthetic shapes."""
+    path: Annotated[str | tuple[str, ...] | None, tyro.conf.arg(metavar="PATH [PATH ...]")] = None
+    """One or more folders, data.yaml or annotation files, split lists or `datasets` sets. Default: synthetic shapes."""
     val_path: str | None = None
     """Validation data, in place of any in --data.path."""
     test_path: str | None = None
@@ -65,8 +67,8 @@ class ImagesConfig:
     """Where there is no validation split, the share of the training images that become one; 0 for none."""
     split_seed: Natural = 0
     """Decides that split."""
-    size: Count | None = None
-    """Pixels along an image's longer side, a multiple of 32. Default: 320, or what suits a pretrained detector."""
+    size: Count | Literal["auto"] | None = None
+    """An image's longer side: a multiple of 32, or auto to suit the boxes. Default: 320, or a pretrained detector's."""
     format: Literal["auto", "coco", "yolo", "voc", "labelme", "datasets"] = "auto"
     """Which labels to read, in a folder that has several kinds."""
     voc_origin: Literal["auto", "0", "1"] = "auto"
@@ -83,10 +85,18 @@ class ImagesConfig:
     """content keeps versions of a photograph on one side. count holds out just that share, and seeks no versions."""
 
     @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path,) if isinstance(self.path, str) else tuple(self.path or ())
+
+    @property
+    def fixed_size(self) -> int | None:
+        return None if self.size == "auto" else self.size
+
+    @property
     def pixels(self) -> int:
-        """The pixels along an image's longer side: `size`, or its default."""
-        if self.size:
-            return self.size
+        """The pixels along an image's longer side, unless the boxes decide: `size`, or its default."""
+        if self.fixed_size:
+            return self.fixed_size
         return SYNTHETIC_SIZE if self.path is None else DEFAULT_SIZE
 
 
@@ -110,8 +120,8 @@ class AugmentConfig:
     """The largest relative change of brightness, contrast and saturation."""
     hue: NonNegative = 5.0
     """The largest turn of the hue, in degrees."""
-    crop: Count | None = None
-    """Train on parts of the images, at most this many pixels a side: a large --data.size then costs little."""
+    crop: Count | Literal["auto"] | None = None
+    """Train on parts of the images, at most this many pixels a side, or auto: a large --data.size then costs little."""
     crop_on_object: Share = 0.7
     """The share of those parts that are placed on an object. The others are placed anywhere."""
 
@@ -234,9 +244,11 @@ class DetectionConfig(Config):
 
     def check(self) -> None:
         super().check()
+        if self.data.path == ():
+            raise UsageError(f"--data.path needs a value. {WHAT_DATA_MAY_BE}")
         self._check_model()
         check_size("--data.size", self.data.pixels)
-        if self.augment.crop is not None:
+        if isinstance(self.augment.crop, int):
             check_size("--augment.crop", self.augment.crop)
         self._check_metric()
 

@@ -24,7 +24,9 @@ from accel_trainer import (
     require_extra,
 )
 
-require_extra("Object detection", "detection", "cv2", "faster_coco_eval", "PIL", "timm", "torchvision", "yaml")
+require_extra(
+    "Object detection", "detection", "av", "cv2", "faster_coco_eval", "timm", "torchvision", "trackforge", "yaml"
+)
 
 from accel_trainer.common.splits import TrainedOn, must_keep_earlier_split
 from accel_trainer.tasks.detection.config import DetectionConfig, NmsConfig
@@ -32,12 +34,14 @@ from accel_trainer.tasks.detection.data import report
 from accel_trainer.tasks.detection.data.batches import ImageBatch, LetterboxedImages, TrainingImages
 from accel_trainer.tasks.detection.data.images import ImageCache
 from accel_trainer.tasks.detection.data.samples import Sample
+from accel_trainer.tasks.detection.data.scales import fit_scales
 from accel_trainer.tasks.detection.data.splits import leave_out_what_was_trained_on, name_keys, own_keys
 from accel_trainer.tasks.detection.models import choose_architecture
 from accel_trainer.tasks.detection.models.architecture import Architecture
 from accel_trainer.tasks.detection.models.model_info import ModelInfo
 from accel_trainer.tasks.detection.models.pretrained import PretrainedArchitecture
 from accel_trainer.tasks.detection.models.pretrained_source import PretrainedSource
+from accel_trainer.tasks.detection.readers.entries import TWO_CLASS_LISTS
 from accel_trainer.tasks.detection.readers.loading import LoadedData, read_images
 from accel_trainer.tasks.detection.scoring import pictures
 from accel_trainer.tasks.detection.scoring.detections import BATCH_SIZE, DetectionsByImage, detect
@@ -75,6 +79,9 @@ class DetectionTask(Task[DetectionConfig]):
             config = replace(config, path=other_data)
         known_classes = None if self.run_mode.training else self.info.classes
         data = read_images(config, known_classes, all_as_val=other_data is not None)
+        is_new_data = self.run_mode.is_a_new_run or other_data is not None
+        if is_new_data and (disagreements := data.repairs.places.get(TWO_CLASS_LISTS)):
+            raise UsageError(f"Two lists of classes disagree: {disagreements[0]}. Keep the one that the labels follow.")
         if other_data is not None:
             leave_out_what_was_trained_on(data.images, TrainedOn.of_weights(self.run_mode.stored))
             if not data.images.splits:
@@ -88,7 +95,8 @@ class DetectionTask(Task[DetectionConfig]):
     @property
     def _split_by(self) -> Literal["content", "count"]:
         mode = self.run_mode
-        keeps_the_split = not mode.is_a_new_run or must_keep_earlier_split(mode, self.config.data.path)
+        paths = self.config.data.paths or (None,)
+        keeps_the_split = not mode.is_a_new_run or any(must_keep_earlier_split(mode, path) for path in paths)
         return self.earlier_info.split_by if self.earlier_info and keeps_the_split else self.config.data.split_by
 
     @cached_property
@@ -111,7 +119,7 @@ class DetectionTask(Task[DetectionConfig]):
     @cached_property
     def info(self) -> ModelInfo:
         """The classes and size: in training the data's, and otherwise the stored model's, so that no data is read."""
-        size = self.config.data.size
+        size = self.config.data.fixed_size
         earlier = self.earlier_info
         source = self._pretrained_source
         if earlier is not None and not self.run_mode.training:
@@ -121,7 +129,12 @@ class DetectionTask(Task[DetectionConfig]):
         ids = self.splits["train"][0].category_ids
         category_ids = {name: ids.get(name, -1) for name in self.data.images.classes}
         pixels = self.config.data.pixels if source is None else size or source.fine_tuning_size
-        return ModelInfo(category_ids, pixels, self._split_by)
+        asked_size, asked_crop = self.config.data.size or pixels, self.config.augment.crop
+        if earlier is not None and self.run_mode.resuming:  # It keeps what was chosen, whatever would be now.
+            asked_size = earlier.image_size if asked_size == "auto" else asked_size
+            asked_crop = earlier.crop if asked_crop == "auto" else asked_crop
+        scales = fit_scales(self.splits["train"], asked_size, asked_crop)
+        return ModelInfo(category_ids, scales.size, self._split_by, scales.crop)
 
     @cached_property
     def _pretrained_source(self) -> PretrainedSource | None:
@@ -150,7 +163,9 @@ class DetectionTask(Task[DetectionConfig]):
         return ImageCache(self.architecture.resizing(self.info.image_size), self.config.data.cache_mib)
 
     def _training_images(self) -> TrainingImages:
-        return TrainingImages(self.splits["train"], self._image_cache, self.config.augment)
+        return TrainingImages(
+            self.splits["train"], self._image_cache, replace(self.config.augment, crop=self.info.crop)
+        )
 
     def _letterboxed_images(self, split: Split) -> LetterboxedImages:
         return LetterboxedImages(self.splits[split], self._image_cache)
@@ -235,7 +250,7 @@ class DetectionTask(Task[DetectionConfig]):
         if moment == "start":
             return {
                 "pictures/training_batch.png": pictures.training_batch(self._training_images(), self.info.classes),
-                "data_report.txt": report.describe_data(self.data, brief=False).encode(errors="replace"),
+                report.REPORT_FILE: report.in_full(self.data),
             }
         if moment == "end" and self._results is not None:
             return self._results.pictures()
@@ -259,7 +274,7 @@ class DetectionTask(Task[DetectionConfig]):
     # Commands on a stored run
 
     def infer(self, model: nn.Module, input: Any, **options: Any) -> list[dict[str, Any]]:
-        """Find objects in a file, a PIL image or an array of pixels. The options are min_score, size and tile."""
+        """Find objects in a file, a PIL image or an array of pixels. The options are those of `PredictOptions`."""
         return objects_in(input, self._finder(model, PredictOptions(**options)), self.info)
 
     def predict(self, model: nn.Module, argv: list[str]) -> None:

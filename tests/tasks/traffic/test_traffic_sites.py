@@ -93,10 +93,12 @@ def test_what_may_be_one_place_or_two_is_asked_about(files, columns, apart):
     halves = [frame[:48], frame[48:]]
     for half, file, column in zip(halves, files, columns, strict=True):
         save(half.set_axis([column], axis=1), f"city/{file}.csv")
-    with pytest.raises(UsageError, match="--data.same-site yes"):
+    with pytest.raises(UsageError, match="same-site yes"):
         read("city")
     assert_reads_as(read("city", same_site="yes"), frame)
-    expected = pd.concat([half.set_axis([name], axis=1) for half, name in zip(halves, apart, strict=True)], axis=1, sort=True)
+    expected = pd.concat(
+        [half.set_axis([name], axis=1) for half, name in zip(halves, apart, strict=True)], axis=1, sort=True
+    )
     assert_reads_as(read("city", same_site="no"), expected)
 
 
@@ -119,7 +121,7 @@ def test_two_labels_of_one_id_at_the_same_times_are_never_one_sensor():
     frame = counts(["10017 (Main St north)", "10017 (Main St south)"])
     for name, sensor in zip("ab", frame, strict=True):
         save(frame[[sensor]], f"city/{name}.csv")
-    with pytest.raises(UsageError, match="--data.same-site no"):
+    with pytest.raises(UsageError, match="same-site no"):
         read("city")
     assert_reads_as(read("city", same_site="no"), frame)
 

@@ -46,7 +46,7 @@ class TrainingImages(BatchDataset):
         # One frame for the whole run, which most images fit: a few portraits do not make all landscapes square.
         sizes = [cache.resizing.size_of(sample) for sample in samples]
         width, height = np.quantile(sizes, FRAME_QUANTILE, axis=0, method="higher")
-        if config.crop is not None:
+        if isinstance(config.crop, int):
             width = min(width, config.crop)
             height = min(height, config.crop)
         self.frame = cache.resizing.frame_around(width, height)

@@ -15,6 +15,8 @@ from accel_trainer.tasks.detection.readers.loading import LoadedData
 from accel_trainer.tasks.detection.scoring import pictures
 
 SHOWN_TABLE_LINES = 100
+SHOWN_PLACES = 3  # Of each kind of finding. The report's file has them all.
+REPORT_FILE = "data_report.txt"
 NO_FIGURE = "-"
 TINY_SIDE = 8  # Pixels.
 ABSENT_CLASSES = {
@@ -41,6 +43,7 @@ def describe_data(data: LoadedData, brief: bool) -> str:
     table = text_table(["images / boxes", *counts], _count_rows(list(counts.values()), classes))
 
     notes = dict(data.repairs.places)
+    limits = dict.fromkeys(ABSENT_CLASSES.values(), SHOWN_LINES)
     is_trained = counts["train"].boxes_by_class > 0 if "train" in counts else True
     for split, own in counts.items():
         is_absent = own.boxes_by_class == 0
@@ -54,8 +57,14 @@ def describe_data(data: LoadedData, brief: bool) -> str:
     text += listed(table.splitlines(), SHOWN_TABLE_LINES if brief else None)
     for kind, places in notes.items():
         text += f"\n  {kind} ({len(places):,}):"
-        text += listed(places, SHOWN_LINES if brief else None)
+        text += listed(places, limits.get(kind, SHOWN_PLACES) if brief else None)
+    if brief and any(len(places) > limits.get(kind, SHOWN_PLACES) for kind, places in notes.items()):
+        text += f"\n  {REPORT_FILE} lists them all, in the run's folder or in that of `inspect --to`."
     return text
+
+
+def in_full(data: LoadedData) -> bytes:
+    return describe_data(data, brief=False).encode(errors="replace")
 
 
 def _count(samples: Sequence[Sample], class_count: int) -> _SplitCounts:
@@ -115,7 +124,7 @@ def inspection(data: LoadedData, training: TrainingImages, examples: int) -> Ins
     """What `accel-trainer inspect` shows: the data report, and some training examples as the model gets them."""
     classes = data.images.classes
     splits = data.images.splits
-    sections = {"Data report": describe_data(data, brief=False), "Sizes": _describe_box_sizes(training)}
+    sections = {"Data report": describe_data(data, brief=True), "Sizes": _describe_box_sizes(training)}
     if examples:
         title = f"An augmented batch, {training.frame.width}x{training.frame.height}"
         sections[title] = _describe_batch(training.preview(examples), training, classes)
@@ -126,7 +135,11 @@ def inspection(data: LoadedData, training: TrainingImages, examples: int) -> Ins
         "source": data.source,
         "findings": {kind: len(places) for kind, places in data.repairs.places.items()},
     }
-    return Inspection(sections, facts, {"training_batch.png": lambda: pictures.training_batch(training, classes)})
+    files = {
+        "training_batch.png": lambda: pictures.training_batch(training, classes),
+        REPORT_FILE: lambda: in_full(data),
+    }
+    return Inspection(sections, facts, files)
 
 
 def _describe_batch(batch: ImageBatch, training: TrainingImages, classes: Sequence[str]) -> str:

@@ -16,6 +16,7 @@ class ModelInfo:
     category_ids: dict[str, int]  # The model's classes in order, each with its id in the data's own files.
     image_size: int  # Pixels along the longer side.
     split_by: Literal["content", "count"] = "content"  # As the run began.
+    crop: int | None = None  # The side of the training crops.
 
     @property
     def classes(self) -> list[str]:
@@ -29,8 +30,9 @@ class ModelInfo:
                 "category_ids": list(ids),
                 "size": int(size),
                 "split_by": "content" | "count" as split_by,
+                "crop": int() | None as crop,
             }:
-                return cls(dict(zip(names, ids, strict=True)), size, split_by)
+                return cls(dict(zip(names, ids, strict=True)), size, split_by, crop)
             case _:
                 raise UsageError(f"{folder / CLASSES_FILE} is not a detector's list of classes.")
 
@@ -38,4 +40,5 @@ class ModelInfo:
         return {"classes": self.classes, "category_ids": list(self.category_ids.values()), "size": self.image_size}
 
     def files(self) -> dict[str, bytes]:
-        return {CLASSES_FILE: json.dumps(self.as_dict() | {"split_by": self.split_by}, indent=2).encode()}
+        stored = self.as_dict() | {"split_by": self.split_by, "crop": self.crop}
+        return {CLASSES_FILE: json.dumps(stored, indent=2).encode()}

@@ -24,6 +24,8 @@ UNKNOWN_ANGLE = "the box is turned by `{}`, whose unit and pivot are not known. 
 
 # The kinds of finding that several readers have.
 NAMESAKES = "labels whose image is missing, left out though another folder has one of that name"
+OUTSIDE_THE_SPLITS = "labelled images outside the split folders, left out"
+TWO_CLASS_LISTS = "lists of classes that disagree with data.yaml, not used"
 POLYGONS = "polygons, replaced by their boxes"
 UNLABELLED_SPLITS = "splits that have no labels, left out"
 UNREAD_FILES = "files that are not read"

@@ -8,9 +8,10 @@ from accel_trainer.tasks.detection.config import ImagesConfig
 from accel_trainer.tasks.detection.data import synthetic
 from accel_trainer.tasks.detection.data.samples import LabelledImages, Sample
 from accel_trainer.tasks.detection.data.splits import settle_splits
-from accel_trainer.tasks.detection.readers.entries import Entry, Reading, Repairs, listed
+from accel_trainer.tasks.detection.readers.entries import OUTSIDE_THE_SPLITS, Entry, Reading, Repairs, listed
 from accel_trainer.tasks.detection.readers.formats import read_path
 from accel_trainer.tasks.detection.readers.hub_sets import Row
+from accel_trainer.tasks.detection.readers.joining import joined
 from accel_trainer.tasks.detection.readers.repair import probe_with_cache, to_sample
 
 SHOWN_REASONS = 3
@@ -26,14 +27,15 @@ class LoadedData:
 def read_images(config: ImagesConfig, classes: list[str] | None = None, all_as_val: bool = False) -> LoadedData:
     """Read, check and split the labelled images.
 
-    `classes` are a trained model's. With `all_as_val`, all that is at `config.path` is one split to score.
+    `classes` are a trained model's. With `all_as_val`, all that is at the paths is one split to score.
     """
     repairs = Repairs()
     if config.path is None:
         return LoadedData("synthetic shapes, since no --data.path was given", synthetic.shapes(), repairs)
 
-    reading = read_path(config.path, config, repairs)
-    sources = [f"{config.path} ({reading.kind})"]
+    readings = {path: read_path(path, config, repairs) for path in config.paths}
+    sources = [f"{path} ({each.kind})" for path, each in readings.items()]
+    reading = joined(readings, repairs)
     if all_as_val:
         for entry in reading.entries:
             entry.split = "val"
@@ -64,7 +66,7 @@ def _give_splits(entries: list[Entry], repairs: Repairs) -> None:
         if len(splits) == 1:  # Whatever its folder is called, it is what the user asked to use.
             entry.split = "train"
         elif entry.split is None and "train" in splits:
-            repairs.note("labelled images outside the split folders, left out", entry.source)
+            repairs.note(OUTSIDE_THE_SPLITS, entry.source)
         elif entry.split is None:
             entry.split = "train"
 

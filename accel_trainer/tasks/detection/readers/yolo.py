@@ -14,6 +14,7 @@ from accel_trainer.tasks.detection.readers.entries import (
     MAX_CLASSES,
     MAX_FRACTION,
     POLYGONS,
+    TWO_CLASS_LISTS,
     Box,
     Entry,
     Repairs,
@@ -244,6 +245,8 @@ def read_yolo(tree: FileTree, manifest: Manifest | None, repairs: Repairs) -> La
     classes = manifest.classes if manifest else None
     if classes is None and name_files:
         classes = _agreed_classes(name_files)
+    elif manifest is not None and classes is not None:
+        _note_other_lists(manifest.file, classes, name_files, repairs)
     keypoints = manifest is not None and manifest.keypoints
     not_labels = set(name_files) | {split_list.file for split_list in tree.split_lists()}
 
@@ -279,6 +282,20 @@ def _agreed_classes(name_files: list[Path]) -> list[str]:
         if names[file] != names[first]:
             raise UsageError(f"{first} and {file} list different classes. Keep one of them.")
     return names[first]
+
+
+def _note_other_lists(manifest: Path, classes: list[str], name_files: list[Path], repairs: Repairs) -> None:
+    """A labelling tool writes its own classes.txt, by which a number may mean another class."""
+    for file in dict.fromkeys([*name_files, *manifest.parent.glob("classes.txt")]):
+        names = map(class_name, read_text(file, limit=MAX_YAML_BYTES).strip().split("\n"))
+        for number, (ours, theirs) in enumerate(zip(classes, names, strict=False)):
+            if theirs and ours.casefold() not in (
+                theirs.casefold(),
+                f"class {number}",
+                f"{theirs} ({number})".casefold(),
+            ):
+                repairs.note(TWO_CLASS_LISTS, f"class {number} is {theirs} in {file}, but {ours} in {manifest}")
+                break
 
 
 def _add_boxes(entry: Entry, file: Path, classes: list[str] | None, keypoints: bool, repairs: Repairs) -> None:

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
+from accel_trainer.io.files import replacing
 from accel_trainer.tasks.detection.config import NmsConfig
 from accel_trainer.tasks.detection.data.batches import ImageBatch, LetterboxedImages
 from accel_trainer.tasks.detection.data.boxes import ScoredBoxes
@@ -32,6 +34,12 @@ class Detections(NamedTuple):
     xywh: Floats  # (detections, 4): left, top, width and height, as COCO has them.
     scores: Floats  # (detections,)
     labels: Labels  # (detections,)
+
+    @classmethod
+    def of(cls, detections: Sequence[Detection]) -> "Detections":
+        xywh = np.array([each.xywh for each in detections], float).reshape(-1, 4)
+        scores = np.array([each.score for each in detections], float)
+        return cls(xywh, scores, np.array([each.label for each in detections], np.int64))
 
     def corners(self) -> Floats:
         top_left = self.xywh[:, :2]
@@ -107,6 +115,12 @@ def result_rows(sample: Sample, detections: Detections, classes: Sequence[str]) 
     ]
 
 
-def results_file(rows: Iterable[dict[str, Any]]) -> bytes:
-    """A JSON list of the rows, one to a line."""
-    return ("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n").encode()
+def write_results(path: Path, rows: Iterable[dict[str, Any]]) -> int:
+    """Write a JSON list of the rows, one to a line and as they come. Returns how many there were."""
+    count = 0
+    with replacing(path) as aside, aside.open("w") as file:
+        file.write("[\n")
+        for count, row in enumerate(rows, 1):
+            file.write((",\n" if count > 1 else "") + json.dumps(row))
+        file.write("\n]\n")
+    return count

@@ -29,6 +29,7 @@ from accel_trainer.tasks.detection.scoring.metrics import RECALL_POINTS
 WHITE = 255
 HUE_STEP = 0.618  # The golden ratio, which keeps the hues of any number of classes apart.
 PIXELS_PER_LINE_WIDTH = 400  # Lines and text grow with the image.
+LINE_COLOURS = ("yellow", "cyan", "magenta", "orange", "lime", "white")
 SHEET_COLUMNS = 4
 SHEET_GAP = 6
 HEADING_HEIGHT = 20
@@ -51,7 +52,7 @@ def draw_boxes(image: Tensor, boxes: Floats, labels: Labels, texts: Sequence[str
     if len(boxes) == 0:
         return image
     _, height, width = image.shape
-    unit = max(1, round(max(height, width) / PIXELS_PER_LINE_WIDTH))
+    unit = _line_width(width, height)
     font = _font(7 + 3 * unit)
     colours = [_colour(label) for label in labels.tolist()]
     # The first ends up on top.
@@ -90,6 +91,14 @@ def encode(image: Tensor, file_format: str, **options: Any) -> bytes:
     content = io.BytesIO()
     to_pil_image(image).save(content, file_format, **options)
     return content.getvalue()
+
+
+def to_pixels(image: Tensor) -> Pixels:
+    return image.permute(1, 2, 0).numpy()
+
+
+def _line_width(width: int, height: int) -> int:
+    return max(1, round(max(height, width) / PIXELS_PER_LINE_WIDTH))
 
 
 def _place_for_text(
@@ -136,6 +145,26 @@ def with_detections(pixels: Pixels, sample: Sample, detections: Detections, clas
     scale = pixels.shape[1] / sample.width
     texts = [f"{classes[detection.label]} {detection.score:.2f}" for detection in detections.each()]
     return draw_boxes(_to_tensor(pixels), detections.corners() * scale, detections.labels, texts)
+
+
+def with_tracks(pixels: Pixels, detections: Detections, ids: Sequence[int], classes: Sequence[str]) -> Tensor:
+    texts = [f"{classes[label]} #{track_id}" for label, track_id in zip(detections.labels, ids, strict=True)]
+    return draw_boxes(_to_tensor(pixels), detections.corners(), detections.labels, texts)
+
+
+def with_lines(image: Tensor, lines: Mapping[str, Sequence[float]]) -> Tensor:
+    """Draw each line, given as x1, y1, x2 and y2, and list their captions in the corner, in their colours."""
+    picture = to_pil_image(image)
+    pen = ImageDraw.Draw(picture)
+    unit = _line_width(*picture.size)
+    font = _font(8 + 4 * unit)
+    for number, (caption, ends) in enumerate(lines.items()):
+        colour = LINE_COLOURS[number % len(LINE_COLOURS)]
+        pen.line(list(ends), colour, width=unit + 1)
+        corner = (unit, unit + 1.3 * font.size * number)
+        pen.rectangle(pen.textbbox(corner, caption, font), fill="black")
+        pen.text(corner, caption, colour, font)
+    return pil_to_tensor(picture)
 
 
 def training_batch(data: TrainingImages, classes: Sequence[str]) -> bytes:

@@ -8,7 +8,7 @@ from pathlib import Path
 from accel_trainer import Exhibits, Split, replace_file
 from accel_trainer.tasks.detection.data.samples import Sample
 from accel_trainer.tasks.detection.scoring import pictures
-from accel_trainer.tasks.detection.scoring.detections import DetectionsByImage, result_rows, results_file
+from accel_trainer.tasks.detection.scoring.detections import DetectionsByImage, result_rows, write_results
 from accel_trainer.tasks.detection.scoring.matching import Mistakes
 from accel_trainer.tasks.detection.scoring.metrics import coco_scores
 
@@ -30,7 +30,7 @@ class FinalResults:
         for split, found in self.detections.items():
             samples = self.samples[split]
             rows = (row for index in sorted(found) for row in result_rows(samples[index], found[index], self.classes))
-            replace_file(folder / f"{split}.json", results_file(rows))
+            write_results(folder / f"{split}.json", rows)
             replace_file(folder / f"{split}_mistakes.json", self._mistakes[split].as_json(samples, self.classes))
 
     def pictures(self) -> Exhibits:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
+from torchvision.ops import nms
 
 from accel_trainer import UsageError
 from accel_trainer.tasks.detection.config import MIN_SIZE, NmsConfig, check_size
@@ -25,6 +26,8 @@ TILE_OVERLAP = 0.25
 #: A box that ends within this share of a tile's side from an inner edge may go on beyond it.
 TILE_EDGE = 0.015
 SAME_OBJECT_IOU = 0.5
+#: Boxes of two classes must overlap more to be one object, so that a rider and the bicycle stay two.
+ACROSS_CLASSES_IOU = 0.7
 
 
 # Tiles
@@ -144,11 +147,21 @@ class Finder:
     resizing: Resizing
     limits: NmsConfig
     tile: int | None = None  # Its side, in the image's own pixels.
+    labels: Sequence[int] | None = None  # The classes to keep, if not all.
+    across_classes: bool = False
+
+    @property
+    def wanted_labels(self) -> Sequence[int]:
+        return range(len(self.architecture.classes)) if self.labels is None else self.labels
 
     def find(self, samples: Sequence[Sample]) -> list[Detections]:
         if self.tile is None:
-            return self._find_in_each(samples)
-        return [self._find_by_tiles(sample, self.tile) for sample in samples]
+            found = self._find_in_each(samples)
+        else:
+            found = [self._find_by_tiles(sample, self.tile) for sample in samples]
+        if self.across_classes:
+            found = [_best_of_each_object(detections) for detections in found]
+        return [detections.where(np.isin(detections.labels, self.wanted_labels)) for detections in found]
 
     def shrinks_by(self, sample: Sample) -> float:
         longer_side = max(sample.width, sample.height)
@@ -169,6 +182,11 @@ class Finder:
         return merge_tiles(sample, windows, self._find_in_each(crops), in_the_whole)
 
 
+def _best_of_each_object(detections: Detections) -> Detections:
+    kept = nms(torch.from_numpy(detections.corners()), torch.from_numpy(detections.scores), ACROSS_CLASSES_IOU)
+    return detections.where(np.sort(kept.numpy()))
+
+
 @dataclass(kw_only=True)
 class PredictOptions:
     min_score: float | None = None
@@ -177,6 +195,10 @@ class PredictOptions:
     """Pixels along the longer side, as the model sees an image or a tile. Default: as in training."""
     tile: int | None = None
     """Search a large image in tiles of so many of its own pixels. About the size of the training photographs."""
+    classes: tuple[str, ...] = ()
+    """Keep only these classes, as in car truck bus. Default: all."""
+    suppress_across_classes: bool = False
+    """Of boxes of several classes on one object, keep the best. Tracking always does."""
 
     def finder(
         self, model: nn.Module, architecture: Architecture[Any], resizing: Resizing, limits: NmsConfig
@@ -190,7 +212,20 @@ class PredictOptions:
             resizing = architecture.resizing(self.size)
         if self.tile is not None and self.tile < MIN_SIZE:
             raise UsageError(f"--tile {self.tile}: expected a tile's side in pixels, at least {MIN_SIZE}.")
-        return Finder(model, architecture, resizing, limits, self.tile)
+        labels = _labels_of(self.classes, architecture.classes) if self.classes else None
+        return Finder(model, architecture, resizing, limits, self.tile, labels, self.suppress_across_classes)
+
+
+def _labels_of(written: Sequence[str], classes: Sequence[str]) -> list[int]:
+    """Names may be in any letter case, and joined by commas."""
+    labels = set()
+    for word in [written] if isinstance(written, str) else written:
+        for name in [word] if word in classes else filter(None, map(str.strip, word.split(","))):
+            alike = [known for known in classes if known.casefold() == name.casefold()]
+            if not alike:
+                raise UsageError(f"--classes {name}: the model has no such class. It has {', '.join(classes)}.")
+            labels.add(classes.index(name if name in classes else alike[0]))
+    return sorted(labels)
 
 
 def check_min_score(min_score: float) -> None:

@@ -47,8 +47,7 @@ def write(
         return
     for sample, detections in zip(samples, found, strict=True):
         replace_file(folder / "labels" / _label_name(sample.name), _yolo(sample, detections).encode())
-    replace_file(folder / "classes.txt", "".join(f"{name}\n" for name in classes).encode())
-    manifest = {"train": IMAGES, "nc": len(classes), "names": list(classes)}
+    manifest = {"train": IMAGES, "names": list(classes)}
     replace_file(folder / YOLO_FILE, yaml.safe_dump(manifest, allow_unicode=True, sort_keys=False).encode())
 
 

@@ -1,9 +1,10 @@
 """`accel-trainer predict RUN INPUT`, and the same from Python."""
 
+import itertools
 import logging
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ from accel_trainer.tasks.detection.data.samples import Sample, Source
 from accel_trainer.tasks.detection.models.model_info import ModelInfo
 from accel_trainer.tasks.detection.readers.entries import listed
 from accel_trainer.tasks.detection.scoring import pictures
-from accel_trainer.tasks.detection.scoring.detections import Detections, result_rows, results_file
-from accel_trainer.tasks.detection.serving import labels, video
+from accel_trainer.tasks.detection.scoring.detections import Detections, result_rows, write_results
+from accel_trainer.tasks.detection.serving import labels, video_files
+from accel_trainer.tasks.detection.serving.counts import COUNTS_FILE
 from accel_trainer.tasks.detection.serving.finder import Finder, InMemory, PredictOptions
 from accel_trainer.tasks.detection.serving.labels import Format
+from accel_trainer.tasks.detection.serving.videos import VideoOptions, VideoSearch, drawn_name, tracks_name
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +34,7 @@ _START_OF_RESULTS = re.compile(rb'\[\n(\n\]\n$|\{"image_id": [^\n]*"file_name": 
 
 
 @dataclass
-class PredictArguments(PredictOptions):
+class PredictArguments(VideoOptions, PredictOptions):
     """Find objects in images and videos."""
 
     input: tyro.conf.Positional[Path]
@@ -47,12 +50,14 @@ def predict(arguments: PredictArguments, finder: Finder, info: ModelInfo) -> Non
     files = _find_files(user_path(arguments.input), folder)
     videos = {name: file for name, file in files.items() if _is_video(name)}
     images = {name: file for name, file in files.items() if not _is_video(name)}
+    arguments.check(has_videos=bool(videos))
     if arguments.labels and videos:
         raise UsageError(f"--labels is for images, and {next(iter(videos))} is a video. Save its frames as images.")
     if arguments.labels:
         labels.check(list(files), arguments.labels, folder)
     else:
-        _refuse_overwriting(files, folder)
+        _refuse_overwriting(files, _output_names(files, arguments), folder)
+    search = VideoSearch(videos, arguments, finder, folder)
 
     samples: list[Sample] = []
     problems = []  # One for each file that cannot be read.
@@ -61,37 +66,41 @@ def predict(arguments: PredictArguments, finder: Finder, info: ModelInfo) -> Non
             samples.append(_probed_sample(name, file, len(samples) + 1, info))
         except UsageError as error:
             problems.append(str(error))
-    _warn_of_shrinking(samples, finder)
+    of_videos = {
+        name: Sample(name, video.file, *video.size, image_id=number, category_ids=info.category_ids)
+        for number, (name, video) in enumerate(search.videos.items(), len(samples) + 1)
+    }
+    _warn_of_shrinking([*samples, *of_videos.values()], finder)
     found = finder.find(samples)
     rows = []
     for sample, detections in zip(samples, found, strict=True):
         rows += result_rows(sample, detections, info.classes)
-    if samples or videos:  # First of all, since it marks the folder as ours.
-        replace_file(folder / RESULTS_FILE, results_file(rows))
+    if samples or of_videos:  # First of all, since it marks the folder as ours.
+        write_results(folder / RESULTS_FILE, rows)
     if arguments.labels and samples:
         labels.write(samples, found, info.classes, arguments.labels, folder)
     else:
         for sample, detections in zip(samples, found, strict=True):
             _write_picture(sample, detections, info.classes, folder)
 
-    for number, (name, file) in enumerate(videos.items(), len(samples) + 1):
-        try:
-            rows += _rows_of_video(file, name, number, finder, info, folder)
-        except UsageError as error:
-            problems.append(str(error))
-        replace_file(folder / RESULTS_FILE, results_file(rows))
-    if read := len(files) - len(problems):
+    objects = len(rows)
+    if of_videos:
+        objects = write_results(folder / RESULTS_FILE, itertools.chain(rows, search.rows(of_videos)))
+    problems += search.problems
+    if read := len(samples) + len(of_videos):
         beside = "labels" if arguments.labels else "drawn copies"
         log.info(
             "%s with a score above %g in %s: see %s and the %s beside it.",
-            counted(len(rows), "object"),
+            counted(objects, "detection" if of_videos else "object"),
             finder.limits.min_score,
             counted(read, "file"),
             folder / RESULTS_FILE,
             beside,
         )
     if problems:
-        raise UsageError(f"{len(problems)} of {counted(len(files), 'file')} could not be read:{listed(problems)}")
+        raise UsageError(
+            f"{len(problems)} of {counted(len(files), 'file')} could not be read, or not all:{listed(problems)}"
+        )
 
 
 def objects_in(image: Any, finder: Finder, info: ModelInfo) -> list[dict[str, Any]]:
@@ -101,18 +110,6 @@ def objects_in(image: Any, finder: Finder, info: ModelInfo) -> list[dict[str, An
     return [
         {"category": info.classes[each.label], "bbox": each.xywh, "score": each.score} for each in detections.each()
     ]
-
-
-def _rows_of_video(
-    file: Path, name: str, number: int, finder: Finder, info: ModelInfo, folder: Path
-) -> list[dict[str, Any]]:
-    sample, by_frame = video.annotate(file, folder / _picture_name(name), finder, info.classes)
-    sample = replace(sample, name=name, image_id=number, category_ids=info.category_ids)
-    _warn_of_shrinking([sample], finder)
-    rows = []
-    for frame, detections in enumerate(by_frame):
-        rows += [row | {"frame": frame} for row in result_rows(sample, detections, info.classes)]
-    return rows
 
 
 def _warn_of_shrinking(samples: Sequence[Sample], finder: Finder) -> None:
@@ -128,7 +125,7 @@ def _warn_of_shrinking(samples: Sequence[Sample], finder: Finder) -> None:
 
 
 def _is_video(name: str) -> bool:
-    return Path(name).suffix.lower() in video.SUFFIXES
+    return Path(name).suffix.lower() in video_files.SUFFIXES
 
 
 def _find_files(source: Path, folder: Path) -> dict[str, Path]:
@@ -138,12 +135,12 @@ def _find_files(source: Path, folder: Path) -> dict[str, Path]:
     if not source.is_dir():
         return {source.name: source}
 
-    images = [file for file in walk(source) if file.suffix.lower() in (*SUFFIXES, *video.SUFFIXES)]
+    images = [file for file in walk(source) if file.suffix.lower() in (*SUFFIXES, *video_files.SUFFIXES)]
     output = folder.resolve()
     if _holds_results(folder) and output != source.resolve():  # Earlier pictures may lie within the source.
         images = [file for file in images if output not in file.resolve().parents]
     if not images:
-        raise UsageError(f"{source} holds no images or videos ({', '.join(SUFFIXES + video.SUFFIXES)}).")
+        raise UsageError(f"{source} holds no images or videos ({', '.join(SUFFIXES + video_files.SUFFIXES)}).")
     return {file.relative_to(source).as_posix(): file for file in images}
 
 
@@ -151,16 +148,26 @@ def _holds_results(folder: Path) -> bool:
     return (folder / RESULTS_FILE).exists()
 
 
-def _refuse_overwriting(files: dict[str, Path], folder: Path) -> None:
+def _output_names(names: Iterable[str], options: VideoOptions) -> list[str]:
+    """The files that are written beside predictions.json."""
+    outputs = [COUNTS_FILE] if options.lines else []
+    for name in names:
+        outputs.append(drawn_name(name) if _is_video(name) else _picture_name(name))
+        if _is_video(name) and options.tracks:
+            outputs.append(tracks_name(name))
+    return outputs
+
+
+def _refuse_overwriting(files: dict[str, Path], outputs: list[str], folder: Path) -> None:
     refuse_overwriting(folder / RESULTS_FILE, "--to", lambda start: bool(_START_OF_RESULTS.match(start)))
     if _holds_results(folder) and labels.holds_labels(folder):
         raise UsageError(f"--to {folder} holds a data set. Name another folder.")
-    targets = [folder / _picture_name(name) for name in files]
+    targets = [folder / name for name in outputs]
     inputs = {file.resolve() for file in files.values()}
     overwrites_others = not _holds_results(folder) and any(target.exists() for target in targets)
     overwrites_inputs = any(target.resolve() in inputs for target in targets)
     if overwrites_others or overwrites_inputs:
-        raise UsageError(f"--to {folder} would overwrite images that are not earlier results. Name another folder.")
+        raise UsageError(f"--to {folder} would overwrite files that are not earlier results. Name another folder.")
 
 
 def _probed_sample(name: str, source: Source, image_id: int, info: ModelInfo) -> Sample:
@@ -182,8 +189,6 @@ def _write_picture(sample: Sample, detections: Detections, classes: list[str], f
 
 
 def _picture_name(image_name: str) -> str:
-    """The name of a file's drawn copy. A JPEG stays one, any other image becomes a PNG, and a video an MP4."""
-    if _is_video(image_name):
-        return image_name if image_name.lower().endswith(".mp4") else f"{image_name}.mp4"
+    """The name of an image's drawn copy. A JPEG stays one, and any other image becomes a PNG."""
     keeps_its_format = Path(image_name).suffix.lower() in (".jpg", ".jpeg", ".png")
     return image_name if keeps_its_format else f"{image_name}.png"

@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from accel_trainer import UsageError
+from accel_trainer.common.count_columns import is_a_count_column
 from accel_trainer.tasks.traffic.readers.arrays import is_numeric
 from accel_trainer.tasks.traffic.readers.cells import NUMBER, as_text, is_missing, looks_like_number
 from accel_trainer.tasks.traffic.readers.reading import Reading
@@ -181,7 +182,7 @@ def _numbers_the_rows(table: Table, column: int, file_of_row: pd.Series) -> bool
 
 def sensor_columns(table: Table, columns: list[int], reading: Reading) -> list[int]:
     """The sensors among a wide table's numbers. Those that are plainly no sensors go, and doubtful ones are refused."""
-    if table.names is None or len(columns) < 2:
+    if table.names is None or len(columns) < 2 or all(is_a_count_column(table.name(each)) for each in columns):
         return columns
     of_the_run = [column for column in columns if table.name(column) in reading.sensors]
     kept = [column for column in columns if column in of_the_run or not is_a_status(table, column)] or columns
@@ -205,12 +206,14 @@ def sensor_columns(table: Table, columns: list[int], reading: Reading) -> list[i
 
 
 def quantity_of(name: str) -> str | None:
+    if is_a_count_column(name):
+        return None
     return next((quantity for quantity, pattern in QUANTITY_NAMES.items() if pattern.search(name)), None)
 
 
 def is_a_status(table: Table, column: int) -> bool:
     """Whether a column tells of quality: by its name, and by having few values or mostly one."""
-    if not STATUS_NAME.search(table.name(column)):
+    if not STATUS_NAME.search(table.name(column)) or is_a_count_column(table.name(column)):
         return False
     if re.search(STATUS_NAME.pattern + " [a-z]{3}", table.name(column), re.IGNORECASE):  # As in Health Centre.
         return _is_nearly_constant(table, column)

@@ -3,7 +3,6 @@
 import dataclasses
 import glob
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from accel_trainer import UsageError, missing_extra, walk
+from accel_trainer.common.names import natural_order
 from accel_trainer.tasks.traffic.readers.arrays import read_arrays
 from accel_trainer.tasks.traffic.readers.missing import blank_codes
 from accel_trainer.tasks.traffic.readers.reading import ASSUMED_INTERVAL, ASSUMED_START, Reading, without_timestamps
@@ -22,7 +22,6 @@ ARRAY_SUFFIXES = (".npz", ".npy", ".mat")
 #: In a folder, .txt counts only if there are none of these, since it is also what notes are saved as.
 SUFFIXES = (*ARRAY_SUFFIXES, ".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".parquet", ".pq", ".h5", ".hdf5", ".hdf")
 MAX_FILES = 100_000
-MAX_DIGITS = 30
 
 
 # Finding the files
@@ -63,12 +62,6 @@ def _in_folder(folder: Path) -> list[Path]:
 
 def is_array(file: Path) -> bool:
     return file.suffix.lower() in ARRAY_SUFFIXES
-
-
-def natural_order(text: str) -> tuple[str, str]:
-    """A sort key that compares numbers by value: a2 comes before a10."""
-    padded = re.sub(r"\d+", lambda digits: digits[0].zfill(MAX_DIGITS), text)
-    return padded, text
 
 
 # Reading them

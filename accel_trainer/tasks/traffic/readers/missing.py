@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 
+from accel_trainer.common.count_columns import is_a_count_column
 from accel_trainer.tasks.traffic.readers.reading import Reading
 from accel_trainer.tasks.traffic.series import (
     DAY_MS,
@@ -110,6 +111,9 @@ def blank_gaps(series: Series, with_real_zeros: list[str] | None) -> None:
     is_short = len(series.values) * series.interval < SHORTEST_TO_JUDGE_MS
     known = set(with_real_zeros or ())
     for place, sensor in enumerate(series.sensors):
+        if is_a_count_column(sensor):
+            series.with_real_zeros.append(sensor)
+            continue
         zeros = real = 0
         for readings in series.values[:, place].T:
             is_zero = readings == 0

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accel_trainer import UsageError
+from accel_trainer.common.names import natural_order
 from accel_trainer.tasks.traffic.readers.cells import as_text, first_with
 from accel_trainer.tasks.traffic.readers.columns import (
     asked_value_columns,
@@ -24,7 +25,6 @@ from accel_trainer.tasks.traffic.readers.columns import (
     without_notes,
     without_row_numbers,
 )
-from accel_trainer.tasks.traffic.readers.files import natural_order
 from accel_trainer.tasks.traffic.readers.reading import Reading
 from accel_trainer.tasks.traffic.readers.table import Table, joined, load_table
 from accel_trainer.tasks.traffic.readers.time_columns import take_times, with_a_row_for_each_time

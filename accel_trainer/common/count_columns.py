@@ -1,0 +1,16 @@
+"""The columns of counts.csv, which the detection recipe writes and the traffic recipe reads."""
+
+import re
+
+DIRECTIONS = ("rightward", "leftward", "downward", "upward")
+
+_NAME = re.compile(rf"[^/]+/({'|'.join(DIRECTIONS)})/.+")
+
+
+def count_column(line: str, direction: str, class_name: str) -> str:
+    return f"{line}/{direction}/{class_name}"
+
+
+def is_a_count_column(name: str) -> bool:
+    """Such a column is a sensor whatever its words, and each of its zeros is real. A gap in it is an empty cell."""
+    return _NAME.search(name) is not None
