@@ -1,8 +1,9 @@
 """Detection on Aquarium's photographs: the preset, Ultralytics from scratch for half an hour, and tiling.
 
-    python detection_photos.py [preset] [tiles] [peer] [--out RUN]
+    python detection_photos.py [preset] [tiles] [sets] [peer] [--out RUN]
 
 Every AP is pycocotools', on the validation split. `tiles` uses the preset's run, which --out keeps for another time.
+`sets` trains briefly on sets with other sizes of objects, with the chosen size and crop and with fixed ones.
 `peer` needs `pip install ultralytics`.
 """
 
@@ -25,6 +26,8 @@ MINUTES = 30
 PEER_SIZE = 320
 CELL = 640  # The photographs' longer side.
 GRID = 4
+SHORT_RUN = 400
+CLOSE_UP = 1.4  # Times its largest object.
 
 
 def preset(data: Path, run: Path, truth: Truth, classes: list[str]) -> None:
@@ -36,6 +39,45 @@ def preset(data: Path, run: Path, truth: Truth, classes: list[str]) -> None:
         "peak MiB": summary["usage"]["peak_memory_mib"],
     }
     show("detection_photos", scores | usage)
+
+
+def write_close_ups(data: Path, folder: Path) -> Path:
+    """A set of large objects: the part around the largest object, of each photograph in which that is large."""
+    for split in ("train", "valid"):
+        (folder / split).mkdir(parents=True)
+        for image, objects in read_yolo(data / split).items():
+            x, y, w, h = max((box for _, box in objects), key=lambda box: max(box[2:]), default=(0, 0, 0, 0))
+            if max(w, h) < CELL / 4:
+                continue
+            side = CLOSE_UP * max(w, h)
+            window = torch.tensor([x + w / 2, y + h / 2]).repeat(2) + torch.tensor([-side, -side, side, side]) / 2
+            Image.open(image).crop(window.tolist()).resize((CELL, CELL)).save(folder / split / image.name)
+            boxes = box_convert(torch.tensor([box for _, box in objects]), "xywh", "xyxy")
+            boxes = (boxes - window[:2].repeat(2)) / side
+            visible = box_convert(boxes.clamp(0, 1), "xyxy", "cxcywh")
+            is_shown = visible[:, 2:].prod(1) > 0.3 * (boxes[:, 2:] - boxes[:, :2]).prod(1)
+            rows = [
+                [label, *box]
+                for (label, _), box, shown in zip(objects, visible.tolist(), is_shown, strict=True)
+                if shown
+            ]
+            (folder / split / f"{image.stem}.txt").write_text("\n".join(" ".join(map(str, row)) for row in rows))
+    return folder
+
+
+def sets(data: Path, folder: Path) -> None:
+    """These scores are the recipe's own."""
+    paths = [real_data(f"detection/{name}") for name in ("bccd", "cones_yolo", "chess_coco")]
+    for path in [*paths, write_close_ups(data, folder / "close-ups")]:
+        for name, flags in {"chosen": [], "fixed": ["--data.size", 512, "--augment.crop", 320]}.items():
+            run = folder / f"{path.name}-{name}"
+            short = ["--duration", SHORT_RUN, "--eval.every", 0, *flags]
+            metrics = run_recipe("detection", run, "--config", "detection_photos", "--data.path", path, *short)[
+                "metrics"
+            ]
+            stored = json.loads((run / "best/classes.json").read_text())
+            scores = {"AP": metrics["val/ap"], "AP50": metrics["val/ap50"]}
+            show(f"{path.name}, {name}: size {stored['size']}, crop {stored['crop']}", scores)
 
 
 def peer(data: Path, folder: Path, truth: Truth, classes: list[str]) -> None:
@@ -109,7 +151,7 @@ def tiles(data: Path, run: Path, folder: Path, truth: Truth, classes: list[str])
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_parts(parser, "preset", "tiles", "peer")
+    add_parts(parser, "preset", "tiles", "sets", "peer")
     parser.add_argument("--out", type=Path)
     options = parser.parse_args()
     if "preset" in options.parts and options.out and options.out.exists():
@@ -124,6 +166,8 @@ def main() -> None:
             preset(data, run, truth, classes)
         if "tiles" in options.parts:
             tiles(data, run, folder, truth, classes)
+        if "sets" in options.parts:
+            sets(data, folder)
         if "peer" in options.parts:
             peer(data, folder / "peer", truth, classes)
 

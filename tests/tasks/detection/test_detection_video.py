@@ -21,9 +21,10 @@ from accel_trainer.tasks.detection.data.boxes import ScoredBoxes
 from accel_trainer.tasks.detection.data.samples import Resizing
 from accel_trainer.tasks.detection.models.dense_head import DenseArchitecture
 from accel_trainer.tasks.detection.models.model_info import ModelInfo
-from accel_trainer.tasks.detection.scoring.detections import Detection
+from accel_trainer.tasks.detection.scoring.detections import Detection, Detections
 from accel_trainer.tasks.detection.serving.crossings import Line, LineWatcher
 from accel_trainer.tasks.detection.serving.predict import PredictArguments, predict
+from accel_trainer.tasks.detection.serving.tracking import Tracker
 from accel_trainer.tasks.traffic.config import SeriesConfig
 from accel_trainer.tasks.traffic.data.loading import load_series
 
@@ -132,6 +133,24 @@ def test_counts_are_exact(scene, every):
     run(f"clip.mp4 {GATE} --every {every}")
     assert totals() == expected
     assert len(set(np.loadtxt("out/clip.txt", delimiter=",")[:, 1])) == len(objects)
+
+
+def test_an_object_that_slides_behind_a_wide_pillar_keeps_its_track():
+    frames = frames_of((CAR, 0, RIGHT))
+    frames[:, :, 45:120] = 30
+    save("clip.mp4", frames)
+    run(f"clip.mp4 {GATE}")
+    assert totals() == {"gate/rightward/car": 1}
+
+
+def test_one_box_around_two_objects_begins_no_track():
+    tracker = Tracker(min_score=0.3, fps=FPS)
+    boxes = [
+        Detection([0, 0, 70, 30], 0.9, CAR),
+        Detection([40, 0, 70, 30], 0.9, CAR),
+        Detection([0, 0, 110, 30], 0.6, CAR),
+    ]
+    assert [each.detection for each in tracker.follow(Detections.of(boxes))] == boxes[:2]
 
 
 @given(st.lists(st.tuples(st.integers(-40, 40), st.integers(-40, 40)), max_size=12), st.floats(0, 6.28), st.booleans())

@@ -11,7 +11,7 @@ _NUMBERED = re.compile(r"class \d+")
 
 
 def joined(readings: dict[str, Reading], repairs: Repairs) -> Reading:
-    """`readings` are by their paths. Each keeps its splits, and one that has none trains unless it is named as held out."""
+    """`readings` are by their paths. Each keeps its splits. One without any trains, unless its name holds it out."""
     if len(readings) == 1:
         return next(iter(readings.values()))
     spellings = _spellings(readings, repairs)

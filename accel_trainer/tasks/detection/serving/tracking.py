@@ -1,11 +1,17 @@
 """Following objects from frame to frame, with trackforge's ByteTrack."""
 
+import math
 from collections import Counter, deque
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+import torch
+from torchvision.ops import box_iou
 from trackforge import BYTETRACK
 
+from accel_trainer.tasks.detection.data.samples import Floats
 from accel_trainer.tasks.detection.scoring.detections import Detection, Detections
 
 #: An object that is hidden for no longer keeps its id.
@@ -15,7 +21,12 @@ ENLARGEMENT = 2.0
 LEAST_IOU = 0.1
 #: A detection with this share of the threshold goes on with a track, though it begins none.
 WEAK_SCORE = 0.5
-VOTING_FRAMES = 30
+#: So does one that overlaps a better one by this much.
+OVERSHADOWED_IOU = 0.45
+REMEMBERED_FRAMES = 30
+#: An object's course is taken from its last few boxes that have this share of their largest area.
+COURSE_FRAMES = 10
+WHOLE_AREA = 0.8
 
 
 class Tracked(NamedTuple):
@@ -23,11 +34,44 @@ class Tracked(NamedTuple):
     detection: Detection  # Its class is the one that the object was lately most often given.
 
 
+class _Sighting(NamedTuple):
+    frame: int
+    detection: Detection
+
+    @property
+    def centre(self) -> Floats:
+        left, top, width, height = self.detection.xywh
+        return np.array([left + width / 2, top + height / 2])
+
+    @property
+    def area(self) -> float:
+        return math.prod(self.detection.xywh[2:])
+
+
 @dataclass
 class _Track:
     id: int
-    labels: deque[int] = field(default_factory=lambda: deque(maxlen=VOTING_FRAMES))
-    last_frame: int = 0
+    sightings: deque[_Sighting] = field(default_factory=lambda: deque(maxlen=REMEMBERED_FRAMES))
+
+    @property
+    def last_frame(self) -> int:
+        return self.sightings[-1].frame
+
+    @property
+    def label(self) -> int:
+        ((label, _),) = Counter(each.detection.label for each in self.sightings).most_common(1)
+        return label
+
+    def distance_from_course(self, seen: _Sighting) -> float:
+        """How far that is from where this object was heading while it was whole. Up to 1, it may be this object."""
+        largest = max(each.area for each in self.sightings)
+        whole = [each for each in self.sightings if each.area >= WHOLE_AREA * largest][-COURSE_FRAMES:]
+        first, last = whole[0], whole[-1]
+        if first is last:
+            return math.inf
+        travel = (last.centre - first.centre) / (last.frame - first.frame) * (seen.frame - last.frame)
+        leeway = 0.75 * np.array(last.detection.xywh[2:]) + 0.25 * abs(travel)
+        return float((abs(seen.centre - last.centre - travel) / leeway).max())
 
 
 class Tracker:
@@ -46,29 +90,49 @@ class Tracker:
     def follow(self, found: Detections) -> list[Tracked]:
         """Take the next frame's detections, and return those that belong to a track."""
         detections = list(found.each())
-        matches = self._matcher.update([(_enlarged(each.xywh), each.score, 0) for each in detections])
+        scores = np.where(_is_overshadowed(found), WEAK_SCORE * self._min_score, found.scores).tolist()
+        matches = self._matcher.update(
+            [(_enlarged(each.xywh), score, 0) for each, score in zip(detections, scores, strict=True)]
+        )
         self._frame += 1
         self.detections += sum(each.score >= self._min_score for each in detections)
 
+        seen = {key: _Sighting(self._frame, detections[index]) for key, *_, index in matches if index is not None}
         objects = []
-        for key, _, _, _, index in matches:
-            if index is None:
-                continue
-            detection = detections[index]
+        for key, sighting in seen.items():
             if key not in self._tracks:
-                self._tracks[key] = _Track(self.next_id)
-                self.next_id += 1
+                self._tracks[key] = self._take_hidden_track(sighting, seen) or self._new_track()
+            elif self._tracks[key].last_frame == self._frame - 1:
+                self.followed += sighting.detection.score >= self._min_score
             track = self._tracks[key]
-            if track.labels and track.last_frame == self._frame - 1:
-                self.followed += detection.score >= self._min_score
-            track.last_frame = self._frame
-            track.labels.append(detection.label)
-            ((label, _),) = Counter(track.labels).most_common(1)
-            objects.append(Tracked(track.id, detection._replace(label=label)))
+            track.sightings.append(sighting)
+            objects.append(Tracked(track.id, sighting.detection._replace(label=track.label)))
 
-        oldest = self._frame - 2 * self._patience
+        oldest = self._frame - self._patience - 1
         self._tracks = {key: track for key, track in self._tracks.items() if track.last_frame >= oldest}
         return sorted(objects)
+
+    def _new_track(self) -> _Track:
+        self.next_id += 1
+        return _Track(self.next_id - 1)
+
+    def _take_hidden_track(self, sighting: _Sighting, in_sight: Container[int]) -> _Track | None:
+        """The track of an object that went behind something, and comes out here.
+
+        ByteTrack looks for it too far back: as a box shrinks at a pillar, its centre moves at half the speed.
+        """
+        hidden = {
+            key: track.distance_from_course(sighting) for key, track in self._tracks.items() if key not in in_sight
+        }
+        nearest = min(hidden, key=hidden.__getitem__, default=None)
+        return None if nearest is None or hidden[nearest] > 1 else self._tracks.pop(nearest)
+
+
+def _is_overshadowed(found: Detections) -> np.ndarray:
+    """Whether each box lies much on a better one of its class. It may be one box around two objects that meet."""
+    corners = torch.from_numpy(found.corners())
+    overlaps = (box_iou(corners, corners).numpy() > OVERSHADOWED_IOU) & (found.labels[:, None] == found.labels)
+    return np.tril(overlaps, -1).any(1)
 
 
 def _enlarged(xywh: list[float]) -> list[float]:
