@@ -44,7 +44,7 @@ def inspect_task(
         _show([Piece(f"{title}:", marked=False)])
         _show([Piece(content, marked=False)] if isinstance(content, str) else content)
     if inspection.pictures and folder is None:
-        print(f"\nWith --to DIR, this also draws {', '.join(inspection.pictures)}.")
+        print(f"\nWith --to DIR, this also writes {', '.join(inspection.pictures)}.")
 
 
 def _write_pictures(inspection: Inspection, folder: Path) -> None:

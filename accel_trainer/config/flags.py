@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
@@ -87,9 +88,16 @@ def _warn_of_replaced_values(config: Config, argv: Sequence[str]) -> None:
     for key, value in flatten(dataclasses.asdict(config)).items():
         given = list(dict.fromkeys(after for word, after in itertools.pairwise(words) if word == flag(key)))
         if len(given) > 1 and (key in config.paths or isinstance(value, tuple)):
-            remedy = "List them after one flag" if isinstance(value, tuple) else "Name a folder or a pattern"
+            remedy = "List them after one flag" if _takes_several(config, key) else "Name a folder or a pattern"
             message = f"warning: {flag(key)} is given more than once ({', '.join(given)}), and only the last is used."
             print(printable(f"{message} {remedy}, to use them all."), file=sys.stderr)
+
+
+def _takes_several(config: Config, key: str) -> bool:
+    *sections, name = key.split(".")
+    section = functools.reduce(getattr, sections, config)
+    annotation = next(field.type for field in dataclasses.fields(section) if field.name == name)
+    return isinstance(getattr(section, name), tuple) or "tuple[" in str(annotation)
 
 
 def _require_consent_to_code(config: Config, argv: Sequence[str]) -> None:
@@ -129,11 +137,19 @@ def _inherited(asked: Config, record: Path) -> dict[str, Any]:
     settings = flatten(read_settings(record))
     names = [*asked.inherited]
     for deciding, together in asked.inherited_unless.items():
-        if all(given[key] in (defaults[key], settings.get(key)) for key in deciding):
+        if all(
+            given[key] == defaults[key] or _keeps(given[key], settings.get(key), key in asked.paths) for key in deciding
+        ):
             names += [*deciding, *together]
     inherited = {key: value for key, value in settings.items() if key in names or key.partition(".")[0] in names}
     updated(type(asked)(), inherited, record)  # So that a fault in them is named with its file.
     return inherited
+
+
+def _keeps(given: Any, earlier: Any, is_a_path: bool) -> bool:
+    """Whether a setting is the earlier stage's, or a list of paths that has its paths and more."""
+    earlier_paths = earlier if isinstance(earlier, list) else [earlier]
+    return given == earlier or (is_a_path and isinstance(given, list) and all(each in given for each in earlier_paths))
 
 
 def _kept_despite(file: Path, inherited: Mapping[str, Any], record: Path) -> Mapping[str, Any]:

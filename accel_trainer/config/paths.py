@@ -18,7 +18,7 @@ def require_paths(config: Config) -> None:
     """Refuse only what is plainly missing. The readers have the last word."""
     settings = flatten(dataclasses.asdict(config))
     for key, remedy in config.required_paths.items():
-        for written in settings[key] if isinstance(settings[key], tuple) else [settings[key]]:
+        for written in settings[key] if isinstance(settings[key], tuple | list) else [settings[key]]:
             if written and _is_missing(written):
                 raise UsageError(f"{flag(key)} {written} does not exist. {remedy}")
 

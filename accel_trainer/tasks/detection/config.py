@@ -86,7 +86,7 @@ class ImagesConfig:
 
     @property
     def paths(self) -> tuple[str, ...]:
-        return (self.path,) if isinstance(self.path, str) else tuple(self.path or ())
+        return tuple(map(str, [self.path] if isinstance(self.path, str | Path) else self.path or ()))
 
     @property
     def fixed_size(self) -> int | None:

@@ -34,8 +34,8 @@ from accel_trainer.tasks.detection.data import report
 from accel_trainer.tasks.detection.data.batches import ImageBatch, LetterboxedImages, TrainingImages
 from accel_trainer.tasks.detection.data.images import ImageCache
 from accel_trainer.tasks.detection.data.samples import Sample
-from accel_trainer.tasks.detection.data.scales import fit_scales
-from accel_trainer.tasks.detection.data.splits import leave_out_what_was_trained_on, name_keys, own_keys
+from accel_trainer.tasks.detection.data.scales import Scales, fit_scales
+from accel_trainer.tasks.detection.data.splits import SPLIT_MADE, leave_out_what_was_trained_on, name_keys, own_keys
 from accel_trainer.tasks.detection.models import choose_architecture
 from accel_trainer.tasks.detection.models.architecture import Architecture
 from accel_trainer.tasks.detection.models.model_info import ModelInfo
@@ -88,15 +88,22 @@ class DetectionTask(Task[DetectionConfig]):
                 raise UsageError(f"The weights were trained on all of {other_data}. Give other images to score.")
         elif config.split_by == "content":
             leave_out_what_was_trained_on(data.images, TrainedOn.before(self.run_mode))
-        if not self._is_inspected:  # That shows the report in full.
+        elif self._keeps_an_unrecorded_split and len(config.paths) > 1 and SPLIT_MADE in data.repairs.places:
+            raise UsageError(
+                "The earlier stage has no record of what it trained on, so a validation split of these sets could "
+                "hold some of that. Give new images as --data.val-path, or leave out --init-from."
+            )
+        if not self._is_inspected:  # That prints the report itself.
             log.info("%s", report.describe_data(data, brief=True))
         return data
 
     @property
+    def _keeps_an_unrecorded_split(self) -> bool:
+        return any(must_keep_earlier_split(self.run_mode, path) for path in self.config.data.paths or (None,))
+
+    @property
     def _split_by(self) -> Literal["content", "count"]:
-        mode = self.run_mode
-        paths = self.config.data.paths or (None,)
-        keeps_the_split = not mode.is_a_new_run or any(must_keep_earlier_split(mode, path) for path in paths)
+        keeps_the_split = not self.run_mode.is_a_new_run or self._keeps_an_unrecorded_split
         return self.earlier_info.split_by if self.earlier_info and keeps_the_split else self.config.data.split_by
 
     @cached_property
@@ -128,13 +135,18 @@ class DetectionTask(Task[DetectionConfig]):
             return ModelInfo({name: label for label, name in enumerate(source.classes)}, size or source.longer_side)
         ids = self.splits["train"][0].category_ids
         category_ids = {name: ids.get(name, -1) for name in self.data.images.classes}
-        pixels = self.config.data.pixels if source is None else size or source.fine_tuning_size
-        asked_size, asked_crop = self.config.data.size or pixels, self.config.augment.crop
-        if earlier is not None and self.run_mode.resuming:  # It keeps what was chosen, whatever would be now.
-            asked_size = earlier.image_size if asked_size == "auto" else asked_size
-            asked_crop = earlier.crop if asked_crop == "auto" else asked_crop
-        scales = fit_scales(self.splits["train"], asked_size, asked_crop)
+        scales = self._training_scales()
         return ModelInfo(category_ids, scales.size, self._split_by, scales.crop)
+
+    def _training_scales(self) -> Scales:
+        """A resumed run keeps what was chosen for it, whatever would be chosen now."""
+        source = self._pretrained_source
+        size = self.config.data.size or (self.config.data.pixels if source is None else source.fine_tuning_size)
+        crop = self.config.augment.crop
+        if self.earlier_info is not None and self.run_mode.resuming:
+            size = self.earlier_info.image_size if size == "auto" else size
+            crop = self.earlier_info.crop if crop == "auto" else crop
+        return fit_scales(self.splits["train"], size, crop)
 
     @cached_property
     def _pretrained_source(self) -> PretrainedSource | None:

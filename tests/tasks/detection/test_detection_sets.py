@@ -79,7 +79,7 @@ def test_the_labelling_loop_with_chosen_sizes(monkeypatch):
     coco_set(Path("first"))
     images("new", scenes(4, seed=9))
     fitted = f"{QUICK} --data.size auto --augment.crop auto --duration 4 --log.every 1"
-    result = cli("detection --out one --data.path first", fitted)
+    result = cli("detection --out one --data.path first --data.val-path first/test", fitted)
     assert "--data.size 320 --augment.crop 320" in result.stdout
     cli("predict one new --to labelled --labels yolo --min-score 0")
     assert sorted(file.name for file in Path("labelled").iterdir()) == [
@@ -93,6 +93,7 @@ def test_the_labelling_loop_with_chosen_sizes(monkeypatch):
     assert json.loads(Path("two/config.json").read_text())["data"]["path"] == [
         str(Path(name).absolute()) for name in ("first", "labelled")
     ]
+    assert json.loads(Path("two/config.json").read_text())["data"]["val_path"].endswith("first/test")
     two = Path("two").absolute()
     cli("detection --data.path first nowhere", ok=False).refused("nowhere does not exist")
     write("labelled/labels/classes.txt", "red\nblue\ngreen\n")

@@ -2,9 +2,10 @@
 
 import itertools
 import json
-import logging
+import shutil
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import av
 import cv2
@@ -22,6 +23,7 @@ from accel_trainer.tasks.detection.data.samples import Resizing
 from accel_trainer.tasks.detection.models.dense_head import DenseArchitecture
 from accel_trainer.tasks.detection.models.model_info import ModelInfo
 from accel_trainer.tasks.detection.scoring.detections import Detection, Detections
+from accel_trainer.tasks.detection.serving.counts import CameraClock
 from accel_trainer.tasks.detection.serving.crossings import Line, LineWatcher
 from accel_trainer.tasks.detection.serving.predict import PredictArguments, predict
 from accel_trainer.tasks.detection.serving.tracking import Tracker
@@ -82,7 +84,7 @@ def frames_of(*objects, length=None):
     return frames
 
 
-def save(path, frames, codec="libx264", rotation=0, **options):
+def save(path, frames, codec="libx264", rotation=0, first=0, **options):
     Path(path).parent.mkdir(exist_ok=True)
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, FPS, {"crf": "12", "g": "10"})
@@ -90,8 +92,10 @@ def save(path, frames, codec="libx264", rotation=0, **options):
         stream.pix_fmt = "yuvj444p" if codec == "mjpeg" else "yuv444p" if frames.shape[1] % 2 else "yuv420p"
         if rotation:
             stream.set_display_rotation(rotation)
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame))))
+        for number, pixels in enumerate(frames, first):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels))
+            frame.pts = number
+            container.mux(stream.encode(frame))
         container.mux(stream.encode())
 
 
@@ -214,7 +218,7 @@ def test_classes_and_suppression_across_them():
 def test_an_object_that_crosses_between_two_files_counts_once(names):
     frames = frames_of((CAR, 0, RIGHT[2:]))
     save(f"camera/{names[0]}.mp4", frames[:20])
-    save(f"camera/{names[1]}.mkv", frames[20:])
+    save(f"camera/{names[1]}.mkv", frames[20:], first=20)  # Its timestamps run on.
     run(f"camera {GATE} --count-every 1s" + " --start 2026-06-01T23:59:58" * (names[0] == "9"))
     assert totals() == {"gate/rightward/car": 1}
     assert list(table().index) == list(pd.date_range("2026-06-01 23:59:58", periods=5, freq="s"))
@@ -228,8 +232,8 @@ def test_the_traffic_recipe_reads_zeros_as_zeros_and_time_without_video_as_gaps(
     assert "08:00:26: 25%" in caplog.text
     series = load_series("out/counts.csv", SeriesConfig())
     assert series.sensors == list(table().columns)
-    np.testing.assert_array_equal(series.values[:, :, 0], table().asfreq("2s"))
-    assert np.isnan(series.values[:, 0, 0]).sum() == 4 and np.nansum(series.values) == 16
+    np.testing.assert_array_equal(series.values[:, :, 0], table()[:-1].reindex(table().asfreq("2s").index))
+    assert np.isnan(series.values[:, 0, 0]).sum() == 5 and np.nansum(series.values) == 16
 
 
 @pytest.mark.parametrize(("name", "options"), [("a.mp4", {"movflags": "faststart"}), ("a.mkv", {}), ("a.avi", {})])
@@ -258,7 +262,7 @@ def test_counting_goes_on_after_damage_within_a_file():
     assert table()["gate/leftward/bike"].idxmax().second == 12 and sum(totals().values()) == 2
 
 
-@pytest.mark.parametrize(("names", "count"), [("1 2 3", 1), ("20260601_0800 20260601_0801 20260601_0802", 2)])
+@pytest.mark.parametrize(("names", "count"), [("1 2 3", 1), ("20260601_0800 20260601_0805 20260601_0810", 2)])
 def test_after_an_unreadable_file_only_names_can_tell_the_time(names, count):
     for name in names.split():
         save(f"camera/{name}.mp4", frames_of((CAR, 0, RIGHT)))
@@ -276,13 +280,13 @@ def test_a_video_that_is_stored_on_its_side_or_has_odd_sides():
     for name in ("phone", "odd"):
         run(f"{name}.mp4 {GATE}")
         assert totals() == {"gate/rightward/car": 1}
+        shutil.rmtree("out")
 
 
-def test_objects_that_move_too_far_between_frames_are_warned_of(caplog):
+def test_objects_that_move_too_far_between_frames_fail_the_count():
     save("clip.mp4", frames_of(*[(CAR, 0, [(20 + 60 * (n % 3), 10 + 37 * (n // 3 % 3)) for n in range(30)])]))
-    with caplog.at_level(logging.WARNING):
+    with pytest.raises(UsageError, match="counts are too low"):
         run(f"clip.mp4 {GATE}")
-    assert "crossings are missed" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -308,7 +312,13 @@ def test_wrong_flags_are_refused_before_anything_is_written(flags, cause):
 
 
 @pytest.mark.parametrize(
-    ("names", "cause"), [("north_20260601_0800 south_20260601_0800", "one camera"), ("20260601_0800 b", "their order")]
+    ("names", "cause"),
+    [
+        ("north_20260601_0800 south_20260601_0800", "one camera"),
+        ("20260601_0800 b", "their order"),
+        ("20260601_0001 20260601_0002", "no clear time"),
+        ("2026-06-01 2026-06-02", "no clear time"),
+    ],
 )
 def test_files_that_make_no_series_are_refused(names, cause):
     for name in names.split():
@@ -324,6 +334,32 @@ def test_other_peoples_counts_are_not_overwritten():
     with pytest.raises(UsageError, match="overwrite"):
         run(f"clip.mp4 {GATE}")
     assert Path("out/counts.csv").read_text() == "by hand"
+
+
+def test_earlier_counts_are_replaced_only_by_a_finished_count_of_the_same_videos(monkeypatch):
+    for name in ("clip.mp4", "other.mp4"):
+        save(name, frames_of((CAR, 0, RIGHT)))
+    run(f"clip.mp4 {GATE} --start 2026-06-01")
+    for command in (f"other.mp4 {GATE} --start 2026-06-01", f"clip.mp4 {GATE} --start 2026-06-02"):
+        with pytest.raises(UsageError, match="counts"):
+            run(command)
+    monkeypatch.setattr(ByColour, "pick", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        run(f"clip.mp4 {GATE} --start 2026-06-01")
+    assert totals() == {"gate/rightward/car": 1} and Path("out/counts.unfinished").exists()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "2026-06-04/001/dav/08/08.15.00-08.30.00[R]",
+        "20260604/08/15",
+        "ch01_20260604081500",
+        "2026-06-04 at 08.15.00 AM",
+    ],
+)
+def test_the_times_in_recorders_names(name):
+    assert CameraClock({}, [f"{name}.mp4"], None).start == pd.Timestamp("2026-06-04 08:15")
 
 
 def test_a_playlist_under_a_videos_name_opens_no_other_file():

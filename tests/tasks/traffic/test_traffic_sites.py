@@ -85,6 +85,8 @@ def test_sites_in_different_zones_need_one_clock():
     ("files", "columns", "apart"),
     [
         (["north/a", "south/a"], ["count", "count"], ["north/count", "south/count"]),
+        (["2024/17/a", "2024/23/a"], ["count", "count"], ["17/count", "23/count"]),
+        (["q1", "q2"], ["10017 (Am Hafen)", "10017 (Am Markt)"], ["10017 (Am Hafen)", "10017 (Am Markt)"]),
         (["1", "2"], ["10017 (Main St)", "10017 (Harbour Rd)"], ["10017 (Main St)", "10017 (Harbour Rd)"]),
     ],
 )

@@ -4,7 +4,6 @@ Small objects ask for a large image. A crop makes that cheap, but must hold the 
 """
 
 import logging
-import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -21,8 +20,9 @@ SMALL_PIXELS = 40
 #: This share of the boxes fit in a crop, with so much room to spare.
 LARGE_SHARE = 0.9
 ROOM = 1.25
-SIZES = (320, 1280)
-CROPS = (320, 448)  # The area of a crop decides how long a run takes.
+LEAST_SIDE = 320
+MOST_SIZE = 1280
+MOST_CROP = 448  # The area of a crop decides how long a run takes.
 
 
 class Scales(NamedTuple):
@@ -36,12 +36,13 @@ def fit_scales(samples: Sequence[Sample], size: int | Literal["auto"], crop: int
         return Scales(size, crop)
     small, large = _small_and_large(samples)
     if size == "auto":
+        wanted = SMALL_PIXELS / small
         own_size = float(np.median([max(sample.width, sample.height) for sample in samples]))
-        largest_crop = crop if isinstance(crop, int) else CROPS[1]
-        most = largest_crop if crop is None else max(largest_crop, largest_crop / (ROOM * large))
-        size = _within(min(SMALL_PIXELS / small, own_size, most), SIZES)
+        largest_crop = MOST_CROP if crop == "auto" else crop or MOST_SIZE
+        fitting_the_crop = max(largest_crop, largest_crop / (ROOM * large))
+        size = max(LEAST_SIDE, _rounded(min(wanted, own_size, fitting_the_crop, MOST_SIZE)))
     if crop == "auto":
-        crop = min(size, _within(ROOM * large * size, (CROPS[0], size)))
+        crop = min(size, max(LEAST_SIDE, _rounded(ROOM * large * size)))
     log.info(
         "Chosen from the boxes: --data.size %d%s. A small object then has %.0f pixels a side, and a large one %.0f.",
         *(size, f" --augment.crop {crop}" if crop else "", small * size, large * size),
@@ -63,6 +64,5 @@ def _small_and_large(samples: Sequence[Sample]) -> tuple[float, float]:
     return float(small), float(large)
 
 
-def _within(pixels: float, limits: tuple[int, int]) -> int:
-    least, most = limits
-    return min(max(SIZE_MULTIPLE * math.floor(pixels / SIZE_MULTIPLE + 0.5), least), most)
+def _rounded(pixels: float) -> int:
+    return SIZE_MULTIPLE * round(pixels / SIZE_MULTIPLE)

@@ -26,6 +26,7 @@ from accel_trainer.tasks.detection.readers.entries import Repairs
 
 log = logging.getLogger(__name__)
 
+SPLIT_MADE = "no validation split, so one was made"
 
 #: Roboflow names each version PHOTOGRAPH.rf.HASH, and other tools add a word for what they did.
 _OF_A_VERSION = re.compile(
@@ -154,7 +155,7 @@ def settle_splits(data: LabelledImages, config: ImagesConfig, repairs: Repairs) 
         data.splits["train"] = list(itertools.compress(samples, ~is_held))
         data.splits["val"] = list(itertools.compress(samples, is_held))
         chosen = f"{is_held.sum():,} of {len(samples):,} training images, by --data.split-seed {config.split_seed}"
-        repairs.note("no validation split, so one was made", chosen)
+        repairs.note(SPLIT_MADE, chosen)
 
 
 def _held_out_by_count(samples: list[Sample], config: ImagesConfig) -> np.ndarray:

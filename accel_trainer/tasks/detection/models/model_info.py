@@ -24,7 +24,7 @@ class ModelInfo:
 
     @classmethod
     def read(cls, folder: Path) -> "ModelInfo":
-        match migrated_classes(read_json(folder / CLASSES_FILE)):
+        match migrated_classes(read_json(folder / CLASSES_FILE), folder):
             case {
                 "classes": list(names),
                 "category_ids": list(ids),

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import cv2
 
 from accel_trainer import UsageError
-from accel_trainer.common.count_columns import DIRECTIONS
+from accel_trainer.common.counts import DIRECTIONS
 from accel_trainer.tasks.detection.data.samples import Size
 from accel_trainer.tasks.detection.serving.tracking import Tracked
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import tyro
 
 from accel_trainer import UsageError, counted, refuse_overwriting, replace_file, user_path, walk
+from accel_trainer.common.counts import PARTIAL_ROWS_FILE
 from accel_trainer.tasks.detection.data.images import SUFFIXES, load, probe
 from accel_trainer.tasks.detection.data.samples import Sample, Source
 from accel_trainer.tasks.detection.models.model_info import ModelInfo
@@ -18,7 +20,7 @@ from accel_trainer.tasks.detection.readers.entries import listed
 from accel_trainer.tasks.detection.scoring import pictures
 from accel_trainer.tasks.detection.scoring.detections import Detections, result_rows, write_results
 from accel_trainer.tasks.detection.serving import labels, video_files
-from accel_trainer.tasks.detection.serving.counts import COUNTS_FILE
+from accel_trainer.tasks.detection.serving.counts import COUNTS_FILE, UNFINISHED_FILE
 from accel_trainer.tasks.detection.serving.finder import Finder, InMemory, PredictOptions
 from accel_trainer.tasks.detection.serving.labels import Format
 from accel_trainer.tasks.detection.serving.videos import VideoOptions, VideoSearch, drawn_name, tracks_name
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 
 RESULTS_FILE = "predictions.json"
 JPEG_QUALITY = 90
+SHOWN_SUFFIXES = 10
 #: From here on, a warning says that images are shrunk.
 MUCH_SHRINKING = 3.0
 
@@ -98,9 +101,7 @@ def predict(arguments: PredictArguments, finder: Finder, info: ModelInfo) -> Non
             beside,
         )
     if problems:
-        raise UsageError(
-            f"{len(problems)} of {counted(len(files), 'file')} could not be read, or not all:{listed(problems)}"
-        )
+        raise UsageError(f"{counted(len(problems), 'problem')} in {counted(len(files), 'file')}:{listed(problems)}")
 
 
 def objects_in(image: Any, finder: Finder, info: ModelInfo) -> list[dict[str, Any]]:
@@ -135,7 +136,11 @@ def _find_files(source: Path, folder: Path) -> dict[str, Path]:
     if not source.is_dir():
         return {source.name: source}
 
-    images = [file for file in walk(source) if file.suffix.lower() in (*SUFFIXES, *video_files.SUFFIXES)]
+    files = list(walk(source))
+    images = [file for file in files if file.suffix.lower() in (*SUFFIXES, *video_files.SUFFIXES)]
+    if others := Counter(file.suffix or file.name for file in set(files) - set(images)):
+        kinds = ", ".join(f"{count:,} {suffix}" for suffix, count in others.most_common(SHOWN_SUFFIXES))
+        log.info("%s: these files are neither images nor videos, and are left out: %s.", source, kinds)
     output = folder.resolve()
     if _holds_results(folder) and output != source.resolve():  # Earlier pictures may lie within the source.
         images = [file for file in images if output not in file.resolve().parents]
@@ -150,7 +155,7 @@ def _holds_results(folder: Path) -> bool:
 
 def _output_names(names: Iterable[str], options: VideoOptions) -> list[str]:
     """The files that are written beside predictions.json."""
-    outputs = [COUNTS_FILE] if options.lines else []
+    outputs = [COUNTS_FILE, UNFINISHED_FILE, PARTIAL_ROWS_FILE] if options.lines else []
     for name in names:
         outputs.append(drawn_name(name) if _is_video(name) else _picture_name(name))
         if _is_video(name) and options.tracks:
@@ -163,6 +168,11 @@ def _refuse_overwriting(files: dict[str, Path], outputs: list[str], folder: Path
     if _holds_results(folder) and labels.holds_labels(folder):
         raise UsageError(f"--to {folder} holds a data set. Name another folder.")
     targets = [folder / name for name in outputs]
+    if COUNTS_FILE in outputs and (folder / COUNTS_FILE).exists():
+        counted_before = {file for file in walk(folder) if file.suffix == ".txt" and file.with_suffix(".mp4").exists()}
+        if others := counted_before - set(targets):
+            other = min(others).with_suffix("").name
+            raise UsageError(f"--to {folder} holds the counts of other videos, such as {other}. Name another folder.")
     inputs = {file.resolve() for file in files.values()}
     overwrites_others = not _holds_results(folder) and any(target.exists() for target in targets)
     overwrites_inputs = any(target.resolve() in inputs for target in targets)

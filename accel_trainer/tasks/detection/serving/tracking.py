@@ -79,8 +79,7 @@ class Tracker:
 
     def __init__(self, min_score: float, fps: float, first_id: int = 1) -> None:
         self.next_id = first_id
-        self.detections = 0  # Those above the threshold.
-        self.followed = 0  # Those of them whose objects were in the frame before too.
+        self.followed = 0  # The latest frame's objects above the threshold that were in the frame before too.
         self._min_score = min_score
         self._patience = max(2, round(HIDDEN_SECONDS * fps))  # In frames.
         self._matcher = BYTETRACK(min_score, self._patience, match_thresh=1 - LEAST_IOU, det_thresh=min_score)
@@ -95,7 +94,7 @@ class Tracker:
             [(_enlarged(each.xywh), score, 0) for each, score in zip(detections, scores, strict=True)]
         )
         self._frame += 1
-        self.detections += sum(each.score >= self._min_score for each in detections)
+        self.followed = 0
 
         seen = {key: _Sighting(self._frame, detections[index]) for key, *_, index in matches if index is not None}
         objects = []

@@ -1,5 +1,6 @@
 """Reading a video's frames with their times, as far as the file is whole, and writing frames as an MP4 file."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,9 +16,23 @@ from accel_trainer import UsageError
 from accel_trainer.io.files import replacing
 from accel_trainer.tasks.detection.data.samples import Pixels, Size
 
-SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".ts", ".mts")
+SUFFIXES: tuple[str, ...] = (
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".avi",
+    ".mkv",
+    ".webm",
+    ".mpg",
+    ".mpeg",
+    ".wmv",
+    ".asf",
+    ".flv",
+    ".3gp",
+)
+SUFFIXES += (".ts", ".mts", ".m2ts", ".dav", ".h264", ".264", ".h265", ".265")
 #: Named, because a playlist under a video's name would have FFmpeg open other files and addresses.
-CONTAINERS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,m4v,h264,hevc,flv"
+CONTAINERS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,m4v,h264,hevc,flv,dhav"
 ENCODERS = ("libx264", "libopenh264", "mpeg4")  # The first that FFmpeg was built with is used.
 TICKS_PER_SECOND = 60_000
 ASSUMED_FPS = 25.0
@@ -64,8 +79,7 @@ class Video:
     def frames(self, every: int) -> Iterator[Frame]:
         """Every so many frames, of those that can be decoded. Their times always go up."""
         with _open(self.file) as container:
-            stream = container.streams.video[0]
-            start = float((stream.start_time or 0) * (stream.time_base or 0))
+            start = _start_seconds(container)
             seconds = -1 / self.fps
             for frame in _decode(container):
                 is_damaged = frame is None or frame.is_corrupt
@@ -119,6 +133,11 @@ def _upright(frame: av.VideoFrame, size: Size | None = None) -> Pixels:
     return np.ascontiguousarray(np.rot90(pixels, quarter_turns), np.uint8)
 
 
+def _start_seconds(container: InputContainer) -> float:
+    stream = container.streams.video[0]
+    return float((stream.start_time or 0) * (stream.time_base or 0))
+
+
 def _stated_seconds(container: InputContainer, fps: float) -> float | None:
     """How long the header says that the picture is. The sound may go on for longer."""
     stream = container.streams.video[0]
@@ -126,12 +145,12 @@ def _stated_seconds(container: InputContainer, fps: float) -> float | None:
         return float(stream.frames / (stream.average_rate or fps)) or None
     if stream.duration and stream.time_base:
         return float(stream.duration * stream.time_base)
-    if container.duration and len(container.streams) == 1:
-        return container.duration / av.time_base
-    match stream.metadata.get("DURATION", "").split(":"):  # Matroska's tag.
-        case [hours, minutes, seconds] if (hours + minutes + seconds.replace(".", "", 1)).isdecimal():
-            return 3600 * int(hours) + 60 * int(minutes) + float(seconds)
-    return None
+
+    # Matroska states when it ends, which in a later part of a recording is not its length.
+    end = container.duration / av.time_base if container.duration and len(container.streams) == 1 else 0.0
+    if tag := re.fullmatch(r"(\d+):(\d+):(\d+(?:\.\d+)?)", stream.metadata.get("DURATION", "")):
+        end = 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])
+    return max(0.0, end - _start_seconds(container)) or None
 
 
 @contextmanager

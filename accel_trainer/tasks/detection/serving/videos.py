@@ -15,7 +15,7 @@ from rich.markup import escape
 from rich.progress import track
 from torch import Tensor
 
-from accel_trainer import UsageError, parse_seconds, printable, replace_file
+from accel_trainer import UsageError, parse_seconds, printable
 from accel_trainer.io.files import replacing
 from accel_trainer.tasks.detection.data.samples import Sample
 from accel_trainer.tasks.detection.scoring import pictures
@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 
 DEFAULT_INTERVAL = "15m"
 #: If fewer of the detections go on with a track, objects are being lost between frames.
-LEAST_FOLLOWED = 0.6
-ENOUGH_DETECTIONS = 20
+LEAST_FOLLOWED = 0.4
+ENOUGH_DETECTIONS = 10
 
 Row = dict[str, Any]
 
@@ -109,6 +109,7 @@ class Scene:
         self._watcher = LineWatcher(lines)
         self._tracker: Tracker | None = None
         self._seconds = 0.0  # Of the latest frame.
+        self._detections = self._followed = 0
 
     def see(self, found: Detections, seconds: float, step: float) -> list[Tracked]:
         """Take a frame's detections. `step` is the usual time from one such frame to the next."""
@@ -116,13 +117,17 @@ class Scene:
         patience = max(HIDDEN_SECONDS, 3 * step)
         if self._tracker is not None and elapsed <= 0:  # The file before had this moment too.
             return []
-        if self._tracker is None or elapsed > patience:
+        begins_afresh = self._tracker is None or elapsed > patience
+        if self._tracker is None or begins_afresh:
             self.end_tracks()
             self._tracker = Tracker(self._min_score, 1 / step, self._tracker.next_id if self._tracker else 1)
             elapsed = step
         self._seconds = seconds
 
         objects = self._tracker.follow(found)
+        if not begins_afresh:
+            self._detections += int((found.scores >= self._min_score).sum())
+            self._followed += self._tracker.followed
         if self.table is not None:
             self.table.note_watched(seconds, elapsed)
             self.table.add(self._watcher.watch(objects, seconds))
@@ -132,17 +137,11 @@ class Scene:
     def end_tracks(self) -> None:
         if self.table is not None:
             self.table.add(self._watcher.end_tracks())
-        tracker = self._tracker
-        if (
-            tracker
-            and tracker.detections >= ENOUGH_DETECTIONS
-            and tracker.followed < LEAST_FOLLOWED * tracker.detections
-        ):
-            log.warning(
-                "Only %.0f%% of the detections could be followed from the frame before, so crossings are missed. "
-                "Objects may move too far between frames: see --every. Or detections flicker: see --min-score.",
-                100 * tracker.followed / tracker.detections,
-            )
+
+    @property
+    def followed_share(self) -> float:
+        """Of the detections, the share whose objects were in the frame before too. It is 1 if there are few."""
+        return self._followed / self._detections if self._detections >= ENOUGH_DETECTIONS else 1.0
 
     def captions(self) -> dict[str, tuple[float, ...]]:
         """Each line's running totals, with its ends."""
@@ -155,7 +154,7 @@ class Scene:
 
 
 class VideoSearch:
-    """Making one checks the files and the options, and writes nothing. `problems` has what is wrong with files."""
+    """Making one checks the files and the options, and writes nothing. `problems` has what went wrong."""
 
     def __init__(self, files: Mapping[str, Path], options: VideoOptions, finder: Finder, folder: Path) -> None:
         self.problems: list[str] = []
@@ -174,6 +173,7 @@ class VideoSearch:
             self._clock = CameraClock(self.videos, files, options.start_time)
             counted_classes = {label: self._classes[label] for label in finder.wanted_labels}
             self._table = CountTable(options.lines, counted_classes, self._clock.start, options.interval)
+            self._table.refuse_replacing_another_day(folder / COUNTS_FILE)
             for line in options.lines:
                 line.require_within(next(iter(self.videos.values())).size)
 
@@ -184,19 +184,24 @@ class VideoSearch:
             for name in self.videos:
                 scene = Scene(min_score, [], None) if self._options.tracks else None
                 yield from self._search(samples[name], scene, offset=0)
-                if scene is not None:
-                    scene.end_tracks()
             return
 
         scene = Scene(min_score, self._options.lines, self._table)
         try:
-            yield from self._search_in_order(samples, scene, self._clock)
+            yield from self._search_in_order(samples, scene, self._clock, self._table)
         finally:  # Hours of counting outlast a full disk or Ctrl-C.
             scene.end_tracks()
-            self._write_counts()
-        self._table.log_summary(self._options.every / min(video.fps for video in self.videos.values()))
+            self._table.write_unfinished(self._folder)
+        self._table.write(self._folder, self._options.every / min(video.fps for video in self.videos.values()))
+        if scene.followed_share < LEAST_FOLLOWED:
+            self.problems.append(
+                f"The counts are too low: only {scene.followed_share:.0%} of the detections could be followed from the "
+                "frame before. If objects move far between frames, lower --every. If boxes flicker, raise --min-score."
+            )
 
-    def _search_in_order(self, samples: Mapping[str, Sample], scene: Scene, clock: CameraClock) -> Iterator[Row]:
+    def _search_in_order(
+        self, samples: Mapping[str, Sample], scene: Scene, clock: CameraClock, table: CountTable
+    ) -> Iterator[Row]:
         for name in clock.order:
             video = self.videos.get(name)
             if video is None:
@@ -210,11 +215,7 @@ class VideoSearch:
             yield from self._search(samples[name], scene, offset)
             length = video.stated_seconds if video.damage() else video.seconds_read
             clock.end(None if length is None else offset + length)
-            self._write_counts()
-
-    def _write_counts(self) -> None:
-        assert self._table is not None
-        replace_file(self._folder / COUNTS_FILE, self._table.as_csv())
+            table.write_unfinished(self._folder)
 
     def _search(self, sample: Sample, scene: Scene | None, offset: float) -> Iterator[Row]:
         """`offset` is when the video begins, on the scene's clock."""

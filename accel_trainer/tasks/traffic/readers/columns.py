@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from accel_trainer import UsageError
-from accel_trainer.common.count_columns import is_a_count_column
+from accel_trainer.common.counts import is_a_count_column
 from accel_trainer.tasks.traffic.readers.arrays import is_numeric
 from accel_trainer.tasks.traffic.readers.cells import NUMBER, as_text, is_missing, looks_like_number
 from accel_trainer.tasks.traffic.readers.reading import Reading

@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 
-from accel_trainer.common.count_columns import is_a_count_column
+from accel_trainer.common.counts import is_a_count_column
 from accel_trainer.tasks.traffic.readers.reading import Reading
 from accel_trainer.tasks.traffic.series import (
     DAY_MS,

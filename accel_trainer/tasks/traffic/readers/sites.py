@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from accel_trainer import UsageError
+from accel_trainer import UsageError, counted, read_json
+from accel_trainer.common.counts import PARTIAL_ROWS_FILE, is_a_count_column
 from accel_trainer.tasks.traffic.readers.columns import STATUS_NAME, quantity_of
 from accel_trainer.tasks.traffic.readers.reading import Reading
 from accel_trainer.tasks.traffic.readers.table import Table, load_table
@@ -34,13 +35,14 @@ from accel_trainer.tasks.traffic.series import (
 log = logging.getLogger(__name__)
 
 #: As in `100034978 (Gartenstraße)`, whose label a city may change. A short id may be that of a lane at any site.
-_ID_AND_LABEL = re.compile(r"(\S*\d{5}\S*) \(\W*(\w*).*\)")
+_ID_AND_LABEL = re.compile(r"(\S*\d{5}\S*) \((?:.*?(\w{4,}))?.*\)")  # With its first word of some length.
 _LONG_ID = re.compile(r"\S*\d{5}\S*( \(.*\))?")
 _SAY_WHICH = "Give --data.same-site yes if they are of one place, and --data.same-site no if not."
 _MONTH = (
     "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(tember)?|oct(ober)?|nov(ember)?|dec(ember)?"
 )
-_DATE = re.compile(rf"(?<!\d)(19|20)\d\d([-_./]?\d\d){{0,2}}(?!\d)|(?<![a-z])({_MONTH})(?![a-z])", re.IGNORECASE)
+_DATE = re.compile(rf"(?<!\d)(19|20)\d\d([-_.]?\d\d){{0,2}}(?!\d)|(?<![a-z])({_MONTH})(?![a-z])", re.IGNORECASE)
+_DATE_FOLDERS = re.compile(r"/(19|20)\d\d/(0?[1-9]|1[0-2])(/[0-3]?\d)?(?=/|$)")
 
 #: A total equals the sum of its parts in this share of some rows, of which at least so many have two parts above zero.
 TOTAL_SHARE = 0.98
@@ -52,6 +54,8 @@ MOST_SENSORS_FOR_TOTALS = 1000
 
 def read_sites(path: Path, files: list[Path], reading: Reading) -> Series | Untimed:
     tables = [load_table(file, reading) for file in files]
+    for table in tables:
+        _blank_partial_rows(table)
     if len(files) > 1:
         log.info("%s: %d files, from %s to %s.", path, len(files), files[0].name, files[-1].name)
     renamed = _name_alike(path, tables, reading)
@@ -65,6 +69,18 @@ def read_sites(path: Path, files: list[Path], reading: Reading) -> Series | Unti
         series = series.of_sensors(reading.sensors)
     is_chosen = reading.config.value_column is not None
     return series if is_chosen or not series.named else _without_empty_and_totals(path, series, reading)
+
+
+def _blank_partial_rows(table: Table) -> None:
+    """A camera's count for a part of an interval would pass for a quiet time."""
+    listing = table.source.path.with_name(PARTIAL_ROWS_FILE)
+    counts = [column for column in table.frame if is_a_count_column(table.name(column))]
+    if not counts or not listing.is_file():
+        return
+    is_partial = table.frame.iloc[:, 0].astype(str).isin(list(read_json(listing)))
+    if is_partial.any() and not is_partial.all():
+        table.frame[counts] = table.frame[counts].mask(is_partial, axis=0)
+        log.info("%s: %s with too little video, read as gaps.", listing, counted(is_partial.sum(), "row"))
 
 
 # Which files are of one site
@@ -94,14 +110,16 @@ def _name_alike(path: Path, tables: list[Table], reading: Reading) -> dict[str, 
             if new[0] == name:
                 continue
             # A counter that has been moved keeps its id too, but neither its street nor its neighbours.
-            has_stayed = match[2].casefold() == new[2].casefold() or bool(names_before & beside_it)
+            has_stayed = (match[2] and match[2].casefold() == (new[2] or "").casefold()) or bool(
+                names_before & beside_it
+            )
             if not has_stayed and reading.config.same_site == "auto":
                 raise UsageError(f"{path}: {name} and {new[0]} have one id, but unlike labels. {_SAY_WHICH}")
             table.names[place] = new[0]
             former[new[0]] = name
     if former:
         changes = listed([f"{old} as {new}" for new, old in former.items()])
-        log.info("These columns have had their labels changed, and are read under one: %s.", changes)
+        log.warning("These columns have had their labels changed, and are read under one: %s.", changes)
     return former
 
 
@@ -140,8 +158,12 @@ def _read_site(
     by_place = _by_place(tables)
     same_site = reading.config.same_site
     names = {f"{name}/{column}" for name, own in by_place.items() for column in own[0].names or ()}
-    are_known_apart = bool(names & reading.known_sensors) or (same_site == "no" and len(by_place) > 1)
-    if not are_known_apart:
+    # In one folder, files that differ in their labels are told apart by those.
+    may_be_places = len({table.source.path.parent for table in tables}) > 1 or all(
+        table.names == tables[0].names for table in tables
+    )
+    are_said_apart = same_site == "no" and len(by_place) > 1 and may_be_places
+    if not are_said_apart and not names & reading.known_sensors:
         try:
             whole = read_table(place, tables, reading)
         except ConflictError as error:
@@ -187,7 +209,7 @@ def _without_dates(name: str) -> str:
 
 def _folder_name(file: Path) -> str:
     """The nearest folder that is named by more than a date, such as 2024/01."""
-    names = _DATE.sub("", file.absolute().parent.as_posix()).split("/")
+    names = _DATE_FOLDERS.sub("", file.absolute().parent.as_posix()).split("/")
     return next(filter(None, map(_without_dates, reversed(names))), "")
 
 
@@ -197,6 +219,8 @@ def _by_place(tables: list[Table]) -> dict[str, list[Table]]:
     names = list(map(_folder_name, files))
     if len(set(names)) == 1:
         names = [_without_dates(file.stem) or folder for file, folder in zip(files, names, strict=True)]
+    if len(set(names)) == 1:  # Folders that look like dates may be numbered sites.
+        names = [file.absolute().parent.name for file in files]
     by_place = defaultdict(list)
     for name, table in zip(names, tables, strict=True):
         by_place[name].append(table)

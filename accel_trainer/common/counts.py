@@ -1,7 +1,9 @@
-"""The columns of counts.csv, which the detection recipe writes and the traffic recipe reads."""
+"""What is agreed on counts.csv, which the detection recipe writes and the traffic recipe reads."""
 
 import re
 
+#: Beside counts.csv: for each row that has video for only a part of its time, that share. Forecasts take it as a gap.
+PARTIAL_ROWS_FILE = "partial_rows.json"
 DIRECTIONS = ("rightward", "leftward", "downward", "upward")
 
 _NAME = re.compile(rf"[^/]+/({'|'.join(DIRECTIONS)})/.+")
