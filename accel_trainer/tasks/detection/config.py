@@ -124,6 +124,8 @@ class AugmentConfig:
     """Train on parts of the images, at most this many pixels a side, or auto: a large --data.size then costs little."""
     crop_on_object: Share = 0.7
     """The share of those parts that are placed on an object. The others are placed anywhere."""
+    crop_by_class: bool = False
+    """Choose among an image's classes first, and then among that one's objects, so that rare ones are seen more."""
 
 
 @dataclass

@@ -99,6 +99,9 @@ def _place(
     corners = sample.boxes.reshape(-1, 2, 2) * (width / sample.width, height / sample.height)
     objects = corners[~sample.crowd]
     if config.crop is not None and len(objects) > 0 and random.random() < config.crop_on_object:
+        if config.crop_by_class:
+            labels = sample.labels[~sample.crowd]
+            objects = objects[labels == random.choice(np.unique(labels))]
         shown = objects[random.integers(len(objects))]
         x = _moved_to_show(x, shown[:, 0], width, tile_width, random)
         y = _moved_to_show(y, shown[:, 1], height, tile_height, random)

@@ -15,7 +15,7 @@ from accel_trainer.tasks.detection.data.samples import Sample
 log = logging.getLogger(__name__)
 
 #: All but this share of the boxes get at least so many pixels a side, as far as the limits allow.
-SMALL_SHARE = 0.25
+SMALL_SHARE = 0.1
 SMALL_PIXELS = 40
 #: This share of the boxes fit in a crop, with so much room to spare.
 LARGE_SHARE = 0.9
