@@ -1,6 +1,6 @@
 """Detection on Aquarium's photographs: the preset, Ultralytics from scratch for half an hour, and tiling.
 
-    python detection_photos.py [preset] [tiles] [sets] [peer] [--out RUN]
+    python detection_photos.py [preset] [bccd] [tiles] [sets] [peer] [--out RUN]
 
 Every AP is pycocotools', on the validation split. `tiles` uses the preset's run, which --out keeps for another time.
 `sets` trains briefly on sets with other sizes of objects, with the chosen size and crop and with fixed ones.
@@ -17,7 +17,18 @@ from pathlib import Path
 import torch
 import yaml
 from common import real_data, run_recipe, timed
-from detection_common import Rows, Truth, add_parts, coco_scores, import_ultralytics, read_yolo, show, ultralytics_rows
+from detection_common import (
+    BCCD_CLASSES,
+    Rows,
+    Truth,
+    add_parts,
+    coco_scores,
+    import_ultralytics,
+    read_voc,
+    read_yolo,
+    show,
+    ultralytics_rows,
+)
 from PIL import Image
 from torchvision.ops import box_convert, box_iou
 
@@ -26,7 +37,7 @@ MINUTES = 30
 PEER_SIZE = 320
 CELL = 640  # The photographs' longer side.
 GRID = 4
-SHORT_RUN = 400
+SHORT_RUN = "--duration 400 --eval.every 0 --model.backbone convnext_atto.d2_in1k --model.frozen-stride 4"
 CLOSE_UP = 1.4  # Times its largest object.
 
 
@@ -39,6 +50,13 @@ def preset(data: Path, run: Path, truth: Truth, classes: list[str]) -> None:
         "peak MiB": summary["usage"]["peak_memory_mib"],
     }
     show("detection_photos", scores | usage)
+
+
+def bccd(run: Path) -> None:
+    data = real_data("detection/bccd")
+    run_recipe("detection", run, "--config", "detection_photos", "--data.path", data)
+    rows = json.loads((run / "predictions/test.json").read_text())
+    show("BCCD's test list", coco_scores(read_voc(data, "test", BCCD_CLASSES), BCCD_CLASSES, rows))
 
 
 def write_close_ups(data: Path, folder: Path) -> Path:
@@ -71,7 +89,7 @@ def sets(data: Path, folder: Path) -> None:
     for path in [*paths, write_close_ups(data, folder / "close-ups")]:
         for name, flags in {"chosen": [], "fixed": ["--data.size", 512, "--augment.crop", 320]}.items():
             run = folder / f"{path.name}-{name}"
-            short = ["--duration", SHORT_RUN, "--eval.every", 0, *flags]
+            short = [*SHORT_RUN.split(), *flags]
             metrics = run_recipe("detection", run, "--config", "detection_photos", "--data.path", path, *short)[
                 "metrics"
             ]
@@ -151,7 +169,7 @@ def tiles(data: Path, run: Path, folder: Path, truth: Truth, classes: list[str])
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_parts(parser, "preset", "tiles", "sets", "peer")
+    add_parts(parser, "preset", "bccd", "tiles", "sets", "peer")
     parser.add_argument("--out", type=Path)
     options = parser.parse_args()
     if "preset" in options.parts and options.out and options.out.exists():
@@ -164,6 +182,8 @@ def main() -> None:
         run = options.out or folder / "run"
         if "preset" in options.parts:
             preset(data, run, truth, classes)
+        if "bccd" in options.parts:
+            bccd(folder / "bccd")
         if "tiles" in options.parts:
             tiles(data, run, folder, truth, classes)
         if "sets" in options.parts:

@@ -32,6 +32,10 @@ class Turn(NamedTuple):
     metrics: dict[str, float]
 
 
+#: The same work for both commits, whose presets differ.
+MOBILENET = "--model.backbone mobilenetv3_large_100.ra_in1k --model.frozen-stride 4 --data.size 512 --augment.crop 320"
+
+
 def workloads() -> dict[str, tuple[list[Any], int]]:
     """Each one's command, and the updates that take a few seconds."""
     text = ["--data.path", real_data("text/tinyshakespeare.txt"), "--sample.tokens", 0]
@@ -45,7 +49,14 @@ def workloads() -> dict[str, tuple[list[Any], int]]:
             40,
         ),
         "detection_photos": (
-            ["detection", "--config", "detection_photos", "--data.path", real_data("detection/aquarium")],
+            [
+                "detection",
+                "--config",
+                "detection_photos",
+                "--data.path",
+                real_data("detection/aquarium"),
+                *MOBILENET.split(),
+            ],
             32,
         ),
         "metro": (["traffic", *metro_flags()], 300),

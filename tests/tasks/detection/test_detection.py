@@ -245,7 +245,7 @@ def test_the_photos_preset_keeps_its_early_stages_and_statistics_and_resumes_exa
     pretrained = weights_from_the_hub("timm/mobilenetv3_large_100.ra_in1k")
     data = coco_set("set", [("train", 8), ("val", 2)])
     command = f"detection --config detection_photos --data.path {data} --device cpu --data.size 96 --augment.crop 64"
-    command += " --model.backbone mobilenetv3_large_100.ra_in1k"  # The preset's own has no batch norms.
+    command += " --model.backbone mobilenetv3_large_100.ra_in1k --model.frozen-stride 4"  # It has batch norms.
     command += " --duration 3 --batch-size 2 --eval.every 0"
     cli(command, "--out", reference)
     trained = load_file(checkpoint(reference, 3) / "model.safetensors")

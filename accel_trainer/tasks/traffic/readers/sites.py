@@ -80,7 +80,9 @@ def _blank_partial_rows(table: Table) -> None:
     times = list(read_json(listing))
     is_partial = table.frame.iloc[:, 0].astype(str).isin(times)
     if times and not is_partial.any():
-        log.warning("%s has none of the times in %s. If it was edited, empty those rows.", table.source.path, listing.name)
+        log.warning(
+            "%s has none of the times in %s. If it was edited, empty those rows.", table.source.path, listing.name
+        )
     if is_partial.any() and not is_partial.all():
         table.frame[counts] = table.frame[counts].mask(is_partial, axis=0)
         log.info("%s: %s with too little video, read as gaps.", listing, counted(is_partial.sum(), "row"))
