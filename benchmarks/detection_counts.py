@@ -154,7 +154,7 @@ def cost(run: Path, folder: Path) -> None:
     seconds = Counter()
     for (file, _, function), (_, _, _, cumulative, _) in pstats.Stats(profile).stats.items():
         seconds[Path(file).stem, function] = cumulative
-    tracking, detecting = seconds["videos", "see"], seconds["detections", "detect"]
+    tracking, detecting = seconds["scene", "see"], seconds["detections", "detect"]
     whole = seconds["predict", "predict"]
     print(f"tracking and counting: {tracking / detecting:.3f} of the detector's time", flush=True)
     print(f"the detector: {detecting / whole:.2f} of the whole, at {2 * WAVE_FRAMES / whole:.0f} frames/s", flush=True)

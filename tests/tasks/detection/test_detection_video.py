@@ -23,7 +23,7 @@ from accel_trainer.tasks.detection.data.samples import Resizing
 from accel_trainer.tasks.detection.models.dense_head import DenseArchitecture
 from accel_trainer.tasks.detection.models.model_info import ModelInfo
 from accel_trainer.tasks.detection.scoring.detections import Detection, Detections
-from accel_trainer.tasks.detection.serving.counts import CameraClock
+from accel_trainer.tasks.detection.serving.camera_clock import CameraClock
 from accel_trainer.tasks.detection.serving.crossings import Line, LineWatcher
 from accel_trainer.tasks.detection.serving.predict import PredictArguments, predict
 from accel_trainer.tasks.detection.serving.tracking import Tracker

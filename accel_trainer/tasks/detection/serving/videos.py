@@ -1,7 +1,6 @@
 """`predict` on videos: each frame is searched, its objects are perhaps tracked and counted, and it is drawn."""
 
 import itertools
-import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -20,18 +19,17 @@ from accel_trainer.io.files import replacing
 from accel_trainer.tasks.detection.data.samples import Sample
 from accel_trainer.tasks.detection.scoring import pictures
 from accel_trainer.tasks.detection.scoring.detections import BATCH_SIZE, Detections, result_rows
-from accel_trainer.tasks.detection.serving.counts import COUNTS_FILE, CameraClock, CountTable
-from accel_trainer.tasks.detection.serving.crossings import Line, LineWatcher
+from accel_trainer.tasks.detection.serving.camera_clock import CameraClock
+from accel_trainer.tasks.detection.serving.counts import COUNTS_FILE, CountTable
+from accel_trainer.tasks.detection.serving.crossings import Line
 from accel_trainer.tasks.detection.serving.finder import Finder, sample_of
-from accel_trainer.tasks.detection.serving.tracking import HIDDEN_SECONDS, WEAK_SCORE, Tracked, Tracker, mot_line
+from accel_trainer.tasks.detection.serving.scene import Scene
+from accel_trainer.tasks.detection.serving.tracking import WEAK_SCORE, mot_line
 from accel_trainer.tasks.detection.serving.video_files import Frame, Video, video_writer
-
-log = logging.getLogger(__name__)
 
 DEFAULT_INTERVAL = "15m"
 #: If fewer of the detections go on with a track, objects are being lost between frames.
 LEAST_FOLLOWED = 0.4
-ENOUGH_DETECTIONS = 10
 
 Row = dict[str, Any]
 
@@ -40,6 +38,12 @@ class _Result(NamedTuple):
     frame: Frame
     picture: Tensor
     rows: list[Row]
+
+
+class _Counting(NamedTuple):
+    clock: CameraClock
+    table: CountTable
+    scene: Scene
 
 
 @dataclass(kw_only=True)
@@ -99,60 +103,6 @@ def tracks_name(name: str) -> str:
     return drawn_name(name)[: -len(".mp4")] + ".txt"
 
 
-class Scene:
-    """What one camera sees: the objects that are being followed and, if there are lines, their counts."""
-
-    def __init__(self, min_score: float, lines: list[Line], table: CountTable | None) -> None:
-        self.lines = lines
-        self.table = table
-        self._min_score = min_score
-        self._watcher = LineWatcher(lines)
-        self._tracker: Tracker | None = None
-        self._seconds = 0.0  # Of the latest frame.
-        self._detections = self._followed = 0
-
-    def see(self, found: Detections, seconds: float, step: float) -> list[Tracked]:
-        """Take a frame's detections. `step` is the usual time from one such frame to the next."""
-        elapsed = seconds - self._seconds
-        patience = max(HIDDEN_SECONDS, 3 * step)
-        if self._tracker is not None and elapsed <= 0:  # The file before had this moment too.
-            return []
-        begins_afresh = self._tracker is None or elapsed > patience
-        if self._tracker is None or begins_afresh:
-            self.end_tracks()
-            self._tracker = Tracker(self._min_score, 1 / step, self._tracker.next_id if self._tracker else 1)
-            elapsed = step
-        self._seconds = seconds
-
-        objects = self._tracker.follow(found)
-        if not begins_afresh:
-            self._detections += int((found.scores >= self._min_score).sum())
-            self._followed += self._tracker.followed
-        if self.table is not None:
-            self.table.note_watched(seconds, elapsed)
-            self.table.add(self._watcher.watch(objects, seconds))
-            self.table.add(self._watcher.end_tracks(unseen_since=seconds - 2 * patience))
-        return objects
-
-    def end_tracks(self) -> None:
-        if self.table is not None:
-            self.table.add(self._watcher.end_tracks())
-
-    @property
-    def followed_share(self) -> float:
-        """Of the detections, the share whose objects were in the frame before too. It is 1 if there are few."""
-        return self._followed / self._detections if self._detections >= ENOUGH_DETECTIONS else 1.0
-
-    def captions(self) -> dict[str, tuple[float, ...]]:
-        """Each line's running totals, with its ends."""
-        captions: dict[str, tuple[float, ...]] = {}
-        if self.table is not None:
-            for line in self.lines:
-                totals = ", ".join(f"{self.table.totals[line.name, way]:,} {way}" for way in line.directions)
-                captions[f"{line.name}: {totals}"] = (line.x1, line.y1, line.x2, line.y2)
-        return captions
-
-
 class VideoSearch:
     """Making one checks the files and the options, and writes nothing. `problems` has what went wrong."""
 
@@ -168,54 +118,51 @@ class VideoSearch:
         self._folder = folder
         self._finder = finder
         self._classes = finder.architecture.classes
-        self._clock = self._table = None
-        if options.lines and self.videos:
-            self._clock = CameraClock(self.videos, files, options.start_time)
-            counted_classes = {label: self._classes[label] for label in finder.wanted_labels}
-            self._table = CountTable(options.lines, counted_classes, self._clock.start, options.interval)
-            self._table.refuse_replacing_another_day(folder / COUNTS_FILE)
-            for line in options.lines:
-                line.require_within(next(iter(self.videos.values())).size)
+        self._counting = self._prepare_counting(files) if options.lines and self.videos else None
+
+    def _prepare_counting(self, names: Iterable[str]) -> _Counting:
+        options = self._options
+        clock = CameraClock(self.videos, names, options.start_time)
+        for line in options.lines:
+            line.require_within(next(iter(self.videos.values())).size)
+        classes = {label: self._classes[label] for label in self._finder.wanted_labels}
+        table = CountTable(options.lines, classes, clock.start, options.interval)
+        table.refuse_replacing_another_day(self._folder / COUNTS_FILE)
+        return _Counting(clock, table, Scene(self._finder.limits.min_score, options.lines, table))
 
     def rows(self, samples: Mapping[str, Sample]) -> Iterator[Row]:
         """Write each video's files, and yield its rows for predictions.json. `samples` stand for the videos there."""
-        min_score = self._finder.limits.min_score
-        if self._clock is None or self._table is None:
-            for name in self.videos:
-                scene = Scene(min_score, [], None) if self._options.tracks else None
-                yield from self._search(samples[name], scene, offset=0)
+        if self._counting is not None:
+            yield from self._count(samples, self._counting)
             return
+        for name in self.videos:
+            scene = Scene(self._finder.limits.min_score, [], None) if self._options.tracks else None
+            yield from self._search(samples[name], scene, offset=0)
 
-        scene = Scene(min_score, self._options.lines, self._table)
+    def _count(self, samples: Mapping[str, Sample], counting: _Counting) -> Iterator[Row]:
+        clock, table, scene = counting
         try:
-            yield from self._search_in_order(samples, scene, self._clock, self._table)
-        finally:  # Hours of counting outlast a full disk or Ctrl-C.
+            for name in clock.order:
+                if name not in self.videos:
+                    clock.end(None)
+                elif (offset := clock.begin(name)) is None:
+                    self.problems.append(f"{name} is not counted: it follows a damaged file, so its time is not known.")
+                else:
+                    yield from self._search(samples[name], scene, offset)
+                    video = self.videos[name]
+                    length = video.stated_seconds if video.damage() else video.seconds_read
+                    clock.end(None if length is None else offset + length)
+                    table.write_unfinished(self._folder)
+        finally:  # Hours of counting outlast an error or Ctrl-C.
             scene.end_tracks()
-            self._table.write_unfinished(self._folder)
-        self._table.write(self._folder, self._options.every / min(video.fps for video in self.videos.values()))
+            table.write_unfinished(self._folder)
+
+        table.write(self._folder, self._options.every / min(video.fps for video in self.videos.values()))
         if scene.followed_share < LEAST_FOLLOWED:
             self.problems.append(
                 f"The counts are too low: only {scene.followed_share:.0%} of the detections could be followed from the "
                 "frame before. If objects move far between frames, lower --every. If boxes flicker, raise --min-score."
             )
-
-    def _search_in_order(
-        self, samples: Mapping[str, Sample], scene: Scene, clock: CameraClock, table: CountTable
-    ) -> Iterator[Row]:
-        for name in clock.order:
-            video = self.videos.get(name)
-            if video is None:
-                clock.end(None)
-                continue
-            try:
-                offset = clock.begin(name)
-            except UsageError as error:
-                self.problems.append(str(error))
-                continue
-            yield from self._search(samples[name], scene, offset)
-            length = video.stated_seconds if video.damage() else video.seconds_read
-            clock.end(None if length is None else offset + length)
-            table.write_unfinished(self._folder)
 
     def _search(self, sample: Sample, scene: Scene | None, offset: float) -> Iterator[Row]:
         """`offset` is when the video begins, on the scene's clock."""
