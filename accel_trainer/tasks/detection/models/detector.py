@@ -13,6 +13,9 @@ from torchvision.ops import Conv2dNormActivation
 from accel_trainer.tasks.detection.models.dense_head import BINS, SIDE_CHANNELS, STRIDES, bin_distances
 
 PRIOR_SCORE = 0.01
+#: On features that are already good, a prior above a rare class's share of the positions soon makes all of its weights
+#: negative. Its objects then learn to switch every ReLU off, and their scores stay at the prior for good.
+PRIOR_SCORE_ON_A_BACKBONE = 0.0005
 PRIOR_DISTANCE = 2.0  # In strides. From a flat distribution, first guesses would be far too large for small objects.
 PRIOR_SHARPNESS = 0.5  # How much a bin's first logit falls with each stride from that distance.
 OUTPUT_STD = 0.01
@@ -104,7 +107,7 @@ class Pyramid(nn.Module):
 
 
 class Head(nn.Module):
-    def __init__(self, width: int, depth: int, classes: int) -> None:
+    def __init__(self, width: int, depth: int, classes: int, prior: float) -> None:
         super().__init__()
         self.box_tower = nn.Sequential(*(Conv2dNormActivation(width, width) for _ in range(depth)))
         self.class_tower = nn.Sequential(*(Conv2dNormActivation(width, width) for _ in range(depth)))
@@ -116,7 +119,7 @@ class Head(nn.Module):
             self.sides.weight.normal_(std=OUTPUT_STD)
             self.classes.weight.normal_(std=OUTPUT_STD)
             self.sides.get_parameter("bias").view(4, BINS).copy_(side_prior)
-            self.classes.get_parameter("bias").fill_(math.log(PRIOR_SCORE / classes))
+            self.classes.get_parameter("bias").fill_(math.log(prior / classes))
 
     def forward(self, x: Tensor) -> Tensor:
         side_logits = self.sides(self.box_tower(x))
@@ -133,7 +136,8 @@ class Detector(nn.Module):
         width = dimensions.pyramid_width
         self.backbone = backbone or Backbone(dimensions)
         self.pyramid = Pyramid(self.backbone.channels, width)  # type: ignore[arg-type]
-        self.heads = nn.ModuleList(Head(width, dimensions.head_depth, classes) for _ in STRIDES)
+        prior = PRIOR_SCORE if backbone is None else PRIOR_SCORE_ON_A_BACKBONE
+        self.heads = nn.ModuleList(Head(width, dimensions.head_depth, classes, prior) for _ in STRIDES)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """RGB from 0 to 1, (batch, 3, height, width), to one map for each stride, as `decode_maps` reads them."""
