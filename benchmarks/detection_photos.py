@@ -54,7 +54,9 @@ def preset(data: Path, run: Path, truth: Truth, classes: list[str]) -> None:
 
 def bccd(run: Path) -> None:
     data = real_data("detection/bccd")
-    run_recipe("detection", run, "--config", "detection_photos", "--data.path", data)
+    run_recipe(
+        "detection", run, "--config", "detection_photos", "--data.path", data, "--duration", 400, "--eval.every", 0
+    )
     rows = json.loads((run / "predictions/test.json").read_text())
     show("BCCD's test list", coco_scores(read_voc(data, "test", BCCD_CLASSES), BCCD_CLASSES, rows))
 

@@ -29,6 +29,7 @@ from accel_trainer.tasks.detection.models.dense_head import (
     decode_maps,
     dense_loss,
 )
+from accel_trainer.tasks.detection.models.detector import DIMENSIONS, Backbone, Detector
 from accel_trainer.tasks.detection.scoring.detections import Detections, to_xywh
 from accel_trainer.tasks.detection.scoring.metrics import coco_scores
 
@@ -296,3 +297,11 @@ def test_a_frozen_stride_that_freezes_nothing_or_all_is_named(stride, trained_st
 def test_a_backbone_for_one_image_size_is_refused_before_it_is_frozen():
     with pytest.raises(UsageError, match="backbone maxvit_pico_rw_256"):
         detector_on("maxvit_pico_rw_256", 4)
+
+
+def test_a_head_on_a_backbone_begins_below_a_rare_classs_share_of_the_positions():
+    """One object in ten crops, with five positions' worth of score. Above that, its weights all turn negative."""
+    model = Detector("nano", 3, Backbone(DIMENSIONS["nano"])).eval()
+    with torch.no_grad():
+        scores = model(torch.rand(1, 3, 320, 320))[0][:, -3:].sigmoid()
+    assert scores.mean() < 0.1 * 5 / 40**2
