@@ -235,6 +235,19 @@ def test_the_traffic_recipe_reads_zeros_as_zeros_and_time_without_video_as_gaps(
     np.testing.assert_array_equal(series.values[:, :, 0], table()[:-1].reindex(table().asfreq("2s").index))
     assert np.isnan(series.values[:, 0, 0]).sum() == 5 and np.nansum(series.values) == 16
 
+    table().to_csv("out/counts.csv", date_format="%m/%d/%Y %H:%M:%S")  # As a spreadsheet saves it.
+    with pytest.raises(UsageError, match="too little video"):
+        load_series("out/counts.csv", SeriesConfig())
+
+
+def test_a_day_with_only_partial_rows_is_a_gap():
+    save("clip.mp4", frames_of((CAR, 0, RIGHT), length=60))
+    run(f"clip.mp4 {GATE} --count-every 2s --start 2026-06-01T08:00 --to days/a")
+    save("short.mp4", frames_of((CAR, 0, RIGHT), length=5))
+    run(f"short.mp4 {GATE} --count-every 2s --start 2026-06-01T08:00:06 --to days/b")
+    series = load_series("days/*/counts.csv", SeriesConfig(same_site="yes"))
+    np.testing.assert_array_equal(series.values[:, 0, 0], [0, 1, 0, np.nan])
+
 
 @pytest.mark.parametrize(("name", "options"), [("a.mp4", {"movflags": "faststart"}), ("a.mkv", {}), ("a.avi", {})])
 def test_a_file_that_is_cut_off_keeps_what_was_counted(name, options):

@@ -80,10 +80,11 @@ def _blank_partial_rows(table: Table) -> None:
     times = list(read_json(listing))
     is_partial = table.frame.iloc[:, 0].astype(str).isin(times)
     if times and not is_partial.any():
-        log.warning(
-            "%s has none of the times in %s. If it was edited, empty those rows.", table.source.path, listing.name
+        raise UsageError(
+            f"{table.source.path} has none of the times in {listing.name}, whose rows have too little video to count. "
+            "If it was edited, empty those rows and remove that file."
         )
-    if is_partial.any() and not is_partial.all():
+    if is_partial.any():
         table.frame[counts] = table.frame[counts].mask(is_partial, axis=0)
         log.info("%s: %s with too little video, read as gaps.", listing, counted(is_partial.sum(), "row"))
 
