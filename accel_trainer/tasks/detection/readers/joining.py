@@ -19,7 +19,8 @@ def joined(readings: dict[str, Reading], repairs: Repairs) -> Reading:
     entries: list[Entry] = []
     earlier: dict[str, list[Entry]] = {}  # By the digest of their pixels.
     for number, (path, reading) in enumerate(readings.items(), 1):
-        if lacking := [name for name in classes if name not in {spellings[own] for own in reading.classes}]:
+        own_classes = {spellings[name] for name in reading.classes}
+        if lacking := [name for name in classes if name not in own_classes]:
             repairs.note(
                 "sets that lack some classes, whose objects are background there", f"{path}: {', '.join(lacking)}"
             )

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torchvision.ops import box_iou
 from trackforge import BYTETRACK
 
+from accel_trainer.tasks.detection.data.boxes import iou
 from accel_trainer.tasks.detection.data.samples import Floats
 from accel_trainer.tasks.detection.scoring.detections import Detection, Detections
 
@@ -130,7 +130,7 @@ class Tracker:
 def _is_overshadowed(found: Detections) -> np.ndarray:
     """Whether each box lies much on a better one of its class. It may be one box around two objects that meet."""
     corners = torch.from_numpy(found.corners())
-    overlaps = (box_iou(corners, corners).numpy() > OVERSHADOWED_IOU) & (found.labels[:, None] == found.labels)
+    overlaps = (iou(corners[:, None], corners).numpy() > OVERSHADOWED_IOU) & (found.labels[:, None] == found.labels)
     return np.tril(overlaps, -1).any(1)
 
 

@@ -16,21 +16,10 @@ from accel_trainer import UsageError
 from accel_trainer.io.files import replacing
 from accel_trainer.tasks.detection.data.samples import Pixels, Size
 
-SUFFIXES: tuple[str, ...] = (
-    ".mp4",
-    ".m4v",
-    ".mov",
-    ".avi",
-    ".mkv",
-    ".webm",
-    ".mpg",
-    ".mpeg",
-    ".wmv",
-    ".asf",
-    ".flv",
-    ".3gp",
+SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".asf", ".flv", ".3gp"),
+    *(".ts", ".mts", ".m2ts", ".dav", ".h264", ".264", ".h265", ".265"),
 )
-SUFFIXES += (".ts", ".mts", ".m2ts", ".dav", ".h264", ".264", ".h265", ".265")
 #: Named, because a playlist under a video's name would have FFmpeg open other files and addresses.
 CONTAINERS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,m4v,h264,hevc,flv,dhav"
 ENCODERS = ("libx264", "libopenh264", "mpeg4")  # The first that FFmpeg was built with is used.
